@@ -1,0 +1,54 @@
+# Ape needs Python 3.11 or 3.12. The installed package also runs on later ones.
+PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null \
+	&& echo $$python && break; done)
+BIN := .venv/bin
+SOLIDITY := contracts/*.sol $(wildcard contracts/*/*.sol)
+
+.PHONY: setup demo test lint format artifacts bench lock
+
+setup: .venv/ready
+
+$(BIN)/uv:
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or 3.12 is needed: run make PYTHON=/path/to/python3.12"; exit 2; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv==0.13.15
+
+.venv/ready: $(BIN)/uv pyproject.toml requirements-dev.txt package-lock.json tools/link_toolchain.py
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements-dev.txt -e .
+	npm ci --ignore-scripts --no-audit --no-fund --loglevel=error
+	$(BIN)/python tools/link_toolchain.py
+	@touch $@
+
+demo: setup
+	@$(BIN)/sledger demo
+
+test: setup
+	$(BIN)/forge test
+	$(BIN)/ape test tests/contracts
+	$(BIN)/pytest -p no:ape_test --ignore tests/contracts
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/forge fmt --check
+	node_modules/.bin/solhint --disc --noPoster --max-warnings 0 $(SOLIDITY)
+	$(BIN)/ape run artifacts --check
+
+format: setup
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format
+	$(BIN)/forge fmt
+
+artifacts: setup
+	$(BIN)/ape run artifacts
+
+bench: setup
+	$(BIN)/python benchmarks/gas.py
+
+lock: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		pyproject.toml --group dev -o requirements-dev.txt
+	npm install --package-lock-only --ignore-scripts --omit-lockfile-registry-resolved

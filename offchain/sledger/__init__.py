@@ -1,0 +1,1 @@
+"""Provable GPU rent."""
