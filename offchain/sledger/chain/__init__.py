@@ -1,0 +1,1 @@
+"""The contracts and the keys that sign for them."""

@@ -1,0 +1,1 @@
+"""The service that turns a site's samples into posted hours."""

@@ -1,0 +1,1 @@
+"""A simulated site, run by the real meter and custodian."""

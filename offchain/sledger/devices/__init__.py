@@ -1,0 +1,1 @@
+"""Readers for GPUs, PDUs and the scheduler."""

@@ -1,0 +1,1 @@
+"""What governance and operators do to the Registry."""

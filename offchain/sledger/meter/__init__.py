@@ -1,0 +1,1 @@
+"""The service that samples one machine."""

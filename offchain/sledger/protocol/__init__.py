@@ -1,0 +1,1 @@
+"""The rules of records, samples and trees. Pure: no I/O and no clock."""

@@ -1,0 +1,49 @@
+"""JSON for the protocol's dataclasses."""
+
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from sledger.errors import InputError
+
+T = TypeVar("T")
+
+_MOST_PROBLEMS_SHOWN = 5
+_CURES = {
+    "missing": "it is missing; add it",
+    "extra_forbidden": "there is no such field; check its spelling or remove it",
+    "unexpected_keyword_argument": "there is no such field; check its spelling or remove it",
+}
+
+
+@cache
+def _adapter(shape: type) -> TypeAdapter[Any]:
+    return TypeAdapter(shape)
+
+
+def encode(value: object, *, indent: int | None = None) -> bytes:
+    return _adapter(type(value)).dump_json(value, by_alias=True, indent=indent) + b"\n"
+
+
+def decode(shape: type[T], data: bytes | str, origin: str) -> T:
+    try:
+        value: T = _adapter(shape).validate_json(data)
+    except ValidationError as error:
+        raise explain(error, origin) from None
+    return value
+
+
+def explain(error: ValidationError, origin: str) -> InputError:
+    """Name each wrong field. Values are left out, since one may be a secret."""
+    problems = error.errors(include_input=False)[:_MOST_PROBLEMS_SHOWN]
+    return InputError("\n".join(f"{origin}: {_describe(problem)}" for problem in problems))
+
+
+def _describe(problem: ErrorDetails) -> str:
+    path = "".join(
+        f"[{part}]" if isinstance(part, int) else f".{ascii(part)[1:-1][:80]}" for part in problem["loc"]
+    )
+    cure = _CURES.get(problem["type"], problem["msg"].removeprefix("Value error, "))
+    return f"{path.lstrip('.')}: {cure}" if path else cure

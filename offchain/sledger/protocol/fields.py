@@ -1,0 +1,95 @@
+"""Field types. In memory they are plain ints and bytes; the annotations say how JSON spells them."""
+
+import re
+from datetime import datetime
+from functools import lru_cache
+from typing import Annotated
+
+from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator, with_config
+from pydantic.alias_generators import to_camel
+from sha3 import keccak_256
+
+from sledger.protocol.units import format_time
+
+ZERO_HASH = bytes(32)
+
+_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,31}")
+_HEX = re.compile(r"0[xX](?:[0-9a-fA-F]{2})*")
+_DECIMAL = re.compile(r"0|[1-9][0-9]{0,19}")
+_YEAR_10000 = 253_402_300_800
+
+
+def keccak(data: bytes) -> bytes:
+    digest: bytes = keccak_256(data).digest()
+    return digest
+
+
+def to_hex(data: bytes) -> str:
+    return "0x" + data.hex()
+
+
+def parse_hex(text: object) -> bytes:
+    if not isinstance(text, str) or not _HEX.fullmatch(text):
+        raise ValueError("write it as text: 0x and pairs of hex digits")
+    return bytes.fromhex(text[2:])
+
+
+def parse_hash(text: object) -> bytes:
+    data = parse_hex(text)
+    if len(data) != 32:
+        raise ValueError(f"it has {2 * len(data)} hex digits after 0x and needs 64")
+    return data
+
+
+@lru_cache(maxsize=1024)
+def to_address(raw: bytes) -> str:
+    """Spell 20 bytes with the EIP-55 checksum."""
+    digits = raw.hex()
+    mask = keccak(digits.encode()).hex()
+    return "0x" + "".join(d.upper() if m >= "8" else d for d, m in zip(digits, mask, strict=False))
+
+
+def parse_address(text: object) -> str:
+    raw = parse_hex(text)
+    if len(raw) != 20:
+        raise ValueError(f"it has {2 * len(raw)} hex digits after 0x and an address has 40")
+    address, digits = to_address(raw), str(text)[2:]
+    if digits not in (address[2:], digits.lower(), digits.upper()):
+        raise ValueError("its capitals do not match its checksum, so a character is mistyped; copy it again")
+    return address
+
+
+def parse_id(text: object) -> str:
+    if not isinstance(text, str) or not _ID.fullmatch(text):
+        raise ValueError("an id is 1 to 32 letters, digits, '.', '_' or '-', starting with a letter or digit")
+    return text
+
+
+def _parse_time(text: object) -> int:
+    try:
+        time = datetime.fromisoformat(str(text).upper())
+    except ValueError:
+        time = None
+    if not time or not time.tzinfo or time.microsecond or not 0 <= time.timestamp() < _YEAR_10000:
+        raise ValueError("write it as a time with its zone, like 2026-09-27T14:00:00Z")
+    return int(time.timestamp())
+
+
+def _parse_amount(text: object) -> int:
+    if not isinstance(text, str) or not _DECIMAL.fullmatch(text) or int(text) >= 2**64:
+        raise ValueError('write it as whole base units in quotes, like "900000" for $0.90')
+    return int(text)
+
+
+Uint8 = Annotated[int, Field(strict=True, ge=0, lt=2**8)]
+Uint32 = Annotated[int, Field(strict=True, ge=0, lt=2**32)]
+Uint64 = Annotated[int, Field(strict=True, ge=0, lt=2**64)]
+Amount = Annotated[int, PlainValidator(_parse_amount), PlainSerializer(str)]
+Time = Annotated[int, PlainValidator(_parse_time), PlainSerializer(format_time)]
+Hash = Annotated[bytes, PlainValidator(parse_hash), PlainSerializer(to_hex)]
+Signature = Annotated[bytes, PlainValidator(parse_hex), PlainSerializer(to_hex)]
+Address = Annotated[str, BeforeValidator(parse_address)]
+Id = Annotated[str, BeforeValidator(parse_id)]
+
+# Marks a dataclass as a JSON object with exactly its fields as keys, in camel case.
+json_object = with_config(ConfigDict(alias_generator=to_camel, extra="forbid"))

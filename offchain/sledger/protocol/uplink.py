@@ -1,0 +1,60 @@
+"""What a meter sends to its custodian, and the answer."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field, StrictBool, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
+
+from sledger.protocol.fields import Id, Signature, Time, json_object
+from sledger.protocol.samples import Sample
+from sledger.protocol.units import SAMPLES_PER_HOUR
+
+UPLOAD_PATH = "/v1/samples"
+MAX_UPLOAD_BYTES = 1024 * 1024
+
+Count = Annotated[int, Field(strict=True, ge=0, le=SAMPLES_PER_HOUR)]
+
+
+@json_object
+@dataclass(frozen=True)
+class SignedSample:
+    """A sample, and the meter's signature of the checkpoint after it."""
+
+    sample: Sample
+    signature: Signature
+
+
+def _or_none(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return validate(value)
+    except ValidationError:
+        return None
+
+
+@json_object
+@dataclass(frozen=True)
+class Upload:
+    """One hour's samples from number `offset` on. `end` signs the checkpoint that ends the hour after them.
+
+    A malformed sample reads as None, so that those before it can still be kept.
+    """
+
+    version: Literal[1]
+    machine_id: Id
+    hour_start: Time
+    offset: Count
+    samples: Annotated[
+        tuple[Annotated[SignedSample | None, WrapValidator(_or_none)], ...],
+        Field(max_length=SAMPLES_PER_HOUR),
+    ]
+    end: Signature | None
+
+
+@json_object
+@dataclass(frozen=True)
+class Receipt:
+    """How much of the hour the custodian has on disk. `refused` says why it did not take the next sample."""
+
+    count: Count
+    ended: StrictBool
+    refused: str | None

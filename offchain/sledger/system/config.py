@@ -1,0 +1,42 @@
+"""TOML files that people edit."""
+
+import tomllib
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, ValidationInfo
+
+from sledger.errors import InputError
+from sledger.protocol.codec import explain
+from sledger.system.files import MIB, read_text
+from sledger.system.http import parse_url
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True)
+
+
+S = TypeVar("S", bound=Section)
+
+
+def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = info.context or Path()
+    return folder / path.expanduser()
+
+
+RelativePath = Annotated[Path, AfterValidator(_beside_the_file)]
+Url = Annotated[str, AfterValidator(parse_url)]
+
+
+def parse_toml(shape: type[S], text: str, path: Path) -> S:
+    try:
+        return shape.model_validate(tomllib.loads(text, parse_float=Decimal), context=path.parent)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path}: it is not valid TOML: {error}. Text needs quotes around it.") from None
+    except ValidationError as error:
+        raise explain(error, str(path)) from None
+
+
+def read_toml(shape: type[S], path: Path, limit: int = MIB) -> S:
+    return parse_toml(shape, read_text(path, limit), path)

@@ -1,0 +1,28 @@
+"""Secrets kept in files, so that they reach no command line and no configuration."""
+
+import re
+import secrets
+from pathlib import Path
+
+from sledger.errors import InputError
+from sledger.system.files import read_bytes, write_atomically
+
+
+def read_password(path: Path) -> str:
+    try:
+        return read_bytes(path).decode("utf-8-sig").rstrip("\r\n")
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: it is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_secret(path: Path) -> bytes:
+    digits = read_password(path).strip().removeprefix("0x")
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", digits) or not int(digits, 16):
+        raise InputError(f"{path}: it should hold 64 hex digits. Make one with `sledger keygen`.")
+    return bytes.fromhex(digits)
+
+
+def create_secret(path: Path) -> bytes:
+    secret = secrets.token_bytes(32)
+    write_atomically(path, f"{secret.hex()}\n".encode(), mode=0o600, replace=False)
+    return secret

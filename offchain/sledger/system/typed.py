@@ -1,0 +1,65 @@
+"""Times, rates and addresses as people type them."""
+
+import re
+import warnings
+from datetime import UTC, datetime
+from decimal import Decimal
+
+from dateutil import parser
+
+from sledger.protocol.units import HOUR, MAX_RATE, dollars
+
+
+def parse_time(value: object) -> int:
+    """Unix time. A time with no zone is UTC, and one that can be read in two ways is refused."""
+    text = str(value).strip()
+    if re.fullmatch(r"[0-9]{10}", text):
+        return int(text)
+    if not re.search(r"[0-9]{4}", text):
+        raise ValueError(f"{text!r} has no four-digit year; write it like 2026-09-27T14:00Z")
+    if re.search(r"(?i)(UTC|GMT) ?[+-] ?0*[1-9]", text):
+        raise ValueError(f"programs disagree on the sign in {text!r}; write it like 2026-09-27T14:00+02:00")
+    year_first = bool(re.match(r"[0-9]{4}", text))
+    try:
+        with warnings.catch_warnings(action="error"):
+            # Two defaults expose a missing part, and two orders an ambiguous day and month.
+            one, other = (
+                parser.parse(
+                    text.upper(), default=datetime(year, month, month, tzinfo=UTC), dayfirst=day_first
+                )
+                for year, month, day_first in ((2000, 1, False), (2004, 3, not year_first))
+            )
+        if one.year < 2000 or one.year > 2999 or one.microsecond:
+            raise ValueError
+    except (ValueError, OverflowError, parser.UnknownTimezoneWarning):
+        raise ValueError(f"{text!r} is not a time; write it like 2026-09-27T14:00Z") from None
+    if one != other:
+        raise ValueError(f"{text!r} can be read as more than one date; write it like 2026-09-27T14:00Z")
+    return int(one.timestamp())
+
+
+def parse_hour(value: object) -> int:
+    time = parse_time(value)
+    if time % HOUR:
+        raise ValueError(f"{str(value)!r} is not on a whole UTC hour; write it like 2026-09-27T14:00Z")
+    return time
+
+
+def parse_rate(value: object) -> int:
+    """Dollars per GPU-hour, to base units."""
+    text = str(value).strip().removeprefix("$").strip()
+    if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", text):
+        raise ValueError(f"the comma in {text!r} may mark decimals or thousands; use a point, or no comma")
+    if not re.fullmatch(r"[0-9]{1,12}([.,][0-9]{1,6})?|[.,][0-9]{1,6}", text):
+        raise ValueError(f"{text!r} is not dollars with at most six decimals; write it like 0.90")
+    rate = int(Decimal(text.replace(",", ".")) * 10**6)
+    if rate > MAX_RATE:
+        raise ValueError(f"{text} is above the limit of {dollars(MAX_RATE)}; give dollars, not base units")
+    return rate
+
+
+def parse_host_port(text: str, default_port: int) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+))(?::([0-9]{1,5}))?", text.strip())
+    if not match or int(match[3] or 0) > 65535:
+        raise ValueError(f"write it as HOST:PORT, like 127.0.0.1:{default_port} or [::1]:{default_port}")
+    return match[1] or match[2], int(match[3] or default_port)
