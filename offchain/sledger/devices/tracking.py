@@ -1,0 +1,76 @@
+"""From readings to samples: the parts that need a GPU's past. No I/O and no clock."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sledger.devices.gpus import GpuReading, worst, xid_health
+from sledger.protocol.samples import MAX_GPU_WATTS, GpuSample, Health
+
+# A mean over more seconds than this says little about the present minute.
+_LONGEST_GAP = 300
+
+_UNSEEN = GpuSample(activity=None, watts=None, celsius=None, health=None, ecc_errors=None)
+_MISSING = _UNSEEN._replace(health="missing")
+
+
+class GpuTracker:
+    """The GPUs of one machine, in the order that its samples list them."""
+
+    def __init__(self, uuids: Sequence[str]) -> None:
+        self._gpus = [(uuid.lower(), _History()) for uuid in uuids]
+
+    def sample(self, readings: Sequence[GpuReading] | None, now: float) -> tuple[GpuSample, ...]:
+        """`readings` is None if their source did not answer, which says nothing about the GPUs."""
+        if readings is None:
+            return (_UNSEEN,) * len(self._gpus)
+        seen = {reading.uuid.lower(): reading for reading in readings}
+        return tuple(
+            history.sample(seen[uuid], now) if uuid in seen else _MISSING for uuid, history in self._gpus
+        )
+
+
+class _Energy(NamedTuple):
+    millijoules: int
+    time: float
+
+
+@dataclass
+class _History:
+    energy: _Energy | None = None
+    xid: int | None = None
+    # What the XIDs raised since the driver last started add up to.
+    raised: Health | None = None
+
+    def sample(self, reading: GpuReading, now: float) -> GpuSample:
+        health = self._health(reading)
+        mean = self._mean_watts(reading.millijoules, now)
+        watts = reading.watts if mean is None else mean
+        return GpuSample(
+            activity=reading.activity,
+            watts=None if watts is None else round(watts),
+            celsius=reading.celsius,
+            health=health,
+            ecc_errors=reading.ecc_errors,
+        )
+
+    def _health(self, reading: GpuReading) -> Health | None:
+        if self.energy and reading.millijoules is not None and reading.millijoules < self.energy.millijoules:
+            self.raised = None if reading.xid is None else "ok"
+        # The last XID is repeated for ever, so only a change is news. Clean-up after a fault raises
+        # harmless ones, which must not clear it.
+        if reading.xid != self.xid and self.raised != "fault":
+            self.raised = xid_health(reading.xid)
+        self.xid = reading.xid
+        return worst(reading.health, self.raised)
+
+    def _mean_watts(self, millijoules: int | None, now: float) -> float | None:
+        before = self.energy
+        # A counter that stood still is stale. Its next step will cover the time since it last moved.
+        if millijoules is None or (before and millijoules == before.millijoules):
+            return None
+        self.energy = _Energy(millijoules, now)
+        if before is None or not 0 < now - before.time <= _LONGEST_GAP:
+            return None
+        watts = (millijoules - before.millijoules) / 1000 / (now - before.time)
+        return watts if 0 < watts <= MAX_GPU_WATTS else None

@@ -1,0 +1,85 @@
+"""Stand-ins for devices, on loopback: a web server, and a real SNMP agent that plays recordings."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+# The agent's SNMPv3 user, with SHA and AES. The context is a recording's name, as the community is.
+V3_USER = "meter"
+V3_AUTH_PASSWORD = "test-auth-password"
+V3_PRIVACY_PASSWORD = "test-privacy-password"
+
+# An SNMPv3 discovery request, which every agent answers whatever it serves.
+_DISCOVERY = bytes.fromhex(
+    "3037020103 300d020101020205c0040104020103 0410300e0400020100020100040004000400"
+    "301104000400a00b0201010201000201003000"
+)
+
+
+class _QuietHandler(SimpleHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def serve_folder(folder):
+    """Yields a base URL, with no slash at its end. Files are read afresh for each request."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(_QuietHandler, directory=folder)) as server:
+        thread = threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02})
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+            thread.join()
+
+
+@contextmanager
+def snmp_agent(data_dir):
+    """Yields "127.0.0.1:PORT". The community NAME selects `data_dir`/NAME.snmprec."""
+    with socket.socket(type=socket.SOCK_DGRAM) as placeholder:
+        placeholder.bind(("127.0.0.1", 0))
+        port = placeholder.getsockname()[1]
+    with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w+") as log:
+        command = [
+            Path(sys.executable).with_name("snmpsim-command-responder"),
+            f"--cache-dir={scratch}",
+            "--log-level=error",
+            "--v3-engine-id=auto",
+            f"--v3-user={V3_USER}",
+            f"--v3-auth-key={V3_AUTH_PASSWORD}",
+            "--v3-auth-proto=SHA",
+            f"--v3-priv-key={V3_PRIVACY_PASSWORD}",
+            "--v3-priv-proto=AES",
+            f"--data-dir={Path(data_dir).resolve()}",
+            f"--agent-udpv4-endpoint=127.0.0.1:{port}",
+        ]
+        environment = {**os.environ, "SNMPSIM_ALLOW_ROOT": "true", "TMPDIR": scratch}
+        with subprocess.Popen(command, env=environment, cwd=scratch, stdout=log, stderr=log) as process:
+            try:
+                if not _answers(process, port):
+                    raise RuntimeError(f"snmpsim did not start:\n{Path(log.name).read_text()}")
+                yield f"127.0.0.1:{port}"
+            finally:
+                process.kill()
+
+
+def _answers(process, port):
+    deadline = time.monotonic() + 60
+    with socket.socket(type=socket.SOCK_DGRAM) as client:
+        client.settimeout(0.1)
+        while process.poll() is None and time.monotonic() < deadline:
+            client.sendto(_DISCOVERY, ("127.0.0.1", port))
+            try:
+                return bool(client.recv(2048))
+            except TimeoutError:
+                continue
+    return False
