@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -25,6 +25,11 @@ _DISCOVERY = bytes.fromhex(
 
 
 class _QuietHandler(SimpleHTTPRequestHandler):
+    def handle(self):
+        # A client hangs up on a page that is over its limit.
+        with suppress(ConnectionError):
+            super().handle()
+
     def log_message(self, *_):
         pass
 
