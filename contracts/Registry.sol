@@ -122,15 +122,15 @@ contract Registry is IRegistry, Ownable2Step {
         Machine storage machine = _machine(machineId);
         bytes32 site = machine.site;
         if (machine.lastHour != NO_LAST_HOUR) {
-            uint256 oldEnd = machine.lastHour + 1 hours;
+            uint256 oldEnd = uint256(machine.lastHour) + 1 hours;
             if (oldEnd <= block.timestamp) revert AlreadyRetired(machineId, machine.lastHour);
             ++_countChanges[site][oldEnd];
         }
 
         if (lastHour % 1 hours != 0) revert NotWholeHour(lastHour);
-        uint40 end = _movedUp(lastHour + 1 hours, machine.firstHour);
+        uint256 end = Math.max(uint256(lastHour) + 1 hours, _movedUp(0, machine.firstHour));
         --_countChanges[site][end];
-        machine.lastHour = end - 1 hours;
+        machine.lastHour = uint40(end - 1 hours);
         ++_sites[site].revision;
         emit MachineRetired(site, machineId, machine.lastHour);
     }

@@ -184,6 +184,7 @@ interface IRegistry {
 
     /// @notice Ends a key, current or former, and voids what it posted since a time. Governance only.
     /// @dev Can be repeated to reach further back. A void hour is never replaced.
+    /// A key that is named and has not accepted stays named: withdraw it with `nameKey`.
     /// @param key The key.
     /// @param since The first post time to void. It is held between seven days ago and now.
     function revokeKey(address key, uint40 since) external;
@@ -194,6 +195,7 @@ interface IRegistry {
 
     /// @notice Sets the machine's last hour, which can be moved until it has passed. Governance only.
     /// @dev The hour under way always keeps its record. A machine that has not started can be left with none.
+    /// An end cannot be removed: to call a retirement off, move it far ahead.
     function retireMachine(bytes32 machineId, uint40 lastHour) external;
 
     /// @notice Changes the machine's meter key from an hour on. Governance only.
