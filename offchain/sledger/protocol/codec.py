@@ -1,5 +1,6 @@
 """JSON for the protocol's dataclasses."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -17,10 +18,7 @@ _CURES = {
     "unexpected_keyword_argument": "there is no such field; check its spelling or remove it",
 }
 
-
-@cache
-def _adapter(shape: type) -> TypeAdapter[Any]:
-    return TypeAdapter(shape)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def encode(value: object, *, indent: int | None = None) -> bytes:

@@ -1,6 +1,6 @@
 """A record: what one machine did in one hour."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from sledger.protocol.fields import (
     Address,
@@ -67,8 +67,8 @@ def record_hash(record: Record, domain: Domain) -> bytes:
 
 
 def sign_record(record: Record, domain: Domain, key: Key) -> SignedRecord:
-    signature = key.sign(record_hash(record, domain))
-    return SignedRecord(**vars(record) | {"custodian": key.address, "signature": signature})
+    unsigned = {field.name: getattr(record, field.name) for field in fields(Record)}
+    return SignedRecord(**unsigned, custodian=key.address, signature=key.sign(record_hash(record, domain)))
 
 
 def charge_down(gpu_seconds: int, rate_per_gpu_hour: int) -> int:

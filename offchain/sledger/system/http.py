@@ -50,7 +50,7 @@ def stream(url: str, *, limit: int, seconds: float, body: bytes | None = None) -
                 yield chunk
     except (requests.RequestException, HTTPError) as error:
         raise UnreachableError(
-            f"{origin(url)} did not answer ({type(error).__name__}). Check the address and that it is running."
+            f"{origin(url)} did not answer ({type(error).__name__}). Check the address and that it is up."
         ) from None
 
 

@@ -1,0 +1,47 @@
+"""A deployment's contracts, on a node that is checked to hold them."""
+
+from pathlib import Path
+
+from eth_utils.address import to_checksum_address
+from web3 import Web3
+from web3.contract.contract import Contract
+
+from sledger.chain.abi import artifact
+from sledger.chain.deployment import Deployment, read_deployment
+from sledger.chain.ledger import Ledger
+from sledger.chain.node import Node
+from sledger.chain.registry import Registry
+from sledger.errors import InputError
+
+
+class Contracts:
+    def __init__(self, node: Node, deployment: Deployment) -> None:
+        self.node = node
+        self.deployment = deployment
+        self.domain = deployment.domain
+        with node.talking() as web3:
+            chain_id = web3.eth.chain_id
+        if chain_id != deployment.chain_id:
+            raise self._elsewhere(f"it is on chain {chain_id}, not {deployment.chain_id}")
+        self.registry = Registry(node, self._contract("Registry"))
+        self.ledger = Ledger(node, self._contract("Ledger"))
+        if node.call(self.ledger.functions.registry()) != self.registry.contract.address:
+            raise self._elsewhere("its Ledger follows another Registry")
+
+    @classmethod
+    def open(cls, deployment: Path, rpc: str | Web3) -> "Contracts":
+        node = Node(rpc, "your provider") if isinstance(rpc, Web3) else Node.at(rpc)
+        return cls(node, read_deployment(deployment))
+
+    def _contract(self, name: str) -> Contract:
+        with self.node.talking() as web3:
+            address = to_checksum_address(self.deployment.contracts[name])
+            if not web3.eth.get_code(address):
+                raise self._elsewhere(f"it has no {name} at {address}")
+            return web3.eth.contract(address, abi=artifact(name)["abi"])
+
+    def _elsewhere(self, why: str) -> InputError:
+        return InputError(
+            f"The node at {self.node.name} does not hold this deployment: {why}. "
+            "Check the RPC address and the deployment file."
+        )

@@ -1,0 +1,40 @@
+"""The deployment file: which contracts, on which chain."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ConfigDict, with_config
+from pydantic.alias_generators import to_camel
+
+from sledger.errors import InputError
+from sledger.protocol.codec import encode
+from sledger.protocol.fields import Address, Uint64
+from sledger.protocol.signing import Domain
+from sledger.system.files import read_json, write_atomically
+
+
+@with_config(ConfigDict(alias_generator=to_camel, extra="ignore"))
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    version: Literal[1] = 1
+    chain_id: Uint64
+    # No event of the contracts is older.
+    block: Uint64
+    contracts: dict[str, Address]
+
+    @property
+    def domain(self) -> Domain:
+        return Domain(self.chain_id, self.contracts["Ledger"])
+
+
+def read_deployment(path: Path) -> Deployment:
+    deployment = read_json(Deployment, path)
+    for name in ("Registry", "Ledger"):
+        if name not in deployment.contracts:
+            raise InputError(f"{path}: contracts.{name}: it is missing; add the {name}'s address")
+    return deployment
+
+
+def write_deployment(path: Path, deployment: Deployment) -> None:
+    write_atomically(path, encode(deployment, indent=2))

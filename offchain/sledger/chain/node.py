@@ -1,0 +1,107 @@
+"""One JSON-RPC node: calls, transactions, and its failures as errors in words."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from eth_account import Account
+from eth_utils.address import to_checksum_address
+from hexbytes import HexBytes
+from requests import RequestException
+from web3 import HTTPProvider, Web3
+from web3.contract.contract import ContractConstructor, ContractFunction
+from web3.exceptions import BlockNotFound, ContractLogicError, TimeExhausted, Web3Exception, Web3RPCError
+from web3.middleware import ExtraDataToPOAMiddleware
+from web3.types import TxParams, TxReceipt
+
+from sledger.chain.abi import refusal
+from sledger.errors import InputError, UnreachableError
+from sledger.protocol.signing import Key
+from sledger.system.http import origin, parse_url
+
+_REQUEST_SECONDS = 20
+_RECEIPT_SECONDS = 180
+
+
+class Node:
+    def __init__(self, web3: Web3, name: str) -> None:
+        self.web3 = web3
+        self.name = name
+
+    @classmethod
+    def at(cls, url: str) -> "Node":
+        try:
+            parse_url(url)
+        except ValueError as error:
+            raise InputError(f"The RPC address is wrong: {error}.") from None
+        provider = HTTPProvider(url, {"timeout": _REQUEST_SECONDS}, exception_retry_configuration=None)
+        # The middleware only lets block headers carry the long extraData of some chains.
+        web3 = Web3(provider, middleware=[ExtraDataToPOAMiddleware])
+        provider.global_ccip_read_enabled = False
+        return cls(web3, origin(url))
+
+    @contextmanager
+    def talking(self) -> Iterator[Web3]:
+        try:
+            yield self.web3
+        except ContractLogicError as error:
+            is_hex = isinstance(error.data, str) and error.data.startswith("0x")
+            raise refusal(bytes.fromhex(str(error.data)[2:]) if is_hex else b"") from None
+        except Web3RPCError as error:
+            raise UnreachableError(f"The node at {self.name} said: {error.message[:300]!r}") from None
+        except (RequestException, Web3Exception, ValueError) as error:
+            # The error's own text may hold the URL, and so an API key.
+            raise UnreachableError(
+                f"The node at {self.name} gave no usable answer ({type(error).__name__}). "
+                "Check the RPC address and that the node is up."
+            ) from None
+
+    def call(self, function: ContractFunction, sender: str | None = None) -> Any:
+        with self.talking():
+            return function.call({"from": to_checksum_address(sender)} if sender else None)
+
+    def time(self) -> int:
+        """The time that the next block will have, or on a node that will not say, that of the last."""
+        with self.talking() as web3:
+            try:
+                return web3.eth.get_block("pending")["timestamp"]
+            except (BlockNotFound, Web3RPCError):
+                return web3.eth.get_block("latest")["timestamp"]
+
+    def send(
+        self,
+        action: ContractFunction | ContractConstructor,
+        key: Key,
+        after: Literal["pending", "latest"] = "pending",
+    ) -> TxReceipt:
+        """Send and wait for the receipt. With `after="latest"`, a retry replaces a stuck try, not follows it."""
+        with self.talking() as web3:
+            sender = to_checksum_address(key.address)
+            # What a call costs can change at the top of the hour, between the estimate and the block.
+            gas = action.estimate_gas({"from": sender}, "pending") * 5 // 4
+            params: TxParams = {
+                "from": sender,
+                "gas": gas,
+                "nonce": web3.eth.get_transaction_count(sender, after),
+            }
+            transaction: dict[str, Any] = dict(action.build_transaction(params))
+            needed = gas * transaction["maxFeePerGas"]
+            if web3.eth.get_balance(sender) < needed:
+                raise InputError(f"{sender} cannot pay for gas. Fund it to at least {needed:,} wei.")
+            sent = web3.eth.send_raw_transaction(
+                Account.sign_transaction(transaction, key.secret).raw_transaction
+            )
+            return self._receipt(sent)
+
+    def _receipt(self, sent: HexBytes) -> TxReceipt:
+        try:
+            receipt = self.web3.eth.wait_for_transaction_receipt(sent, _RECEIPT_SECONDS, poll_latency=0.2)
+        except TimeExhausted:
+            raise UnreachableError(
+                f"Transaction {sent.to_0x_hex()} was not mined in {_RECEIPT_SECONDS} s. It may still be."
+            ) from None
+        if not receipt["status"]:
+            raise UnreachableError(
+                f"Transaction {sent.to_0x_hex()} was mined and reverted. Try again to see why."
+            )
+        return receipt

@@ -1,0 +1,92 @@
+"""The Registry, read as Python values."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from web3.contract.contract import Contract
+
+from sledger.chain.node import Node
+from sledger.errors import RefusedError
+from sledger.protocol.ids import pack_id, unpack_id
+from sledger.protocol.listings import Machine, MeterKey
+from sledger.protocol.statuses import STATUSES
+
+_NO_LAST_HOUR = 2**40 - 1
+_PAGE = 500
+
+
+class Site(NamedTuple):
+    key: str | None
+    key_count: int
+    first_hour: int
+    suspended: bool
+    operator: str
+    machine_count: int
+    revision: int
+    next_key: str | None
+
+
+class CustodianKey(NamedTuple):
+    address: str
+    accepted_at: int
+    void_since: int | None
+
+
+class Registry:
+    def __init__(self, node: Node, contract: Contract) -> None:
+        self._node = node
+        self.contract = contract
+        self.functions = contract.functions
+
+    def owner(self) -> str:
+        return str(self._node.call(self.functions.owner()))
+
+    def pending_owner(self) -> str | None:
+        return _or_none(self._node.call(self.functions.pendingOwner()))
+
+    def site(self, site: str) -> Site:
+        listed = Site(*self._node.call(self.functions.getSite(pack_id(site))))
+        return listed._replace(key=_or_none(listed.key), next_key=_or_none(listed.next_key))
+
+    def keys(self, site: str) -> Iterator[CustodianKey]:
+        for index in range(self.site(site).key_count):
+            address, accepted_at, void_since = self._node.call(self.functions.getKey(pack_id(site), index))
+            yield CustodianKey(address, accepted_at, void_since or None)
+
+    def machine(self, machine_id: str) -> Machine:
+        return _machine(machine_id, self._node.call(self.functions.getMachine(pack_id(machine_id))))
+
+    def find_machine(self, machine_id: str) -> Machine | None:
+        try:
+            return self.machine(machine_id)
+        except RefusedError as error:
+            if error.reason != "UnknownMachine":
+                raise
+            return None
+
+    def machines(self, site: str) -> dict[str, Machine]:
+        """Every machine that the site ever enrolled."""
+        machines = {}
+        for offset in range(0, self.site(site).machine_count, _PAGE):
+            ids, listed = self._node.call(self.functions.getMachines(pack_id(site), offset, _PAGE))
+            for machine_id, fields in zip(map(unpack_id, ids), listed, strict=True):
+                machines[machine_id] = _machine(machine_id, fields)
+        return machines
+
+
+def _or_none(address: str | None) -> str | None:
+    return address if address and int(address, 16) else None
+
+
+def _machine(machine_id: str, fields: Any) -> Machine:
+    site, gpus, first_hour, last_hour, status, model, meter_keys = fields
+    return Machine(
+        machine_id,
+        unpack_id(site),
+        gpus,
+        first_hour,
+        None if last_hour == _NO_LAST_HOUR else last_hour,
+        STATUSES[status],
+        model,
+        tuple(MeterKey(*key) for key in meter_keys),
+    )
