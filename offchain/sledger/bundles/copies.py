@@ -1,0 +1,70 @@
+"""Private copies of folders that nobody vouches for: plain files only, within limits."""
+
+import os
+import tarfile
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from sledger.errors import InputError, UnreachableError
+from sledger.system.files import read_bytes, reporting
+
+_MAX_DEPTH = 2
+_TAR_BYTES_PER_FILE = 4096
+
+
+class Limits(NamedTuple):
+    files: int
+    file_bytes: int
+
+    @property
+    def archive_bytes(self) -> int:
+        return self.files * (self.file_bytes + _TAR_BYTES_PER_FILE)
+
+
+def copy_folder(folder: Path, target: Path, limits: Limits) -> None:
+    """Hidden files stay behind, as they do with `ipfs add`."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    copied = 0
+    with reporting(folder, "read"):
+        for parent, subfolders, names in os.walk(folder, onerror=fail):
+            subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+            for path in (Path(parent, name) for name in names if not name.startswith(".")):
+                copied += 1
+                relative = path.relative_to(folder)
+                if copied > limits.files or len(relative.parts) > _MAX_DEPTH or not path.is_file():
+                    raise InputError(f"{path}: a bundle has no such file. Give the folder of one hour.")
+                _write(target / relative, read_bytes(path, limits.file_bytes))
+
+
+def unpack_tar(chunks: Iterable[bytes], target: Path, limits: Limits, origin: str) -> None:
+    """Unpack an archive of one folder, whatever that folder's name."""
+    with reporting(target, "write"), tempfile.TemporaryFile() as download:
+        download.writelines(chunks)
+        download.seek(0)
+        try:
+            with tarfile.open(fileobj=download, mode="r:") as archive:
+                for count, member in enumerate(archive):
+                    parts = PurePosixPath(member.name).parts[1:]
+                    plain = member.isfile() and 0 < len(parts) <= _MAX_DEPTH and ".." not in parts
+                    if (
+                        count > limits.files
+                        or member.size > limits.file_bytes
+                        or not (plain or member.isdir())
+                    ):
+                        raise UnreachableError(f"{origin} sent {member.name[:100]!r}, which no bundle holds.")
+                    if content := archive.extractfile(member):
+                        _write(target.joinpath(*parts), content.read())
+        except (tarfile.TarError, ValueError):
+            raise UnreachableError(
+                f"{origin} did not send a whole tar archive. Try another source."
+            ) from None
+
+
+def _write(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data)

@@ -1,0 +1,70 @@
+"""A Kubo node's RPC API: publishing a folder, and fetching one."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from aleph_cid import write_folder_car
+from ipfshttpclient import Client
+from ipfshttpclient.exceptions import Error as KuboError
+
+from sledger.bundles.cids import folder_cid, format_cid, parse_cid
+from sledger.bundles.copies import Limits, unpack_tar
+from sledger.bundles.layout import MAX_FILE_BYTES
+from sledger.bundles.sources import BUNDLE_SECONDS, FILE_SECONDS, Location
+from sledger.errors import UnreachableError
+from sledger.system.http import fetch, origin, stream
+
+
+@dataclass(frozen=True)
+class Kubo:
+    url: str
+
+    def read(self, bundle: Location, name: str) -> bytes:
+        command = self._command("cat", bundle.cid) + f"/{name}"
+        return fetch(command, body=b"", limit=MAX_FILE_BYTES, seconds=FILE_SECONDS)
+
+    def download(self, bundle: Location, target: Path, limits: Limits) -> None:
+        self._get(self._command("get", bundle.cid), target, limits)
+
+    def publish(self, folder: Path, limits: Limits) -> bytes:
+        """Add and pin the folder, read it back from the node's own disk, and return its CID."""
+        with tempfile.TemporaryDirectory() as scratch:
+            car, copy = Path(scratch, "folder.car"), Path(scratch, "copy")
+            cid = parse_cid(write_folder_car(folder, car, cid_version=1))
+            self._import(car, cid)
+            copy.mkdir()
+            self._get(self._command("get", cid) + "&offline=true", copy, limits)
+            if folder_cid(copy) != cid:
+                raise UnreachableError(
+                    f"Kubo at {origin(self.url)} gave other bytes back for {format_cid(cid)}."
+                )
+        return cid
+
+    def _import(self, car: Path, cid: bytes) -> None:
+        parts = urlsplit(self.url)
+        family = "ip6" if ":" in str(parts.hostname) else "dns"
+        port = parts.port or (443 if parts.scheme == "https" else 80)
+        try:
+            with Client(
+                f"/{family}/{parts.hostname}/tcp/{port}/{parts.scheme}",
+                base=f"{parts.path.rstrip('/')}/api/v0".lstrip("/"),
+                auth=(unquote(parts.username), unquote(parts.password or "")) if parts.username else None,
+                timeout=(10, BUNDLE_SECONDS),
+            ) as client:
+                client.dag.imprt(str(car))
+                # An import whose pin failed still answers 200.
+                client.pin.ls(format_cid(cid), type="recursive")
+        except KuboError as error:
+            raise UnreachableError(
+                f"Kubo at {origin(self.url)} did not pin {format_cid(cid)} ({type(error).__name__}). "
+                "Check that it is up, and that this is its API address and not its gateway."
+            ) from None
+
+    def _get(self, command: str, target: Path, limits: Limits) -> None:
+        chunks = stream(command, body=b"", limit=limits.archive_bytes, seconds=BUNDLE_SECONDS)
+        unpack_tar(chunks, target, limits, origin(self.url))
+
+    def _command(self, name: str, cid: bytes) -> str:
+        return f"{self.url.rstrip('/')}/api/v0/{name}?arg=/ipfs/{format_cid(cid)}"

@@ -1,0 +1,65 @@
+"""Where bundles are fetched from. No source is trusted: what it gives is checked against the chain."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from sledger.bundles.cids import format_cid
+from sledger.bundles.copies import Limits, copy_folder, unpack_tar
+from sledger.bundles.layout import MAX_FILE_BYTES, hour_folder
+from sledger.system.files import read_bytes
+from sledger.system.http import fetch, origin, stream
+
+FILE_SECONDS = 60
+BUNDLE_SECONDS = 1800
+
+
+class Location(NamedTuple):
+    """A folder finds a bundle by its site and hour, and IPFS by its CID."""
+
+    site: str
+    hour_start: int
+    cid: bytes
+
+
+class Source(Protocol):
+    def read(self, bundle: Location, name: str) -> bytes: ...
+
+    def download(self, bundle: Location, target: Path, limits: Limits) -> None: ...
+
+
+def bundle_limits(record_count: int) -> Limits:
+    # Room for stray files, which should fail the CID check rather than stop it.
+    return Limits(files=3 * record_count + 100, file_bytes=MAX_FILE_BYTES)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A folder of SITE/HOUR folders."""
+
+    bundles: Path
+
+    def read(self, bundle: Location, name: str) -> bytes:
+        return read_bytes(hour_folder(self.bundles, bundle.site, bundle.hour_start) / name, MAX_FILE_BYTES)
+
+    def download(self, bundle: Location, target: Path, limits: Limits) -> None:
+        copy_folder(hour_folder(self.bundles, bundle.site, bundle.hour_start), target, limits)
+
+
+@dataclass(frozen=True)
+class Gateway:
+    """An IPFS path gateway."""
+
+    url: str
+
+    def read(self, bundle: Location, name: str) -> bytes:
+        return fetch(f"{self._folder(bundle)}/{name}", limit=MAX_FILE_BYTES, seconds=FILE_SECONDS)
+
+    def download(self, bundle: Location, target: Path, limits: Limits) -> None:
+        chunks = stream(
+            f"{self._folder(bundle)}?format=tar", limit=limits.archive_bytes, seconds=BUNDLE_SECONDS
+        )
+        unpack_tar(chunks, target, limits, origin(self.url))
+
+    def _folder(self, bundle: Location) -> str:
+        return f"{self.url.rstrip('/').removesuffix('/ipfs')}/ipfs/{format_cid(bundle.cid)}"
