@@ -1,0 +1,38 @@
+"""Who holds which GPU: the file that a scheduler writes, and the opaque id of an account."""
+
+import hmac
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from sledger.errors import InputError, UnreachableError
+from sledger.protocol.fields import json_object
+from sledger.system.files import read_json, reporting
+
+
+@json_object
+@dataclass(frozen=True)
+class _HoldersFile:
+    version: Literal[1]
+    holders: dict[str, str | None]
+
+
+def holder_id(holder_key: bytes, account: str) -> bytes:
+    """Keyed, so that a public bundle does not let anyone test a guess at an account's name."""
+    return hmac.digest(holder_key, account.encode(), "sha256")
+
+
+def read_holders(path: Path, now: float, max_age: int) -> dict[str, str]:
+    """The account that holds each GPU, by lower-case UUID. A GPU that is left out, null or "" is free."""
+    with reporting(path, "read"):
+        age = now - path.stat().st_mtime
+    if abs(age) > max_age:
+        raise UnreachableError(
+            f"{path}: it was last written {age:.0f} s ago, and is believed for {max_age} s. "
+            "Have the scheduler rewrite or touch it every minute."
+        )
+    listed = read_json(_HoldersFile, path).holders
+    accounts = {uuid.strip().lower(): (account or "").strip() for uuid, account in listed.items()}
+    if len(accounts) != len(listed):
+        raise InputError(f"{path}: holders: one GPU is listed in two spellings; keep one")
+    return {uuid: account for uuid, account in accounts.items() if account}
