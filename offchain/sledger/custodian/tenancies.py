@@ -1,0 +1,133 @@
+"""The contracts file: which holder is billed under which ref, at what rate, from when to when."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
+from itertools import combinations
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import tomlkit
+from pydantic import BeforeValidator, Field, model_validator
+
+from sledger.errors import InputError
+from sledger.protocol.billing import Terms
+from sledger.protocol.fields import ZERO_HASH, Hash, to_hex
+from sledger.protocol.units import dollars
+from sledger.system.config import Section, parse_toml, read_toml
+from sledger.system.files import MIB, read_text, write_atomically
+from sledger.system.typed import parse_hour, parse_rate
+
+_MAX_BYTES = 16 * MIB
+
+_Hour = Annotated[int, BeforeValidator(parse_hour)]
+
+
+class Tenancy(Section):
+    """One `[[contract]]`. It covers the hours from `start` up to, and not including, `end`."""
+
+    name: str = ""
+    holders: tuple[Hash, ...] = Field(min_length=1)
+    tenant_ref: Hash
+    salt: Hash | None = Field(default=None, repr=False)
+    rate: Annotated[int, BeforeValidator(parse_rate)]
+    start: _Hour
+    end: _Hour | None = None
+
+    @model_validator(mode="after")
+    def _is_billable(self) -> Self:
+        if self.tenant_ref == ZERO_HASH:
+            raise ValueError(
+                "tenant_ref is zero, which means no tenant; make one with `sledger contract add`"
+            )
+        if self.end is not None and self.end <= self.start:
+            raise ValueError("end is not after start; it is the first hour that is no longer billed")
+        return self
+
+    def covers(self, hour_start: int) -> bool:
+        return self.start <= hour_start and (self.end is None or hour_start < self.end)
+
+
+class Tenancies(Section):
+    version: Literal[1]
+    contract: tuple[Tenancy, ...] = ()
+
+    @model_validator(mode="after")
+    def _are_unambiguous(self) -> Self:
+        for one, other in self._overlapping(lambda tenancy: set(tenancy.holders)):
+            raise ValueError(
+                f"contract[{one}] and contract[{other}] bill one holder at once; end the earlier"
+            )
+        for one, other in self._overlapping(lambda tenancy: [tenancy.tenant_ref]):
+            if self.contract[one].rate != self.contract[other].rate:
+                raise ValueError(
+                    f"contract[{one}] and contract[{other}] give one ref two rates; end the earlier"
+                )
+        return self
+
+    def _overlapping(self, keys: Callable[[Tenancy], Iterable[bytes]]) -> Iterable[tuple[int, int]]:
+        sharing = defaultdict(list)
+        for index, tenancy in enumerate(self.contract):
+            for key in keys(tenancy):
+                sharing[key].append((index, tenancy))
+        for group in sharing.values():
+            for (one, first), (other, second) in combinations(group, 2):
+                if first.covers(second.start) or second.covers(first.start):
+                    yield one, other
+
+    def terms_at(self, hour_start: int) -> dict[bytes, Terms]:
+        return {
+            holder: Terms(tenancy.tenant_ref, tenancy.rate)
+            for tenancy in self.contract
+            if tenancy.covers(hour_start)
+            for holder in tenancy.holders
+        }
+
+
+def read_tenancies(path: Path) -> Tenancies:
+    return read_toml(Tenancies, path, _MAX_BYTES)
+
+
+def add_tenancy(
+    path: Path,
+    name: str,
+    holders: Iterable[bytes],
+    ref: bytes,
+    salt: bytes,
+    rate: int,
+    start: int,
+    end: int | None,
+) -> None:
+    text = read_text(path, _MAX_BYTES) if path.exists() else "version = 1\n"
+    if any(tenancy.name == name for tenancy in parse_toml(Tenancies, text, path).contract):
+        raise InputError(f"{path}: it already has a contract named {name!r}. Choose another name.")
+    entry = {
+        "name": name,
+        "holders": [to_hex(holder) for holder in holders],
+        "tenant_ref": to_hex(ref),
+        "salt": to_hex(salt),
+        "rate": str(dollars(rate)),
+        "start": datetime.fromtimestamp(start, UTC),
+        **({} if end is None else {"end": datetime.fromtimestamp(end, UTC)}),
+    }
+    _save(path, f"{text.rstrip()}\n\n{tomlkit.dumps({'contract': [entry]})}")
+
+
+def end_tenancy(path: Path, name: str, end: int) -> None:
+    text = read_text(path, _MAX_BYTES)
+    named = [
+        i for i, tenancy in enumerate(parse_toml(Tenancies, text, path).contract) if tenancy.name == name
+    ]
+    if len(named) != 1:
+        raise InputError(f"{path}: {len(named)} contracts are named {name!r}. See `sledger contract list`.")
+    document = tomlkit.parse(text)
+    document["contract"][named[0]]["end"] = datetime.fromtimestamp(end, UTC)
+    _save(path, document.as_string())
+
+
+def _save(path: Path, text: str) -> None:
+    try:
+        parse_toml(Tenancies, text, path)
+    except InputError as error:
+        raise InputError(f"{error}\nThe file is left as it was.") from None
+    write_atomically(path, text.encode(), mode=0o600)
