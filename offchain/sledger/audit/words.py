@@ -1,0 +1,43 @@
+"""A record's numbers in words."""
+
+from decimal import ROUND_DOWN, Decimal
+
+from sledger.protocol.listings import Summary
+from sledger.protocol.records import Record, charge_down
+from sledger.protocol.units import HOUR, dollars
+
+
+def money(base_units: int) -> str:
+    return f"${dollars(base_units):,}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def record_arithmetic(record: Record, gpus: int | None) -> str:
+    seconds, rate = record.gpu_seconds, record.rate_usdc_per_gpu_hour
+    share = f"{_quotient(100 * seconds, gpus * HOUR, 1)}% of {count(gpus, 'GPU')}, " if gpus else ""
+    due = charge_down(seconds, rate)
+    claim = "" if due == record.gross_usdc else f", not the {money(record.gross_usdc)} claimed"
+    return (
+        f"{seconds:,} GPU-seconds are {_quotient(seconds, HOUR, 4)} GPU-hours, {share}"
+        f"which at {money(rate)} make {money(due)}{claim}. {_energy(record.energy_wh)}"
+    )
+
+
+def hour_arithmetic(summary: Summary) -> str:
+    return (
+        f"{summary.gpu_seconds:,} GPU-seconds on {count(summary.record_count, 'machine')} are "
+        f"{_quotient(summary.gpu_seconds, HOUR, 4)} GPU-hours, and make {money(summary.gross_usdc)}. "
+        f"{_energy(summary.energy_wh)}"
+    )
+
+
+def _energy(watt_hours: int) -> str:
+    return f"Energy: {_quotient(watt_hours, 1000, 3)} kWh."
+
+
+def _quotient(dividend: int, divisor: int, places: int) -> str:
+    shown = (Decimal(dividend) / divisor).quantize(Decimal(10) ** -places, ROUND_DOWN)
+    return f"{'' if shown * divisor == dividend else 'about '}{shown.normalize():,f}"
