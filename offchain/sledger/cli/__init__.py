@@ -1,0 +1,48 @@
+"""The `sledger` command. Commands import what they need when they run, so that `--help` is quick."""
+
+import sys
+import traceback
+
+import click
+
+from sledger.cli.contract import contract
+from sledger.cli.demo import demo
+from sledger.cli.key import key
+from sledger.cli.keygen import keygen
+from sledger.cli.machine import machine
+from sledger.cli.options import group_with_example
+from sledger.cli.output import printable
+from sledger.cli.probe import probe
+from sledger.cli.services import custodian, meter
+from sledger.cli.site import ownership, site
+from sledger.cli.verify import verify
+from sledger.errors import SledgerError
+
+
+@group_with_example("sledger demo", context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="sledger")
+def sledger() -> None:
+    """Provable GPU rent: signed hourly records, anchored on an EVM chain.
+
+    Exit status 0 is good, 1 is a check that failed, and 2 is bad input or something out of reach.
+    """
+
+
+for _command in (contract, custodian, demo, key, keygen, machine, meter, ownership, probe, site, verify):
+    sledger.add_command(_command)
+
+
+def main() -> None:
+    # Only a failed check may exit with 1, which is also what click and Python use for any error.
+    try:
+        sys.exit(sledger(prog_name="sledger", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+    except click.Abort:
+        click.echo("Stopped.", err=True)
+    except (SledgerError, OSError) as error:
+        for line in str(error).splitlines():
+            click.echo(f"Error: {printable(line)}", err=True)
+    except Exception:
+        traceback.print_exc()
+    sys.exit(2)

@@ -1,0 +1,133 @@
+"""`sledger contract`: the rental contracts that a custodian bills by."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from sledger.cli.options import HOUR, PATH, RATE, example, group_with_example, json_option
+from sledger.cli.output import print_fields, print_list
+from sledger.errors import InputError
+from sledger.protocol.units import dollars, format_time, hour_of
+
+if TYPE_CHECKING:
+    from sledger.custodian.config import CustodianConfig
+
+_MAX_DOCUMENT_BYTES = 256 * 1024 * 1024
+
+_config = click.option("--config", type=PATH, required=True, help="The custodian's TOML file.")
+
+
+@group_with_example("sledger contract list --config custodian.toml")
+def contract() -> None:
+    """Say which accounts are billed, and at what rate."""
+
+
+@contract.command(
+    epilog=example("sledger contract add lease.pdf --account research --rate 0.90 --config custodian.toml")
+)
+@click.argument("document", type=PATH)
+@click.option(
+    "--account", "accounts", multiple=True, required=True, help="As the scheduler spells it. Repeatable."
+)
+@click.option("--rate", type=RATE, required=True, help="Dollars per GPU-hour.")
+@click.option("--start", type=HOUR, help="The first hour billed. By default, the one under way.")
+@click.option("--end", type=HOUR, help="The first hour no longer billed.")
+@click.option("--name", help="A name for your own use. By default, the document's.")
+@_config
+@json_option
+def add(
+    document: Path,
+    accounts: Sequence[str],
+    rate: int,
+    start: int | None,
+    end: int | None,
+    name: str | None,
+    config: Path,
+    as_json: bool,
+) -> None:
+    """Bill accounts under a rental contract, and print the salt to give its tenant.
+
+    DOCUMENT is the contract, in any format. Hours that are already closed do not change.
+    """
+    from sledger.custodian.tenancies import add_tenancy
+    from sledger.devices.holders import holder_id
+    from sledger.protocol.fields import to_hex
+    from sledger.system.secrets import read_secret
+
+    if not all(account.strip() for account in accounts):
+        raise InputError("--account is empty. Give the account's name as the scheduler writes it.")
+    settings, salt = _read(config), secrets.token_bytes(32)
+    holder_key = read_secret(settings.holder_key_file)
+    holders = [holder_id(holder_key, account.strip()) for account in accounts]
+    ref, name, start = _ref(document, salt), name or document.stem, start or hour_of(time.time())
+    add_tenancy(settings.contracts, name, holders, ref, salt, rate, start, end)
+    print_fields(
+        {"name": name, "start": format_time(start), "tenantRef": to_hex(ref), "salt": to_hex(salt)}, as_json
+    )
+    if not as_json:
+        click.echo(
+            "Give the salt to the tenant alone. With it and the document, they can find their records."
+        )
+
+
+@contract.command(epilog=example("sledger contract end lease 2027-01-01T00 --config custodian.toml"))
+@click.argument("name")
+@click.argument("hour", type=HOUR)
+@_config
+def end(name: str, hour: int, config: Path) -> None:
+    """Stop billing a contract. HOUR is the first hour no longer billed."""
+    from sledger.custodian.tenancies import end_tenancy
+
+    end_tenancy(_read(config).contracts, name, hour)
+    click.echo(f"{name} is billed until {format_time(hour)}.")
+
+
+@contract.command("list", epilog=example("sledger contract list --config custodian.toml"))
+@_config
+@json_option
+def list_contracts(config: Path, as_json: bool) -> None:
+    """Check the contracts file and show it, without the salts."""
+    from sledger.custodian.tenancies import read_tenancies
+    from sledger.protocol.fields import to_hex
+
+    rows = [
+        {
+            "name": tenancy.name,
+            "rate": str(dollars(tenancy.rate)),
+            "start": format_time(tenancy.start),
+            "end": tenancy.end and format_time(tenancy.end),
+            "tenantRef": to_hex(tenancy.tenant_ref),
+        }
+        for tenancy in read_tenancies(_read(config).contracts).contract
+    ]
+    print_list("contracts", rows, as_json)
+
+
+@contract.command(epilog=example("sledger contract ref lease.pdf --salt-file salt.txt"))
+@click.argument("document", type=PATH)
+@click.option("--salt-file", type=PATH, required=True, help="Holds the salt that the custodian gave you.")
+@json_option
+def ref(document: Path, salt_file: Path, as_json: bool) -> None:
+    """Work out the tenantRef of your contract. For tenants."""
+    from sledger.protocol.fields import to_hex
+    from sledger.system.secrets import read_secret
+
+    print_fields({"tenantRef": to_hex(_ref(document, read_secret(salt_file)))}, as_json)
+
+
+def _ref(document: Path, salt: bytes) -> bytes:
+    from sledger.protocol.leases import tenant_ref
+    from sledger.system.files import read_bytes
+
+    return tenant_ref(salt, read_bytes(document, _MAX_DOCUMENT_BYTES))
+
+
+def _read(config: Path) -> "CustodianConfig":
+    from sledger.custodian.config import CustodianConfig
+    from sledger.system.config import read_toml
+
+    return read_toml(CustodianConfig, config)

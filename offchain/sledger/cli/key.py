@@ -1,0 +1,105 @@
+"""`sledger key`: a site's custodian keys."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from sledger.cli.options import ADDRESS, ID, TIME, chain_options, example, group_with_example, json_option
+from sledger.cli.output import print_list
+from sledger.cli.sending import Plan, plan_one, sends
+from sledger.errors import InputError
+from sledger.protocol.ids import pack_id
+from sledger.protocol.units import format_time
+
+if TYPE_CHECKING:
+    from sledger.chain.registry import CustodianKey, Registry, Site
+
+_site = click.argument("site", type=ID)
+
+
+@group_with_example("sledger key list IAD-4")
+def key() -> None:
+    """List, rotate, suspend and revoke a site's custodian keys."""
+
+
+@key.command("list", epilog=example("sledger key list IAD-4 --json"))
+@_site
+@chain_options
+@json_option
+def list_keys(site: str, deployment: Path, rpc: str, as_json: bool) -> None:
+    """Show every key that the site has had, and one that is named and has yet to accept."""
+    from sledger.chain.contracts import Contracts
+
+    registry = Contracts.open(deployment, rpc).registry
+    listed = registry.site(site)
+    rows = [
+        {
+            "key": past.address,
+            "state": _state(past, listed),
+            "acceptedAt": format_time(past.accepted_at),
+            "voidSince": past.void_since and format_time(past.void_since),
+        }
+        for past in registry.keys(site)
+    ]
+    if listed.next_key:
+        rows.append({"key": listed.next_key, "state": "named", "acceptedAt": None, "voidSince": None})
+    print_list("keys", rows, as_json)
+
+
+def _state(custodian: "CustodianKey", site: "Site") -> str:
+    if custodian.address == site.key:
+        return "suspended" if site.suspended else "current"
+    return "revoked" if custodian.void_since else "replaced"
+
+
+@key.command(epilog=example("sledger key rotate IAD-4 0xNEWKEY --safe-file rotate.json"))
+@_site
+@click.argument("address", type=ADDRESS)
+@sends
+def rotate(registry: "Registry", site: str, address: str) -> Plan:
+    """Name the next key, which takes over when it accepts. For governance."""
+    call = registry.functions.nameKey(pack_id(site), address)
+    return plan_one(f"Name {address} as the next key of {site}", call, registry.owner())
+
+
+@key.command(epilog=example("sledger key accept IAD-4 --keystore new-key.json"))
+@_site
+@sends
+def accept(registry: "Registry", site: str) -> Plan:
+    """Take over as the named key. A custodian that holds the key does this by itself."""
+    named = registry.site(site).next_key
+    if named is None:
+        raise InputError(f"No key is named for {site}. Governance must run `sledger key rotate` first.")
+    return plan_one(f"Take over {site}", registry.functions.acceptKey(pack_id(site)), named)
+
+
+@key.command(epilog=example("sledger key suspend IAD-4 --keystore operator.json"))
+@_site
+@sends
+def suspend(registry: "Registry", site: str) -> Plan:
+    """Stop the site's key from posting, at once. For the operator."""
+    call = registry.functions.suspendKey(pack_id(site))
+    return plan_one(f"Suspend the key of {site}", call, registry.site(site).operator)
+
+
+@key.command(epilog=example("sledger key resume IAD-4 --safe-file resume.json"))
+@_site
+@sends
+def resume(registry: "Registry", site: str) -> Plan:
+    """Let a suspended key post again. For governance."""
+    return plan_one(
+        f"Resume the key of {site}", registry.functions.resumeKey(pack_id(site)), registry.owner()
+    )
+
+
+@key.command(epilog=example("sledger key revoke 0xKEY --since 2026-09-27T14:20Z --safe-file revoke.json"))
+@click.argument("address", type=ADDRESS)
+@click.option(
+    "--since", type=TIME, required=True, help="Void what it posted from then on, up to seven days back."
+)
+@sends
+def revoke(registry: "Registry", address: str, since: int) -> Plan:
+    """End a key for good, and void its recent posts. Void hours are never billed. For governance."""
+    call = registry.functions.revokeKey(address, since)
+    return plan_one(f"Revoke {address} and void its posts since {format_time(since)}", call, registry.owner())

@@ -1,0 +1,49 @@
+"""`sledger keygen`. No command here overwrites a file or prints a secret."""
+
+from pathlib import Path
+
+import click
+
+from sledger.cli.options import PATH, ask_password, example, from_environment, group_with_example, json_option
+from sledger.cli.output import print_fields
+
+_file = click.argument("file", type=PATH)
+
+
+@group_with_example("sledger keygen meter meter.key")
+def keygen() -> None:
+    """Make a new key, in a file that only you can read."""
+
+
+@keygen.command(epilog=example("sledger keygen keystore custodian.json --password-file password.txt"))
+@_file
+@from_environment("--password-file", PATH, "Holds the keystore's password. Without it, you are asked.")
+@json_option
+def keystore(file: Path, password_file: Path | None, as_json: bool) -> None:
+    """An encrypted key, for a custodian, an operator or governance."""
+    from sledger.chain.keystore import create_keystore
+
+    key = create_keystore(file, ask_password(password_file, new=True))
+    print_fields({"file": str(file), "address": key.address}, as_json)
+
+
+@keygen.command(epilog=example("sledger keygen meter meter.key"))
+@_file
+@json_option
+def meter(file: Path, as_json: bool) -> None:
+    """A meter's key. Make it on the meter, and give governance the address."""
+    from sledger.protocol.signing import Key
+    from sledger.system.secrets import create_secret
+
+    print_fields({"file": str(file), "address": Key(create_secret(file)).address}, as_json)
+
+
+@keygen.command(epilog=example("sledger keygen holders holders.key"))
+@_file
+@json_option
+def holders(file: Path, as_json: bool) -> None:
+    """The secret that hides accounts' names. A site's custodian and all its meters share one."""
+    from sledger.system.secrets import create_secret
+
+    create_secret(file)
+    print_fields({"file": str(file)}, as_json)

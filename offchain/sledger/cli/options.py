@@ -1,0 +1,79 @@
+"""Options and argument types that commands share."""
+
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+PATH = click.Path(path_type=Path)
+
+
+def example(*lines: str) -> str:
+    """An epilog that click does not rewrap."""
+    return "\b\nExample:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+def group_with_example(line: str, **settings: Any) -> Callable[[Callable[..., Any]], click.Group]:
+    return click.group(epilog=example(line), **settings)
+
+
+class _Parsed(click.ParamType):
+    """Converts with a function that raises ValueError, and is imported only when there is a value."""
+
+    def __init__(self, name: str, module: str, function: str) -> None:
+        self.name = name
+        self._module = module
+        self._function = function
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return getattr(import_module(self._module), self._function)(value)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+ID = _Parsed("id", "sledger.protocol.fields", "parse_id")
+ADDRESS = _Parsed("address", "sledger.protocol.fields", "parse_address")
+URL = _Parsed("url", "sledger.system.http", "parse_url")
+TIME = _Parsed("time", "sledger.system.typed", "parse_time")
+HOUR = _Parsed("hour", "sledger.system.typed", "parse_hour")
+RATE = _Parsed("dollars", "sledger.system.typed", "parse_rate")
+
+
+def stack(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def json_option(command: F) -> F:
+    return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)
+
+
+def kubo_option(command: F) -> F:
+    return from_environment("--kubo", URL, "A Kubo node's API, like http://127.0.0.1:5001.")(command)
+
+
+def chain_options(command: F) -> F:
+    command = from_environment("--rpc", URL, "The chain's JSON-RPC address.", required=True)(command)
+    return from_environment("--deployment", PATH, "The deployment file.", required=True)(command)
+
+
+def from_environment(flag: str, kind: click.ParamType, text: str, required: bool = False) -> Callable[[F], F]:
+    variable = "SLEDGER_" + flag.removeprefix("--").replace("-", "_").upper()
+    return click.option(flag, type=kind, help=text, envvar=variable, show_envvar=True, required=required)
+
+
+def ask_password(password_file: Path | None, *, new: bool = False) -> str:
+    from sledger.system.secrets import read_password
+
+    if password_file:
+        return read_password(password_file)
+    return str(click.prompt("Keystore password", hide_input=True, confirmation_prompt=new, err=True))

@@ -1,0 +1,48 @@
+"""Printing. Text from files, devices and the chain never reaches a terminal as control codes."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+import click
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list | tuple):
+        return " ".join(map(cell, value))
+    return "-" if value is None else printable(str(value))
+
+
+def print_table(rows: Sequence[Mapping[str, object]]) -> None:
+    if not rows:
+        click.echo("None.")
+        return
+    lines = [list(rows[0]), *([cell(value) for value in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def print_list(name: str, rows: Sequence[Mapping[str, object]], as_json: bool) -> None:
+    if as_json:
+        print_json({name: rows})
+    else:
+        print_table(rows)
+
+
+def print_fields(fields: Mapping[str, object], as_json: bool) -> None:
+    if as_json:
+        print_json(fields)
+        return
+    width = max(map(len, fields))
+    for name, value in fields.items():
+        click.echo(f"{name:<{width}}  {cell(value)}")

@@ -1,0 +1,129 @@
+"""`sledger verify`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from sledger.cli.options import HOUR, ID, URL, chain_options, example, json_option
+from sledger.cli.output import print_json, printable
+from sledger.protocol.units import format_time, hour_name
+
+if TYPE_CHECKING:
+    from sledger.audit import Check, Report
+
+_EXIT = {"valid": 0, "invalid": 1, "could not check": 2}
+_MARKS = {
+    "passed": ("ok", "green"),
+    "warning": ("warning", "yellow"),
+    "failed": ("FAILED", "red"),
+    "unknown": ("UNKNOWN", "red"),
+    "skipped": ("skipped", None),
+}
+_MOST_REMARKS_SHOWN = 20
+
+
+@click.command(
+    epilog=example(
+        "sledger verify bundles/IAD-4/2026-09-27T14/CR-IAD4-07-04.json",
+        "sledger verify bundles/IAD-4/2026-09-27T14",
+        "sledger verify --machine CR-IAD4-07-04 --hour 2026-09-27T14 --bundles http://127.0.0.1:8080",
+    )
+)
+@click.argument("target", metavar="[RECORD.json|HOUR_FOLDER|CID]", required=False)
+@click.option("--machine", type=ID, help="With --hour, fetch this machine's record.")
+@click.option("--site", type=ID, help="With --hour, fetch this site's whole hour.")
+@click.option("--hour", type=HOUR, help="The hour's start, in UTC unless it has a zone.")
+@click.option("--bundles", metavar="DIR|URL", help="Fetch from this folder of bundles or IPFS gateway.")
+@click.option("--kubo", type=URL, help="Fetch from this Kubo node's API.")
+@click.option("--calldata", is_flag=True, help="Also print the calldata for verifyRecord.")
+@chain_options
+@json_option
+def verify(
+    target: str | None,
+    machine: str | None,
+    site: str | None,
+    hour: int | None,
+    bundles: str | None,
+    kubo: str | None,
+    calldata: bool,
+    deployment: Path,
+    rpc: str,
+    as_json: bool,
+) -> int:
+    """Check a record, or a whole hour, against the chain.
+
+    Exits with 0 if it is valid, 1 if it is not, and 2 if it could not be checked.
+    """
+    from sledger.audit import Verifier
+    from sledger.bundles.cids import is_cid
+
+    if sum(map(bool, (target, machine, site))) != 1 or bool(target) == bool(hour):
+        raise click.UsageError("Give a file, a folder or a CID, or else --hour with --machine or --site.")
+    verifier = Verifier(deployment, rpc, bundles=bundles, kubo=kubo)
+    if hour:
+        report = verifier.machine_hour(machine, hour) if machine else verifier.site_hour(str(site), hour)
+    elif Path(str(target)).is_dir():
+        report = verifier.folder(str(target))
+    elif is_cid(cid := str(target).removeprefix("ipfs://").removeprefix("/ipfs/").rstrip("/")):
+        report = verifier.cid(cid)
+    else:
+        report = verifier.record(str(target))
+
+    if as_json:
+        print_json(_as_json(report, calldata))
+    else:
+        print_report(report)
+        if calldata:
+            _print_calldata(report)
+    return _EXIT[report.outcome]
+
+
+def print_report(report: "Report") -> None:
+    subject = f"{report.machine_id} at " if report.machine_id else ""
+    click.secho(f"{subject}{report.site}, hour {hour_name(report.hour_start)} UTC", bold=True)
+    for check in report.checks:
+        _print_check(check, check.name)
+    # An hour's own lateness is shown once, not for each record.
+    remarks = [
+        (check, f"{record.machine_id} {check.name}")
+        for record in sorted(report.records, key=lambda record: record.valid)
+        for check in record.checks
+        if check.status != "passed" and check.name != "posted" and check.detail != "not reached"
+    ]
+    for check, name in remarks[:_MOST_REMARKS_SHOWN]:
+        _print_check(check, f"{name}:")
+    if len(remarks) > _MOST_REMARKS_SHOWN:
+        click.echo(f"  and {len(remarks) - _MOST_REMARKS_SHOWN:,} more remarks, which --json lists")
+    if report.arithmetic:
+        click.echo(report.arithmetic)
+    click.secho(report.outcome.upper(), bold=True, fg="green" if report.valid else "red")
+
+
+def _print_check(check: "Check", name: str) -> None:
+    mark, colour = _MARKS[check.status]
+    click.echo(f"  {click.style(f'{mark:<8}', fg=colour)} {name:<10} {printable(check.detail)}")
+
+
+def _print_calldata(report: "Report") -> None:
+    for record in report.records or (report,):
+        if record.calldata:
+            click.echo(f"Calldata of {record.machine_id} for the Ledger's verifyRecord:\n{record.calldata}")
+
+
+def _as_json(report: "Report", calldata: bool) -> dict[str, object]:
+    fields: dict[str, object] = {
+        "outcome": report.outcome,
+        "valid": {"valid": True, "invalid": False}.get(report.outcome),
+        "site": report.site,
+        "hourStart": format_time(report.hour_start),
+        "checks": [check._asdict() for check in report.checks],
+        "arithmetic": report.arithmetic,
+    }
+    if report.machine_id is None:
+        return fields | {"records": [_as_json(record, calldata) for record in report.records]}
+    fields |= {
+        "machineId": report.machine_id,
+        "verdict": None if report.verdict is None else report.verdict.name,
+    }
+    return fields | ({"calldata": report.calldata} if calldata else {})

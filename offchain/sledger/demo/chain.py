@@ -1,0 +1,97 @@
+"""A development chain: one that hands out ether and lets its clock be moved forward."""
+
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from web3 import EthereumTesterProvider, Web3
+from web3.types import RPCEndpoint, Wei
+
+from sledger.chain.abi import artifact
+from sledger.chain.contracts import Contracts
+from sledger.chain.deployment import Deployment
+from sledger.chain.node import Node
+from sledger.errors import InputError, UnreachableError
+from sledger.protocol.signing import Key
+
+_START_SECONDS = 30
+
+
+class DevChain:
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    @classmethod
+    def running_at(cls, url: str) -> "DevChain":
+        node = Node.at(url)
+        with node.talking() as web3:
+            # Taking a snapshot changes nothing, and only a development chain can.
+            if (
+                "result" not in web3.provider.make_request(RPCEndpoint("evm_snapshot"), [])
+                or not web3.eth.accounts
+            ):
+                raise InputError(
+                    f"{node.name} is not a development chain. Start `anvil`, or leave --rpc out."
+                )
+        return cls(node)
+
+    def fund(self, address: str) -> None:
+        with self.node.talking() as web3:
+            sent = web3.eth.send_transaction(
+                {"from": web3.eth.accounts[0], "to": address, "value": Wei(10**19)}
+            )
+            web3.eth.wait_for_transaction_receipt(sent, poll_latency=0.01)
+
+    def advance_to(self, timestamp: int) -> None:
+        with self.node.talking() as web3:
+            if timestamp > self.node.time():
+                web3.manager.request_blocking(RPCEndpoint("evm_mine"), [timestamp])
+
+    def deploy(self, governance: Key) -> Contracts:
+        def create(name: str, argument: str) -> tuple[str, int]:
+            compiled = artifact(name)
+            factory = self.node.web3.eth.contract(abi=compiled["abi"], bytecode=compiled["bytecode"])
+            receipt = self.node.send(factory.constructor(argument), governance)
+            return str(receipt["contractAddress"]), receipt["blockNumber"]
+
+        registry, block = create("Registry", governance.address)
+        ledger, _ = create("Ledger", registry)
+        with self.node.talking() as web3:
+            addresses = {"Registry": registry, "Ledger": ledger}
+            return Contracts(
+                self.node, Deployment(chain_id=web3.eth.chain_id, block=block, contracts=addresses)
+            )
+
+
+class InProcessChain(DevChain):
+    """py-evm, for a machine with no anvil."""
+
+    def __init__(self) -> None:
+        from eth_tester import EthereumTester
+
+        self._tester = EthereumTester()
+        super().__init__(Node(Web3(EthereumTesterProvider(self._tester)), "the in-process chain"))
+
+    def advance_to(self, timestamp: int) -> None:
+        if timestamp > self.node.time():
+            self._tester.time_travel(timestamp)
+
+
+@contextmanager
+def anvil(start_time: int, *options: str) -> Iterator[str]:
+    """Run anvil on a free loopback port, and yield its URL."""
+    command = ["anvil", "--host", "127.0.0.1", "--port", "0", "--timestamp", str(start_time), *options]
+    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            while not (listening := re.search(rb"Listening on (\S+)\n", Path(log.name).read_bytes())):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise UnreachableError("anvil did not start. Run `anvil` by itself to see why.")
+                time.sleep(0.02)
+            yield f"http://{listening[1].decode()}"
+        finally:
+            process.terminate()

@@ -1,0 +1,137 @@
+"""A simulated site. Only its devices and its clock are made up: the rest is the services' own code."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from sledger.chain.deployment import write_deployment
+from sledger.custodian.custodian import Custodian
+from sledger.custodian.server import serving
+from sledger.custodian.store import Store
+from sledger.custodian.tenancies import add_tenancy
+from sledger.demo.chain import DevChain
+from sledger.demo.workload import GPUS, MODEL, RATES, Workload, gpu_uuids, machine_id
+from sledger.devices.holders import holder_id
+from sledger.errors import SledgerError
+from sledger.governance.enrolling import enrolment_actions
+from sledger.governance.machines_file import Enrolment
+from sledger.meter.buffer import Buffer
+from sledger.meter.courier import Courier
+from sledger.meter.sampler import Sampler
+from sledger.protocol.ids import pack_id
+from sledger.protocol.leases import tenant_ref
+from sledger.protocol.signing import Key
+from sledger.protocol.units import HOUR, MINUTE, SAMPLES_PER_HOUR, hour_of
+
+SITE = "SIM-1"
+
+_GRACE_SECONDS = 120
+_MINUTES_BETWEEN_DELIVERIES = 20
+
+
+def new_key() -> Key:
+    return Key(secrets.token_bytes(32))
+
+
+class SimulatedSite:
+    """Deploys the contracts and enrols the site. `out` gets what is public, and `scratch` the rest."""
+
+    def __init__(self, chain: DevChain, workload: Workload, out: Path, scratch: Path) -> None:
+        self.chain, self.workload = chain, workload
+        self.deployment, self.bundles, self._scratch = out / "deployment.json", out / "bundles", scratch
+        self.governance, self.operator = self.funded_key(), self.funded_key()
+        self.keys = [self.funded_key(), self.funded_key()]
+        self.meter_keys = [new_key() for _ in range(workload.machines)]
+        self.contracts = chain.deploy(self.governance)
+        write_deployment(self.deployment, self.contracts.deployment)
+
+        # From just after the top of an hour, so that the site and its machines start together.
+        chain.advance_to(hour_of(chain.node.time()) + HOUR)
+        self.add_site(SITE, self.keys[0])
+        self._enrol()
+        self.first_hour = self.now = self.contracts.registry.site(SITE).first_hour
+        self._holder_ids = self._sign_contracts()
+
+    def funded_key(self) -> Key:
+        key = new_key()
+        self.chain.fund(key.address)
+        return key
+
+    def add_site(self, site: str, key: Key) -> None:
+        functions = self.contracts.registry.functions
+        self.chain.node.send(
+            functions.addSite(pack_id(site), 0, self.operator.address, key.address), self.governance
+        )
+        self.chain.node.send(functions.acceptKey(pack_id(site)), key)
+
+    def hour_start(self, hour: int) -> int:
+        return self.first_hour + hour * HOUR
+
+    @contextmanager
+    def custodian(self) -> Iterator[tuple[Custodian, str]]:
+        """The running custodian, and the URL at which it takes samples."""
+        with closing(Store(self._scratch / "custodian.db", self.contracts.domain, SITE)) as store:
+            custodian = Custodian(
+                site=SITE,
+                contracts=self.contracts,
+                store=store,
+                keys=self.keys,
+                contracts_file=self._scratch / "contracts.toml",
+                bundles=self.bundles,
+                grace_seconds=_GRACE_SECONDS,
+            )
+            custodian.follow_registry()
+            with serving("127.0.0.1", 0, lambda upload: custodian.take(upload, self.now)) as port:
+                yield custodian, f"http://127.0.0.1:{port}"
+
+    def run(self) -> Iterator[int]:
+        """Yield each hour's start once it is posted."""
+        with self.custodian() as (custodian, url):
+            for hour in range(self.workload.hours):
+                if hour == self.workload.rotation_hour:
+                    name_key = self.contracts.registry.functions.nameKey(pack_id(SITE), self.keys[1].address)
+                    self.chain.node.send(name_key, self.governance)
+                self.meter_hour(hour, url)
+                self.advance_to(self.hour_start(hour + 1) + _GRACE_SECONDS)
+                if not custodian.step(self.now):
+                    raise SledgerError("The development chain's clock did not move forward. Try anvil.")
+                yield self.hour_start(hour)
+
+    def advance_to(self, now: int) -> None:
+        self.chain.advance_to(now)
+        self.now = now
+
+    def meter_hour(self, hour: int, custodian_url: str) -> None:
+        # One machine after another, so that a large site needs few open files.
+        for number in range(self.workload.machines):
+            if not self.workload.is_offline(number, hour):
+                self._meter(number, hour, custodian_url)
+
+    def _meter(self, number: int, hour: int, custodian_url: str) -> None:
+        name, domain = machine_id(number), self.contracts.domain
+        with closing(Buffer(self._scratch / f"{name}.db", domain, name)) as buffer:
+            sampler = Sampler(buffer, domain, name, gpu_uuids(number), lambda _: self.meter_keys[number])
+            courier = Courier(buffer, custodian_url)
+            for minute in range(SAMPLES_PER_HOUR):
+                self.now = self.hour_start(hour) + minute * MINUTE
+                sampler.record(self.now, self.workload.observe(number, hour, minute, self._holder_ids))
+                if (minute + 1) % _MINUTES_BETWEEN_DELIVERIES == 0:
+                    courier.deliver(self.now)
+
+    def _enrol(self) -> None:
+        machines = [
+            Enrolment(machine_id(number), GPUS, 0, key.address, MODEL, (f"SIMULATED-{number + 1}",))
+            for number, key in enumerate(self.meter_keys)
+        ]
+        for action in enrolment_actions(self.contracts.registry, SITE, machines):
+            self.chain.node.send(action.call, self.governance)
+
+    def _sign_contracts(self) -> dict[str, bytes]:
+        holder_key, path = secrets.token_bytes(32), self._scratch / "contracts.toml"
+        holder_ids = {account: holder_id(holder_key, account) for account in RATES}
+        for account, rate in RATES.items():
+            salt = secrets.token_bytes(32)
+            ref = tenant_ref(salt, f"A simulated contract with {account}".encode())
+            add_tenancy(path, account, [holder_ids[account]], ref, salt, rate, self.first_hour, None)
+        return holder_ids

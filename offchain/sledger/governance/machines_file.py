@@ -1,0 +1,144 @@
+"""The CSV file of machines to enrol, as a spreadsheet saves it."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from sledger.errors import InputError
+from sledger.protocol.fields import parse_address, parse_id
+from sledger.protocol.units import MAX_GPUS
+from sledger.system.files import MIB, read_text
+from sledger.system.typed import parse_hour
+
+T = TypeVar("T")
+
+_MAX_BYTES = 64 * MIB
+_MAX_TEXT = 64
+_MAX_SERIALS = 80
+_MOST_TITLE_ROWS = 20
+_MOST_PROBLEMS_SHOWN = 10
+
+_REQUIRED = ("machine_id", "gpus", "model", "meter_key", "serials")
+_COLUMNS = (*_REQUIRED, "first_hour", "site")
+
+
+class Enrolment(NamedTuple):
+    machine_id: str
+    gpus: int
+    # Zero asks for the next hour.
+    first_hour: int
+    meter_key: str
+    model: str
+    serials: tuple[str, ...]
+
+
+def read_enrolments(path: Path, site: str) -> list[Enrolment]:
+    """Every row, or an error that names each wrong line. Columns that are not known are ignored."""
+    enrolments, problems = [], []
+    first_seen: dict[tuple[str, str], int] = {}
+    for line, cells in _rows(path):
+        try:
+            enrolment = _enrolment(cells, site)
+            for column, value in (("machine_id", enrolment.machine_id), ("meter_key", enrolment.meter_key)):
+                if (earlier := first_seen.setdefault((column, value.lower()), line)) != line:
+                    raise ValueError(f"{column}: line {earlier} has the same; each machine needs its own")
+            enrolments.append(enrolment)
+        except ValueError as error:
+            problems.append(f"{path}: line {line}: {error}")
+    if problems:
+        raise InputError("\n".join([*problems[:_MOST_PROBLEMS_SHOWN], "Nothing was enrolled."]))
+    if not enrolments:
+        raise InputError(f"{path}: it has a header and no machines. Add a row for each.")
+    return enrolments
+
+
+def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    text = read_text(path, _MAX_BYTES)
+    try:
+        for separator in ",;\t|":
+            reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+            if header := _find_header(reader, path):
+                for row in reader:
+                    cells = [cell.strip() for cell in row]
+                    if any(cells[len(header) :]):
+                        raise InputError(
+                            f"{path}: line {reader.line_num}: it has more cells than the header. "
+                            f"Put quotes around a cell that holds {separator!r}."
+                        )
+                    if any(cells) and _columns(cells) != header:
+                        yield reader.line_num, dict(zip(header, cells, strict=False))
+                return
+    except csv.Error as error:
+        raise InputError(f"{path}: it is not a CSV file ({error}). Look for an unclosed quote.") from None
+    raise InputError(f"{path}: no header row names machine_id. Start with: {','.join(_COLUMNS[:-1])}")
+
+
+def _find_header(rows: Iterator[list[str]], path: Path) -> list[str] | None:
+    for _, row in zip(range(_MOST_TITLE_ROWS), filter(any, rows), strict=False):
+        header = _columns(row)
+        if "machine_id" not in header:
+            continue
+        if missing := [column for column in _REQUIRED if column not in header]:
+            raise InputError(f"{path}: the header has no column {', '.join(missing)}. Add it.")
+        if repeated := [column for column in _COLUMNS if header.count(column) > 1]:
+            raise InputError(f"{path}: the header has {repeated[0]} twice. Keep one.")
+        return header
+    return None
+
+
+def _columns(row: Sequence[str]) -> list[str]:
+    """ "Machine ID" and "machineId" are both machine_id. A column that is not known is ""."""
+    known = {column.replace("_", ""): column for column in _COLUMNS}
+    return [known.get(re.sub(r"[\W_]", "", cell).lower(), "") for cell in row]
+
+
+def _enrolment(cells: Mapping[str, str], site: str) -> Enrolment:
+    def cell(column: str, parse: Callable[[str], T]) -> T:
+        try:
+            return parse(cells.get(column, ""))
+        except ValueError as error:
+            raise ValueError(f"{column}: {error}") from None
+
+    if cells.get("site", "").lower() not in ("", site.lower()):
+        raise ValueError(f"site: it is {cells['site']!r}, not {site}; use one file for each site")
+    return Enrolment(
+        cell("machine_id", parse_id),
+        cell("gpus", _gpu_count),
+        cell("first_hour", lambda text: parse_hour(text) if text else 0),
+        cell("meter_key", _meter_key),
+        cell("model", _short_text),
+        cell("serials", _serials),
+    )
+
+
+def _gpu_count(text: str) -> int:
+    whole = re.fullmatch(r"\+?([0-9]{1,9})([.,]00?)?", text)
+    if not whole or not 1 <= int(whole[1]) <= MAX_GPUS:
+        raise ValueError(f"{text[:20]!r} is not a whole number from 1 to {MAX_GPUS}")
+    return int(whole[1])
+
+
+def _meter_key(text: str) -> str:
+    address = parse_address(text)
+    if not int(address, 16):
+        raise ValueError("it is zero; give the address that `sledger keygen meter` printed")
+    return address
+
+
+def _short_text(text: str) -> str:
+    text = " ".join(text.split())
+    if not text or len(text) > _MAX_TEXT or not text.isprintable():
+        raise ValueError(f"write 1 to {_MAX_TEXT} printable characters")
+    return text
+
+
+def _serials(text: str) -> tuple[str, ...]:
+    if re.fullmatch(r"[0-9][.,][0-9]+[eE]\+[0-9]+", text):
+        raise ValueError(f"a spreadsheet rounded it to {text}; format the column as text and enter it again")
+    serials = tuple(map(_short_text, filter(None, re.split(r"[\s,;|]+", text))))
+    if not 1 <= len(serials) <= _MAX_SERIALS:
+        raise ValueError(f"give 1 to {_MAX_SERIALS} serial numbers, with spaces between them")
+    return serials
