@@ -1,0 +1,150 @@
+"""`ape run deploy`: deploy the Registry and the Ledger to any Ape network."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import click
+import rlp
+from ape import accounts, chain, project
+from ape.api import AccountAPI, NetworkAPI
+from ape.cli import ConnectedProviderCommand
+from ape.contracts import ContractInstance
+from ape.exceptions import ApeException
+
+from sledger.chain.deployment import Deployment, write_deployment
+from sledger.cli.options import ADDRESS, PATH, example
+from sledger.errors import InputError, SledgerError
+from sledger.protocol.codec import encode
+from sledger.protocol.fields import Address, Uint64, json_object, keccak, to_address
+from sledger.system.files import read_json, write_atomically
+
+
+class DeployError(click.ClickException):
+    exit_code = 2
+
+
+@json_object
+@dataclass
+class Journal:
+    """An unfinished deployment. A nonce is written down before it is used, and gives the contract's address."""
+
+    version: Literal[1]
+    chain_id: Uint64
+    deployer: Address
+    block: Uint64
+    nonces: dict[str, Uint64] = field(default_factory=dict)
+
+
+@click.command(
+    cls=ConnectedProviderCommand,
+    epilog=example("ape run deploy --network ethereum:sepolia:node --account deployer --governance 0xSAFE"),
+)
+@click.option(
+    "--account", "alias", help="The Ape account that pays. On a local network, a test account by default."
+)
+@click.option("--governance", type=ADDRESS, help="Offer governance to this multisig, which must then accept.")
+@click.option("--out", type=PATH, help="The deployment file. By default deployments/ECOSYSTEM-NETWORK.json.")
+@click.option(
+    "--replace", is_flag=True, help="Deploy anew although the file exists, which is kept as a backup."
+)
+def cli(network: NetworkAPI, alias: str | None, governance: Any, out: Path | None, replace: bool) -> None:
+    """Deploy the Registry and the Ledger, check them, and write the deployment file.
+
+    If it is interrupted, run it again: it goes on from where it stopped.
+    """
+    path = out or project.path / "deployments" / f"{network.ecosystem.name}-{network.name}.json"
+    if path.exists() and not replace:
+        raise DeployError(
+            f"{path} exists. Pass --replace to deploy new contracts, or --out for another file."
+        )
+    if governance and not network.is_dev and not chain.provider.get_code(governance):
+        click.echo(
+            f"Warning: {governance} is not a contract on this network, so it is not a multisig.", err=True
+        )
+    try:
+        deploy(_deployer(network, alias), governance, path)
+    except (SledgerError, ApeException) as error:
+        raise DeployError(f"{error}\nNothing is lost: run the command again to go on.") from None
+    if network.is_local:
+        click.echo(
+            "A local chain that Ape started ends with this command. Name a running one with --network URL."
+        )
+
+
+def deploy(deployer: AccountAPI, governance: str | None, path: Path) -> None:
+    journal_path = path.with_suffix(".partial")
+    journal = _open_journal(journal_path, deployer)
+
+    def create(name: str, argument: str) -> ContractInstance:
+        container = project.get_contract(name)
+        nonce = journal.nonces.get(name)
+        if nonce is None or not chain.provider.get_code(_address_at(deployer, nonce)):
+            # If an earlier try is still pending, this has the same nonce, and only one of the two is mined.
+            nonce = journal.nonces[name] = chain.provider.get_nonce(deployer.address)
+            write_atomically(journal_path, encode(journal, indent=2))
+            deployer.deploy(container, argument, nonce=nonce)
+        address = _address_at(deployer, nonce)
+        if not _is_compiled_code(name, bytes(chain.provider.get_code(address))):
+            raise InputError(f"{address} is not this checkout's {name}. Remove {journal_path} to start anew.")
+        return ContractInstance(address, container.contract_type)
+
+    registry = create("Registry", deployer.address)
+    ledger = create("Ledger", registry.address)
+    if governance and governance not in (registry.owner(), registry.pendingOwner()):
+        registry.transferOwnership(governance, sender=deployer)
+
+    _, name, version, chain_id, verifier, *_ = ledger.eip712Domain()
+    if (name, version, chain_id, verifier) != ("Sledger", "1", journal.chain_id, ledger.address):
+        raise InputError(f"The Ledger signs in the wrong domain. Remove {journal_path} to start anew.")
+    if ledger.registry() != registry.address or registry.owner() not in (deployer.address, governance):
+        raise InputError(
+            f"The contracts are not wired as they should be. Remove {journal_path} to start anew."
+        )
+
+    if path.exists():
+        previous = path.read_bytes()
+        write_atomically(path.with_suffix(f".{keccak(previous).hex()[:8]}.bak"), previous)
+    contracts = {"Registry": str(registry.address), "Ledger": str(ledger.address)}
+    write_deployment(path, Deployment(chain_id=journal.chain_id, block=journal.block, contracts=contracts))
+    journal_path.unlink()
+    click.echo(f"Registry {registry.address}\nLedger   {ledger.address}\nChecked both, and wrote {path}.")
+    if governance and registry.owner() != governance:
+        click.echo(
+            f"{deployer.address} governs until {governance} accepts: see `sledger ownership accept --help`."
+        )
+
+
+def _deployer(network: NetworkAPI, alias: str | None) -> AccountAPI:
+    if alias is None and network.is_dev:
+        return accounts.test_accounts[0]
+    if alias not in accounts.aliases:
+        raise DeployError(
+            "Give --account with an alias from `ape accounts list`. `ape accounts import` adds one."
+        )
+    return accounts.load(str(alias))
+
+
+def _open_journal(path: Path, deployer: AccountAPI) -> Journal:
+    if not path.exists():
+        return Journal(1, chain.chain_id, deployer.address, chain.blocks.height)
+    journal = read_json(Journal, path)
+    if (journal.chain_id, journal.deployer) != (chain.chain_id, deployer.address):
+        raise InputError(
+            f"{path}: {journal.deployer} began it on chain {journal.chain_id}. Use those, or remove it."
+        )
+    # A local chain may have been started afresh.
+    journal.block = min(journal.block, chain.blocks.height)
+    return journal
+
+
+def _address_at(deployer: AccountAPI, nonce: int) -> Any:
+    return to_address(keccak(rlp.encode([bytes.fromhex(deployer.address[2:]), nonce]))[12:])
+
+
+def _is_compiled_code(name: str, code: bytes) -> bool:
+    # The compiler leaves PUSH32 and 32 zeros wherever the constructor fills in an immutable.
+    compiled = project.get_contract(name).contract_type.get_runtime_bytecode()
+    pieces = bytes(compiled or b"").split(b"\x7f" + bytes(32))
+    return bool(re.fullmatch(rb"\x7f.{32}".join(map(re.escape, pieces)), code, re.DOTALL))
