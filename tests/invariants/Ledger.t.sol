@@ -1,0 +1,86 @@
+// SPDX-License-Identifier: MIT
+pragma solidity 0.8.39;
+
+import {Ledger} from "../../contracts/Ledger.sol";
+import {Registry} from "../../contracts/Registry.sol";
+import {LedgerHandler} from "./LedgerHandler.sol";
+import {VM} from "./Vm.sol";
+
+/// @dev The numbers are those of docs/invariants.md.
+contract LedgerInvariants {
+    LedgerHandler private handler;
+    Registry private registry;
+    Ledger private ledger;
+
+    function setUp() external {
+        VM.warp(1_790_000_000);
+        handler = new LedgerHandler();
+        registry = handler.REGISTRY();
+        ledger = handler.LEDGER();
+    }
+
+    function targetContracts() external view returns (address[] memory targets) {
+        targets = new address[](1);
+        targets[0] = address(handler);
+    }
+
+    function invariant_L1_hoursAreGaplessAndWrittenOnce() external view {
+        require(!handler.outOfOrderAccepted(), "an hour was accepted out of order");
+        for (uint256 i; i < 2; ++i) {
+            bytes32 site = handler.sites(i);
+            require(ledger.nextHour(site) == handler.nextHour(site), "nextHour is not the end of the posts");
+        }
+        LedgerHandler.Post[] memory posts = handler.posts();
+        for (uint256 i; i < posts.length; ++i) {
+            bytes32 fingerprint = handler.fingerprint(posts[i].site, posts[i].hourStart);
+            require(fingerprint == posts[i].fingerprint, "a posted hour changed");
+        }
+    }
+
+    function invariant_L2_countEqualsMachinesInService() external view {
+        require(!handler.wrongCountAccepted(), "a wrong count was accepted");
+        LedgerHandler.Post[] memory posts = handler.posts();
+        for (uint256 i; i < posts.length; ++i) {
+            uint256 count = ledger.getHour(posts[i].site, posts[i].hourStart).summary.recordCount;
+            uint256 machines = handler.machinesInService(posts[i].site, posts[i].hourStart);
+            require(count == machines, "the machines of a posted hour changed");
+        }
+    }
+
+    function invariant_L3_finalStaysFinalAndVoidStaysVoid() external view {
+        LedgerHandler.Post[] memory posts = handler.posts();
+        for (uint256 i; i < posts.length; ++i) {
+            bool isFinal = ledger.isFinal(posts[i].site, posts[i].hourStart);
+            bool isVoid = ledger.getHour(posts[i].site, posts[i].hourStart).voided;
+            require(isFinal || !posts[i].seenFinal, "a final hour is final no more");
+            require(isVoid || !posts[i].seenVoid, "a void hour is void no more");
+            require(!(isFinal && isVoid), "an hour is both final and void");
+        }
+    }
+
+    function invariant_L4_keyServesOnceAndHoldsNoOtherRole() external view {
+        uint32 firstSiteKeys = registry.getSite(handler.sites(0)).keyCount;
+        address[] memory keys = new address[](firstSiteKeys + registry.getSite(handler.sites(1)).keyCount);
+        for (uint32 i; i < keys.length; ++i) {
+            keys[i] = i < firstSiteKeys
+                ? registry.getKey(handler.sites(0), i).key
+                : registry.getKey(handler.sites(1), i - firstSiteKeys).key;
+            require(!handler.everOwnerOrOperator(keys[i]), "a key has been owner or operator");
+            for (uint256 j; j < i; ++j) {
+                require(keys[j] != keys[i], "a key served twice");
+            }
+        }
+    }
+
+    function invariant_L5_meterKeyOfABegunHourNeverChanges() external view {
+        LedgerHandler.MeterNote[] memory notes = handler.meterNotes();
+        for (uint256 i; i < notes.length; ++i) {
+            address key = handler.meterKeyAt(notes[i].machineId, notes[i].hourStart);
+            require(key == notes[i].key, "the meter key of a begun hour changed");
+        }
+    }
+
+    function invariant_L6_honestKeyCanAlwaysPost() external view {
+        require(!handler.honestPostRefused(), "an honest post was refused");
+    }
+}

@@ -1,0 +1,11 @@
+// SPDX-License-Identifier: MIT
+pragma solidity 0.8.39;
+
+/// @dev The few of Forge's cheatcodes that these tests use.
+interface Vm {
+    function prank(address sender) external;
+    function warp(uint256 time) external;
+    function toString(uint256 value) external pure returns (string memory);
+}
+
+Vm constant VM = Vm(address(uint160(uint256(keccak256("hevm cheat code")))));
