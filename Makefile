@@ -5,7 +5,7 @@ PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 SOLIDITY := contracts/*.sol $(wildcard contracts/*/*.sol)
 
-.PHONY: setup demo test lint format artifacts bench lock
+.PHONY: setup demo test lint format artifacts bench check-wheel lock
 
 setup: .venv/ready
 
@@ -26,7 +26,7 @@ demo: setup
 test: setup
 	$(BIN)/forge test
 	$(BIN)/ape test tests/contracts
-	$(BIN)/pytest -p no:ape_test --ignore tests/contracts
+	$(BIN)/pytest -p no:ape_test tests/package
 
 lint: setup
 	$(BIN)/ruff check
@@ -47,6 +47,9 @@ artifacts: setup
 
 bench: setup
 	$(BIN)/python benchmarks/gas.py
+
+check-wheel: setup
+	tools/check_wheel.sh
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

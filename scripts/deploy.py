@@ -28,7 +28,7 @@ class DeployError(click.ClickException):
 @json_object
 @dataclass
 class Journal:
-    """An unfinished deployment. A nonce is written down before it is used, and gives the contract's address."""
+    """An unfinished deployment. A nonce is written down before its use, and gives the address."""
 
     version: Literal[1]
     chain_id: Uint64

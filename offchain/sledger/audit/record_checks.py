@@ -6,16 +6,16 @@ from typing import TypeVar
 
 from sledger.audit.report import Check, Report, Status, judge
 from sledger.audit.verdict_checks import verdict_checks
-from sledger.audit.words import count, money, record_arithmetic
+from sledger.audit.words import count, line_owed, record_arithmetic
 from sledger.bundles.layout import ProofFile, proof_file, record_file, samples_file
 from sledger.chain.contracts import Contracts
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.billing import Evidence, build_record, lease_lines, require_meter_signature
 from sledger.protocol.codec import decode
-from sledger.protocol.fields import ZERO_HASH, to_hex
+from sledger.protocol.fields import ZERO_HASH
 from sledger.protocol.leases import lines_match
 from sledger.protocol.listings import Machine, PostedHour
-from sledger.protocol.records import SignedRecord, charge_down, record_hash
+from sledger.protocol.records import SignedRecord, record_hash
 from sledger.protocol.samples import InvalidSampleError
 from sledger.protocol.tree import includes, leaf_hash
 from sledger.protocol.units import HOUR, hour_name
@@ -89,10 +89,7 @@ def _beyond_the_contract(
         "the file names its signer",
         f"it names {record.custodian}, who did not sign",
     )
-    owed = ", ".join(
-        f"{to_hex(line.tenant_ref)[:10]}... owes {money(charge_down(line.gpu_seconds, line.rate_usdc_per_gpu_hour))}"
-        for line in proof.leases
-    )
+    owed = ", ".join(map(line_owed, proof.leases))
     matching = lines_match(proof.leases, record)
     yield judge("leases", matching, owed or "none", "the lease lines do not add up to the record")
     yield _samples(record, proof, machine, hour)

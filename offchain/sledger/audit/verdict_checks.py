@@ -7,7 +7,7 @@ from sledger.audit.words import count, money
 from sledger.protocol.fields import to_hex
 from sledger.protocol.listings import Machine, PostedHour
 from sledger.protocol.records import SignedRecord, charge_down
-from sledger.protocol.units import HOUR, MAX_RATE, MINUTE, format_time, hour_name
+from sledger.protocol.units import HOUR, MAX_RATE, MINUTE, format_time
 from sledger.protocol.verdicts import Verdict, energy_ceiling, usage_ceiling
 
 # Each line of the checklist, and the last verdict that it stands for.
@@ -62,7 +62,8 @@ def _success(name: str, record: SignedRecord, machine: Machine | None, hour: Pos
     assert hour is not None
     if name == "signature":
         return f"signed by {hour.key}, which posted the hour"
-    return f"leads to the root {to_hex(hour.summary.root)[:18]}... of {count(hour.summary.record_count, 'record')}"
+    root, records = to_hex(hour.summary.root)[:18], count(hour.summary.record_count, "record")
+    return f"leads to the root {root}... of {records}"
 
 
 def _failure(verdict: Verdict, record: SignedRecord, machine: Machine | None, hour: PostedHour | None) -> str:
@@ -81,14 +82,12 @@ def _failure(verdict: Verdict, record: SignedRecord, machine: Machine | None, ho
         Verdict.RateAboveLimit: f"the rate is above the limit of {money(MAX_RATE)}",
         Verdict.EnergyAboveLimit: f"the energy is above the {energy_ceiling(record.samples):,} Wh possible",
         Verdict.WrongGross: f"the gross is {money(record.gross_usdc)}, and time and rate make {money(due)}",
-        Verdict.MachineNotListed: f"the Registry does not list it at {record.site} in {hour_name(record.hour_start)}",
+        Verdict.MachineNotListed: f"the Registry does not list it at {record.site} in this hour",
         Verdict.MalformedSignature: "it is not a signature of 65 bytes with a low s and a v of 27 or 28",
-        Verdict.BadProof: "it does not lead to the posted root: the record or its proof is not the one posted",
+        Verdict.BadProof: "it does not lead to the root: the record or its proof is not the one posted",
     }[verdict]
 
 
 def _ceiling(record: SignedRecord, machine: Machine, relation: str) -> str:
-    return (
-        f"{record.gpu_seconds:,} GPU-seconds are {relation} the {usage_ceiling(record.samples, machine.gpus):,} "
-        f"that {count(record.samples, 'sample')} allow"
-    )
+    ceiling, samples = usage_ceiling(record.samples, machine.gpus), count(record.samples, "sample")
+    return f"{record.gpu_seconds:,} GPU-seconds are {relation} the ceiling of {ceiling:,} for {samples}"

@@ -128,7 +128,7 @@ class Verifier:
             return hour_checks.check(copy, site, hour_start, hour)
 
     def _context(self, site: str, hour_start: int, folder: Path | None, beside: Path | None) -> HourContext:
-        """The hour is read from `folder` or else the source, and the one before from the source or `beside`."""
+        """Read the hour from `folder` or the source, and the one before from the source or `beside`."""
         ledger, earlier = self._contracts.ledger, max(0, hour_start - HOUR)
         posted, before = ledger.hour(site, hour_start), ledger.hour(site, earlier)
         neighbour = beside.resolve().parent / hour_name(earlier) if beside and not self._source else None

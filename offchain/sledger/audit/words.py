@@ -2,6 +2,8 @@
 
 from decimal import ROUND_DOWN, Decimal
 
+from sledger.protocol.fields import to_hex
+from sledger.protocol.leases import LeaseLine
 from sledger.protocol.listings import Summary
 from sledger.protocol.records import Record, charge_down
 from sledger.protocol.units import HOUR, dollars
@@ -24,6 +26,11 @@ def record_arithmetic(record: Record, gpus: int | None) -> str:
         f"{seconds:,} GPU-seconds are {_quotient(seconds, HOUR, 4)} GPU-hours, {share}"
         f"which at {money(rate)} make {money(due)}{claim}. {_energy(record.energy_wh)}"
     )
+
+
+def line_owed(line: LeaseLine) -> str:
+    charge = charge_down(line.gpu_seconds, line.rate_usdc_per_gpu_hour)
+    return f"{to_hex(line.tenant_ref)[:10]}... owes {money(charge)}"
 
 
 def hour_arithmetic(summary: Summary) -> str:

@@ -65,7 +65,7 @@ def refusal(revert_data: bytes) -> RefusedError:
 
 
 def spell(abi_type: str, value: Any) -> Any:
-    """An error's or an event's field for people. In them a `bytes32` is an id, and these integers are times."""
+    """An error's or an event's field, in which a `bytes32` is an id and these integers are times."""
     match abi_type:
         case "bytes32":
             return unpack_id(value)

@@ -74,11 +74,11 @@ class Node:
         key: Key,
         after: Literal["pending", "latest"] = "pending",
     ) -> TxReceipt:
-        """Send and wait for the receipt. With `after="latest"`, a retry replaces a stuck try, not follows it."""
+        """Send, and wait for the receipt. With `after="latest"`, a retry takes a stuck try's nonce."""
         with self.talking() as web3:
             sender = to_checksum_address(key.address)
             # What a call costs can change at the top of the hour, between the estimate and the block.
-            gas = action.estimate_gas({"from": sender}, "pending") * 5 // 4
+            gas = action.estimate_gas({"from": sender}) * 5 // 4
             params: TxParams = {
                 "from": sender,
                 "gas": gas,

@@ -15,7 +15,7 @@ from sledger.custodian.closing import close_hour
 from sledger.custodian.intake import take
 from sledger.custodian.store import Store
 from sledger.custodian.tenancies import read_tenancies
-from sledger.errors import SledgerError, UnreachableError
+from sledger.errors import RefusedError, SledgerError, UnreachableError
 from sledger.protocol.ids import pack_id
 from sledger.protocol.listings import Machine, Summary
 from sledger.protocol.records import sign_record
@@ -85,7 +85,13 @@ class Custodian:
 
         summary = self._unposted.get((hour_start, key.address)) or self._publish(hour_start, key)
         self._unposted = {(hour_start, key.address): summary}
-        receipt = self.contracts.ledger.post_hour(self.site, hour_start, summary, key)
+        try:
+            receipt = self.contracts.ledger.post_hour(self.site, hour_start, summary, key)
+        except RefusedError as error:
+            # Some nodes judge a call by their last block, which may be from just before the hour's end.
+            if error.reason == "HourNotOver":
+                return False
+            raise
         log.info(
             "Posted %s: %d records, bundle %s, transaction %s.",
             hour_name(hour_start),
@@ -123,7 +129,7 @@ class Custodian:
                 raise UnreachableError("The chain changed while it was read.")
             if not posted.voided and not self.store.has_built(hour_start, posted.summary):
                 raise ForeignRootError(
-                    f"ALARM: {posted.key} posted {hour_name(hour_start)}, which this custodian did not build. "
+                    f"ALARM: {posted.key} posted {hour_name(hour_start)}, which was not built here. "
                     "If the key is stolen, suspend and revoke it. If the data folder was lost, restore it. "
                     "Samples are still taken, and nothing is posted until that hour is void or known."
                 )

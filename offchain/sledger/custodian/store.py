@@ -54,7 +54,7 @@ class Store:
         return StoredChain(Head(row.head, row.length, row.minute), row.ended, row.signature) if row else None
 
     def samples(self, machine_id: str, hour_start: int, count: int) -> tuple[Sample, ...]:
-        """The hour's first `count` samples. Stored ones never change, so this agrees with any earlier `chain`."""
+        """The hour's first `count` samples, which never change and so agree with any earlier `chain`."""
         query = select(samples.c.sample).where(
             _of(samples, machine_id, hour_start), samples.c.position < count
         )

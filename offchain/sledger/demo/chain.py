@@ -74,7 +74,7 @@ class InProcessChain(DevChain):
         from eth_tester import EthereumTester
 
         self._tester = EthereumTester()
-        super().__init__(Node(Web3(EthereumTesterProvider(self._tester)), "the in-process chain"))
+        super().__init__(Node(Web3(EthereumTesterProvider(self._tester)), "this process"))
 
     def advance_to(self, timestamp: int) -> None:
         if timestamp > self.node.time():

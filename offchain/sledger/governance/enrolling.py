@@ -8,19 +8,21 @@ from sledger.governance.actions import Action
 from sledger.governance.machines_file import Enrolment
 from sledger.protocol.ids import pack_id
 
-# About 9 million gas with the longest texts, under the 16.7 million that Ethereum allows a transaction.
-_BATCH = 25
+# These keep a transaction under Ethereum's 16.7 million gas, and the 128 KiB that nodes relay.
+_MOST_MACHINES = 25
+_MOST_SERIALS = 500
 
 
 def enrolment_actions(registry: Registry, site: str, enrolments: Sequence[Enrolment]) -> list[Action]:
     """Machines that are already enrolled as the file says are left out."""
     new = list(_not_yet_enrolled(registry, site, enrolments))
+    size = min([_MOST_MACHINES, *(_MOST_SERIALS // len(row.serials) for row in new)])
     return [
         Action(
             f"Enrol {len(batch)} machines at {site}, {batch[0].machine_id} to {batch[-1].machine_id}",
             registry.functions.enrolMachines(pack_id(site), [(pack_id(row[0]), *row[1:]) for row in batch]),
         )
-        for batch in (new[start : start + _BATCH] for start in range(0, len(new), _BATCH))
+        for batch in (new[start : start + size] for start in range(0, len(new), size))
     ]
 
 
@@ -33,6 +35,6 @@ def _not_yet_enrolled(registry: Registry, site: str, enrolments: Sequence[Enrolm
         same_key = any(key.address == row.meter_key for key in listed.meter_keys)
         if (listed.site, listed.gpus, listed.model) != (site, row.gpus, row.model) or not same_key:
             raise InputError(
-                f"{row.machine_id} is enrolled at {listed.site} with other details, and ids are never reused. "
-                "Give the machine a new id, or use `sledger machine set-meter`. Nothing was enrolled."
+                f"{row.machine_id} is enrolled at {listed.site} with other details. Ids are never reused: "
+                "give the machine a new one, or use `sledger machine set-meter`. Nothing was enrolled."
             )

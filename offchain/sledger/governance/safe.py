@@ -38,7 +38,7 @@ def write_safe_files(
 
 
 def _checksum_text(value: object) -> str:
-    """What the Transaction Builder hashes. It leaves out the name, and warns of a file that does not match."""
+    """What the Transaction Builder hashes, with the name as null. It warns if the checksum differs."""
     compact = partial(json.dumps, separators=(",", ":"), ensure_ascii=False)
     if isinstance(value, list):
         return f"[{','.join(map(_checksum_text, value))}]"

@@ -96,7 +96,8 @@ class Buffer:
     def unended_hours(self, before: int) -> dict[int, Head]:
         with self._transaction() as db:
             rows = db.execute(
-                "SELECT hour_start, head, length, minute FROM hours WHERE end_signature IS NULL AND hour_start < ?",
+                "SELECT hour_start, head, length, minute FROM hours"
+                " WHERE end_signature IS NULL AND hour_start < ?",
                 (before,),
             )
             return {hour_start: Head(*head) for hour_start, *head in rows}
@@ -119,7 +120,8 @@ class Buffer:
                 "SELECT delivered, end_signature FROM hours WHERE hour_start = ?", (hour_start,)
             ).fetchone()
             rows = db.execute(
-                "SELECT sample, signature FROM samples WHERE hour_start = ? AND position >= ? ORDER BY position",
+                "SELECT sample, signature FROM samples"
+                " WHERE hour_start = ? AND position >= ? ORDER BY position",
                 (hour_start, offset),
             ).fetchall()
         samples = tuple(SignedSample(decode(Sample, body, str(self._path)), signed) for body, signed in rows)

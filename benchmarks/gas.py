@@ -1,0 +1,122 @@
+"""Gas of the main operations on anvil, beside baselines and targets. Exits with 1 if a target is missed."""
+
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from eth_typing import HexStr
+from web3.types import RPCEndpoint
+
+from sledger.chain.contracts import Contracts
+from sledger.demo.chain import DevChain, anvil
+from sledger.governance.enrolling import enrolment_actions
+from sledger.governance.machines_file import Enrolment
+from sledger.protocol.fields import keccak
+from sledger.protocol.ids import pack_id
+from sledger.protocol.listings import Summary, summarise
+from sledger.protocol.records import Record, record_hash, sign_record
+from sledger.protocol.signing import Key
+from sledger.protocol.tree import Tree
+from sledger.protocol.units import HOUR
+
+START = 1_790_503_200
+POST_TARGET, VERIFY_TARGET = 110_000, 35_000
+BATCH = 24
+
+# Deploys code that stores three words and does nothing else.
+THREE_SLOTS = HexStr("0x6e600160005560016001556001600255600052600f6011f3")
+
+
+class Figure(NamedTuple):
+    what: str
+    gas: int
+    target: int | None = None
+
+
+def key(name: str) -> Key:
+    """The same in every run, so that the figures are too."""
+    return Key(keccak(name.encode()))
+
+
+def baseline(chain: DevChain) -> Figure:
+    eth = chain.node.web3.eth
+    created = eth.wait_for_transaction_receipt(
+        eth.send_transaction({"from": eth.accounts[0], "data": THREE_SLOTS})
+    )
+    stored = eth.send_transaction({"from": eth.accounts[0], "to": str(created["contractAddress"])})
+    return Figure(
+        "Baseline: a transaction that fills three new slots",
+        eth.wait_for_transaction_receipt(stored)["gasUsed"],
+    )
+
+
+def execution_gas(chain: DevChain, to: str, calldata: str) -> int:
+    """From the first step of the trace to the last, with every slot cold."""
+    call = {"to": to, "data": calldata}
+    trace = chain.node.web3.manager.request_blocking(RPCEndpoint("debug_traceCall"), [call, "latest", {}])
+    if int(trace["returnValue"], 16) != 1:
+        sys.exit("The record did not verify, so its gas means nothing.")
+    first, *_, last = trace["structLogs"]
+    return int(first["gas"] - last["gas"] + last["gasCost"])
+
+
+def site_figures(chain: DevChain, contracts: Contracts, count: int) -> Iterator[Figure]:
+    site, custodian, send = f"IAD-{count}", key(f"custodian {count}"), chain.node.send
+    registry, ledger, governance = contracts.registry, contracts.ledger, key("governance")
+    first_hour = (chain.node.time() // HOUR + 2) * HOUR
+    chain.fund(custodian.address)
+    send(
+        registry.functions.addSite(pack_id(site), first_hour, key("operator").address, custodian.address),
+        governance,
+    )
+    send(registry.functions.acceptKey(pack_id(site)), custodian)
+
+    ids = [f"CR-{count}-{number:05}" for number in range(count)]
+    machines = [Enrolment(name, 8, 0, key(name).address, "NVIDIA L40S", (f"SN-{name}",)) for name in ids]
+    enrolling = sum(
+        send(action.call, governance)["gasUsed"] for action in enrolment_actions(registry, site, machines)
+    )
+    yield Figure(f"Enrol, for each of {count:,} machines", enrolling // count)
+
+    def hour(number: int) -> tuple[list[Record], Tree, Summary]:
+        start, ref = first_hour + number * HOUR, keccak(b"tenant")
+        records = [
+            Record(1, name, site, start, 60, 27_360, 3412, 900_000, 6_840_000, ref, ref) for name in ids
+        ]
+        tree = Tree([record_hash(record, contracts.domain) for record in records])
+        return records, tree, summarise(records, tree.root, keccak(tree.root))
+
+    chain.advance_to(first_hour + (2 + BATCH) * HOUR)
+    posts = [ledger.post_hour(site, first_hour + n * HOUR, hour(n)[2], custodian)["gasUsed"] for n in (0, 1)]
+    yield Figure(f"Post an hour of {count:,}", max(posts), POST_TARGET)
+    batch = ledger.functions.postHours(
+        pack_id(site), first_hour + 2 * HOUR, [hour(2 + n)[2] for n in range(BATCH)]
+    )
+    yield Figure(f"Post, for each of {BATCH} hours of {count:,}", send(batch, custodian)["gasUsed"] // BATCH)
+
+    records, tree, _ = hour(1)
+    calls = (
+        ledger.verify_calldata(
+            sign_record(records[index], contracts.domain, custodian), index, tree.proof(index)
+        )
+        for index in {0, count // 3, count - 1}
+    )
+    verifying = max(execution_gas(chain, ledger.contract.address, call) for call in calls)
+    yield Figure(f"verifyRecord among {count:,}, execution only", verifying, VERIFY_TARGET)
+
+
+def main() -> int:
+    with anvil(START) as url:
+        chain = DevChain.running_at(url)
+        chain.fund(key("governance").address)
+        contracts = chain.deploy(key("governance"))
+        figures = [baseline(chain), *site_figures(chain, contracts, 1), *site_figures(chain, contracts, 1024)]
+    missed = [figure for figure in figures if figure.target and figure.gas > figure.target]
+    for figure in figures:
+        target = f"  {'MISSES' if figure in missed else 'within'} {figure.target:,}" if figure.target else ""
+        print(f"{figure.what:<52}{figure.gas:>9,}{target}")
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

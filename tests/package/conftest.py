@@ -1,0 +1,67 @@
+import json
+import logging
+import shutil
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+
+from sledger.cli import main
+from tests.support.programs import kubo_node
+from tests.support.sites import simulated_site
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def sledger(capsys, monkeypatch):
+    """Runs the command in this process. No input may ever end in a traceback."""
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["sledger", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        result = Result(ended.value.code, *capsys.readouterr())
+        assert "Traceback" not in result.err, result.err
+        return result
+
+    yield run
+    logging.getLogger("sledger").setLevel(logging.NOTSET)
+
+
+@pytest.fixture(scope="session")
+def kubo(tmp_path_factory):
+    with kubo_node(tmp_path_factory.mktemp("kubo")) as node:
+        yield node
+
+
+@pytest.fixture(scope="session")
+def posted_site(tmp_path_factory):
+    """Five machines and three posted hours, from 2026-09-27T12. Tests must leave it as it is."""
+    with simulated_site(tmp_path_factory.mktemp("site"), machines=5, hours=3) as site:
+        list(site.run())
+        yield site
+
+
+@pytest.fixture
+def bundles(posted_site, tmp_path):
+    """A copy of the posted site's bundles, to tamper with."""
+    return shutil.copytree(posted_site.bundles, tmp_path / "bundles")
+
+
+@pytest.fixture
+def site(tmp_path):
+    """Two machines, with nothing metered or posted."""
+    with simulated_site(tmp_path, machines=2, hours=100) as site:
+        yield site

@@ -1,0 +1,97 @@
+"""Real programs that the tests start, on loopback, and stop again."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+BIN = Path(sys.executable).parent
+
+_KUBO_OFFLINE = {
+    "AutoConf": {"Enabled": False},
+    "Bootstrap": [],
+    "DNS": {"Resolvers": {}},
+    "Routing": {"Type": "none", "DelegatedRouters": []},
+    "Ipns": {"DelegatedPublishers": []},
+    "Addresses": {"API": "/ip4/127.0.0.1/tcp/0", "Gateway": "/ip4/127.0.0.1/tcp/0", "Swarm": []},
+}
+
+
+def wait_for(condition, what, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"gave up waiting for {what}")
+        time.sleep(0.02)
+    return result
+
+
+class Process:
+    def __init__(self, popen, log):
+        self.popen, self._log = popen, log
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_for_log(self, pattern):
+        def found():
+            ended = self.popen.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not ended, self.log
+            return match
+
+        try:
+            return wait_for(found, pattern)
+        except TimeoutError as error:
+            raise TimeoutError(f"{error}\n{self.log}") from None
+
+    def stop(self):
+        self.popen.terminate()
+        return self.popen.wait(30)
+
+
+@contextmanager
+def running(command, log, **options):
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, **options) as popen:
+        try:
+            yield Process(popen, log)
+        finally:
+            popen.kill()
+
+
+class KuboNode(NamedTuple):
+    api: str
+    gateway: str
+    environment: dict
+
+    def run(self, *arguments):
+        return subprocess.check_output(["ipfs", *arguments], env=self.environment, text=True).strip()
+
+
+@contextmanager
+def kubo_node(folder):
+    if not shutil.which("ipfs"):
+        pytest.skip("Kubo is not installed: there is no `ipfs` on PATH")
+    repo = folder / "ipfs"
+    environment = {**os.environ, "IPFS_PATH": str(repo), "IPFS_TELEMETRY": "off"}
+    subprocess.run(["ipfs", "init", "--profile=test"], env=environment, check=True, capture_output=True)
+    config = json.loads((repo / "config").read_text())
+    for name, value in _KUBO_OFFLINE.items():
+        config[name] = (config.get(name) or {}) | value if isinstance(value, dict) else value
+    (repo / "config").write_text(json.dumps(config))
+    with running(["ipfs", "daemon", "--offline"], folder / "ipfs.log", env=environment) as daemon:
+        daemon.wait_for_log("Daemon is ready")
+        api, gateway = (
+            daemon.wait_for_log(rf"{server} server listening on /ip4/127.0.0.1/tcp/(\d+)")[1]
+            for server in ("API", "Gateway")
+        )
+        yield KuboNode(f"http://127.0.0.1:{api}", f"http://127.0.0.1:{gateway}", environment)

@@ -1,0 +1,36 @@
+"""Simulated sites on a real anvil."""
+
+import json
+from contextlib import contextmanager
+
+from eth_account import Account
+
+from sledger.demo.chain import DevChain, anvil
+from sledger.demo.site import SimulatedSite
+from sledger.demo.workload import Workload
+
+# 2026-09-27T10:00:00Z, so that a simulated site's first hour is 12:00.
+START = 1_790_503_200
+PASSWORD = "correct horse"
+
+
+@contextmanager
+def simulated_site(folder, machines, hours):
+    """Deployed and enrolled, with nothing metered yet. Its `rpc` is the chain's URL."""
+    (folder / "scratch").mkdir()
+    with anvil(START) as url:
+        site = SimulatedSite(DevChain.running_at(url), Workload(machines, hours), folder, folder / "scratch")
+        site.rpc = url
+        site.options = ["--deployment", site.deployment, "--rpc", url]
+        yield site
+
+
+def write_keystore(path, key):
+    """With a cheap key derivation, to keep the tests quick. Its password is in password.txt beside it."""
+    path.write_text(json.dumps(Account.encrypt(key.secret, PASSWORD, kdf="pbkdf2", iterations=2)))
+    path.with_name("password.txt").write_text(PASSWORD + "\n")
+    return path
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
