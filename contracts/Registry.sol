@@ -83,11 +83,11 @@ contract Registry is IRegistry, Ownable2Step {
     }
 
     /// @inheritdoc IRegistry
-    function resumeKey(bytes32 site) external onlyOwner {
+    function resumeKey(bytes32 site, address key) external onlyOwner {
         Site storage listed = _site(site);
-        if (!listed.suspended) revert NotSuspended(site);
+        if (!listed.suspended || listed.key != key) revert NotSuspended(site, key);
         listed.suspended = false;
-        emit KeyResumed(site, listed.key);
+        emit KeyResumed(site, key);
     }
 
     /// @inheritdoc IRegistry

@@ -151,8 +151,8 @@ interface IRegistry {
     error NotOperator(bytes32 site, address caller);
     /// @notice The site has no key, or its key is already suspended.
     error NoKeyToSuspend(bytes32 site);
-    /// @notice The site's key is not suspended.
-    error NotSuspended(bytes32 site);
+    /// @notice `key` is not the site's current key, or is not suspended.
+    error NotSuspended(bytes32 site, address key);
     /// @notice The key is revoked, and this call would void nothing more.
     error AlreadyRevoked(address key, uint40 voidSince);
     /// @notice Governance cannot be given up: no key could be replaced afterwards.
@@ -180,7 +180,8 @@ interface IRegistry {
     function suspendKey(bytes32 site) external;
 
     /// @notice Lets a suspended key post again. Governance only.
-    function resumeKey(bytes32 site) external;
+    /// @dev The key is named, so that a slow multisig cannot lift a later suspension of another.
+    function resumeKey(bytes32 site, address key) external;
 
     /// @notice Ends a key, current or former, and voids what it posted since a time. Governance only.
     /// @dev Can be repeated to reach further back. A void hour is never replaced.

@@ -150,7 +150,7 @@ def test_events__a_history_with_every_event__rebuild_the_state(
     registry.suspendKey(OTHER_SITE, sender=operator)
     check()
 
-    registry.resumeKey(OTHER_SITE, sender=governance)
+    registry.resumeKey(OTHER_SITE, other_key, sender=governance)
     post(ledger, other_key, first_hour, [], site=OTHER_SITE, at=first_hour + 2 * HOUR)
     rotate(registry, governance, successor)
     post(ledger, successor, first_hour + HOUR, at=first_hour + 3 * HOUR - MINUTE)

@@ -18,7 +18,7 @@ GOVERNED = {
     "addSite": (OTHER_SITE, 0, SOMEONE, address_for("key")),
     "setOperator": (SITE, SOMEONE),
     "nameKey": (SITE, SOMEONE),
-    "resumeKey": (SITE,),
+    "resumeKey": (SITE, SOMEONE),
     "revokeKey": (SOMEONE, 0),
     "enrolMachines": (SITE, [Enrolment(pack("sled-4"))]),
     "retireMachine": (MACHINE, 0),

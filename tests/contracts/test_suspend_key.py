@@ -82,28 +82,39 @@ def test_resume_key__suspended_key__posts_the_backlog(
 ):
     registry.suspendKey(SITE, sender=operator)
 
-    receipt = registry.resumeKey(SITE, sender=governance)
+    receipt = registry.resumeKey(SITE, custodian, sender=governance)
 
     assert logged(receipt) == [("KeyResumed", SITE, custodian)]
     assert verdict(ledger, post(ledger, custodian, first_hour, at=first_hour + 9 * HOUR)[0]) == Verdict.Valid
 
 
-def test_resume_key__not_suspended__reverts(registry, governance):
-    with reverts(registry.NotSuspended, SITE):
-        registry.resumeKey(SITE, sender=governance)
+def test_resume_key__not_suspended__reverts(registry, governance, custodian):
+    with reverts(registry.NotSuspended, SITE, custodian):
+        registry.resumeKey(SITE, custodian, sender=governance)
 
 
 def test_resume_key__revoked_since__reverts(registry, governance, operator, custodian):
     registry.suspendKey(SITE, sender=operator)
     registry.revokeKey(custodian, 0, sender=governance)
 
-    with reverts(registry.NotSuspended, SITE):
-        registry.resumeKey(SITE, sender=governance)
+    with reverts(registry.NotSuspended, SITE, custodian):
+        registry.resumeKey(SITE, custodian, sender=governance)
 
 
-def test_resume_key__replaced_since__reverts(registry, governance, operator, successor):
+def test_resume_key__replaced_since__reverts(registry, governance, operator, custodian, successor):
     registry.suspendKey(SITE, sender=operator)
     rotate(registry, governance, successor)
 
-    with reverts(registry.NotSuspended, SITE):
-        registry.resumeKey(SITE, sender=governance)
+    with reverts(registry.NotSuspended, SITE, custodian):
+        registry.resumeKey(SITE, custodian, sender=governance)
+
+
+def test_resume_key__its_successor_is_suspended_now__reverts(
+    registry, governance, operator, custodian, successor
+):
+    registry.suspendKey(SITE, sender=operator)
+    rotate(registry, governance, successor)
+    registry.suspendKey(SITE, sender=operator)
+
+    with reverts(registry.NotSuspended, SITE, custodian):
+        registry.resumeKey(SITE, custodian, sender=governance)

@@ -110,7 +110,7 @@ contract LedgerHandler {
 
     function suspendOrResume(uint256 siteSeed) external step {
         bytes32 site = sites[siteSeed % 2];
-        if (_govern(abi.encodeCall(REGISTRY.resumeKey, (site)))) {
+        if (_govern(abi.encodeCall(REGISTRY.resumeKey, (site, _currentKey[site])))) {
             _postingKey[site] = _currentKey[site];
         } else if (_attempt(REGISTRY.getSite(site).operator, abi.encodeCall(REGISTRY.suspendKey, (site)))) {
             _postingKey[site] = address(0);

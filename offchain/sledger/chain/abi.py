@@ -24,7 +24,7 @@ _REFUSALS = {
     "NotNamedKey": "Governance has not named {caller} as the next key of {site}.",
     "NotOperator": "{caller} is not the operator of {site}. Send this from the operator's account.",
     "NotPostingKey": "{caller} is not the key of {site}, or it is suspended.",
-    "NotSuspended": "The key of {site} is not suspended.",
+    "NotSuspended": "{key} is not the suspended key of {site}. See `sledger key list`.",
     "OwnableUnauthorizedAccount": "{account} is not governance, or was not offered it. Use that account.",
     "RoleConflict": "{account} cannot be a custodian key and also governance or an operator. Use another.",
     "UnknownKey": "{key} never served as a custodian key. `sledger key list` shows those that did.",

@@ -88,9 +88,11 @@ def suspend(registry: "Registry", site: str) -> Plan:
 @sends
 def resume(registry: "Registry", site: str) -> Plan:
     """Let a suspended key post again. For governance."""
-    return plan_one(
-        f"Resume the key of {site}", registry.functions.resumeKey(pack_id(site)), registry.owner()
-    )
+    suspended = registry.site(site).key
+    if suspended is None:
+        raise InputError(f"{site} has no key to resume. Name one with `sledger key rotate`.")
+    call = registry.functions.resumeKey(pack_id(site), suspended)
+    return plan_one(f"Resume the key {suspended} of {site}", call, registry.owner())
 
 
 @key.command(epilog=example("sledger key revoke 0xKEY --since 2026-09-27T14:20Z --safe-file revoke.json"))

@@ -98,6 +98,9 @@ def retire(registry: "Registry", machine_id: str, last_hour: int | None) -> Plan
 @sends
 def set_meter(registry: "Registry", machine_id: str, address: str, from_hour: int | None) -> Plan:
     """Change a machine's meter key. For governance."""
+    from sledger.governance.enrolling import require_own_meter_keys
+
+    require_own_meter_keys(registry, registry.machine(machine_id).site, [address])
     call = registry.functions.setMeterKey(pack_id(machine_id), address, from_hour or 0)
     return plan_one(f"Make {address} the meter key of {machine_id}", call, registry.owner())
 

@@ -1,5 +1,6 @@
 """A development chain: one that hands out ether and lets its clock be moved forward."""
 
+import ast
 import re
 import subprocess
 import tempfile
@@ -8,10 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from eth_tester import EthereumTester
+from eth_tester.exceptions import TransactionFailed
 from web3 import EthereumTesterProvider, Web3
 from web3.types import RPCEndpoint, Wei
 
-from sledger.chain.abi import artifact
+from sledger.chain.abi import artifact, refusal
 from sledger.chain.contracts import Contracts
 from sledger.chain.deployment import Deployment
 from sledger.chain.node import Node
@@ -67,14 +70,23 @@ class DevChain:
             )
 
 
+class _InProcessNode(Node):
+    @contextmanager
+    def talking(self) -> Iterator[Web3]:
+        try:
+            with super().talking() as web3:
+                yield web3
+        except TransactionFailed as error:
+            # eth-tester gives a revert's data only as Python source, inside its message.
+            raise refusal(ast.literal_eval(str(error).removeprefix("execution reverted: "))) from None
+
+
 class InProcessChain(DevChain):
     """py-evm, for a machine with no anvil."""
 
     def __init__(self) -> None:
-        from eth_tester import EthereumTester
-
         self._tester = EthereumTester()
-        super().__init__(Node(Web3(EthereumTesterProvider(self._tester)), "this process"))
+        super().__init__(_InProcessNode(Web3(EthereumTesterProvider(self._tester)), "this process"))
 
     def advance_to(self, timestamp: int) -> None:
         if timestamp > self.node.time():

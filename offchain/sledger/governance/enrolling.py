@@ -15,6 +15,7 @@ _MOST_SERIALS = 500
 
 def enrolment_actions(registry: Registry, site: str, enrolments: Sequence[Enrolment]) -> list[Action]:
     """Machines that are already enrolled as the file says are left out."""
+    require_own_meter_keys(registry, site, [row.meter_key for row in enrolments])
     new = list(_not_yet_enrolled(registry, site, enrolments))
     size = min([_MOST_MACHINES, *(_MOST_SERIALS // len(row.serials) for row in new)])
     return [
@@ -24,6 +25,15 @@ def enrolment_actions(registry: Registry, site: str, enrolments: Sequence[Enrolm
         )
         for batch in (new[start : start + size] for start in range(0, len(new), size))
     ]
+
+
+def require_own_meter_keys(registry: Registry, site: str, meter_keys: Sequence[str]) -> None:
+    """A custodian that held a meter's key could invent its minutes."""
+    custodian_keys = {registry.site(site).next_key, *(key.address for key in registry.keys(site))}
+    if shared := next((key for key in meter_keys if key in custodian_keys), None):
+        raise InputError(
+            f"{shared} is a custodian key of {site}. Make a meter's with `sledger keygen meter`."
+        )
 
 
 def _not_yet_enrolled(registry: Registry, site: str, enrolments: Sequence[Enrolment]) -> Iterator[Enrolment]:
