@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -32,6 +33,14 @@ def wait_for(condition, what, seconds=90):
             raise TimeoutError(f"gave up waiting for {what}")
         time.sleep(0.02)
     return result
+
+
+@contextmanager
+def closed_port():
+    """A loopback port that this test holds, and on which nothing listens."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 class Process:

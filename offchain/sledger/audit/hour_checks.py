@@ -11,7 +11,7 @@ from sledger.audit.words import count, hour_arithmetic
 from sledger.bundles.cids import folder_cid, format_cid
 from sledger.bundles.layout import HOUR_FILE, HourFile, describe_hour, record_file
 from sledger.errors import SledgerError
-from sledger.protocol.codec import decode
+from sledger.protocol.codec import decode_file
 from sledger.protocol.listings import Machine, Summary, summarise
 from sledger.protocol.records import SignedRecord, record_hash
 from sledger.protocol.tree import Tree
@@ -69,7 +69,7 @@ def _find(machine: Machine, hour_start: int, hour: HourContext) -> SignedRecord 
     except SledgerError:
         return f"{name} is missing"
     try:
-        record = decode(SignedRecord, data, name)
+        record = decode_file(SignedRecord, data, name)
     except SledgerError as error:
         return str(error)
     if (record.machine_id, record.site, record.hour_start) != (machine.machine_id, machine.site, hour_start):

@@ -11,7 +11,7 @@ from sledger.bundles.layout import ProofFile, proof_file, record_file, samples_f
 from sledger.chain.contracts import Contracts
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.billing import Evidence, build_record, lease_lines, require_meter_signature
-from sledger.protocol.codec import decode
+from sledger.protocol.codec import decode_file
 from sledger.protocol.fields import ZERO_HASH
 from sledger.protocol.leases import lines_match
 from sledger.protocol.listings import Machine, PostedHour
@@ -28,7 +28,7 @@ Reader = Callable[[str], bytes]
 
 
 def load(shape: type[T], read: Reader, name: str) -> T:
-    return decode(shape, read(name), name)
+    return decode_file(shape, read(name), name)
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def _samples(record: SignedRecord, proof: ProofFile, machine: Machine, hour: Hou
     except SledgerError:
         return Check("samples", Status.SKIPPED, f"not recomputed: {name} is not at hand")
     try:
-        evidence = decode(Evidence, data, name)
+        evidence = decode_file(Evidence, data, name)
     except InputError as error:
         return Check("samples", Status.UNKNOWN, str(error))
 

@@ -1,6 +1,7 @@
 """A Kubo node's RPC API: publishing a folder, and fetching one."""
 
 import tempfile
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -15,6 +16,9 @@ from sledger.bundles.layout import MAX_FILE_BYTES
 from sledger.bundles.sources import BUNDLE_SECONDS, FILE_SECONDS, Location
 from sledger.errors import UnreachableError
 from sledger.system.http import fetch, origin, stream
+
+# ipfshttpclient causes this on every call. The dependency on urllib3 stops short of the version that it warns of.
+warnings.filterwarnings("ignore", "The 'strict' parameter", FutureWarning)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """JSON for the protocol's dataclasses."""
 
+import json
+from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
@@ -30,6 +32,19 @@ def decode(shape: type[T], data: bytes | str, origin: str) -> T:
         value: T = _adapter(shape).validate_json(data)
     except ValidationError as error:
         raise explain(error, origin) from None
+    return value
+
+
+def decode_file(shape: type[T], data: bytes | str, origin: str) -> T:
+    """Also refuse a repeated key, which could show a reader one number and a program another."""
+
+    def refuse_repeats(pairs: list[tuple[str, object]]) -> None:
+        for key, times in Counter(key for key, _ in pairs).most_common(1):
+            if times > 1:
+                raise InputError(f"{origin}: {key[:80]!r} appears {times} times in one object; keep one")
+
+    value = decode(shape, data, origin)
+    json.loads(data, object_pairs_hook=refuse_repeats)
     return value
 
 

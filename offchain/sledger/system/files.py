@@ -10,7 +10,7 @@ from typing import TypeVar
 from charset_normalizer import from_bytes
 
 from sledger.errors import InputError
-from sledger.protocol.codec import decode
+from sledger.protocol.codec import decode_file
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ def read_text(path: Path, limit: int = MIB) -> str:
 
 
 def read_json(shape: type[T], path: Path, limit: int = MIB) -> T:
-    return decode(shape, read_text(path, limit), str(path))
+    return decode_file(shape, read_text(path, limit), str(path))
 
 
 def write_atomically(path: Path, data: bytes, *, mode: int = 0o644, replace: bool = True) -> None:

@@ -1,0 +1,232 @@
+import json
+
+import pytest
+
+from sledger.demo.site import SITE, new_key
+from sledger.governance.safe import _checksum_text
+from sledger.protocol.fields import keccak, to_hex
+from sledger.protocol.units import format_time
+from tests.support.sites import write_keystore
+
+
+@pytest.fixture
+def run(sledger, site, tmp_path):
+    """Runs a command, sent by the key `by` if there is one."""
+
+    def run(*arguments, by=None):
+        signing = []
+        if by:
+            keystore = write_keystore(tmp_path / "keystore.json", by)
+            signing = ["--keystore", keystore, "--password-file", tmp_path / "password.txt"]
+        return sledger(*arguments, *signing, *site.options, "--json")
+
+    return run
+
+
+def events(result):
+    assert result.code == 0, result.err
+    return [event for transaction in result.json["transactions"] for event in transaction["events"]]
+
+
+def key_states(run):
+    return [row["state"] for row in run("key", "list", SITE).json["keys"]]
+
+
+def machines_file(tmp_path, count):
+    rows = [f"new-{number},4,H100,0x{number + 1:040},SN-{number}\n" for number in range(count)]
+    (tmp_path / "machines.csv").write_text("machine_id,gpus,model,meter_key,serials\n" + "".join(rows))
+    return tmp_path / "machines.csv"
+
+
+def execute(site, path):
+    """Sends a Safe file's calls from the address that it was written for."""
+    batch, web3 = json.loads(path.read_text()), site.chain.node.web3
+    sender = batch["meta"]["createdFromSafeAddress"]
+    web3.manager.request_blocking("anvil_impersonateAccount", [sender])
+    for call in batch["transactions"]:
+        sent = web3.eth.send_transaction({"from": sender, "to": call["to"], "data": call["data"]})
+        assert web3.eth.wait_for_transaction_receipt(sent)["status"] == 1
+
+
+def test_site_add__past_first_hour__shows_that_it_was_moved_up(run, site):
+    operator, key = new_key().address, new_key().address
+
+    added = run(
+        "site",
+        "add",
+        "SJC-1",
+        "--operator",
+        operator,
+        "--key",
+        key,
+        "--first-hour",
+        "2020-01-01",
+        by=site.governance,
+    )
+
+    assert events(added)[0] == {
+        "event": "SiteAdded",
+        "site": "SJC-1",
+        "firstHour": format_time(site.first_hour),
+    }
+    assert (
+        run("site", "show", "SJC-1").json.items()
+        >= {"operator": operator, "key": None, "nextKey": key}.items()
+    )
+
+
+def test_key__rotate_accept_suspend_resume_revoke__is_listed_at_each_step(run, site):
+    steps = [
+        (("rotate", SITE, site.keys[1].address), site.governance, ["current", "named"]),
+        (("accept", SITE), site.keys[1], ["replaced", "current"]),
+        (("suspend", SITE), site.operator, ["replaced", "suspended"]),
+        (("resume", SITE), site.governance, ["replaced", "current"]),
+        (
+            ("revoke", site.keys[0].address, "--since", "2026-09-27T11:00Z"),
+            site.governance,
+            ["revoked", "current"],
+        ),
+    ]
+
+    for arguments, sender, states in steps:
+        assert events(run("key", *arguments, by=sender))
+        assert key_states(run) == states
+
+
+def test_machine_enrol__again_with_more_rows__sends_only_the_new_in_batches(run, site, tmp_path):
+    run("machine", "enrol", SITE, machines_file(tmp_path, 3), by=site.governance)
+
+    result = run("machine", "enrol", SITE, machines_file(tmp_path, 30), by=site.governance)
+
+    enrolled = [event for event in events(result) if event["event"] == "MachineEnrolled"]
+    assert (len(result.json["transactions"]), len(enrolled), enrolled[0]["serials"]) == (2, 27, ["SN-3"])
+    assert len(run("machine", "list", SITE).json["machines"]) == 32
+
+
+def test_machine_enrol__id_with_other_details_or_a_custodians_key__sends_nothing(run, site, tmp_path):
+    path = machines_file(tmp_path, 2)
+    text = path.read_text()
+
+    for old, new, said in (
+        ("new-1", "SIM-0001", "never reused"),
+        (f"0x{2:040}", site.keys[0].address, "custodian key"),
+    ):
+        path.write_text(text.replace(old, new))
+        assert said in run("machine", "enrol", SITE, path, by=site.governance).err
+    assert site.contracts.registry.site(SITE).machine_count == 2
+
+
+def test_machine__retire_set_meter_and_status__show_in_the_list(run, site):
+    meter, last_hour = new_key().address, format_time(site.hour_start(5))
+
+    run("machine", "retire", "SIM-0001", "--last-hour", last_hour, by=site.governance)
+    run("machine", "set-meter", "SIM-0001", meter, by=site.governance)
+    run("machine", "status", "SIM-0001", "GPU-Fault", by=site.operator)
+
+    listed = run("machine", "list", SITE).json["machines"][0]
+    assert listed.items() >= {"lastHour": last_hour, "meterKey": meter, "status": "gpu-fault"}.items()
+
+
+def test_machine_inspect__with_photos__logs_their_cid(run, site, kubo, tmp_path):
+    (tmp_path / "the seal é.jpg").write_text("made-up photo")
+
+    logged = events(
+        run(
+            "machine",
+            "inspect",
+            "SIM-0001",
+            "broken",
+            "--photo",
+            tmp_path / "the seal é.jpg",
+            "--kubo",
+            kubo.api,
+            by=site.operator,
+        )
+    )
+
+    assert [(event["event"], event.get("status")) for event in logged] == [
+        ("SealInspected", None),
+        ("StatusLogged", "seal-broken"),
+    ]
+    assert kubo.run("cat", f"{logged[0]['photos']}/the seal é.jpg") == "made-up photo"
+
+
+def test_machine_status__control_codes_in_a_note__do_not_reach_the_terminal(sledger, site, tmp_path):
+    signing = (
+        "--keystore",
+        write_keystore(tmp_path / "op.json", site.operator),
+        "--password-file",
+        tmp_path / "password.txt",
+    )
+
+    result = sledger(
+        "machine", "status", "SIM-0001", "maintenance", "--note", "a\x1b[2Jb", *signing, *site.options
+    )
+
+    assert r"note=a\x1b[2Jb" in result.out
+
+
+def test_safe_file__each_action__sends_nothing_and_takes_effect_when_executed(run, site, tmp_path):
+    safe, registry = site.funded_key().address, site.contracts.registry
+    run("ownership", "offer", safe, by=site.governance)
+    actions = [
+        ("ownership", "accept"),
+        ("site", "add", "SJC-1", "--operator", site.operator.address, "--key", new_key().address),
+        ("machine", "enrol", "SJC-1", machines_file(tmp_path, 26)),
+        ("machine", "retire", "new-0"),
+        ("machine", "inspect", "new-1", "broken"),
+        ("key", "suspend", SITE),
+        ("key", "rotate", SITE, site.keys[1].address),
+        ("key", "revoke", site.keys[0].address, "--since", "2026-09-27"),
+    ]
+
+    for number, action in enumerate(actions):
+        block = site.chain.node.web3.eth.block_number
+        written = run(*action, "--safe-file", tmp_path / f"safe{number}.json")
+        assert (written.code, site.chain.node.web3.eth.block_number) == (0, block), written.err
+        for name in written.json["files"]:
+            execute(site, tmp_path / name)
+
+    assert (registry.owner(), registry.site("SJC-1").machine_count, key_states(run)) == (
+        safe,
+        26,
+        ["revoked", "named"],
+    )
+    assert (registry.machine("new-0").last_hour is not None, registry.machine("new-1").status) == (
+        True,
+        "seal-broken",
+    )
+
+
+def test_safe_file__has_the_builders_checksum_and_is_never_overwritten(run, tmp_path):
+    run("key", "suspend", SITE, "--safe-file", tmp_path / "safe.json")
+    batch = json.loads((tmp_path / "safe.json").read_text())
+    checksum, batch["meta"]["name"] = batch["meta"].pop("checksum"), None
+
+    assert _checksum_text({"b": [1, "é"], "a": None}) == '{["a","b"]null,[1,"é"],}'
+    assert checksum == to_hex(keccak(_checksum_text(batch).encode()))
+    assert "it exists" in run("key", "suspend", SITE, "--safe-file", tmp_path / "safe.json").err
+
+
+def test_command__that_cannot_succeed__exits_2_with_the_cause(run, site, tmp_path):
+    (tmp_path / "wrong.txt").write_text("wrong")
+    keystore = write_keystore(tmp_path / "operator.json", site.operator)
+    wrong_password = ("--password-file", tmp_path / "wrong.txt")
+    results = {
+        "is not governance": run("key", "rotate", SITE, new_key().address, by=site.operator),
+        "is not the operator": run("key", "suspend", SITE, by=site.keys[0]),
+        "no site sim-1": run("key", "list", "sim-1"),
+        "no machine absent": run("machine", "retire", "absent", by=site.governance),
+        "has served as a custodian key": run(
+            "key", "rotate", SITE, site.keys[0].address, "--safe-file", tmp_path / "x"
+        ),
+        "either --keystore": run("key", "suspend", SITE),
+        "Give --kubo": run("machine", "inspect", "SIM-0001", "intact", "--photo", keystore, by=site.operator),
+        "the password is wrong": run("key", "suspend", SITE, "--keystore", keystore, *wrong_password),
+        "it is not a keystore": run("key", "suspend", SITE, "--keystore", site.deployment, *wrong_password),
+    }
+
+    assert {
+        said: result.err for said, result in results.items() if result.code != 2 or said not in result.err
+    } == {}
+    assert not (tmp_path / "x").exists()

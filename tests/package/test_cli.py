@@ -1,0 +1,103 @@
+import re
+import shlex
+
+import click
+import pytest
+
+from sledger.chain.keystore import open_keystore
+from sledger.cli import sledger as root
+from tests.support.devices import serve_folder, snmp_agent
+from tests.support.docs import code_block
+from tests.support.programs import closed_port
+from tests.support.shared import ROOT, shared
+
+
+def commands(command=root, path=()):
+    yield path, command
+    for name, child in getattr(command, "commands", {}).items():
+        yield from commands(child, (*path, name))
+
+
+def unknown_words(line):
+    """The subcommands and flags of an example that the real command lacks."""
+    command, words = root, shlex.split(line, comments=True)[1:]
+    while words and isinstance(command, click.Group) and not words[0].startswith("-"):
+        if words[0] not in command.commands:
+            return words[:1]
+        command = command.commands[words.pop(0)]
+    flags = {flag for parameter in command.params for flag in parameter.opts} | {"--help"}
+    return [word for word in words if word.startswith("--") and word not in flags]
+
+
+@pytest.mark.parametrize("path", [path for path, _ in commands()], ids=" ".join)
+def test_help__every_command__has_an_example_of_its_own_flags(sledger, path):
+    result = sledger(*path, "--help")
+
+    examples = re.findall(r"^ +(sledger .*)", result.out.partition("Example:")[2], re.MULTILINE)
+    assert result.code == 0
+    assert examples
+    assert [word for line in examples for word in unknown_words(line)] == []
+
+
+def test_docs__every_command_shown__exists_with_those_flags():
+    text = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md")).replace("\\\n", "")
+    lines = re.findall(r"(?:^ *|`)(sledger [^`\n]*)", text, re.MULTILINE)
+
+    assert len(lines) > 30
+    assert {line: unknown_words(line) for line in lines if unknown_words(line)} == {}
+
+
+def test_docs__python_example__verifies_a_record(posted_site, monkeypatch, capsys):
+    monkeypatch.chdir(posted_site.deployment.parent)
+    code = code_block("verifying.md", "import Verifier").replace("http://127.0.0.1:8545", posted_site.rpc)
+
+    exec(code.replace("IAD-4", "SIM-1").replace("CR-IAD4-07-04", "SIM-0001"))
+
+    assert capsys.readouterr().out.startswith("valid 27,360 GPU-seconds")
+
+
+def test_keygen__keystore__is_private_opens_and_is_never_overwritten(sledger, tmp_path):
+    (tmp_path / "password.txt").write_text("pass word\r\n")
+    command = (
+        "keygen",
+        "keystore",
+        tmp_path / "key.json",
+        "--password-file",
+        tmp_path / "password.txt",
+        "--json",
+    )
+
+    address, again = sledger(*command).json["address"], sledger(*command)
+
+    assert (again.code, (tmp_path / "key.json").stat().st_mode & 0o777) == (2, 0o600)
+    assert open_keystore(tmp_path / "key.json", "pass word").address == address
+
+
+def test_probe_dcgm__prints_readings_and_null_for_those_unavailable(sledger):
+    with serve_folder(shared("devices/dcgm")) as url:
+        (l4,) = sledger("probe", "dcgm", f"{url}/l4-driver580-no-xid-series.prom", "--json").json["gpus"]
+        (vgpu,) = sledger("probe", "dcgm", f"{url}/vgpu-a100-no-power.prom", "--json").json["gpus"]
+        table = sledger("probe", "dcgm", f"{url}/h100-8gpu-k8s-one-pod.prom").out
+
+    assert l4.items() >= {"watts": 16.365, "activity": 0, "celsius": 31, "healthy": True}.items()
+    assert (vgpu["watts"], vgpu["healthy"]) == (None, None)
+    assert "113.611" in table
+
+
+def test_probe_pdu__prints_watts_or_null(sledger):
+    with snmp_agent(shared("devices/pdu")) as address:
+        results = [
+            sledger("probe", "pdu", address, "--outlet", 1, "--community", community, "--json")
+            for community in ("eaton-epdu-ma-24", "sentry4-cord-only")
+        ]
+
+    assert [(result.code, result.json) for result in results] == [(0, {"watts": 80}), (0, {"watts": None})]
+
+
+def test_probe__unreachable_or_wrong__exits_2(sledger):
+    with closed_port() as port:
+        assert sledger("probe", "dcgm", f"http://127.0.0.1:{port}").code == 2
+        assert (
+            "vendor: write one of"
+            in sledger("probe", "pdu", f"127.0.0.1:{port}", "--outlet", 1, "--vendor", "x").err
+        )

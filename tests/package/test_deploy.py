@@ -1,0 +1,87 @@
+"""`ape run deploy`, as a deployer runs it."""
+
+import json
+import subprocess
+
+import pytest
+
+from sledger.chain.contracts import Contracts
+from sledger.chain.node import Node
+from sledger.demo.chain import anvil
+from tests.support.programs import BIN, running, wait_for
+from tests.support.shared import ROOT
+from tests.support.sites import START
+from tests.support.vectors import DOMAIN, development_key
+
+DEPLOYER, SAFE = development_key(0).address, development_key(5).address
+
+
+@pytest.fixture
+def rpc():
+    with anvil(START) as url:
+        yield url
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "deployment.json"
+
+
+@pytest.fixture
+def command(rpc, out):
+    return [BIN / "ape", "run", "deploy", "--network", rpc, "--out", out, "--governance", SAFE]
+
+
+def run(command, *options):
+    result = subprocess.run(
+        [*command, *options], cwd=ROOT, capture_output=True, text=True, stdin=subprocess.DEVNULL
+    )
+    return result.returncode, result.stdout + result.stderr
+
+
+def test_deploy__writes_the_file_offers_governance_and_overwrites_only_when_told(command, rpc, out):
+    code, said = run(command)
+    assert code == 0, said
+    first, contracts = out.read_bytes(), Contracts.open(out, rpc)
+    assert (contracts.domain, contracts.registry.owner(), contracts.registry.pending_owner()) == (
+        DOMAIN,
+        DEPLOYER,
+        SAFE,
+    )
+
+    code, said = run(command)
+    assert (code, out.read_bytes()) == (2, first)
+    assert "--replace" in said
+
+    assert run(command, "--replace")[0] == 0
+    assert Contracts.open(out, rpc).domain != DOMAIN
+    assert [backup.read_bytes() for backup in out.parent.glob("*.bak")] == [first]
+
+
+def test_deploy__killed_before_it_sees_the_receipt__resumes_with_the_same_registry(command, rpc, out):
+    web3 = Node.at(rpc).web3
+    web3.manager.request_blocking("evm_setAutomine", [False])
+    with running(command, out.with_name("ape.log"), cwd=ROOT):
+        wait_for(
+            lambda: web3.eth.get_transaction_count(DEPLOYER, "pending"), "the Registry's transaction", 300
+        )
+    web3.manager.request_blocking("evm_mine", [])
+    web3.manager.request_blocking("evm_setAutomine", [True])
+    assert not out.exists()
+
+    code, said = run(command)
+
+    assert code == 0, said
+    assert (Contracts.open(out, rpc).domain, web3.eth.get_transaction_count(DEPLOYER)) == (DOMAIN, 3)
+    assert not out.with_suffix(".partial").exists()
+
+
+def test_deploy__other_code_at_the_address__is_noticed(command, rpc, out):
+    Node.at(rpc).web3.eth.send_transaction({"from": DEPLOYER, "data": "0x60016000f3"})
+    journal = {"version": 1, "chainId": 31337, "deployer": DEPLOYER, "block": 0, "nonces": {"Registry": 0}}
+    out.with_suffix(".partial").write_text(json.dumps(journal))
+
+    code, said = run(command)
+
+    assert (code, out.exists()) == (2, False)
+    assert "is not this checkout's Registry" in said
