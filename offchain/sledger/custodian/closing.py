@@ -1,7 +1,7 @@
 """Closing an hour: fixing its content for good, before anything is signed."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from sledger.custodian.store import Store
 from sledger.protocol.billing import Evidence, Terms, build_record
@@ -18,9 +18,10 @@ def close_hour(
     domain: Domain,
     site: str,
     hour_start: int,
-    machine_ids: Sequence[str],
+    meters: Mapping[str, str],
     terms: Mapping[bytes, Terms],
 ) -> None:
+    """`meters` gives the meter key of each machine that serves in the hour."""
     # An hour before that is not here was posted by another and is void, and no link across it is checked.
     previous = {
         record.machine_id: record_hash(record, domain) for record in store.frozen_records(hour_start - HOUR)
@@ -29,8 +30,8 @@ def close_hour(
     unfinished: list[str] = []
 
     def content() -> Iterator[tuple[Record, Evidence]]:
-        for machine_id in machine_ids:
-            chain = store.chain(machine_id, hour_start)
+        for machine_id, meter in meters.items():
+            chain = store.chain(machine_id, hour_start, meter)
             samples = store.samples(machine_id, hour_start, chain.head.length) if chain else ()
             ended, signature = (chain.ended, chain.signature) if chain else (False, None)
             holders = {holder for sample in samples for holder in sample.holders}

@@ -1,7 +1,7 @@
 """Brings a site's Ledger up to date, one step at a time. Any step can be tried again after a crash."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from sledger.chain.contracts import Contracts
 from sledger.chain.registry import Site
 from sledger.custodian.closing import close_hour
 from sledger.custodian.intake import take
+from sledger.custodian.recovery import recover_hour
 from sledger.custodian.store import Store
 from sledger.custodian.tenancies import read_tenancies
 from sledger.errors import RefusedError, SledgerError, UnreachableError
@@ -75,13 +76,15 @@ class Custodian:
         key = self._posting_key(site)
 
         if not self.store.is_frozen(hour_start):
-            machine_ids = sorted(
-                m.machine_id for m in self._machines.values() if m.serves(self.site, hour_start)
-            )
-            if not self._is_due(hour_start, machine_ids, now):
+            meters = {
+                machine_id: machine.meter_key_at(hour_start)
+                for machine_id, machine in sorted(self._machines.items())
+                if machine.serves(self.site, hour_start)
+            }
+            if not self._is_due(hour_start, meters, now):
                 return False
             terms = read_tenancies(self.contracts_file).terms_at(hour_start)
-            close_hour(self.store, self.contracts.domain, self.site, hour_start, machine_ids, terms)
+            close_hour(self.store, self.contracts.domain, self.site, hour_start, meters, terms)
 
         summary = self._unposted.get((hour_start, key.address)) or self._publish(hour_start, key)
         self._unposted = {(hour_start, key.address): summary}
@@ -101,11 +104,11 @@ class Custodian:
         )
         return True
 
-    def _is_due(self, hour_start: int, machine_ids: Sequence[str], now: float) -> bool:
+    def _is_due(self, hour_start: int, meters: Mapping[str, str], now: float) -> bool:
         if now < hour_start + HOUR:
             return False
         deadline = max(hour_start + HOUR + self.grace_seconds, self.drain_until)
-        return now >= deadline or self.store.ended_machines(hour_start).issuperset(machine_ids)
+        return now >= deadline or self.store.ended_machines(hour_start).issuperset(meters.items())
 
     def _publish(self, hour_start: int, key: Key) -> Summary:
         domain = self.contracts.domain
@@ -127,10 +130,16 @@ class Custodian:
             posted = self.contracts.ledger.hour(self.site, hour_start)
             if posted is None:
                 raise UnreachableError("The chain changed while it was read.")
-            if not posted.voided and not self.store.has_built(hour_start, posted.summary):
+            if not (
+                posted.voided
+                or self.store.has_built(hour_start, posted.summary)
+                or recover_hour(
+                    self.store, self.bundles, self.contracts.domain, self.site, hour_start, posted.summary
+                )
+            ):
                 raise ForeignRootError(
                     f"ALARM: {posted.key} posted {hour_name(hour_start)}, which was not built here. "
-                    "If the key is stolen, suspend and revoke it. If the data folder was lost, restore it. "
+                    "If the key is stolen, suspend and revoke it. If a disk was lost, restore its bundle. "
                     "Samples are still taken, and nothing is posted until that hour is void or known."
                 )
         self.store.set_checked_until(next_hour)

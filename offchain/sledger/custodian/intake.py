@@ -22,14 +22,14 @@ def take(store: Store, domain: Domain, machine: Machine | None, upload: Upload, 
         return Receipt(0, False, "the hour has not begun; check both clocks")
 
     chain = SampleChain(domain, machine.machine_id, hour_start, machine.gpus)
-    held = store.chain(machine.machine_id, hour_start) or StoredChain(chain.start(), False, None)
+    meter = machine.meter_key_at(hour_start)
+    held = store.chain(machine.machine_id, hour_start, meter) or StoredChain(chain.start(), False, None)
     repeated = held.head.length - upload.offset
     if repeated < 0:
         return Receipt(held.head.length, held.ended, "earlier samples are missing; send them first")
     if repeated and _contradicts(store, upload, held):
         return Receipt(upload.offset, False, "other samples of this hour were signed first")
 
-    meter = machine.meter_key_at(hour_start)
     added, reached, refused = _follow(chain, held, upload.samples[repeated:], meter, now)
     if upload.end and not refused and not reached.ended:
         if recover(chain.checkpoint(reached.head, ended=True), upload.end) == meter:
@@ -37,7 +37,7 @@ def take(store: Store, domain: Domain, machine: Machine | None, upload: Upload, 
         else:
             refused = f"the listed meter {meter} did not sign the hour's end"
     if reached != held:
-        store.extend_chain(machine.machine_id, hour_start, added, reached)
+        store.extend_chain(machine.machine_id, hour_start, meter, added, reached)
     return Receipt(reached.head.length, reached.ended, refused)
 
 

@@ -35,6 +35,7 @@ chains = Table(
     Column("minute", Integer, nullable=False),
     Column("ended", Boolean, nullable=False),
     Column("signature", LargeBinary, nullable=False),
+    Column("meter", String(42), nullable=False),
 )
 
 samples = Table(

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import closing
 from threading import Event
 
@@ -10,10 +11,12 @@ from sledger.chain.contracts import Contracts
 from sledger.chain.keystore import open_keystore
 from sledger.custodian.config import CustodianConfig
 from sledger.custodian.custodian import Custodian, ForeignRootError
+from sledger.custodian.outages import Outages
 from sledger.custodian.server import serving
 from sledger.custodian.store import Store
 from sledger.custodian.tenancies import read_tenancies
 from sledger.errors import SledgerError
+from sledger.protocol.uplink import Receipt, Upload
 from sledger.system.clock import Clock
 from sledger.system.lock import exclusive
 from sledger.system.secrets import read_password
@@ -43,18 +46,29 @@ def run_custodian(config: CustodianConfig, clock: Clock, stop: Event) -> None:
             grace_seconds=config.grace_seconds,
         )
         custodian.follow_registry()
+        outages = Outages()
+
+        def take(upload: Upload) -> Receipt:
+            with outages.storing():
+                return custodian.take(upload, clock.now())
+
+        def step() -> bool:
+            with outages.stepping() as recovering:
+                if recovering:
+                    custodian.drain_until = clock.now() + config.drain_seconds
+                return custodian.step(clock.now())
+
         host, port = config.listen
-        with serving(host, port, lambda upload: custodian.take(upload, clock.now())) as port:
-            custodian.drain_until = clock.now() + config.drain_seconds
+        with serving(host, port, take) as port:
             log.info("Taking samples for %s on %s:%d.", config.site, host, port)
-            _keep_posting(custodian, clock, stop)
+            _keep_posting(step, clock, stop)
 
 
-def _keep_posting(custodian: Custodian, clock: Clock, stop: Event) -> None:
+def _keep_posting(step: Callable[[], bool], clock: Clock, stop: Event) -> None:
     complaint, repeat_at = "", 0.0
     while not stop.is_set():
         try:
-            if custodian.step(clock.now()):
+            if step():
                 continue
             complaint = ""
         except SledgerError as error:

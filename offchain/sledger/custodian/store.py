@@ -48,9 +48,11 @@ class Store:
     def close(self) -> None:
         self._engine.dispose()
 
-    def chain(self, machine_id: str, hour_start: int) -> StoredChain | None:
+    def chain(self, machine_id: str, hour_start: int, meter: str) -> StoredChain | None:
+        """What another key signed does not count: governance replaced it, and this custodian heard late."""
+        query = select(chains).where(_of(chains, machine_id, hour_start), chains.c.meter == meter)
         with self._transaction() as db:
-            row = db.execute(select(chains).where(_of(chains, machine_id, hour_start))).first()
+            row = db.execute(query).first()
         return StoredChain(Head(row.head, row.length, row.minute), row.ended, row.signature) if row else None
 
     def samples(self, machine_id: str, hour_start: int, count: int) -> tuple[Sample, ...]:
@@ -63,21 +65,26 @@ class Store:
         return tuple(decode(Sample, body, self._name) for body in bodies)
 
     def extend_chain(
-        self, machine_id: str, hour_start: int, added: Sequence[Sample], chain: StoredChain
+        self, machine_id: str, hour_start: int, meter: str, added: Sequence[Sample], chain: StoredChain
     ) -> None:
         key = {"machine_id": machine_id, "hour_start": hour_start}
         head, length, minute = chain.head
         with self._transaction() as db:
             db.execute(chains.delete().where(_of(chains, machine_id, hour_start)))
-            state = {"head": head, "length": length, "minute": minute}
+            replaced = samples.c.position >= length - len(added)
+            db.execute(samples.delete().where(_of(samples, machine_id, hour_start), replaced))
+            state = {"head": head, "length": length, "minute": minute, "meter": meter}
             db.execute(chains.insert(), key | state | {"ended": chain.ended, "signature": chain.signature})
             for position, sample in enumerate(added, length - len(added)):
                 db.execute(samples.insert(), key | {"position": position, "sample": encode(sample)})
 
-    def ended_machines(self, hour_start: int) -> set[str]:
-        query = select(chains.c.machine_id).where(chains.c.hour_start == hour_start, chains.c.ended)
+    def ended_machines(self, hour_start: int) -> set[tuple[str, str]]:
+        """Each with the meter key that ended its hour."""
+        query = select(chains.c.machine_id, chains.c.meter).where(
+            chains.c.hour_start == hour_start, chains.c.ended
+        )
         with self._transaction() as db:
-            return set(db.scalars(query))
+            return {(row.machine_id, row.meter) for row in db.execute(query)}
 
     def is_frozen(self, hour_start: int) -> bool:
         with self._transaction() as db:

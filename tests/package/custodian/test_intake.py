@@ -86,7 +86,7 @@ def test_take__gap__says_how_many_it_has(send):
 )
 def test_take__not_from_the_listed_meter__stores_nothing(send, store, sent, cause):
     assert cause in send(sent).refused
-    assert store.chain("sled", sent.hour_start) is None
+    assert store.samples("sled", sent.hour_start, 60) == ()
 
 
 def test_take__unknown_machine__is_refused(send):
@@ -95,6 +95,15 @@ def test_take__unknown_machine__is_refused(send):
 
 def test_take__next_meter_key_in_its_hour__is_taken(send):
     assert send(upload([0], hour_start=START + 3600, key=NEXT_METER)) == Receipt(1, False, None)
+
+
+def test_take__meter_key_replaced_after_it_signed__starts_the_hour_anew(send, store):
+    send(upload([0, 1]))
+    rekeyed = replace(MACHINE, meter_keys=(MeterKey(NEXT_METER.address, START),))
+
+    assert store.chain("sled", START, NEXT_METER.address) is None
+    assert send(upload([5], key=NEXT_METER), machine=rekeyed) == Receipt(1, False, None)
+    assert [sample.minute for sample in store.samples("sled", START, 60)] == [5]
 
 
 def test_take__invalid_sample__keeps_those_before_and_drops_the_rest(send):

@@ -7,6 +7,8 @@ from sledger.audit import Verifier
 from sledger.bundles.kubo import Kubo
 from sledger.bundles.layout import hour_folder
 from sledger.custodian.custodian import ForeignRootError
+from sledger.custodian.outages import Outages
+from sledger.custodian.store import Store
 from sledger.custodian.tenancies import end_tenancy
 from sledger.demo.site import SITE
 from sledger.errors import InputError, SledgerError, UnreachableError
@@ -94,7 +96,7 @@ def test_step__kubo_down__posts_nothing_and_a_retry_keeps_the_frozen_content(sit
 
     assert step(site, custodian, 1, 200)
     assert record(site, 0) == frozen
-    assert custodian.store.chain("SIM-0001", site.first_hour).head.length == 60
+    assert custodian.store.chain("SIM-0001", site.first_hour, site.meter_keys[0].address).head.length == 60
 
 
 def test_step__key_rotated_mid_close__signs_the_same_content_again(site, custodian, meter):
@@ -140,6 +142,31 @@ def test_step__root_that_it_did_not_build__raises_the_alarm_until_that_hour_is_v
 
     assert step(site, custodian, 2, 10)
     assert verify(site, 1).valid
+
+
+def test_step__database_lost__knows_its_hours_by_their_bundles(site, custodian, meter, tmp_path):
+    meter(0)
+    step(site, custodian, 1)
+    restored = replace(custodian, store=Store(tmp_path / "new.db", site.contracts.domain, SITE))
+
+    assert step(site, restored, 2, 120)
+    assert verify(site, 1).valid
+
+
+def test_outages__start_pause_or_failed_write__each_count_once():
+    now = 1000
+    outages = Outages(lambda: now)
+
+    def recovering():
+        with outages.stepping() as recovering:
+            return recovering
+
+    assert [recovering(), recovering()] == [True, False]
+    now += 31
+    assert [recovering(), recovering()] == [True, False]
+    with pytest.raises(UnreachableError), outages.storing():
+        raise UnreachableError
+    assert [recovering(), recovering()] == [True, False]
 
 
 def test_step__contracts_file_broken__closes_nothing_rather_than_bill_nothing(site, custodian, meter):
