@@ -11,18 +11,28 @@ from ape import accounts, chain, project
 from ape.api import AccountAPI, NetworkAPI
 from ape.cli import ConnectedProviderCommand
 from ape.contracts import ContractInstance
-from ape.exceptions import ApeException
+from ape.exceptions import ApeException, ProviderError
 
 from sledger.chain.deployment import Deployment, write_deployment
 from sledger.cli.options import ADDRESS, PATH, example
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.codec import encode
 from sledger.protocol.fields import Address, Uint64, json_object, keccak, to_address
+from sledger.system.clock import DEVELOPMENT_CHAINS
 from sledger.system.files import read_json, write_atomically
 
 
 class DeployError(click.ClickException):
     exit_code = 2
+
+
+class DeployCommand(ConnectedProviderCommand):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ProviderError as error:
+            # Its text holds the node's URL, and so perhaps an API key.
+            raise DeployError(f"No node answered ({type(error).__name__}). Check --network.") from None
 
 
 @json_object
@@ -38,7 +48,7 @@ class Journal:
 
 
 @click.command(
-    cls=ConnectedProviderCommand,
+    cls=DeployCommand,
     epilog=example("ape run deploy --network ethereum:sepolia:node --account deployer --governance 0xSAFE"),
 )
 @click.option(
@@ -54,17 +64,22 @@ def cli(network: NetworkAPI, alias: str | None, governance: Any, out: Path | Non
 
     If it is interrupted, run it again: it goes on from where it stopped.
     """
-    path = out or project.path / "deployments" / f"{network.ecosystem.name}-{network.name}.json"
+    # Ape calls every network that is given by its URL "custom".
+    name = chain.chain_id if network.name == "custom" else network.name
+    path = out or project.path / "deployments" / f"{network.ecosystem.name}-{name}.json"
+    is_dev = network.is_dev or chain.chain_id in DEVELOPMENT_CHAINS
+    if path.is_dir():
+        raise DeployError(f"{path} is a folder. Give --out a file's name.")
     if path.exists() and not replace:
         raise DeployError(
             f"{path} exists. Pass --replace to deploy new contracts, or --out for another file."
         )
-    if governance and not network.is_dev and not chain.provider.get_code(governance):
+    if governance and not is_dev and not chain.provider.get_code(governance):
         click.echo(
             f"Warning: {governance} is not a contract on this network, so it is not a multisig.", err=True
         )
     try:
-        deploy(_deployer(network, alias), governance, path)
+        deploy(_deployer(is_dev, alias), governance, path)
     except (SledgerError, ApeException) as error:
         raise DeployError(f"{error}\nNothing is lost: run the command again to go on.") from None
     if network.is_local:
@@ -116,8 +131,8 @@ def deploy(deployer: AccountAPI, governance: str | None, path: Path) -> None:
         )
 
 
-def _deployer(network: NetworkAPI, alias: str | None) -> AccountAPI:
-    if alias is None and network.is_dev:
+def _deployer(is_dev: bool, alias: str | None) -> AccountAPI:
+    if alias is None and is_dev:
         return accounts.test_accounts[0]
     if alias not in accounts.aliases:
         raise DeployError(

@@ -8,7 +8,7 @@ import pytest
 from sledger.chain.contracts import Contracts
 from sledger.chain.node import Node
 from sledger.demo.chain import anvil
-from tests.support.programs import BIN, running, wait_for
+from tests.support.programs import BIN, closed_port, running, wait_for
 from tests.support.shared import ROOT
 from tests.support.sites import START
 from tests.support.vectors import DOMAIN, development_key
@@ -61,9 +61,11 @@ def test_deploy__writes_the_file_offers_governance_and_overwrites_only_when_told
 def test_deploy__killed_before_it_sees_the_receipt__resumes_with_the_same_registry(command, rpc, out):
     web3 = Node.at(rpc).web3
     web3.manager.request_blocking("evm_setAutomine", [False])
-    with running(command, out.with_name("ape.log"), cwd=ROOT):
+    with running(command, out.with_name("ape.log"), cwd=ROOT) as ape:
         wait_for(
-            lambda: web3.eth.get_transaction_count(DEPLOYER, "pending"), "the Registry's transaction", 300
+            lambda: web3.eth.get_transaction_count(DEPLOYER, "pending") or ape.popen.poll() is not None,
+            "the Registry's transaction",
+            300,
         )
     web3.manager.request_blocking("evm_mine", [])
     web3.manager.request_blocking("evm_setAutomine", [True])
@@ -85,3 +87,12 @@ def test_deploy__other_code_at_the_address__is_noticed(command, rpc, out):
 
     assert (code, out.exists()) == (2, False)
     assert "is not this checkout's Registry" in said
+
+
+def test_deploy__no_node__exits_2_without_a_traceback(out):
+    with closed_port() as port:
+        code, said = run(
+            [BIN / "ape", "run", "deploy", "--network", f"http://127.0.0.1:{port}", "--out", out]
+        )
+
+    assert (code, "Traceback" in said, "Check --network" in said) == (2, False, True)

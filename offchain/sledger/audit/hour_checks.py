@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sledger.audit import record_checks
 from sledger.audit.record_checks import HourContext, load
-from sledger.audit.report import Check, Outcome, Report, Status, judge
+from sledger.audit.report import Check, Report, Status, judge
 from sledger.audit.verdict_checks import posted_check
 from sledger.audit.words import count, hour_arithmetic
 from sledger.bundles.cids import folder_cid, format_cid
@@ -101,12 +101,7 @@ def _hour_file(expected: HourFile, hour: HourContext) -> Check:
 
 def _records(reports: Sequence[Report]) -> Check:
     # A whole bundle must hold every proof and samples file, so here a missing one is a failure.
-    bad = [
-        str(report.machine_id)
-        for report in reports
-        if report.outcome is not Outcome.VALID
-        or any(check.name == "samples" and check.status is Status.SKIPPED for check in report.checks)
-    ]
+    bad = [str(report.machine_id) for report in reports if not report.valid]
     return judge(
         "records", not bad, f"all {len(reports):,} verify", f"{len(bad):,} do not verify: {_some(bad)}"
     )

@@ -38,6 +38,8 @@ class HourContext:
     contracts: Contracts
     posted: PostedHour | None
     read: Reader
+    # Whether `read` should have the whole bundle, and not only what came with one record.
+    whole: bool
     posted_before: PostedHour | None
     read_before: Reader
 
@@ -100,23 +102,25 @@ def _samples(record: SignedRecord, proof: ProofFile, machine: Machine, hour: Hou
     name, domain = samples_file(record.machine_id), hour.contracts.domain
     try:
         data = hour.read(name)
-    except SledgerError:
+    except SledgerError as error:
+        if hour.whole:
+            return Check("samples", Status.UNKNOWN, str(error))
         return Check("samples", Status.SKIPPED, f"not recomputed: {name} is not at hand")
     try:
         evidence = decode_file(Evidence, data, name)
     except InputError as error:
         return Check("samples", Status.UNKNOWN, str(error))
 
+    try:
+        require_meter_signature(evidence, domain, machine)
+    except InvalidSampleError as error:
+        return Check("samples", Status.FAILED, f"the samples are not genuine: {error}")
     if record_hash(build_record(evidence, record.site, record.prev_hash), domain) != record_hash(
         record, domain
     ):
         return Check("samples", Status.FAILED, "the samples and their contracts do not give this record")
     if lease_lines(evidence) != proof.leases:
         return Check("samples", Status.FAILED, "the samples and their contracts give other lease lines")
-    try:
-        require_meter_signature(evidence, domain, machine)
-    except InvalidSampleError as error:
-        return Check("samples", Status.FAILED, f"the samples are not genuine: {error}")
 
     if evidence.signature is None:
         return Check("samples", Status.WARNING, "the meter sent nothing, and nothing is billed")

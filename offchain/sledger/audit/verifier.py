@@ -1,8 +1,10 @@
 """Finds a record or an hour, on disk or on IPFS, and has it checked."""
 
 import os
+import re
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -13,11 +15,10 @@ from web3 import Web3
 from sledger.audit import hour_checks, record_checks
 from sledger.audit.record_checks import HourContext, Reader, load
 from sledger.audit.report import Check, Report, Status
-from sledger.audit.verdict_checks import posted_check
 from sledger.bundles.cids import format_cid, is_cid, parse_cid
 from sledger.bundles.copies import Limits, copy_folder
 from sledger.bundles.kubo import Kubo
-from sledger.bundles.layout import HOUR_FILE, MAX_FILE_BYTES, HourFile, record_file
+from sledger.bundles.layout import HOUR_FILE, MAX_FILE_BYTES, HourFile, proof_file, record_file
 from sledger.bundles.sources import Folder, Gateway, Location, Source, bundle_limits
 from sledger.chain.contracts import Contracts
 from sledger.errors import InputError, SledgerError, UnreachableError
@@ -49,10 +50,17 @@ class Verifier:
 
     def record(self, path: _Path) -> Report:
         """A record file. Its proof lies beside it as in a bundle, or is fetched if there is a source."""
-        record = read_json(SignedRecord, Path(path))
-        folder = Path(path).parent
-        hour = self._context(record.site, record.hour_start, None if self._source else folder, beside=folder)
-        return record_checks.check(record, self._contracts.registry.find_machine(record.machine_id), hour)
+        file = Path(path)
+        if file.name == HOUR_FILE or file.parent.name in ("proofs", "samples"):
+            raise InputError(
+                f"{file}: it is not a record. Give the hour's folder, or a machine's file in it."
+            )
+        record, folder = read_json(SignedRecord, file), file.parent
+        local = self._source is None or (folder / proof_file(record.machine_id)).is_file()
+        hour = self._context(record.site, record.hour_start, folder if local else None, beside=folder)
+        hour = replace(hour, whole=not local)
+        report = record_checks.check(record, self._contracts.registry.find_machine(record.machine_id), hour)
+        return _in_its_place(report, folder, file.stem)
 
     def folder(self, path: _Path) -> Report:
         """An hour's folder."""
@@ -62,21 +70,17 @@ class Verifier:
                 f"{folder}: it has no {HOUR_FILE}. Give one hour's folder, like bundles/SITE/HOUR."
             )
         claimed = read_json(HourFile, folder / HOUR_FILE)
-        return self._whole(
+        report = self._whole(
             claimed.site, claimed.hour_start, lambda _, *copy: copy_folder(folder, *copy), folder
         )
+        return _in_its_place(report, folder, None)
 
     def machine_hour(self, machine_id: str, hour: datetime | str | int) -> Report:
         """One machine's record, fetched. `hour` is its start, and UTC if it has no zone."""
         self._require_source()
         machine = self._contracts.registry.machine(_typed(parse_id, machine_id))
-        hour_start = _typed(parse_hour, hour)
+        hour_start = self._posted_hour(machine.site, hour)
         context = self._context(machine.site, hour_start, None, beside=None)
-        failed = partial(
-            Report, site=machine.site, hour_start=hour_start, machine_id=machine_id, arithmetic=""
-        )
-        if context.posted is None:
-            return failed(checks=(posted_check(hour_start, None),))
         if not machine.serves(machine.site, hour_start):
             raise InputError(
                 f"{machine_id} was not in service in {hour_name(hour_start)}, so it has no record."
@@ -84,16 +88,22 @@ class Verifier:
 
         record = load(SignedRecord, context.read, record_file(machine_id))
         if (record.machine_id, record.site, record.hour_start) != (machine_id, machine.site, hour_start):
-            return failed(
-                checks=(Check("source", Status.FAILED, "it gave the record of another machine or hour"),)
+            other = Check("source", Status.FAILED, "it gave the record of another machine or hour")
+            return Report(
+                site=machine.site,
+                hour_start=hour_start,
+                machine_id=machine_id,
+                checks=(other,),
+                arithmetic="",
             )
         return record_checks.check(record, machine, context)
 
     def site_hour(self, site: str, hour: datetime | str | int) -> Report:
         """A whole hour, fetched by the CID that the Ledger holds."""
         source = self._require_source()
-        self._contracts.registry.site(_typed(parse_id, site))
-        return self._whole(site, _typed(parse_hour, hour), source.download, beside=None)
+        return self._whole(
+            site, self._posted_hour(_typed(parse_id, site), hour), source.download, beside=None
+        )
 
     def cid(self, cid: str) -> Report:
         """A whole hour, fetched by its CID."""
@@ -111,6 +121,20 @@ class Verifier:
             )
             return Report(site=claimed.site, hour_start=claimed.hour_start, checks=(other,), arithmetic="")
         return self._whole(claimed.site, claimed.hour_start, source.download, beside=None)
+
+    def _posted_hour(self, site: str, hour: datetime | str | int) -> int:
+        """Asking for an hour that is not posted proves nothing false, so it is an error and not a verdict."""
+        hour_start = _typed(parse_hour, hour)
+        first, following = (
+            self._contracts.registry.site(site).first_hour,
+            self._contracts.ledger.next_hour(site),
+        )
+        if not first <= hour_start < following:
+            posted = (
+                f"{hour_name(first)} to {hour_name(following - HOUR)}" if first < following else "no hour yet"
+            )
+            raise InputError(f"{hour_name(hour_start)} is not posted. {site} has posted {posted}, in UTC.")
+        return hour_start
 
     def _whole(
         self,
@@ -136,6 +160,7 @@ class Verifier:
             self._contracts,
             posted,
             self._reader(folder, Location(site, hour_start, posted.summary.cid) if posted else None),
+            True,
             before,
             _giving_up(
                 self._reader(neighbour, Location(site, earlier, before.summary.cid) if before else None)
@@ -156,6 +181,20 @@ class Verifier:
         if self._source is None:
             raise InputError("Say where to fetch from, with --bundles DIR|URL or --kubo URL.")
         return self._source
+
+
+def _in_its_place(report: Report, folder: Path, file_stem: str | None) -> Report:
+    """A valid record, copied over another in a bundle, must not pass for that one."""
+    named = folder.resolve().name
+    if not report.valid or not re.fullmatch(r"[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}", named):
+        return report
+    displaces = file_stem not in (None, report.machine_id) and (folder / proof_file(str(file_stem))).exists()
+    if named == hour_name(report.hour_start) and not displaces:
+        return report
+    misplaced = Check(
+        "path", Status.FAILED, "it is genuine, but of another machine or hour than its path says"
+    )
+    return replace(report, checks=(*report.checks, misplaced))
 
 
 def _giving_up(read: Reader) -> Reader:
@@ -181,6 +220,8 @@ def _open_source(bundles: _Path | None, kubo: str | None) -> Source | None:
         return Kubo(_typed(parse_url, kubo))
     if bundles and "://" in str(bundles):
         return Gateway(_typed(parse_url, str(bundles)))
+    if bundles and not Path(bundles).is_dir():
+        raise InputError(f"{bundles}: there is no such folder. Give the one that holds SITE/HOUR, or a URL.")
     return Folder(Path(bundles)) if bundles else None
 
 

@@ -33,7 +33,8 @@ def copy_folder(folder: Path, target: Path, limits: Limits) -> None:
     with reporting(folder, "read"):
         for parent, subfolders, names in os.walk(folder, onerror=fail):
             subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-            for path in (Path(parent, name) for name in names if not name.startswith(".")):
+            links = [name for name in subfolders if Path(parent, name).is_symlink()]
+            for path in (Path(parent, name) for name in names + links if not name.startswith(".")):
                 copied += 1
                 relative = path.relative_to(folder)
                 if copied > limits.files or len(relative.parts) > _MAX_DEPTH or not path.is_file():

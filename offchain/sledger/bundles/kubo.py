@@ -17,7 +17,7 @@ from sledger.bundles.sources import BUNDLE_SECONDS, FILE_SECONDS, Location
 from sledger.errors import UnreachableError
 from sledger.system.http import fetch, origin, stream
 
-# ipfshttpclient causes this on every call. The dependency on urllib3 stops short of the version that it warns of.
+# ipfshttpclient causes this on every call. Our urllib3 stops short of the version that it warns of.
 warnings.filterwarnings("ignore", "The 'strict' parameter", FutureWarning)
 
 

@@ -34,27 +34,27 @@ class CustodianKey(NamedTuple):
 
 class Registry:
     def __init__(self, node: Node, contract: Contract) -> None:
-        self._node = node
+        self.node = node
         self.contract = contract
         self.functions = contract.functions
 
     def owner(self) -> str:
-        return str(self._node.call(self.functions.owner()))
+        return str(self.node.call(self.functions.owner()))
 
     def pending_owner(self) -> str | None:
-        return _or_none(self._node.call(self.functions.pendingOwner()))
+        return _or_none(self.node.call(self.functions.pendingOwner()))
 
     def site(self, site: str) -> Site:
-        listed = Site(*self._node.call(self.functions.getSite(pack_id(site))))
+        listed = Site(*self.node.call(self.functions.getSite(pack_id(site))))
         return listed._replace(key=_or_none(listed.key), next_key=_or_none(listed.next_key))
 
     def keys(self, site: str) -> Iterator[CustodianKey]:
         for index in range(self.site(site).key_count):
-            address, accepted_at, void_since = self._node.call(self.functions.getKey(pack_id(site), index))
+            address, accepted_at, void_since = self.node.call(self.functions.getKey(pack_id(site), index))
             yield CustodianKey(address, accepted_at, void_since or None)
 
     def machine(self, machine_id: str) -> Machine:
-        return _machine(machine_id, self._node.call(self.functions.getMachine(pack_id(machine_id))))
+        return _machine(machine_id, self.node.call(self.functions.getMachine(pack_id(machine_id))))
 
     def find_machine(self, machine_id: str) -> Machine | None:
         try:
@@ -68,7 +68,7 @@ class Registry:
         """Every machine that the site ever enrolled."""
         machines = {}
         for offset in range(0, self.site(site).machine_count, _PAGE):
-            ids, listed = self._node.call(self.functions.getMachines(pack_id(site), offset, _PAGE))
+            ids, listed = self.node.call(self.functions.getMachines(pack_id(site), offset, _PAGE))
             for machine_id, fields in zip(map(unpack_id, ids), listed, strict=True):
                 machines[machine_id] = _machine(machine_id, fields)
         return machines

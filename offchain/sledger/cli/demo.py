@@ -35,12 +35,11 @@ def demo(out: Path, rpc: str | None, machines: int, hours: int, as_json: bool) -
     from sledger.bundles.layout import hour_folder
     from sledger.demo.cheats import try_cheats
     from sledger.demo.site import SITE, SimulatedSite
-    from sledger.demo.stage import open_chain, prepare_folder
+    from sledger.demo.stage import open_chain
     from sledger.demo.workload import GPUS, Workload
 
     # The custodian's warning about the offline machine is told as part of the story instead.
     logging.getLogger("sledger").setLevel(logging.ERROR)
-    prepare_folder(out)
     with open_chain(rpc, out, hours) as (chain, chain_name), tempfile.TemporaryDirectory() as scratch:
         if not as_json:
             _heading(f"A simulated site, {SITE}: {machines} x {GPUS} GPUs for {hours} h, on {chain_name}")

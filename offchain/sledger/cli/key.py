@@ -15,6 +15,9 @@ from sledger.protocol.units import format_time
 if TYPE_CHECKING:
     from sledger.chain.registry import CustodianKey, Registry, Site
 
+_REVOKE_REACH = 7 * 24 * 3600
+_CLOCK_SLACK = 300
+
 _site = click.argument("site", type=ID)
 
 
@@ -59,6 +62,10 @@ def _state(custodian: "CustodianKey", site: "Site") -> str:
 @sends
 def rotate(registry: "Registry", site: str, address: str) -> Plan:
     """Name the next key, which takes over when it accepts. For governance."""
+    from sledger.governance.enrolling import meter_keys_in_use
+
+    if machine_id := meter_keys_in_use(registry, site).get(address):
+        raise InputError(f"{address} is a meter key of {machine_id}. Use `sledger keygen keystore`.")
     call = registry.functions.nameKey(pack_id(site), address)
     return plan_one(f"Name {address} as the next key of {site}", call, registry.owner())
 
@@ -103,5 +110,9 @@ def resume(registry: "Registry", site: str) -> Plan:
 @sends
 def revoke(registry: "Registry", address: str, since: int) -> Plan:
     """End a key for good, and void its recent posts. Void hours are never billed. For governance."""
+    # The Registry would move such a time, and a mistyped year would void a week for good.
+    now = registry.node.time()
+    if not now - _REVOKE_REACH <= since <= now + _CLOCK_SLACK:
+        raise InputError(f"--since must be from {format_time(now - _REVOKE_REACH)} to now. Check its date.")
     call = registry.functions.revokeKey(address, since)
     return plan_one(f"Revoke {address} and void its posts since {format_time(since)}", call, registry.owner())

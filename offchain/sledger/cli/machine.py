@@ -100,7 +100,7 @@ def set_meter(registry: "Registry", machine_id: str, address: str, from_hour: in
     """Change a machine's meter key. For governance."""
     from sledger.governance.enrolling import require_own_meter_keys
 
-    require_own_meter_keys(registry, registry.machine(machine_id).site, [address])
+    require_own_meter_keys(registry, registry.machine(machine_id).site, {machine_id: address})
     call = registry.functions.setMeterKey(pack_id(machine_id), address, from_hour or 0)
     return plan_one(f"Make {address} the meter key of {machine_id}", call, registry.owner())
 
@@ -155,6 +155,8 @@ def _entry(photos: Sequence[Path], note: str, kubo: str | None) -> tuple[bytes, 
 
     if len(note) > _MAX_NOTE:
         raise InputError(f"--note has {len(note):,} characters. Shorten it to {_MAX_NOTE:,}.")
+    if note.encode(errors="replace").decode() != note:
+        raise InputError("--note is not UTF-8 text. Set the terminal to UTF-8, and type it again.")
     if not photos:
         return bytes(32), note
     if kubo is None:

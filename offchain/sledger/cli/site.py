@@ -31,6 +31,9 @@ def site() -> None:
 @sends
 def add(registry: "Registry", site_id: str, operator: str, key: str, first_hour: int | None) -> Plan:
     """List a site and name its first custodian key. For governance."""
+    from sledger.governance.enrolling import require_near
+
+    require_near(registry, first_hour or 0)
     call = registry.functions.addSite(pack_id(site_id), first_hour or 0, operator, key)
     return plan_one(f"Add the site {site_id}, with operator {operator} and key {key}", call, registry.owner())
 

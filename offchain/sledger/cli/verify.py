@@ -97,7 +97,9 @@ def print_report(report: "Report") -> None:
         click.echo(f"  and {len(remarks) - _MOST_REMARKS_SHOWN:,} more remarks, which --json lists")
     if report.arithmetic:
         click.echo(report.arithmetic)
-    click.secho(report.outcome.upper(), bold=True, fg="green" if report.valid else "red")
+    unchecked = [check.name for check in report.checks if report.valid and check.status == "skipped"]
+    caveat = f", without the check of {' or '.join(unchecked)}" if unchecked else ""
+    click.secho(report.outcome.upper() + caveat, bold=True, fg="green" if report.valid else "red")
 
 
 def _print_check(check: "Check", name: str) -> None:

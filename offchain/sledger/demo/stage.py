@@ -17,7 +17,7 @@ _LABEL = "SIMULATED.txt"
 _LABEL_TEXT = "`sledger demo` wrote this folder. Its machines, tenants and readings are simulated.\n"
 
 
-def prepare_folder(out: Path) -> None:
+def _prepare_folder(out: Path) -> None:
     """Only what an earlier demo wrote is ever removed."""
     with reporting(out, "write"):
         out.mkdir(parents=True, exist_ok=True)
@@ -31,9 +31,10 @@ def prepare_folder(out: Path) -> None:
 
 @contextmanager
 def open_chain(rpc: str | None, out: Path, hours: int) -> Iterator[tuple[DevChain, str]]:
-    """The chain, and what to call it."""
-    if rpc:
-        chain = DevChain.running_at(rpc)
+    """The chain, and what to call it. `out` is cleared only once a chain that was named has answered."""
+    chain = DevChain.running_at(rpc) if rpc else None
+    _prepare_folder(out)
+    if chain:
         yield chain, f"the chain at {chain.node.name}"
     elif shutil.which("anvil"):
         # Early enough that the simulated hours end about now.

@@ -4,8 +4,9 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from sledger.errors import InputError
 from sledger.protocol.fields import parse_address, parse_id
@@ -59,8 +60,9 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     text = read_text(path, _MAX_BYTES)
     try:
         for separator in ",;\t|":
-            reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-            if header := _find_header(reader, path):
+            if _find_header(_reader(text, separator, strict=False), path):
+                reader = _reader(text, separator, strict=True)
+                header = _find_header(reader, path) or []
                 for row in reader:
                     cells = [cell.strip() for cell in row]
                     if any(cells[len(header) :]):
@@ -76,11 +78,23 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     raise InputError(f"{path}: no header row names machine_id. Start with: {','.join(_COLUMNS[:-1])}")
 
 
+def _reader(text: str, separator: str, *, strict: bool) -> Any:
+    return csv.reader(
+        io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict
+    )
+
+
 def _find_header(rows: Iterator[list[str]], path: Path) -> list[str] | None:
     for _, row in zip(range(_MOST_TITLE_ROWS), filter(any, rows), strict=False):
         header = _columns(row)
         if "machine_id" not in header:
             continue
+        absent = [column for column in _COLUMNS if column not in header]
+        for cell, column in zip(row, header, strict=True):
+            if not column and (meant := get_close_matches(cell.strip().lower(), absent, 1, cutoff=0.85)):
+                raise InputError(
+                    f"{path}: the header has {cell!r}. Spell it {meant[0]}, or rename it clearly."
+                )
         if missing := [column for column in _REQUIRED if column not in header]:
             raise InputError(f"{path}: the header has no column {', '.join(missing)}. Add it.")
         if repeated := [column for column in _COLUMNS if header.count(column) > 1]:

@@ -18,8 +18,9 @@ def publish_photos(photos: Sequence[Path], kubo: Kubo) -> bytes:
         raise InputError(f"{len(photos)} photos are over the limit of {_LIMITS.files}. Log them in parts.")
     with tempfile.TemporaryDirectory() as folder:
         for photo in photos:
+            content = read_bytes(photo, _LIMITS.file_bytes)
             copy = Path(folder, photo.name.lstrip("."))
             if copy.exists():
                 raise InputError(f"{photo}: another photo has the same name. Rename one.")
-            copy.write_bytes(read_bytes(photo, _LIMITS.file_bytes))
+            copy.write_bytes(content)
         return kubo.publish(Path(folder), _LIMITS)

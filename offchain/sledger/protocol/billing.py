@@ -75,6 +75,8 @@ def require_meter_signature(evidence: Evidence, domain: Domain, machine: Machine
         return
     chain = SampleChain(domain, machine.machine_id, evidence.hour_start, machine.gpus)
     head = reduce(chain.extend, evidence.samples, chain.start())
+    if not machine.serves(machine.site, evidence.hour_start):
+        raise InvalidSampleError("they are of an hour in which the machine did not serve")
     meter = machine.meter_key_at(evidence.hour_start)
     if recover(chain.checkpoint(head, ended=evidence.ended), evidence.signature or b"") != meter:
         raise InvalidSampleError(f"the listed meter {meter} did not sign them")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sledger.errors import InputError
 from sledger.system.files import read_bytes
 
-_DEVELOPMENT_CHAINS = (1337, 31337)
+DEVELOPMENT_CHAINS = (1337, 31337)
 
 
 class Clock(NamedTuple):
@@ -23,7 +23,7 @@ WALL_CLOCK = Clock(time.time, tick=1)
 
 def file_clock(path: Path, chain_id: int) -> Clock:
     """A clock that another program drives by writing Unix seconds to a file, for rehearsals."""
-    if chain_id not in _DEVELOPMENT_CHAINS:
+    if chain_id not in DEVELOPMENT_CHAINS:
         raise InputError(
             f"--clock-file is for development chains, and this is chain {chain_id}. Leave it out."
         )

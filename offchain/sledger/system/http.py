@@ -13,8 +13,15 @@ _CHUNK = 64 * 1024
 
 
 def parse_url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+    try:
+        parts = urlsplit(url)
+        port = parts.port
+    except ValueError:
+        # Its own message may quote a piece of a password.
+        raise ValueError(
+            "its host or port is malformed; percent-encode any / ? # [ or ] in a password"
+        ) from None
+    if parts.scheme not in ("http", "https") or not parts.hostname or port == 0:
         raise ValueError("write a URL that starts with http:// or https://")
     return url
 
@@ -40,7 +47,9 @@ def stream(url: str, *, limit: int, seconds: float, body: bytes | None = None) -
         ) as response:
             if response.status_code != 200:
                 reason = response.raw.read1(300, decode_content=True).decode(errors="replace").strip()
-                raise UnreachableError(f"{origin(url)} answered HTTP {response.status_code}: {reason!r}")
+                raise UnreachableError(
+                    f"{origin(url)} answered HTTP {response.status_code}: {reason!r}. Check the address."
+                )
             while chunk := response.raw.read1(_CHUNK, decode_content=True):
                 size += len(chunk)
                 if size > limit:

@@ -167,3 +167,15 @@ def test_verify__hour_voided_afterwards__is_invalid(site):
     )
 
     assert (report.outcome, report.verdict.name) == ("invalid", "HourVoid")
+
+
+def test_verify__genuine_hour_under_another_hours_name__is_invalid(verify, folder):
+    result = verify(folder.rename(folder.with_name("2026-09-28T00")))
+
+    assert (result.code, failures(result.json)) == (1, {"path"})
+
+
+def test_verify__linked_subfolder__could_not_check(verify, folder, tmp_path):
+    (folder / "samples").symlink_to((folder / "samples").rename(tmp_path / "elsewhere"))
+
+    assert verify(folder).code == 2

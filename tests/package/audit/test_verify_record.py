@@ -205,3 +205,39 @@ def test_verify__wrong_deployment__exits_2(sledger, posted_site, record, tmp_pat
 
     assert result.code == 2
     assert said in result.err
+
+
+def test_verify__source_lacks_the_samples__could_not_check(verify, record, bundles):
+    shutil.rmtree(record.parent / "samples")
+
+    assert verify("--machine", "SIM-0001", "--hour", "2026-09-27T13", "--bundles", bundles).code == 2
+    assert "VALID, without the check of samples" in verify(record).out
+
+
+def test_verify__genuine_record_copied_over_another__is_invalid(verify, record):
+    result = verify(shutil.copy(record, record.with_name("SIM-0002.json")), "--json")
+
+    assert (result.code, statuses(result)["path"]) == (1, "failed")
+
+
+def test_verify__samples_with_a_holder_of_nothing__are_invalid(verify, record):
+    path = record.parent / "samples" / record.name
+    content = json.loads(path.read_text())
+    for sample in content["samples"]:
+        sample["holders"] = {holder: [] for holder in sample["holders"]}
+    path.write_text(json.dumps(content))
+
+    assert statuses(verify(record, "--json"))["samples"] == "failed"
+
+
+def test_verify__wrong_target__exits_2_with_the_cause(verify, record, bundles):
+    fetch = ("--site", "SIM-1", "--hour", "2026-09-28T13", "--bundles")
+    results = {
+        "it is not a record": verify(record.with_name("_hour.json")),
+        "no such folder": verify(*fetch, bundles / "typo"),
+        "has posted 2026-09-27T12 to 2026-09-27T14": verify(*fetch, bundles),
+        "percent-encode": verify(*fetch, "http://user:hunter/2@127.0.0.1"),
+    }
+
+    assert [said for said, result in results.items() if result.code != 2 or said not in result.err] == []
+    assert "hunter" not in results["percent-encode"].err

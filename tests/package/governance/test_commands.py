@@ -212,6 +212,10 @@ def test_command__that_cannot_succeed__exits_2_with_the_cause(run, site, tmp_pat
     (tmp_path / "wrong.txt").write_text("wrong")
     keystore = write_keystore(tmp_path / "operator.json", site.operator)
     wrong_password = ("--password-file", tmp_path / "wrong.txt")
+    meter, accounts = (
+        site.meter_keys[0].address,
+        ("--operator", new_key().address, "--key", new_key().address),
+    )
     results = {
         "is not governance": run("key", "rotate", SITE, new_key().address, by=site.operator),
         "is not the operator": run("key", "suspend", SITE, by=site.keys[0]),
@@ -220,6 +224,15 @@ def test_command__that_cannot_succeed__exits_2_with_the_cause(run, site, tmp_pat
         "has served as a custodian key": run(
             "key", "rotate", SITE, site.keys[0].address, "--safe-file", tmp_path / "x"
         ),
+        "Check its date": run(
+            "key", "revoke", site.keys[0].address, "--since", "2025-09-27", by=site.governance
+        ),
+        "over a year away": run(
+            "site", "add", "X", *accounts, "--first-hour", "2062-01-01", by=site.governance
+        ),
+        "Make SIM-0002 one of its own": run("machine", "set-meter", "SIM-0002", meter, by=site.governance),
+        "is a meter key of SIM-0001": run("key", "rotate", SITE, meter, by=site.governance),
+        "not UTF-8": run("machine", "status", "SIM-0001", "retired", "--note", "\udce9", by=site.operator),
         "either --keystore": run("key", "suspend", SITE),
         "Give --kubo": run("machine", "inspect", "SIM-0001", "intact", "--photo", keystore, by=site.operator),
         "the password is wrong": run("key", "suspend", SITE, "--keystore", keystore, *wrong_password),

@@ -1,5 +1,7 @@
+import json
 from dataclasses import replace
 from functools import reduce
+from itertools import accumulate
 
 import pytest
 from eth_account.messages import encode_typed_data
@@ -8,14 +10,15 @@ from hypothesis import strategies as st
 
 from sledger.protocol.billing import Evidence, Terms, build_record, lease_lines
 from sledger.protocol.codec import decode, encode
-from sledger.protocol.fields import ZERO_HASH, keccak
+from sledger.protocol.fields import ZERO_HASH, keccak, to_hex
 from sledger.protocol.leases import LeaseLine, lines_match
 from sledger.protocol.records import charge_down
 from sledger.protocol.samples import GpuSample, InvalidSampleError, Sample, SampleChain
-from sledger.protocol.signing import Domain
+from sledger.protocol.signing import Domain, recover
 from sledger.protocol.tree import Tree, includes, leaf_hash
 from sledger.protocol.units import MAX_RATE, MAX_WATTS
 from sledger.protocol.verdicts import energy_ceiling, usage_ceiling
+from tests.support.shared import ROOT
 from tests.support.vectors import DOMAIN, HOUR, RECORDS
 
 HOUR_START = RECORDS[0].hour_start
@@ -163,3 +166,14 @@ def test_tree__each_proof__holds_only_at_its_own_index(size):
             at for at in range(size + 1) if includes(tree.root, size, at, leaf_hash(entry), tree.proof(index))
         ]
         assert holds == [index]
+
+
+def test_chain__the_published_vector__gives_its_heads_and_signer():
+    vector = json.loads((ROOT / "tests/vectors/samples.json").read_text())
+    hour = decode(Evidence, json.dumps(vector["file"]), "vector")
+
+    heads = list(accumulate(hour.samples, CHAIN.extend, initial=CHAIN.start()))
+
+    assert [to_hex(head.hash) for head in heads] == vector["heads"]
+    assert to_hex(CHAIN.checkpoint(heads[-1], ended=True)) == vector["signedDigest"]
+    assert recover(CHAIN.checkpoint(heads[-1], ended=True), hour.signature) == vector["meter"]
