@@ -1,6 +1,7 @@
 """Wire the npm toolchain into the virtual environment, so that `.venv/bin/ape` needs no set-up."""
 
 import json
+import shutil
 import sys
 import sysconfig
 from pathlib import Path
@@ -30,3 +31,6 @@ Path(sysconfig.get_path("purelib"), "sledger_toolchain.pth").write_text(
     f"os.environ.setdefault('APE_DATA_FOLDER', {str(ROOT / '.tools' / 'ape')!r}); "
     f"os.environ['PATH'] = os.pathsep.join(dict.fromkeys([{str(VENV / 'bin')!r}, *os.get_exec_path()]))\n"
 )
+
+# Ape copies the package into contracts/.cache, and overlooks sources once contracts/ has over 500 files.
+shutil.rmtree(ROOT / "node_modules/@openzeppelin/contracts/build", ignore_errors=True)
