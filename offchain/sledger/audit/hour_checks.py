@@ -9,7 +9,7 @@ from sledger.audit.report import Check, Report, Status, judge
 from sledger.audit.verdict_checks import posted_check
 from sledger.audit.words import count, hour_arithmetic
 from sledger.bundles.cids import folder_cid, format_cid
-from sledger.bundles.layout import HOUR_FILE, HourFile, describe_hour, record_file
+from sledger.bundles.layout import HOUR_FILE, Hour, HourFile, record_file
 from sledger.errors import SledgerError
 from sledger.protocol.codec import decode_file
 from sledger.protocol.listings import Machine, Summary, summarise
@@ -48,7 +48,7 @@ def check(folder: Path, site: str, hour_start: int, hour: HourContext) -> Report
             "machines", not absent, f"a record for each of {count(len(machines), 'machine')}", _some(absent)
         ),
         *_against_the_post(own, summary),
-        _hour_file(describe_hour(hour.contracts.domain, site, hour_start, summary), hour),
+        _hour_file(Hour(site, hour_start).cover(hour.contracts.domain, summary), hour),
         _records(reports),
         Check(
             "contract",

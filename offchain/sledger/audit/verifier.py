@@ -18,7 +18,7 @@ from sledger.audit.report import Check, Report, Status
 from sledger.bundles.cids import format_cid, is_cid, parse_cid
 from sledger.bundles.copies import Limits, copy_folder
 from sledger.bundles.kubo import Kubo
-from sledger.bundles.layout import HOUR_FILE, MAX_FILE_BYTES, HourFile, proof_file, record_file
+from sledger.bundles.layout import HOUR_FILE, MAX_FILE_BYTES, Hour, HourFile, proof_file, record_file
 from sledger.bundles.sources import Folder, Gateway, Location, Source, bundle_limits
 from sledger.chain.contracts import Contracts
 from sledger.errors import InputError, SledgerError, UnreachableError
@@ -112,7 +112,7 @@ class Verifier:
             raise InputError(f"{cid!r} is not a bundle's CID, which is 59 characters starting with bafybei.")
         if isinstance(source, Folder):
             raise InputError("A folder cannot be searched by CID. Give a gateway's or a Kubo node's URL.")
-        asked = Location("", 0, parse_cid(cid))
+        asked = Location(Hour("", 0), parse_cid(cid))
         claimed = load(HourFile, partial(source.read, asked), HOUR_FILE)
         posted = self._contracts.ledger.hour(claimed.site, claimed.hour_start)
         if posted and posted.summary.cid != asked.cid:
@@ -148,7 +148,9 @@ class Verifier:
             hour = self._context(site, hour_start, copy, beside)
             if hour.posted:
                 summary = hour.posted.summary
-                download(Location(site, hour_start, summary.cid), copy, bundle_limits(summary.record_count))
+                download(
+                    Location(Hour(site, hour_start), summary.cid), copy, bundle_limits(summary.record_count)
+                )
             return hour_checks.check(copy, site, hour_start, hour)
 
     def _context(self, site: str, hour_start: int, folder: Path | None, beside: Path | None) -> HourContext:
@@ -159,11 +161,11 @@ class Verifier:
         return HourContext(
             self._contracts,
             posted,
-            self._reader(folder, Location(site, hour_start, posted.summary.cid) if posted else None),
+            self._reader(folder, Location(Hour(site, hour_start), posted.summary.cid) if posted else None),
             True,
             before,
             _giving_up(
-                self._reader(neighbour, Location(site, earlier, before.summary.cid) if before else None)
+                self._reader(neighbour, Location(Hour(site, earlier), before.summary.cid) if before else None)
             ),
         )
 

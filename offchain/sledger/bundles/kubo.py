@@ -25,12 +25,12 @@ warnings.filterwarnings("ignore", "The 'strict' parameter", FutureWarning)
 class Kubo:
     url: str
 
-    def read(self, bundle: Location, name: str) -> bytes:
-        command = self._command("cat", bundle.cid) + f"/{name}"
+    def read(self, location: Location, name: str) -> bytes:
+        command = self._command("cat", location.cid) + f"/{name}"
         return fetch(command, body=b"", limit=MAX_FILE_BYTES, seconds=FILE_SECONDS)
 
-    def download(self, bundle: Location, target: Path, limits: Limits) -> None:
-        self._get(self._command("get", bundle.cid), target, limits)
+    def download(self, location: Location, target: Path, limits: Limits) -> None:
+        self._get(self._command("get", location.cid), target, limits)
 
     def publish(self, folder: Path, limits: Limits) -> bytes:
         """Add and pin the folder, read it back from the node's own disk, and return its CID."""

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from sledger.bundles.cids import format_cid
 from sledger.bundles.copies import Limits, copy_folder, unpack_tar
-from sledger.bundles.layout import MAX_FILE_BYTES, hour_folder
+from sledger.bundles.layout import MAX_FILE_BYTES, Bundle, bundle_folder
 from sledger.system.files import read_bytes
 from sledger.system.http import fetch, origin, stream
 
@@ -15,17 +15,16 @@ BUNDLE_SECONDS = 1800
 
 
 class Location(NamedTuple):
-    """A folder finds a bundle by its site and hour, and IPFS by its CID."""
+    """A folder finds a bundle by its site and name, and IPFS by its CID."""
 
-    site: str
-    hour_start: int
+    bundle: Bundle
     cid: bytes
 
 
 class Source(Protocol):
-    def read(self, bundle: Location, name: str) -> bytes: ...
+    def read(self, location: Location, name: str) -> bytes: ...
 
-    def download(self, bundle: Location, target: Path, limits: Limits) -> None: ...
+    def download(self, location: Location, target: Path, limits: Limits) -> None: ...
 
 
 def bundle_limits(record_count: int) -> Limits:
@@ -39,11 +38,11 @@ class Folder:
 
     bundles: Path
 
-    def read(self, bundle: Location, name: str) -> bytes:
-        return read_bytes(hour_folder(self.bundles, bundle.site, bundle.hour_start) / name, MAX_FILE_BYTES)
+    def read(self, location: Location, name: str) -> bytes:
+        return read_bytes(bundle_folder(self.bundles, location.bundle) / name, MAX_FILE_BYTES)
 
-    def download(self, bundle: Location, target: Path, limits: Limits) -> None:
-        copy_folder(hour_folder(self.bundles, bundle.site, bundle.hour_start), target, limits)
+    def download(self, location: Location, target: Path, limits: Limits) -> None:
+        copy_folder(bundle_folder(self.bundles, location.bundle), target, limits)
 
 
 @dataclass(frozen=True)
@@ -52,14 +51,14 @@ class Gateway:
 
     url: str
 
-    def read(self, bundle: Location, name: str) -> bytes:
-        return fetch(f"{self._folder(bundle)}/{name}", limit=MAX_FILE_BYTES, seconds=FILE_SECONDS)
+    def read(self, location: Location, name: str) -> bytes:
+        return fetch(f"{self._folder(location)}/{name}", limit=MAX_FILE_BYTES, seconds=FILE_SECONDS)
 
-    def download(self, bundle: Location, target: Path, limits: Limits) -> None:
+    def download(self, location: Location, target: Path, limits: Limits) -> None:
         chunks = stream(
-            f"{self._folder(bundle)}?format=tar", limit=limits.archive_bytes, seconds=BUNDLE_SECONDS
+            f"{self._folder(location)}?format=tar", limit=limits.archive_bytes, seconds=BUNDLE_SECONDS
         )
         unpack_tar(chunks, target, limits, origin(self.url))
 
-    def _folder(self, bundle: Location) -> str:
-        return f"{self.url.rstrip('/').removesuffix('/ipfs')}/ipfs/{format_cid(bundle.cid)}"
+    def _folder(self, location: Location) -> str:
+        return f"{self.url.rstrip('/').removesuffix('/ipfs')}/ipfs/{format_cid(location.cid)}"

@@ -6,14 +6,15 @@ import traceback
 import click
 
 from sledger.cli.contract import contract
+from sledger.cli.custodian import custodian
 from sledger.cli.demo import demo
 from sledger.cli.key import key
 from sledger.cli.keygen import keygen
 from sledger.cli.machine import machine
+from sledger.cli.meter import meter
 from sledger.cli.options import group_with_example
 from sledger.cli.output import printable
 from sledger.cli.probe import probe
-from sledger.cli.services import custodian, meter
 from sledger.cli.site import ownership, site
 from sledger.cli.verify import verify
 from sledger.errors import SledgerError

@@ -5,6 +5,14 @@ from collections.abc import Mapping, Sequence
 
 import click
 
+_MARKS = {
+    "passed": ("ok", "green"),
+    "warning": ("warning", "yellow"),
+    "failed": ("FAILED", "red"),
+    "unknown": ("UNKNOWN", "red"),
+    "skipped": ("skipped", None),
+}
+
 
 def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
@@ -12,6 +20,11 @@ def printable(text: str) -> str:
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
+
+
+def print_check(name: str, status: str, detail: str) -> None:
+    mark, colour = _MARKS[status]
+    click.echo(f"  {click.style(f'{mark:<8}', fg=colour)} {name:<10} {printable(detail)}")
 
 
 def cell(value: object) -> str:

@@ -6,20 +6,13 @@ from typing import TYPE_CHECKING
 import click
 
 from sledger.cli.options import HOUR, ID, URL, chain_options, example, json_option
-from sledger.cli.output import print_json, printable
+from sledger.cli.output import print_check, print_json
 from sledger.protocol.units import format_time, hour_name
 
 if TYPE_CHECKING:
     from sledger.audit import Check, Report
 
 _EXIT = {"valid": 0, "invalid": 1, "could not check": 2}
-_MARKS = {
-    "passed": ("ok", "green"),
-    "warning": ("warning", "yellow"),
-    "failed": ("FAILED", "red"),
-    "unknown": ("UNKNOWN", "red"),
-    "skipped": ("skipped", None),
-}
 _MOST_REMARKS_SHOWN = 20
 
 
@@ -103,8 +96,7 @@ def print_report(report: "Report") -> None:
 
 
 def _print_check(check: "Check", name: str) -> None:
-    mark, colour = _MARKS[check.status]
-    click.echo(f"  {click.style(f'{mark:<8}', fg=colour)} {name:<10} {printable(check.detail)}")
+    print_check(name, check.status, check.detail)
 
 
 def _print_calldata(report: "Report") -> None:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from sledger.bundles.cids import format_cid
 from sledger.bundles.kubo import Kubo
-from sledger.bundles.layout import hour_folder, write_bundle
+from sledger.bundles.layout import Hour, hour_folder
 from sledger.bundles.sources import bundle_limits
+from sledger.bundles.writing import Companions, write_bundle
 from sledger.chain.contracts import Contracts
 from sledger.chain.registry import Site
 from sledger.custodian.closing import close_hour
@@ -114,8 +115,10 @@ class Custodian:
         domain = self.contracts.domain
         records = [sign_record(record, domain, key) for record in self.store.frozen_records(hour_start)]
         evidence = self.store.frozen_evidence(hour_start)
-        summary = write_bundle(self.bundles, domain, self.site, hour_start, records, evidence)
         folder = hour_folder(self.bundles, self.site, hour_start)
+        summary = write_bundle(
+            folder, Hour(self.site, hour_start), domain, records, map(Companions.of, evidence)
+        )
         if self.kubo and self.kubo.publish(folder, bundle_limits(summary.record_count)) != summary.cid:
             raise UnreachableError(
                 f"{folder}: it changed while it was published. Let nothing else write there."

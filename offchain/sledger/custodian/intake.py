@@ -1,6 +1,8 @@
 """Takes the samples that a listed meter signed, and nothing else."""
 
+import secrets
 from collections.abc import Sequence
+from functools import partial
 
 from sledger.custodian.store import Store, StoredChain
 from sledger.protocol.listings import Machine
@@ -11,24 +13,26 @@ from sledger.protocol.uplink import Receipt, SignedSample, Upload
 
 # How far a meter's clock may run ahead of the custodian's.
 _MAX_LEAD = 2 * MINUTE
+_RUN = secrets.token_hex(8)
 
 
 def take(store: Store, domain: Domain, machine: Machine | None, upload: Upload, now: float) -> Receipt:
     """Store the valid samples that continue the machine's hour. Calls for one machine must not overlap."""
     hour_start = upload.hour_start
+    answer = partial(Receipt, time=now, run=_RUN, oldest_held=None)
     if machine is None or hour_start != hour_of(hour_start) or not machine.serves(machine.site, hour_start):
-        return Receipt(0, False, "the Registry does not list this machine at this site in that hour")
+        return answer(0, False, "the Registry does not list this machine at this site in that hour")
     if hour_start > now + _MAX_LEAD:
-        return Receipt(0, False, "the hour has not begun; check both clocks")
+        return answer(0, False, "the hour has not begun; check both clocks")
 
     chain = SampleChain(domain, machine.machine_id, hour_start, machine.gpus)
     meter = machine.meter_key_at(hour_start)
     held = store.chain(machine.machine_id, hour_start, meter) or StoredChain(chain.start(), False, None)
     repeated = held.head.length - upload.offset
     if repeated < 0:
-        return Receipt(held.head.length, held.ended, "earlier samples are missing; send them first")
+        return answer(held.head.length, held.ended, "earlier samples are missing; send them first")
     if repeated and _contradicts(store, upload, held):
-        return Receipt(upload.offset, False, "other samples of this hour were signed first")
+        return answer(upload.offset, False, "other samples of this hour were signed first")
 
     added, reached, refused = _follow(chain, held, upload.samples[repeated:], meter, now)
     if upload.end and not refused and not reached.ended:
@@ -38,7 +42,7 @@ def take(store: Store, domain: Domain, machine: Machine | None, upload: Upload, 
             refused = f"the listed meter {meter} did not sign the hour's end"
     if reached != held:
         store.extend_chain(machine.machine_id, hour_start, meter, added, reached)
-    return Receipt(reached.head.length, reached.ended, refused)
+    return answer(reached.head.length, reached.ended, refused)
 
 
 def _contradicts(store: Store, upload: Upload, held: StoredChain) -> bool:

@@ -6,8 +6,8 @@ from sledger.bundles.cids import folder_cid
 from sledger.bundles.layout import (
     HOUR_FILE,
     MAX_FILE_BYTES,
+    Hour,
     HourFile,
-    describe_hour,
     hour_folder,
     samples_file,
 )
@@ -27,7 +27,7 @@ def recover_hour(
     folder = hour_folder(bundles, site, hour_start)
     if not folder.is_dir() or folder_cid(folder) != posted.cid:
         return False
-    if read_json(HourFile, folder / HOUR_FILE) != describe_hour(domain, site, hour_start, posted):
+    if read_json(HourFile, folder / HOUR_FILE) != Hour(site, hour_start).cover(domain, posted):
         return False
 
     def content(path: Path) -> tuple[Record, Evidence]:

@@ -1,6 +1,7 @@
-"""A record: what one machine did in one hour."""
+"""A record: what one machine did in one hour. A supplement: what arrived after that hour had closed."""
 
 from dataclasses import dataclass, fields
+from typing import Any, ClassVar
 
 from sledger.protocol.fields import (
     Address,
@@ -17,16 +18,20 @@ from sledger.protocol.fields import (
 from sledger.protocol.signing import Domain, Key
 from sledger.protocol.units import HOUR
 
-_TYPEHASH = keccak(
-    b"Record(uint8 version,string machineId,string site,uint64 hourStart,uint8 samples,uint32 gpuSeconds,"
-    b"uint32 energyWh,uint64 rateUsdcPerGpuHour,uint64 grossUsdc,bytes32 tenantRef,bytes32 prevHash)"
+SIGNED_FIELDS = (
+    "uint8 version,string machineId,string site,uint64 hourStart,uint8 samples,uint32 gpuSeconds,"
+    "uint32 energyWh,uint64 rateUsdcPerGpuHour,uint64 grossUsdc,bytes32 tenantRef,bytes32 prevHash"
 )
+_TYPEHASHES = {name: keccak(f"{name}({SIGNED_FIELDS})".encode()) for name in ("Record", "Supplement")}
 
 
 @json_object
 @dataclass(frozen=True)
 class Record:
     """The signed fields. Their types fit the contract's; whether they obey the rules is a verdict."""
+
+    # The EIP-712 type that it is signed as.
+    TYPE: ClassVar[str] = "Record"
 
     version: Uint8
     machine_id: Id
@@ -49,9 +54,33 @@ class SignedRecord(Record):
     signature: Signature
 
 
+@dataclass(frozen=True)
+class Supplement(Record):
+    """Counts only the added minutes. `prev_hash` is the hash of the record that it adds to."""
+
+    TYPE = "Supplement"
+
+
+@dataclass(frozen=True)
+class SignedSupplement(SignedRecord):
+    """A supplement file. `batch` is not signed: it only says where to look."""
+
+    TYPE = "Supplement"
+
+    batch: Uint32
+
+
+_FIELD_NAMES = tuple(field.name for field in fields(Record))
+
+
+def signed_values(record: Record) -> tuple[Any, ...]:
+    """The signed fields, in their order."""
+    return tuple([getattr(record, name) for name in _FIELD_NAMES])
+
+
 def record_hash(record: Record, domain: Domain) -> bytes:
     return domain.digest(
-        _TYPEHASH,
+        _TYPEHASHES[record.TYPE],
         record.version,
         keccak(record.machine_id.encode()),
         keccak(record.site.encode()),
@@ -66,9 +95,16 @@ def record_hash(record: Record, domain: Domain) -> bytes:
     )
 
 
-def sign_record(record: Record, domain: Domain, key: Key) -> SignedRecord:
-    unsigned = {field.name: getattr(record, field.name) for field in fields(Record)}
-    return SignedRecord(**unsigned, custodian=key.address, signature=key.sign(record_hash(record, domain)))
+def with_signature(
+    record: Record, custodian: str, signature: bytes, batch: int | None = None
+) -> SignedRecord:
+    """A record's file or, given its batch, a supplement's."""
+    values: list[Any] = [*signed_values(record), custodian, signature]
+    return SignedRecord(*values) if batch is None else SignedSupplement(*[*values, batch])
+
+
+def sign_record(record: Record, domain: Domain, key: Key, batch: int | None = None) -> SignedRecord:
+    return with_signature(record, key.address, key.sign(record_hash(record, domain)), batch)
 
 
 def charge_down(gpu_seconds: int, rate_per_gpu_hour: int) -> int:

@@ -3,7 +3,16 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import Field, StrictBool, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import (
+    ConfigDict,
+    Field,
+    StrictBool,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    with_config,
+)
+from pydantic.alias_generators import to_camel
 
 from sledger.protocol.fields import Id, Signature, Time, json_object
 from sledger.protocol.samples import Sample
@@ -12,6 +21,7 @@ from sledger.protocol.units import SAMPLES_PER_HOUR
 UPLOAD_PATH = "/v1/samples"
 MAX_UPLOAD_BYTES = 1024 * 1024
 
+UnixTime = Annotated[float, Field(ge=0, lt=1e11)]
 Count = Annotated[int, Field(strict=True, ge=0, le=SAMPLES_PER_HOUR)]
 
 
@@ -48,9 +58,12 @@ class Upload:
         Field(max_length=SAMPLES_PER_HOUR),
     ]
     end: Signature | None
+    # The meter's clock, in Unix seconds. It is not signed, and serves only to report skew.
+    sent_at: UnixTime | None = None
 
 
-@json_object
+# A meter ignores keys that it does not know, so that the custodian can be upgraded first.
+@with_config(ConfigDict(alias_generator=to_camel, extra="ignore"))
 @dataclass(frozen=True)
 class Receipt:
     """How much of the hour the custodian has on disk. `refused` says why it did not take the next sample."""
@@ -58,3 +71,9 @@ class Receipt:
     count: Count
     ended: StrictBool
     refused: str | None
+    # The custodian's clock.
+    time: UnixTime
+    # Differs after each start. Its database may then be new or restored, and lack what it acknowledged.
+    run: Annotated[str, Field(max_length=64)]
+    # This machine's samples of earlier hours are anchored, or were never taken. Null if none wait.
+    oldest_held: Time | None

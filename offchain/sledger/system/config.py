@@ -5,12 +5,21 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+)
 
 from sledger.errors import InputError
 from sledger.protocol.codec import explain
 from sledger.system.files import MIB, read_text
 from sledger.system.http import parse_url
+from sledger.system.typed import parse_host_port
 
 
 class Section(BaseModel):
@@ -27,6 +36,17 @@ def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
 
 RelativePath = Annotated[Path, AfterValidator(_beside_the_file)]
 Url = Annotated[str, AfterValidator(parse_url)]
+
+# One URL, or several to try in turn.
+Urls = Annotated[
+    tuple[Url, ...],
+    BeforeValidator(lambda urls: [urls] if isinstance(urls, str) else urls),
+    Field(min_length=1, max_length=16),
+]
+
+
+def host_and_port(default_port: int) -> BeforeValidator:
+    return BeforeValidator(lambda text: parse_host_port(str(text), default_port))
 
 
 def parse_toml(shape: type[S], text: str, path: Path) -> S:

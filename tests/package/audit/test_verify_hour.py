@@ -6,8 +6,9 @@ import pytest
 from sledger.audit import Verifier
 from sledger.bundles.cids import format_cid
 from sledger.bundles.kubo import Kubo
-from sledger.bundles.layout import hour_folder, write_bundle
+from sledger.bundles.layout import Hour, hour_folder
 from sledger.bundles.sources import bundle_limits
+from sledger.bundles.writing import Companions, write_bundle
 from sledger.demo.site import SITE
 from sledger.protocol.billing import Evidence, build_record
 from sledger.protocol.fields import ZERO_HASH
@@ -124,7 +125,13 @@ def post_silence(site, hour, *, prev_hash=ZERO_HASH, claimed_samples=0, false_to
     evidence = [Evidence(1, name, hour_start, False, None, {}, ()) for name in ("SIM-0001", "SIM-0002")]
     records = [replace(build_record(each, SITE, prev_hash), samples=claimed_samples) for each in evidence]
     signed = [sign_record(record, domain, site.keys[0]) for record in records]
-    summary = write_bundle(site.bundles, domain, SITE, hour_start, signed, evidence)
+    summary = write_bundle(
+        hour_folder(site.bundles, SITE, hour_start),
+        Hour(SITE, hour_start),
+        domain,
+        signed,
+        map(Companions.of, evidence),
+    )
     site.advance_to(hour_start + 3600)
     site.contracts.ledger.post_hour(
         SITE, hour_start, summary._replace(gross_usdc=int(false_totals)), site.keys[0]
