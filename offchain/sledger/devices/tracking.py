@@ -18,7 +18,8 @@ class GpuTracker:
     """The GPUs of one machine, in the order that its samples list them."""
 
     def __init__(self, uuids: Sequence[str]) -> None:
-        self._gpus = [(uuid.lower(), _History()) for uuid in uuids]
+        self.uuids = [uuid.lower() for uuid in uuids]
+        self._gpus = [(uuid, _History()) for uuid in self.uuids]
 
     def sample(self, readings: Sequence[GpuReading] | None, now: float) -> tuple[GpuSample, ...]:
         """`readings` is None if their source did not answer, which says nothing about the GPUs."""

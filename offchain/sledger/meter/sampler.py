@@ -1,26 +1,19 @@
 """Turns what was seen in a minute into a signed sample."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
-from sledger.devices.gpus import GpuReading
 from sledger.devices.tracking import GpuTracker
 from sledger.meter.buffer import Buffer
-from sledger.protocol.samples import PowerSource, Sample, SampleChain
+from sledger.meter.observation import Observation
+from sledger.protocol.samples import SampleChain
 from sledger.protocol.signing import Domain, Key
-from sledger.protocol.units import HOUR, MAX_WATTS, MINUTE, format_time, hour_of
+from sledger.protocol.units import HOUR, MINUTE, format_time, hour_of
 from sledger.protocol.uplink import SignedSample
 
 log = logging.getLogger(__name__)
 
-
-class Observation(NamedTuple):
-    """None means that the source did not answer. `holders` gives the holder id of each held GPU, by UUID."""
-
-    holders: Mapping[str, bytes] | None
-    gpus: Sequence[GpuReading] | None
-    watts: float | None
+__all__ = ["Observation", "Sampler"]
 
 
 class Sampler:
@@ -44,16 +37,13 @@ class Sampler:
         hour_start, minute = hour_of(now), int(now % HOUR // MINUTE)
         chain = self._chain(hour_start)
         hour = self._buffer.open_hour(hour_start, chain.start())
-        gpus = self._tracker.sample(seen.gpus, now)
+        sample = seen.sample(now, self._tracker)
 
         if hour.ended or minute <= hour.head.minute:
             log.warning(
                 "The minute of %s is signed or past. Has the clock stepped back?", format_time(int(now))
             )
-        elif seen.holders is not None:
-            watts = round(seen.watts) if seen.watts is not None and 0 <= seen.watts <= MAX_WATTS else None
-            source: PowerSource | None = None if watts is None else "pdu"
-            sample = Sample(minute, watts, source, None, self._positions(seen.holders), gpus)
+        elif sample is not None:
             head = chain.extend(hour.head, sample)
             signature = self._key_at(hour_start).sign(chain.checkpoint(head, ended=False))
             self._buffer.append(hour_start, SignedSample(sample, signature), head)
@@ -66,10 +56,3 @@ class Sampler:
 
     def _chain(self, hour_start: int) -> SampleChain:
         return SampleChain(self._domain, self._machine_id, hour_start, len(self._uuids))
-
-    def _positions(self, holders: Mapping[str, bytes]) -> dict[bytes, tuple[int, ...]]:
-        positions: dict[bytes, tuple[int, ...]] = {}
-        for position, uuid in enumerate(self._uuids):
-            if holder := holders.get(uuid):
-                positions[holder] = (*positions.get(holder, ()), position)
-        return positions

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from threading import Thread
 from typing import Generic, TypeVar
@@ -12,8 +12,9 @@ from sledger.devices.holders import holder_id, read_holders
 from sledger.devices.nvml import read_nvml
 from sledger.devices.pdu import read_pdu
 from sledger.errors import SledgerError
-from sledger.meter.config import MeterConfig
-from sledger.meter.sampler import Observation
+from sledger.meter.observation import Observation
+from sledger.meter.source_config import SourceConfig
+from sledger.system.findings import Finding
 from sledger.system.secrets import read_secret
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ class _Device(Generic[T]):
 
 
 class Sources:
-    def __init__(self, config: MeterConfig) -> None:
+    def __init__(self, config: SourceConfig) -> None:
         self._config = config
         self._holder_key = read_secret(config.holders.key_file)
         read_gpus = read_nvml if config.gpus.source == "nvml" else partial(read_dcgm, config.gpus.url)
@@ -77,6 +78,19 @@ class Sources:
         # A sum with an outlet missing would understate the sled.
         whole = watts and len(watts) == len(self._pdus)
         return Observation(holders, self._gpus.answer(deadline), sum(watts) if whole else None)
+
+    def examine(self, now: float) -> Iterator[Finding]:
+        """One finding for the lease source and for each device."""
+        seen = self.observe(now)
+        readings = {"Lease source": seen.holders, "GPU source": seen.gpus}
+        for name, reading in (readings | ({"PDUs": seen.watts} if self._pdus else {})).items():
+            if reading is None:
+                yield Finding(name, "failed", "It has no reading. The log says why.")
+            else:
+                yield Finding(name, "passed", "It answered.")
+
+    def close(self) -> None:
+        """End whatever stays open between minutes."""
 
     def _holders(self, now: float) -> dict[str, bytes] | None:
         source = self._config.holders

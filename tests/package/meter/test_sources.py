@@ -53,7 +53,11 @@ def append(path, text):
 def test_observe__exporter_fails__costs_only_the_gpu_readings(config):
     seen = Sources(read_toml(MeterConfig, config)).observe(START)
 
-    assert seen == ({UUID: holder_id(read_secret(config.with_name("holders.key")), "research")}, None, None)
+    assert seen[:3] == (
+        {UUID: holder_id(read_secret(config.with_name("holders.key")), "research")},
+        None,
+        None,
+    )
 
 
 def test_observe__one_pdu_of_two_has_no_reading__sled_watts_are_unknown(config, tmp_path):
