@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from eth_typing import HexStr
@@ -14,10 +15,18 @@ from sledger.governance.machines_file import Enrolment
 from sledger.protocol.fields import keccak
 from sledger.protocol.ids import pack_id
 from sledger.protocol.listings import Summary, summarise
-from sledger.protocol.records import Record, record_hash, sign_record
+from sledger.protocol.records import (
+    Record,
+    SignedSupplement,
+    Supplement,
+    record_hash,
+    sign_record,
+    signed_values,
+)
 from sledger.protocol.signing import Key
 from sledger.protocol.tree import Tree
 from sledger.protocol.units import HOUR
+from sledger.protocol.verdicts import Claim
 
 START = 1_790_503_200
 POST_TARGET, VERIFY_TARGET = 110_000, 35_000
@@ -58,6 +67,36 @@ def execution_gas(chain: DevChain, to: str, calldata: str) -> int:
         sys.exit("The record did not verify, so its gas means nothing.")
     first, *_, last = trace["structLogs"]
     return int(first["gas"] - last["gas"] + last["gasCost"])
+
+
+def supplement_figures(
+    chain: DevChain, contracts: Contracts, custodian: Key, records: list[Record]
+) -> Iterator[Figure]:
+    """Posts half of each of these records as the site's next hour, and the other half as a batch."""
+    ledger, domain, site, count = contracts.ledger, contracts.domain, records[0].site, len(records)
+    halves = [replace(each, samples=30, gpu_seconds=13_680, gross_usdc=3_420_000) for each in records]
+    hashes = [record_hash(half, domain) for half in halves]
+    added = [
+        replace(Supplement(*signed_values(half)), prev_hash=hashes[index])
+        for index, half in enumerate(halves)
+    ]
+    hour, batch = Tree(hashes), Tree([record_hash(each, domain) for each in added])
+    chain.advance_to(records[0].hour_start + HOUR)
+    ledger.post_hour(site, records[0].hour_start, summarise(halves, hour.root, keccak(hour.root)), custodian)
+
+    # A site's first batch is its dearest, since it also fills the slot that counts them.
+    posted = ledger.post_supplements(site, 1, summarise(added, batch.root, keccak(batch.root)), custodian)
+    yield Figure(f"Post a site's first batch, of {count:,}", posted["gasUsed"])
+
+    def verifying(index: int) -> int:
+        supplement = sign_record(added[index], domain, custodian, batch=1)
+        assert isinstance(supplement, SignedSupplement)
+        original = Claim(sign_record(halves[index], domain, custodian), index, hour.proof(index))
+        call = ledger.supplement_calldata(supplement, index, batch.proof(index), original)
+        return execution_gas(chain, ledger.contract.address, call)
+
+    dearest = max(map(verifying, {0, count // 3, count - 1}))
+    yield Figure(f"verifySupplement among {count:,}, execution only", dearest)
 
 
 def site_figures(chain: DevChain, contracts: Contracts, count: int) -> Iterator[Figure]:
@@ -103,6 +142,7 @@ def site_figures(chain: DevChain, contracts: Contracts, count: int) -> Iterator[
     )
     verifying = max(execution_gas(chain, ledger.contract.address, call) for call in calls)
     yield Figure(f"verifyRecord among {count:,}, execution only", verifying, VERIFY_TARGET)
+    yield from supplement_figures(chain, contracts, custodian, hour(2 + BATCH)[0])
 
 
 def main() -> int:

@@ -27,6 +27,19 @@ struct Record {
     bytes32 prevHash;
 }
 
+/// @notice A record or a supplement, with what shows that it was posted.
+/// @param record The signed fields. A supplement's count only the minutes that it adds, and its `prevHash` is
+/// the hash of the record that it adds them to.
+/// @param signature The custodian's EIP-712 signature, as r, s, v.
+/// @param index Its zero-based position in the tree of its hour or batch.
+/// @param proof The sibling hashes from the leaf up.
+struct Claim {
+    Record record;
+    bytes signature;
+    uint32 index;
+    bytes32[] proof;
+}
+
 /// @notice One tenant's part of a record.
 struct LeaseLine {
     bytes32 tenantRef;
@@ -35,6 +48,8 @@ struct LeaseLine {
 }
 
 /// @notice `Valid`, or the first check that a record fails. The checks run in this order.
+/// @dev A supplement's run in the same order, with `NothingAdded`, `BatchNotPosted` and `BatchVoid` in place of
+/// `HourNotPosted` and `HourVoid`.
 enum Verdict {
     Valid,
     // `version` is not 1.
@@ -61,8 +76,20 @@ enum Verdict {
     HourVoid,
     // The signature is not 65 bytes with a low `s` and a `v` of 27 or 28, or no key could have made it.
     MalformedSignature,
-    // The signer is not the key that posted the hour.
+    // The signer is not the key that posted the hour or batch.
     WrongSigner,
-    // The proof does not lead from the record, at that index, to the hour's root.
-    BadProof
+    // The proof does not lead from the record, at that index, to the root of the hour or batch.
+    BadProof,
+    // Only a supplement gets the rest. It has no samples.
+    NothingAdded,
+    // The site has no batch of that number.
+    BatchNotPosted,
+    // The key that posted the batch was revoked from a time at or before the post.
+    BatchVoid,
+    // The original is of another machine, site or hour, or its hash is not the supplement's `prevHash`.
+    WrongOriginal,
+    // `checkRecord` refuses the original.
+    OriginalInvalid,
+    // The original and the supplement have more than 60 samples between them.
+    TooManyTogether
 }

@@ -10,12 +10,16 @@ library Records {
         "Record(uint8 version,string machineId,string site,uint64 hourStart,uint8 samples,uint32 gpuSeconds,"
         "uint32 energyWh,uint64 rateUsdcPerGpuHour,uint64 grossUsdc,bytes32 tenantRef,bytes32 prevHash)"
     );
+    bytes32 internal constant SUPPLEMENT_TYPEHASH = keccak256(
+        "Supplement(uint8 version,string machineId,string site,uint64 hourStart,uint8 samples,uint32 gpuSeconds,"
+        "uint32 energyWh,uint64 rateUsdcPerGpuHour,uint64 grossUsdc,bytes32 tenantRef,bytes32 prevHash)"
+    );
 
-    /// @notice The EIP-712 struct hash, without the domain.
-    function structHash(Record calldata record) internal pure returns (bytes32) {
+    /// @notice The EIP-712 struct hash under one of those two types, without the domain.
+    function structHash(Record calldata record, bytes32 typeHash) internal pure returns (bytes32) {
         return keccak256(
             abi.encode(
-                TYPEHASH,
+                typeHash,
                 record.version,
                 keccak256(bytes(record.machineId)),
                 keccak256(bytes(record.site)),
@@ -49,6 +53,12 @@ library Records {
         if (gpus == 0) return Verdict.MachineNotListed;
         if (gpuSeconds > 60 * samples * gpus) return Verdict.AboveCeiling;
         return Verdict.Valid;
+    }
+
+    /// @notice Whether the two are of one machine, site and hour.
+    function sameMachineHour(Record calldata a, Record calldata b) internal pure returns (bool) {
+        return a.hourStart == b.hourStart && keccak256(bytes(a.machineId)) == keccak256(bytes(b.machineId))
+            && keccak256(bytes(a.site)) == keccak256(bytes(b.site));
     }
 
     /// @notice The price of GPU time at an hourly rate, rounded down.

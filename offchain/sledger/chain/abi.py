@@ -16,6 +16,8 @@ from sledger.protocol.units import format_time
 _REFUSALS = {
     "AlreadyRetired": "Machine {machineId} ended with the hour from {lastHour}, which cannot be changed now.",
     "AlreadyRevoked": "{key} is already revoked from {voidSince}. Only an earlier time changes anything.",
+    "BatchOutOfOrder": "The next batch of supplements to post is number {expected}, not {given}.",
+    "EmptyBatch": "Batch {batch} has no supplements, and a batch needs at least one.",
     "HourNotOver": "The hour from {hourStart} has not ended by the chain's clock. Wait for it.",
     "HourOutOfOrder": "The next hour to post starts at {expected}, not {given}.",
     "IdTaken": "The id {id} has been used, and ids are never reused. Choose another.",

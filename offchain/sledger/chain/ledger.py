@@ -1,7 +1,7 @@
 """The Ledger, read and written as Python values."""
 
 from collections.abc import Sequence
-from dataclasses import fields
+from typing import Any
 
 from web3.contract.contract import Contract
 from web3.types import TxReceipt
@@ -9,9 +9,9 @@ from web3.types import TxReceipt
 from sledger.chain.node import Node
 from sledger.protocol.ids import pack_id
 from sledger.protocol.listings import PostedHour, Summary
-from sledger.protocol.records import Record, SignedRecord
+from sledger.protocol.records import SignedRecord, SignedSupplement, signed_values
 from sledger.protocol.signing import Key
-from sledger.protocol.verdicts import Verdict
+from sledger.protocol.verdicts import Claim, Verdict
 
 
 class Ledger:
@@ -24,8 +24,7 @@ class Ledger:
         return int(self._node.call(self.functions.nextHour(pack_id(site))))
 
     def hour(self, site: str, hour_start: int) -> PostedHour | None:
-        summary, posted_at, *rest = self._node.call(self.functions.getHour(pack_id(site), hour_start))
-        return PostedHour(Summary(*summary), posted_at, *rest) if posted_at else None
+        return _posted(*self._node.call(self.functions.getHour(pack_id(site), hour_start)))
 
     def is_final(self, site: str, hour_start: int) -> bool:
         return bool(self._node.call(self.functions.isFinal(pack_id(site), hour_start)))
@@ -41,7 +40,39 @@ class Ledger:
             self.functions.postHour(pack_id(site), hour_start, summary), key, after="latest"
         )
 
+    def next_batch(self, site: str) -> int:
+        return int(self._node.call(self.functions.nextBatch(pack_id(site))))
 
-def _arguments(record: SignedRecord, index: int, proof: Sequence[bytes]) -> list[object]:
-    struct = tuple(getattr(record, field.name) for field in fields(Record))
-    return [struct, record.signature, index, list(proof)]
+    def batch(self, site: str, number: int) -> PostedHour | None:
+        return _posted(*self._node.call(self.functions.getBatch(pack_id(site), number)))
+
+    def check_supplement(
+        self, supplement: SignedSupplement, index: int, proof: Sequence[bytes], original: Claim
+    ) -> Verdict:
+        arguments = _supplement_arguments(supplement, index, proof, original)
+        return Verdict(self._node.call(self.functions.checkSupplement(*arguments)))
+
+    def supplement_calldata(
+        self, supplement: SignedSupplement, index: int, proof: Sequence[bytes], original: Claim
+    ) -> str:
+        arguments = _supplement_arguments(supplement, index, proof, original)
+        return str(self.contract.encode_abi("verifySupplement", arguments))
+
+    def post_supplements(self, site: str, number: int, summary: Summary, key: Key) -> TxReceipt:
+        return self._node.send(
+            self.functions.postSupplements(pack_id(site), number, summary), key, after="latest"
+        )
+
+
+def _posted(summary: Any, posted_at: int, *rest: Any) -> PostedHour | None:
+    return PostedHour(Summary(*summary), posted_at, *rest) if posted_at else None
+
+
+def _arguments(record: SignedRecord, index: int, proof: Sequence[bytes]) -> tuple[object, ...]:
+    return signed_values(record), record.signature, index, list(proof)
+
+
+def _supplement_arguments(
+    supplement: SignedSupplement, index: int, proof: Sequence[bytes], original: Claim
+) -> tuple[object, ...]:
+    return supplement.batch, _arguments(supplement, index, proof), _arguments(*original)

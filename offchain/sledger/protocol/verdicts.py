@@ -1,10 +1,11 @@
-"""The checks of `Ledger.checkRecord`, in its order."""
+"""The checks of the Ledger's `checkRecord` and `checkSupplement`, in their order."""
 
 from collections.abc import Sequence
 from enum import IntEnum
+from typing import NamedTuple
 
 from sledger.protocol.listings import Machine, PostedHour
-from sledger.protocol.records import SignedRecord, charge_down, record_hash
+from sledger.protocol.records import Record, SignedRecord, SignedSupplement, charge_down, record_hash
 from sledger.protocol.signing import Domain, recover
 from sledger.protocol.tree import includes, leaf_hash
 from sledger.protocol.units import HOUR, MAX_RATE, MAX_WATTS, MINUTE, SAMPLES_PER_HOUR
@@ -28,6 +29,20 @@ class Verdict(IntEnum):
     MalformedSignature = 12
     WrongSigner = 13
     BadProof = 14
+    NothingAdded = 15
+    BatchNotPosted = 16
+    BatchVoid = 17
+    WrongOriginal = 18
+    OriginalInvalid = 19
+    TooManyTogether = 20
+
+
+class Claim(NamedTuple):
+    """A record with its proof in its hour."""
+
+    record: SignedRecord
+    position: int
+    proof: Sequence[bytes]
 
 
 def energy_ceiling(samples: int) -> int:
@@ -47,6 +62,54 @@ def check_record(
     hour: PostedHour | None,
 ) -> Verdict:
     """`machine` and `hour` are what the chain holds for the record's machine id, site and hour."""
+    if fault := _check_rules(record, machine):
+        return fault
+    if hour is None:
+        return Verdict.HourNotPosted
+    if hour.voided:
+        return Verdict.HourVoid
+    return _check_entry(record, index, proof, domain, hour)
+
+
+def check_supplement(
+    supplement: SignedSupplement,
+    index: int,
+    proof: Sequence[bytes],
+    original: Claim,
+    domain: Domain,
+    machine: Machine | None,
+    hour: PostedHour | None,
+    batch: PostedHour | None,
+) -> Verdict:
+    """The last three are what the chain holds for the supplement's machine id, site, hour and batch."""
+    if fault := _check_rules(supplement, machine):
+        return fault
+    if supplement.samples == 0:
+        return Verdict.NothingAdded
+    if batch is None:
+        return Verdict.BatchNotPosted
+    if batch.voided:
+        return Verdict.BatchVoid
+    if fault := _check_entry(supplement, index, proof, domain, batch):
+        return fault
+
+    record = original.record
+    if machine_hour(record) != machine_hour(supplement) or supplement.prev_hash != record_hash(
+        record, domain
+    ):
+        return Verdict.WrongOriginal
+    if check_record(*original, domain, machine, hour) is not Verdict.Valid:
+        return Verdict.OriginalInvalid
+    if record.samples + supplement.samples > SAMPLES_PER_HOUR:
+        return Verdict.TooManyTogether
+    return Verdict.Valid
+
+
+def machine_hour(record: Record) -> tuple[str, str, int]:
+    return record.machine_id, record.site, record.hour_start
+
+
+def _check_rules(record: Record, machine: Machine | None) -> Verdict:
     if record.version != 1:
         return Verdict.WrongVersion
     if record.hour_start % HOUR:
@@ -65,19 +128,19 @@ def check_record(
         return Verdict.MachineNotListed
     if record.gpu_seconds > usage_ceiling(record.samples, machine.gpus):
         return Verdict.AboveCeiling
+    return Verdict.Valid
 
-    if hour is None:
-        return Verdict.HourNotPosted
-    if hour.voided:
-        return Verdict.HourVoid
 
+def _check_entry(
+    record: SignedRecord, index: int, proof: Sequence[bytes], domain: Domain, post: PostedHour
+) -> Verdict:
     digest = record_hash(record, domain)
     signer = recover(digest, record.signature)
     if signer is None:
         return Verdict.MalformedSignature
-    if signer != hour.key:
+    if signer != post.key:
         return Verdict.WrongSigner
 
-    if not includes(hour.summary.root, hour.summary.record_count, index, leaf_hash(digest), proof):
+    if not includes(post.summary.root, post.summary.record_count, index, leaf_hash(digest), proof):
         return Verdict.BadProof
     return Verdict.Valid
