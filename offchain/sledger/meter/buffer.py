@@ -13,6 +13,10 @@ from sledger.protocol.samples import Head, Sample
 from sledger.protocol.signing import Domain
 from sledger.protocol.uplink import Receipt, SignedSample, Upload
 
+# Both count metered hours, and not time, so that no jump of the clock can empty the buffer.
+KEPT_HOURS = 7 * 24
+MOST_HOURS = 30 * 24
+
 _VERSION = 1
 _SCHEMA = f"""
 BEGIN;
@@ -24,7 +28,11 @@ CREATE TABLE hours (
     minute INTEGER NOT NULL,
     end_signature BLOB,
     delivered INTEGER NOT NULL DEFAULT 0,
-    end_delivered INTEGER NOT NULL DEFAULT 0
+    end_delivered INTEGER NOT NULL DEFAULT 0,
+    -- Delivered to an earlier run of the custodian, and not yet offered to this one.
+    in_doubt INTEGER NOT NULL DEFAULT 0,
+    -- Signed by a clock that ran ahead, and so never to be billed.
+    withheld INTEGER NOT NULL DEFAULT 0
 );
 CREATE TABLE samples (
     hour_start INTEGER NOT NULL REFERENCES hours ON DELETE CASCADE,
@@ -33,9 +41,14 @@ CREATE TABLE samples (
     signature BLOB NOT NULL,
     PRIMARY KEY (hour_start, position)
 );
+-- So that a clock which steps back cannot sign these again.
+CREATE TABLE forgotten (hour_start INTEGER PRIMARY KEY);
+CREATE TABLE last_receipt (run TEXT, oldest_held INTEGER, time REAL, skew REAL, custodian TEXT);
+INSERT INTO last_receipt DEFAULT VALUES;
 PRAGMA user_version = {_VERSION};
 COMMIT;
 """
+_OWED = "(delivered < length OR (end_signature IS NOT NULL AND NOT end_delivered) OR in_doubt)"
 
 
 class BufferedHour(NamedTuple):
@@ -74,14 +87,17 @@ class Buffer:
     def open_hour(self, hour_start: int, start: Head) -> BufferedHour:
         """The hour as it stands, begun at `start` if it is new."""
         with self._transaction() as db:
+            if db.execute("SELECT 1 FROM forgotten WHERE hour_start = ?", (hour_start,)).fetchone():
+                return BufferedHour(start, ended=True)
             db.execute(
                 "INSERT OR IGNORE INTO hours (hour_start, head, length, minute) VALUES (?, ?, ?, ?)",
                 (hour_start, *start),
             )
-            *head, end = db.execute(
-                "SELECT head, length, minute, end_signature FROM hours WHERE hour_start = ?", (hour_start,)
+            *head, end, withheld = db.execute(
+                "SELECT head, length, minute, end_signature, withheld FROM hours WHERE hour_start = ?",
+                (hour_start,),
             ).fetchone()
-        return BufferedHour(Head(*head), end is not None)
+        return BufferedHour(Head(*head), bool(end or withheld))
 
     def append(self, hour_start: int, signed: SignedSample, head: Head) -> None:
         with self._transaction() as db:
@@ -108,17 +124,19 @@ class Buffer:
 
     def undelivered_hours(self) -> list[int]:
         with self._transaction() as db:
-            rows = db.execute(
-                "SELECT hour_start FROM hours"
-                " WHERE delivered < length OR (end_signature IS NOT NULL AND NOT end_delivered) ORDER BY 1"
-            )
+            rows = db.execute(f"SELECT hour_start FROM hours WHERE {_OWED} AND NOT withheld ORDER BY 1")
             return [hour_start for (hour_start,) in rows]
 
     def undelivered(self, hour_start: int) -> Upload:
+        """What the custodian lacks of the hour, which may be nothing."""
         with self._transaction() as db:
-            offset, end = db.execute(
-                "SELECT delivered, end_signature FROM hours WHERE hour_start = ?", (hour_start,)
+            hour = db.execute(
+                "SELECT delivered, end_signature FROM hours WHERE hour_start = ? AND NOT withheld",
+                (hour_start,),
             ).fetchone()
+            if hour is None:
+                return Upload(1, self._machine_id, hour_start, 0, (), None)
+            offset, end = hour
             rows = db.execute(
                 "SELECT sample, signature FROM samples"
                 " WHERE hour_start = ? AND position >= ? ORDER BY position",
@@ -127,16 +145,48 @@ class Buffer:
         samples = tuple(SignedSample(decode(Sample, body, str(self._path)), signed) for body, signed in rows)
         return Upload(1, self._machine_id, hour_start, offset, samples, end)
 
-    def acknowledge(self, hour_start: int, receipt: Receipt) -> None:
+    def acknowledge(
+        self, hour_start: int, receipt: Receipt, custodian: str | None = None, skew: float | None = None
+    ) -> None:
+        """A receipt from a new run puts in doubt every hour that the run before had not anchored."""
         with self._transaction() as db:
             db.execute(
-                "UPDATE hours SET delivered = min(?, length), end_delivered = ? WHERE hour_start = ?",
+                "UPDATE hours SET in_doubt = 1"
+                " WHERE hour_start >= (SELECT oldest_held FROM last_receipt WHERE run != ?)",
+                (receipt.run,),
+            )
+            db.execute(
+                "UPDATE hours SET delivered = min(?, length), end_delivered = ?, in_doubt = 0"
+                " WHERE hour_start = ?",
                 (receipt.count, receipt.ended, hour_start),
             )
+            db.execute(
+                "UPDATE last_receipt SET run = ?, oldest_held = ?, time = ?, skew = ?, custodian = ?",
+                (receipt.run, receipt.oldest_held, receipt.time, skew, custodian),
+            )
 
-    def forget_delivered(self, before: int) -> None:
+    def last_run(self) -> str | None:
         with self._transaction() as db:
-            db.execute("DELETE FROM hours WHERE end_delivered AND hour_start < ?", (before,))
+            run: str | None = db.execute("SELECT run FROM last_receipt").fetchone()[0]
+        return run
+
+    def forget(self, this_hour: int) -> list[int]:
+        """Drop anchored hours beyond those kept, and any beyond the cap. Return those still owed."""
+        with self._transaction() as db:
+            anchored = db.execute(
+                f"SELECT hour_start FROM hours WHERE end_delivered AND NOT {_OWED}"
+                " AND hour_start < (SELECT coalesce(oldest_held, :now) FROM last_receipt)"
+                " AND hour_start < (SELECT hour_start FROM hours WHERE hour_start < :now"
+                "  ORDER BY 1 DESC LIMIT 1 OFFSET :kept - 1)",
+                {"now": this_hour, "kept": KEPT_HOURS},
+            ).fetchall()
+            _drop(db, [hour_start for (hour_start,) in anchored])
+            excess = db.execute(
+                f"SELECT hour_start, {_OWED} FROM hours ORDER BY abs(hour_start - ?) LIMIT -1 OFFSET ?",
+                (this_hour, MOST_HOURS),
+            ).fetchall()
+            _drop(db, [hour_start for hour_start, _ in excess])
+        return sorted(hour_start for hour_start, owed in excess if owed)
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
@@ -149,5 +199,11 @@ class Buffer:
             yield
         except sqlite3.Error as error:
             raise UnreachableError(
-                f"{self._path}: {error}. Check the disk and the file's permissions."
+                f"{self._path}: {error}. Check the disk, its free space and the file's permissions."
             ) from None
+
+
+def _drop(db: sqlite3.Connection, hours: list[int]) -> None:
+    for hour_start in hours:
+        db.execute("DELETE FROM hours WHERE hour_start = ?", (hour_start,))
+        db.execute("INSERT INTO forgotten VALUES (?)", (hour_start,))

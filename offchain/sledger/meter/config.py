@@ -6,7 +6,7 @@ from pydantic import BeforeValidator
 
 from sledger.meter.source_config import SourceConfig
 from sledger.protocol.fields import Id
-from sledger.system.config import RelativePath, Section, Url
+from sledger.system.config import RelativePath, Section, Urls
 from sledger.system.typed import parse_hour
 
 
@@ -19,7 +19,7 @@ class MeterConfig(SourceConfig):
     version: Literal[1]
     machine: Id
     deployment: RelativePath
-    custodian: Url
+    custodian: Urls
     key_file: RelativePath
     next_key: NextKey | None = None
     data: RelativePath

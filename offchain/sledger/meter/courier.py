@@ -1,46 +1,76 @@
 """Delivers the buffer to the custodian, oldest hour first."""
 
 import logging
+from collections.abc import Sequence
+from dataclasses import replace
 
-from sledger.meter.buffer import Buffer
-from sledger.protocol.codec import decode, encode
+from sledger.meter.buffer import MOST_HOURS, Buffer
+from sledger.meter.uplink import Uplink
 from sledger.protocol.units import HOUR, hour_name, hour_of
-from sledger.protocol.uplink import UPLOAD_PATH, Receipt, Upload
-from sledger.system.http import fetch, origin
+from sledger.protocol.uplink import Receipt, Upload
 
 log = logging.getLogger(__name__)
 
-_KEEP_DELIVERED = 7 * 24 * HOUR
+# A custodian whose run changes with every answer must not keep the newest hours waiting for ever.
+_MOST_FRESH_STARTS = 3
 
 
 class Courier:
-    def __init__(self, buffer: Buffer, custodian: str) -> None:
+    def __init__(self, buffer: Buffer, custodian: str | Sequence[str]) -> None:
         self._buffer = buffer
-        self._url = custodian.rstrip("/") + UPLOAD_PATH
+        self._uplink = Uplink([custodian] if isinstance(custodian, str) else custodian)
         self._refused_in: dict[int, int] = {}
+        self._now: float | None = None
 
     def deliver(self, now: float) -> None:
         """Raises if the custodian is out of reach. A refused hour stays buffered and holds up no other."""
-        this_hour = hour_of(now)
-        for hour_start in self._buffer.undelivered_hours():
-            # An old refusal is unlikely to lift, so it is tried once an hour.
-            if hour_start < this_hour - HOUR and self._refused_in.get(hour_start) == this_hour:
-                continue
-            if refusal := self._deliver_hour(hour_start):
-                self._refused_in[hour_start] = this_hour
-                log.error("The custodian refused the hour %s: %r", hour_name(hour_start), refusal[:300])
-        self._buffer.forget_delivered(before=this_hour - _KEEP_DELIVERED)
+        self._now = now
+        try:
+            self._drain(hour_of(now))
+        finally:
+            # Ten thousand idle connections would only burden the custodian.
+            self._uplink.hang_up()
+            for hour_start in self._buffer.forget(hour_of(now)):
+                log.error(
+                    "The buffer is at its cap of %d hours, so the undelivered hour %s is lost.",
+                    MOST_HOURS,
+                    hour_name(hour_start),
+                )
 
-    def _deliver_hour(self, hour_start: int) -> str | None:
-        upload = self._buffer.undelivered(hour_start)
-        receipt = self._send(upload)
-        if receipt.count < upload.offset:
-            # The custodian has lost samples that it once had.
-            receipt = self._send(self._buffer.undelivered(hour_start))
-        return receipt.refused
+    def _drain(self, this_hour: int) -> None:
+        run, fresh_starts = self._buffer.last_run(), 0
+        # With nothing to send, a receipt still tells of a new run, and of the time.
+        queue = self._due(this_hour) or [this_hour]
+        while queue:
+            hour_start = queue.pop(0)
+            upload = self._buffer.undelivered(hour_start)
+            receipt = self._send(upload)
+            if run not in (None, receipt.run) and fresh_starts < _MOST_FRESH_STARTS:
+                fresh_starts += 1
+                self._refused_in.clear()
+                queue = self._due(this_hour)
+            else:
+                if receipt.count < upload.offset:
+                    # The custodian has lost samples that it once had.
+                    receipt = self._send(self._buffer.undelivered(hour_start))
+                if receipt.refused:
+                    self._refused_in[hour_start] = this_hour
+                    log.error(
+                        "The custodian refused the hour %s: %r", hour_name(hour_start), receipt.refused[:300]
+                    )
+            run = receipt.run
+
+    def _due(self, this_hour: int) -> list[int]:
+        # An old refusal is unlikely to lift, so it is tried once an hour.
+        self._refused_in = {hour: when for hour, when in self._refused_in.items() if when == this_hour}
+        return [
+            hour_start
+            for hour_start in self._buffer.undelivered_hours()
+            if hour_start >= this_hour - HOUR or hour_start not in self._refused_in
+        ]
 
     def _send(self, upload: Upload) -> Receipt:
-        answer = fetch(self._url, body=encode(upload), limit=4096, seconds=20)
-        receipt = decode(Receipt, answer, f"The answer of {origin(self._url)}")
-        self._buffer.acknowledge(upload.hour_start, receipt)
+        receipt = self._uplink.send(replace(upload, sent_at=self._now))
+        skew = None if self._now is None else self._now - receipt.time
+        self._buffer.acknowledge(upload.hour_start, receipt, self._uplink.custodian, skew)
         return receipt

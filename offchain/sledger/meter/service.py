@@ -1,6 +1,7 @@
 """The meter's two loops. Delivery has its own thread, so that a slow link never costs a minute."""
 
 import logging
+import random
 from collections.abc import Callable
 from contextlib import closing
 from threading import Event, Thread
@@ -30,7 +31,10 @@ def run_meter(config: MeterConfig, clock: Clock, stop: Event) -> None:
     sources = Sources(config)
     with exclusive(config.data), closing(Buffer(config.data / "meter.db", domain, config.machine)) as buffer:
         sampler = Sampler(buffer, domain, config.machine, config.gpus.uuids, key_at)
-        sampler.end_hours(clock.now())
+        try:
+            sampler.end_hours(clock.now())
+        except SledgerError as error:
+            log.error("Past hours are not ended yet. %s", error)
         due = Event()
         due.set()
         Thread(target=_deliver, args=(Courier(buffer, config.custodian), clock, due), daemon=True).start()
@@ -61,10 +65,15 @@ def _keys(config: MeterConfig) -> Callable[[int], Key]:
 
 
 def _deliver(courier: Courier, clock: Clock, due: Event) -> None:
-    while due.wait():
+    retry = None
+    while True:
+        due.wait(retry)
         due.clear()
+        # At random, so that a site's meters do not all come back at once.
+        retry = clock.tick * random.uniform(5, 15)
         try:
             courier.deliver(clock.now())
+            retry = None
         except SledgerError as error:
             log.warning("Samples stay buffered. %s", error)
         except Exception:

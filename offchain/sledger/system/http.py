@@ -1,7 +1,9 @@
 """HTTP requests that are bounded in size and time, and whose errors hold no secret."""
 
+import ssl
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import requests
@@ -10,6 +12,14 @@ from urllib3.exceptions import HTTPError
 from sledger.errors import UnreachableError
 
 _CHUNK = 64 * 1024
+
+
+class StatusError(UnreachableError):
+    """The server answered, and not with 200."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 def parse_url(url: str) -> str:
@@ -32,11 +42,22 @@ def origin(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
 
 
-def stream(url: str, *, limit: int, seconds: float, body: bytes | None = None) -> Iterator[bytes]:
-    """GET `url`, or POST `body` to it as JSON. Redirects are followed only for GET."""
+def stream(
+    url: str,
+    *,
+    limit: int,
+    seconds: float,
+    body: bytes | None = None,
+    ca_file: Path | None = None,
+    session: requests.Session | None = None,
+) -> Iterator[bytes]:
+    """GET `url`, or POST `body` to it as JSON. Redirects are followed only for GET.
+
+    `ca_file` replaces the public certificate authorities. A `session` keeps the connection for the next call.
+    """
     deadline, size = time.monotonic() + seconds, 0
     try:
-        with requests.request(
+        with (session or requests).request(
             "GET" if body is None else "POST",
             url,
             data=body,
@@ -44,11 +65,13 @@ def stream(url: str, *, limit: int, seconds: float, body: bytes | None = None) -
             timeout=min(seconds, 60),
             allow_redirects=body is None,
             stream=True,
+            verify=str(ca_file) if ca_file else True,
         ) as response:
             if response.status_code != 200:
                 reason = response.raw.read1(300, decode_content=True).decode(errors="replace").strip()
-                raise UnreachableError(
-                    f"{origin(url)} answered HTTP {response.status_code}: {reason!r}. Check the address."
+                raise StatusError(
+                    f"{origin(url)} answered HTTP {response.status_code}: {reason!r}. Check the address.",
+                    response.status_code,
                 )
             while chunk := response.raw.read1(_CHUNK, decode_content=True):
                 size += len(chunk)
@@ -57,11 +80,32 @@ def stream(url: str, *, limit: int, seconds: float, body: bytes | None = None) -
                 if time.monotonic() > deadline:
                     raise UnreachableError(f"{origin(url)} took more than {seconds:g} s to answer.")
                 yield chunk
-    except (requests.RequestException, HTTPError) as error:
+    except requests.exceptions.SSLError as error:
+        raise UnreachableError(f"{origin(url)} {_tls_failure(error)}") from None
+    except (OSError, HTTPError) as error:
         raise UnreachableError(
             f"{origin(url)} did not answer ({type(error).__name__}). Check the address and that it is up."
         ) from None
 
 
-def fetch(url: str, *, limit: int, seconds: float, body: bytes | None = None) -> bytes:
-    return b"".join(stream(url, limit=limit, seconds=seconds, body=body))
+def fetch(
+    url: str,
+    *,
+    limit: int,
+    seconds: float,
+    body: bytes | None = None,
+    ca_file: Path | None = None,
+    session: requests.Session | None = None,
+) -> bytes:
+    return b"".join(stream(url, limit=limit, seconds=seconds, body=body, ca_file=ca_file, session=session))
+
+
+def _tls_failure(error: BaseException | None) -> str:
+    while error and not isinstance(error, ssl.SSLError):
+        error = error.__cause__ or error.__context__
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return (
+            f"has a certificate that is not trusted: {error.verify_message.rstrip('.')}. Check that it names "
+            "this host, that it is in date by this clock, and that its issuer is public or in `ca_file`."
+        )
+    return "did not complete a TLS handshake. Check that it serves https on that port."
