@@ -12,6 +12,7 @@ from tests.contracts.helpers import (
     WEEK,
     ZERO_ADDRESS,
     Enrolment,
+    Summary,
     address_for,
     make_records,
     mine_at,
@@ -27,7 +28,7 @@ class Index:
 
     def __init__(self):
         self.owner = None
-        self.sites, self.machines, self.posts = {}, {}, {}
+        self.sites, self.machines, self.posts, self.batches = {}, {}, {}, {}
         self.keys = defaultdict(list)
 
     def apply(self, log, time):
@@ -82,11 +83,17 @@ class Index:
                 machine["status"] = log.status
             case "HourPosted":
                 self.posts[log.site, log.hourStart] = (tuple(log.summary), time, log.key)
+            case "SupplementsPosted":
+                self.batches[log.site, log.batch] = (tuple(log.summary), time, log.key)
 
     def hour(self, site, hour_start):
         summary, posted_at, key = self.posts[site, hour_start]
         late = posted_at > hour_start + HOUR + 10 * MINUTE
         return summary, posted_at, key, late, 0 < self._key(site, key)["voidSince"] <= posted_at
+
+    def batch(self, site, number):
+        summary, posted_at, key = self.batches[site, number]
+        return summary, posted_at, key, False, 0 < self._key(site, key)["voidSince"] <= posted_at
 
     def _key(self, site, address):
         return next(key for key in self.keys[site] if key["key"] == address)
@@ -114,6 +121,7 @@ def assert_views_match(index, now, registry, ledger):
         assert list(registry.getMachines(site_id, 0, 100).machineIds) == enrolled
         posted = sum(poster == site_id for poster, _ in index.posts)
         assert ledger.nextHour(site_id) == site["firstHour"] + posted * HOUR
+        assert ledger.nextBatch(site_id) == 1 + sum(poster == site_id for poster, _ in index.batches)
     for machine_id, machine in index.machines.items():
         shown = registry.getMachine(machine_id)
         assert dict(shown.items()) | {"meterKeys": [tuple(key) for key in shown.meterKeys]} == machine
@@ -122,6 +130,10 @@ def assert_views_match(index, now, registry, ledger):
         assert (tuple(summary), *rest) == index.hour(*place)
         _, posted_at, _, _, voided = index.hour(*place)
         assert ledger.isFinal(*place) == (now > posted_at + WEEK and not voided)
+    for place in index.batches:
+        summary, posted_at, key, late, voided = ledger.getBatch(*place)
+        assert (tuple(summary), posted_at, key, late, voided) == index.batch(*place)
+        assert ledger.isBatchFinal(*place) == (now > posted_at + WEEK and not voided)
 
 
 def test_events__a_history_with_every_event__rebuild_the_state(
@@ -139,6 +151,7 @@ def test_events__a_history_with_every_event__rebuild_the_state(
     registry.retireMachine(pack("sled-3"), first_hour + 9 * HOUR, sender=governance)
     registry.setMeterKey(MACHINE, address_for("dropped"), first_hour + 9 * HOUR, sender=governance)
     post(ledger, custodian, first_hour)
+    ledger.postSupplements(SITE, 1, Summary(), sender=custodian)
     # These three ask for an hour that has passed, so their events must give the hour that was used.
     registry.enrolMachines(OTHER_SITE, [Enrolment(pack("farther"))], sender=governance)
     registry.retireMachine(pack("sled-3"), 0, sender=governance)
@@ -155,6 +168,7 @@ def test_events__a_history_with_every_event__rebuild_the_state(
     rotate(registry, governance, successor)
     post(ledger, successor, first_hour + HOUR, at=first_hour + 3 * HOUR - MINUTE)
     post(ledger, successor, first_hour + 2 * HOUR, make_records(first_hour + 2 * HOUR)[:2])
+    ledger.postSupplements(SITE, 2, Summary(record_count=1), sender=successor)
     check()
 
     registry.suspendKey(SITE, sender=operator)
@@ -170,3 +184,4 @@ def test_events__a_history_with_every_event__rebuild_the_state(
 
     assert (len(index.sites), len(index.machines)) == (2, 5)
     assert [index.hour(*place)[-1] for place in index.posts] == [False, False, False, True]
+    assert [index.batch(*place)[-1] for place in index.batches] == [False, True]

@@ -83,4 +83,27 @@ contract LedgerInvariants {
     function invariant_L6_honestKeyCanAlwaysPost() external view {
         require(!handler.honestPostRefused(), "an honest post was refused");
     }
+
+    function invariant_L7_batchesAreGaplessWrittenOnceAndStayFinalOrVoid() external view {
+        require(!handler.wrongBatchAccepted(), "a batch was accepted out of order, empty or from another key");
+        for (uint256 i; i < 2; ++i) {
+            bytes32 site = handler.sites(i);
+            require(
+                ledger.nextBatch(site) == handler.batchCount(site) + 1,
+                "nextBatch is not the end of the batches"
+            );
+        }
+        LedgerHandler.Batch[] memory batches = handler.batches();
+        for (uint256 i; i < batches.length; ++i) {
+            LedgerHandler.Batch memory batch = batches[i];
+            bool isFinal = ledger.isBatchFinal(batch.site, batch.number);
+            bool isVoid = ledger.getBatch(batch.site, batch.number).voided;
+            require(
+                handler.batchFingerprint(batch.site, batch.number) == batch.fingerprint, "a batch changed"
+            );
+            require(isFinal || !batch.seenFinal, "a final batch is final no more");
+            require(isVoid || !batch.seenVoid, "a void batch is void no more");
+            require(!(isFinal && isVoid), "a batch is both final and void");
+        }
+    }
 }

@@ -18,6 +18,14 @@ contract LedgerHandler {
         bool seenVoid;
     }
 
+    struct Batch {
+        bytes32 site;
+        uint32 number;
+        bytes32 fingerprint;
+        bool seenFinal;
+        bool seenVoid;
+    }
+
     struct MeterNote {
         bytes32 machineId;
         uint256 hourStart;
@@ -29,9 +37,11 @@ contract LedgerHandler {
 
     bytes32[2] public sites = [bytes32("IAD-4"), bytes32("FRA-1")];
     mapping(bytes32 site => uint64) public nextHour;
+    mapping(bytes32 site => uint32) public batchCount;
     mapping(address account => bool) public everOwnerOrOperator;
     bool public outOfOrderAccepted;
     bool public wrongCountAccepted;
+    bool public wrongBatchAccepted;
     bool public honestPostRefused;
 
     mapping(bytes32 site => address) private _postingKey;
@@ -39,14 +49,20 @@ contract LedgerHandler {
     address[] private _accounts;
     bytes32[] private _machineIds;
     Post[] private _posts;
+    Batch[] private _batches;
     MeterNote[] private _meterNotes;
 
-    /// @dev Notes which hours are final or void before each step, since no step may undo either.
+    /// @dev Notes which hours and batches are final or void before each step, since no step may undo either.
     modifier step() {
         for (uint256 i; i < _posts.length; ++i) {
             Post storage post = _posts[i];
             if (!post.seenFinal) post.seenFinal = LEDGER.isFinal(post.site, post.hourStart);
             if (!post.seenVoid) post.seenVoid = LEDGER.getHour(post.site, post.hourStart).voided;
+        }
+        for (uint256 i; i < _batches.length; ++i) {
+            Batch storage batch = _batches[i];
+            if (!batch.seenFinal) batch.seenFinal = LEDGER.isBatchFinal(batch.site, batch.number);
+            if (!batch.seenVoid) batch.seenVoid = LEDGER.getBatch(batch.site, batch.number).voided;
         }
         _;
     }
@@ -180,7 +196,32 @@ contract LedgerHandler {
         if (_tryPost(site, next, machinesInService(site, next) ^ (1 + fault % 3))) wrongCountAccepted = true;
     }
 
+    /// @dev First in each way that must be refused, and then rightly.
+    function postBatch(uint256 siteSeed, uint256 seed) external step {
+        bytes32 site = sites[siteSeed % 2];
+        uint32 next = batchCount[site] + 1;
+        address key = _postingKey[site];
+        address other = REGISTRY.getKey(site, uint32(seed % REGISTRY.getSite(site).keyCount)).key;
+        if (other != key && _tryBatch(other, site, next, 1)) wrongBatchAccepted = true;
+        if (key == address(0)) return;
+        if (
+            _tryBatch(key, site, uint32(seed % next), 1) || _tryBatch(key, site, next + 1, 1)
+                || _tryBatch(key, site, next, 0)
+        ) wrongBatchAccepted = true;
+
+        if (_tryBatch(key, site, next, 1 + seed % 10_000)) {
+            batchCount[site] = next;
+            _batches.push(Batch(site, next, batchFingerprint(site, next), false, false));
+        } else {
+            honestPostRefused = true;
+        }
+    }
+
     // What the invariants read
+
+    function batches() external view returns (Batch[] memory) {
+        return _batches;
+    }
 
     function posts() external view returns (Post[] memory) {
         return _posts;
@@ -206,11 +247,18 @@ contract LedgerHandler {
 
     /// @dev Everything about a posted hour but whether it is void.
     function fingerprint(bytes32 site, uint64 hourStart) public view returns (bytes32) {
-        ILedger.PostedHour memory hour = LEDGER.getHour(site, hourStart);
-        return keccak256(abi.encode(hour.summary, hour.postedAt, hour.key, hour.late));
+        return _fingerprint(LEDGER.getHour(site, hourStart));
+    }
+
+    function batchFingerprint(bytes32 site, uint32 number) public view returns (bytes32) {
+        return _fingerprint(LEDGER.getBatch(site, number));
     }
 
     // Internals
+
+    function _fingerprint(ILedger.PostedHour memory post) private pure returns (bytes32) {
+        return keccak256(abi.encode(post.summary, post.postedAt, post.key, post.late));
+    }
 
     function _rotate(bytes32 site, address key) private {
         if (_govern(abi.encodeCall(REGISTRY.nameKey, (site, key)))) _accept(site);
@@ -227,6 +275,15 @@ contract LedgerHandler {
         if (_postingKey[site] == address(0)) return false;
         VM.prank(_postingKey[site]);
         (posted,) = address(LEDGER).call(abi.encodeCall(LEDGER.postHour, (site, hourStart, _summary(count))));
+    }
+
+    function _tryBatch(address key, bytes32 site, uint32 number, uint256 count)
+        private
+        returns (bool posted)
+    {
+        VM.prank(key);
+        (posted,) =
+            address(LEDGER).call(abi.encodeCall(LEDGER.postSupplements, (site, number, _summary(count))));
     }
 
     function _notePost(bytes32 site, uint64 hourStart) private {

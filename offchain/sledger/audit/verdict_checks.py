@@ -1,57 +1,121 @@
 """A verdict as a checklist. The deciding is `protocol.verdicts`'s; this only puts it in words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from sledger.audit.report import Check, Status
-from sledger.audit.words import count, money
+from sledger.audit.words import count, money, noun
+from sledger.bundles.layout import Batch, Bundle, Hour
 from sledger.protocol.fields import to_hex
 from sledger.protocol.listings import Machine, PostedHour
-from sledger.protocol.records import SignedRecord, charge_down
+from sledger.protocol.records import SignedRecord, SignedSupplement, charge_down
 from sledger.protocol.units import HOUR, MAX_RATE, MINUTE, format_time
 from sledger.protocol.verdicts import Verdict, energy_ceiling, usage_ceiling
 
-# Each line of the checklist, and the last verdict that it stands for.
+# The line of the checklist that each verdict fails. The others fail `rules`.
 _LINES = {
-    "rules": Verdict.WrongGross,
-    "machine": Verdict.MachineNotListed,
-    "ceiling": Verdict.AboveCeiling,
-    "posted": Verdict.HourVoid,
-    "signature": Verdict.WrongSigner,
-    "proof": Verdict.BadProof,
+    Verdict.MachineNotListed: "machine",
+    Verdict.AboveCeiling: "ceiling",
+    Verdict.NothingAdded: "adds",
+    Verdict.HourNotPosted: "posted",
+    Verdict.HourVoid: "posted",
+    Verdict.BatchNotPosted: "posted",
+    Verdict.BatchVoid: "posted",
+    Verdict.MalformedSignature: "signature",
+    Verdict.WrongSigner: "signature",
+    Verdict.BadProof: "proof",
+    Verdict.WrongOriginal: "original",
+    Verdict.OriginalInvalid: "original",
+    Verdict.TooManyTogether: "together",
 }
+_OF_A_RECORD = ("rules", "machine", "ceiling", "posted", "signature", "proof")
+_OF_A_SUPPLEMENT = (
+    "rules",
+    "machine",
+    "ceiling",
+    "adds",
+    "posted",
+    "signature",
+    "proof",
+    "original",
+    "together",
+)
 
 
-def verdict_checks(
+def bundle_of(record: SignedRecord) -> Bundle:
+    if isinstance(record, SignedSupplement):
+        return Batch(record.site, record.batch)
+    return Hour(record.site, record.hour_start)
+
+
+def record_checklist(
     verdict: Verdict, record: SignedRecord, machine: Machine | None, hour: PostedHour | None
 ) -> Iterator[Check]:
-    failed = False
-    for name, last in _LINES.items():
-        if failed:
-            yield Check(name, Status.SKIPPED, "not reached")
-        elif Verdict.Valid < verdict <= last:
-            failed = True
-            yield Check(name, Status.FAILED, _failure(verdict, record, machine, hour))
-        elif name == "posted":
-            yield posted_check(record.hour_start, hour)
-        else:
-            yield Check(name, Status.PASSED, _success(name, record, machine, hour))
+    return _checklist(_OF_A_RECORD, verdict, record, machine, hour, {})
 
 
-def posted_check(hour_start: int, hour: PostedHour | None) -> Check:
-    if hour is None:
-        return Check("posted", Status.FAILED, "the Ledger has no root for this site and hour, or none yet")
-    when = format_time(hour.posted_at)
-    if hour.voided:
-        return Check(
-            "posted", Status.FAILED, f"the hour is void: {hour.key} posted it at {when} and was revoked"
+def supplement_checklist(
+    verdict: Verdict,
+    supplement: SignedSupplement,
+    machine: Machine | None,
+    batch: PostedHour | None,
+    original: SignedRecord,
+    of_original: Verdict,
+    hour: PostedHour | None,
+) -> Iterator[Check]:
+    if verdict is Verdict.WrongOriginal:
+        about = "the record in its proof file is of another machine or hour, or its hash is not prevHash"
+    elif verdict is Verdict.OriginalInvalid:
+        about = (
+            f"the original fails with {of_original.name}: {_failure(of_original, original, machine, hour)}"
         )
-    if hour.late:
-        delay = count((hour.posted_at - hour_start - HOUR) // MINUTE, "minute")
+    else:
+        about = "prevHash is the hash of this machine's record of the hour, which verifies"
+    total = original.samples + supplement.samples
+    words = {
+        "adds": f"it adds {count(supplement.samples, 'sample')}",
+        "original": about,
+        "together": f"the two have {count(total, 'sample')}, and an hour has 60",
+    }
+    return _checklist(_OF_A_SUPPLEMENT, verdict, supplement, machine, batch, words)
+
+
+def posted_check(bundle: Bundle, post: PostedHour | None) -> Check:
+    what = noun(bundle)
+    if post is None:
+        return Check("posted", Status.FAILED, f"the Ledger has no root for this site and {what}, or none yet")
+    when = format_time(post.posted_at)
+    if post.voided:
+        return Check(
+            "posted", Status.FAILED, f"the {what} is void: {post.key} posted it at {when} and was revoked"
+        )
+    if post.late and isinstance(bundle, Hour):
+        delay = count((post.posted_at - bundle.start - HOUR) // MINUTE, "minute")
         return Check("posted", Status.WARNING, f"posted late, at {when}, {delay} after the hour")
     return Check("posted", Status.PASSED, f"posted at {when} and not void")
 
 
-def _success(name: str, record: SignedRecord, machine: Machine | None, hour: PostedHour | None) -> str:
+def _checklist(
+    names: Sequence[str],
+    verdict: Verdict,
+    record: SignedRecord,
+    machine: Machine | None,
+    post: PostedHour | None,
+    words: Mapping[str, str],
+) -> Iterator[Check]:
+    """`words` has the details of those lines that only a supplement has, passed or failed."""
+    failing = len(names) if verdict is Verdict.Valid else names.index(_LINES.get(verdict, "rules"))
+    for place, name in enumerate(names):
+        if place > failing:
+            yield Check(name, Status.SKIPPED, "not reached")
+        elif place == failing:
+            yield Check(name, Status.FAILED, words.get(name) or _failure(verdict, record, machine, post))
+        elif name == "posted":
+            yield posted_check(bundle_of(record), post)
+        else:
+            yield Check(name, Status.PASSED, words.get(name) or _success(name, record, machine, post))
+
+
+def _success(name: str, record: SignedRecord, machine: Machine | None, post: PostedHour | None) -> str:
     if name == "rules":
         return "the fields are within their limits, and the gross follows from time and rate"
     assert machine is not None
@@ -59,20 +123,21 @@ def _success(name: str, record: SignedRecord, machine: Machine | None, hour: Pos
         return f"listed at {record.site} in this hour, with {count(machine.gpus, 'GPU')}"
     if name == "ceiling":
         return _ceiling(record, machine, "within")
-    assert hour is not None
+    assert post is not None
     if name == "signature":
-        return f"signed by {hour.key}, which posted the hour"
-    root, records = to_hex(hour.summary.root)[:18], count(hour.summary.record_count, "record")
+        return f"signed by {post.key}, which posted the {noun(bundle_of(record))}"
+    root, records = to_hex(post.summary.root)[:18], count(post.summary.record_count, record.TYPE.lower())
     return f"leads to the root {root}... of {records}"
 
 
-def _failure(verdict: Verdict, record: SignedRecord, machine: Machine | None, hour: PostedHour | None) -> str:
+def _failure(verdict: Verdict, record: SignedRecord, machine: Machine | None, post: PostedHour | None) -> str:
     if verdict is Verdict.AboveCeiling and machine:
         return _ceiling(record, machine, "above")
-    if verdict in (Verdict.HourNotPosted, Verdict.HourVoid):
-        return posted_check(record.hour_start, hour).detail
-    if verdict is Verdict.WrongSigner and hour:
-        return f"{hour.key} posted the hour and did not sign this: a field was changed, or another key signed"
+    if _LINES.get(verdict) == "posted":
+        return posted_check(bundle_of(record), post).detail
+    if verdict is Verdict.WrongSigner and post:
+        poster = f"{post.key} posted the {noun(bundle_of(record))}"
+        return f"{poster} and did not sign this: a field was changed, or another key signed"
     due = charge_down(record.gpu_seconds, record.rate_usdc_per_gpu_hour)
     return {
         Verdict.WrongVersion: f"version is {record.version}, and this Ledger knows only 1",
@@ -84,7 +149,7 @@ def _failure(verdict: Verdict, record: SignedRecord, machine: Machine | None, ho
         Verdict.WrongGross: f"the gross is {money(record.gross_usdc)}, and time and rate make {money(due)}",
         Verdict.MachineNotListed: f"the Registry does not list it at {record.site} in this hour",
         Verdict.MalformedSignature: "it is not a signature of 65 bytes with a low s and a v of 27 or 28",
-        Verdict.BadProof: "it does not lead to the root: the record or its proof is not the one posted",
+        Verdict.BadProof: "it does not lead to the root: this file or its proof is not the one posted",
     }[verdict]
 
 

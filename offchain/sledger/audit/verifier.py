@@ -1,4 +1,4 @@
-"""Finds a record or an hour, on disk or on IPFS, and has it checked."""
+"""Finds a record, an hour, a supplement or a batch, on disk or on IPFS, and has it checked."""
 
 import os
 import re
@@ -12,20 +12,36 @@ from typing import TypeVar
 
 from web3 import Web3
 
-from sledger.audit import hour_checks, record_checks
-from sledger.audit.record_checks import HourContext, Reader, load
+from sledger.audit import batch_checks, hour_checks, record_checks, supplement_checks
+from sledger.audit.reading import Reader, find_post, load, open_bundle, require_source
 from sledger.audit.report import Check, Report, Status
+from sledger.audit.supplement_search import with_supplement
+from sledger.audit.verdict_checks import bundle_of, posted_check
+from sledger.audit.words import noun
 from sledger.bundles.cids import format_cid, is_cid, parse_cid
 from sledger.bundles.copies import Limits, copy_folder
 from sledger.bundles.kubo import Kubo
-from sledger.bundles.layout import HOUR_FILE, MAX_FILE_BYTES, Hour, HourFile, proof_file, record_file
+from sledger.bundles.layout import (
+    BATCH_FILE,
+    HOUR_FILE,
+    Batch,
+    BatchFile,
+    Bundle,
+    Hour,
+    HourFile,
+    entry_name,
+    proof_file,
+    record_file,
+)
 from sledger.bundles.sources import Folder, Gateway, Location, Source, bundle_limits
 from sledger.chain.contracts import Contracts
-from sledger.errors import InputError, SledgerError, UnreachableError
+from sledger.errors import InputError, UnreachableError
+from sledger.protocol.codec import decode, decode_file
 from sledger.protocol.fields import parse_id
-from sledger.protocol.records import SignedRecord
+from sledger.protocol.records import SignedRecord, SignedSupplement
 from sledger.protocol.units import HOUR, hour_name
-from sledger.system.files import read_bytes, read_json
+from sledger.protocol.verdicts import machine_hour
+from sledger.system.files import read_json, read_text
 from sledger.system.http import parse_url
 from sledger.system.typed import parse_hour
 
@@ -33,6 +49,8 @@ T = TypeVar("T")
 V = TypeVar("V")
 
 _Path = str | os.PathLike[str]
+
+_HOUR_NAME = "[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}"
 
 
 class Verifier:
@@ -49,80 +67,89 @@ class Verifier:
         self._contracts = Contracts.open(Path(deployment), rpc)
 
     def record(self, path: _Path) -> Report:
-        """A record file. Its proof lies beside it as in a bundle, or is fetched if there is a source."""
+        """A record's or a supplement's file. Its proof lies beside it as in a bundle, or is fetched."""
         file = Path(path)
-        if file.name == HOUR_FILE or file.parent.name in ("proofs", "samples"):
+        if file.name in (HOUR_FILE, BATCH_FILE) or file.parent.name in ("proofs", "samples"):
             raise InputError(
-                f"{file}: it is not a record. Give the hour's folder, or a machine's file in it."
+                f"{file}: it is not a record. Give the bundle's folder, or a machine's file in it."
             )
-        record, folder = read_json(SignedRecord, file), file.parent
-        local = self._source is None or (folder / proof_file(record.machine_id)).is_file()
-        hour = self._context(record.site, record.hour_start, folder if local else None, beside=folder)
-        hour = replace(hour, whole=not local)
-        report = record_checks.check(record, self._contracts.registry.find_machine(record.machine_id), hour)
-        return _in_its_place(report, folder, file.stem)
+        record, folder = _read_entry(file), file.parent
+        local = self._source is None or (folder / proof_file(entry_name(record))).is_file()
+        bundle = bundle_of(record)
+        context = open_bundle(self._contracts, self._source, bundle, folder if local else None, beside=folder)
+        context = replace(context, whole=not local)
+        machine = self._contracts.registry.find_machine(record.machine_id)
+        if isinstance(record, SignedSupplement):
+            report = supplement_checks.check(record, machine, context)
+        else:
+            report = record_checks.check(record, machine, context)
+        return _in_its_place(report, bundle, folder, file.stem)
 
     def folder(self, path: _Path) -> Report:
-        """An hour's folder."""
+        """An hour's or a batch's folder."""
         folder = Path(path)
-        if not (folder / HOUR_FILE).is_file():
+        if (folder / HOUR_FILE).is_file():
+            bundle = _covered(read_json(HourFile, folder / HOUR_FILE))
+        elif (folder / BATCH_FILE).is_file():
+            bundle = _covered(read_json(BatchFile, folder / BATCH_FILE))
+        else:
             raise InputError(
-                f"{folder}: it has no {HOUR_FILE}. Give one hour's folder, like bundles/SITE/HOUR."
+                f"{folder}: it has no {HOUR_FILE} or {BATCH_FILE}. Give the folder of one hour or batch, "
+                "like bundles/SITE/HOUR or bundles/SITE/supplements-000001."
             )
-        claimed = read_json(HourFile, folder / HOUR_FILE)
-        report = self._whole(
-            claimed.site, claimed.hour_start, lambda _, *copy: copy_folder(folder, *copy), folder
-        )
-        return _in_its_place(report, folder, None)
+        report = self._whole(bundle, lambda _, *copy: copy_folder(folder, *copy), folder)
+        return _in_its_place(report, bundle, folder, None)
 
     def machine_hour(self, machine_id: str, hour: datetime | str | int) -> Report:
-        """One machine's record, fetched. `hour` is its start, and UTC if it has no zone."""
-        self._require_source()
+        """One machine's record, fetched. `hour` is its start, and UTC if it has no zone.
+
+        If the record is unfinished, its supplement is looked for, and reported apart in `supplements`.
+        """
+        source = require_source(self._source)
         machine = self._contracts.registry.machine(_typed(parse_id, machine_id))
-        hour_start = self._posted_hour(machine.site, hour)
-        context = self._context(machine.site, hour_start, None, beside=None)
-        if not machine.serves(machine.site, hour_start):
-            raise InputError(
-                f"{machine_id} was not in service in {hour_name(hour_start)}, so it has no record."
-            )
+        asked = self._posted_hour(machine.site, hour)
+        context = open_bundle(self._contracts, source, asked)
+        if not machine.serves(*asked):
+            raise InputError(f"{machine_id} was not in service in {asked.name}, so it has no record.")
 
         record = load(SignedRecord, context.read, record_file(machine_id))
-        if (record.machine_id, record.site, record.hour_start) != (machine_id, machine.site, hour_start):
+        if machine_hour(record) != (machine_id, *asked):
             other = Check("source", Status.FAILED, "it gave the record of another machine or hour")
-            return Report(
-                site=machine.site,
-                hour_start=hour_start,
-                machine_id=machine_id,
-                checks=(other,),
-                arithmetic="",
-            )
-        return record_checks.check(record, machine, context)
+            return replace(_stopped(asked, other), machine_id=machine_id)
+        return with_supplement(
+            record_checks.check(record, machine, context), record, machine, context, source
+        )
 
     def site_hour(self, site: str, hour: datetime | str | int) -> Report:
         """A whole hour, fetched by the CID that the Ledger holds."""
-        source = self._require_source()
-        return self._whole(
-            site, self._posted_hour(_typed(parse_id, site), hour), source.download, beside=None
-        )
+        source = require_source(self._source)
+        return self._whole(self._posted_hour(_typed(parse_id, site), hour), source.download, beside=None)
+
+    def site_batch(self, site: str, batch: int) -> Report:
+        """A whole batch of supplements, fetched by the CID that the Ledger holds."""
+        source = require_source(self._source)
+        following = self._contracts.ledger.next_batch(_typed(parse_id, site))
+        if not 1 <= batch < following:
+            posted = f"batches 1 to {following - 1}" if following > 1 else "no batch yet"
+            raise InputError(f"Batch {batch} is not posted. {site} has posted {posted}.")
+        return self._whole(Batch(site, batch), source.download, beside=None)
 
     def cid(self, cid: str) -> Report:
-        """A whole hour, fetched by its CID."""
-        source = self._require_source()
+        """A whole hour or batch, fetched by its CID."""
+        source = require_source(self._source)
         if not is_cid(cid):
             raise InputError(f"{cid!r} is not a bundle's CID, which is 59 characters starting with bafybei.")
         if isinstance(source, Folder):
             raise InputError("A folder cannot be searched by CID. Give a gateway's or a Kubo node's URL.")
         asked = Location(Hour("", 0), parse_cid(cid))
-        claimed = load(HourFile, partial(source.read, asked), HOUR_FILE)
-        posted = self._contracts.ledger.hour(claimed.site, claimed.hour_start)
+        bundle = _covered(_fetch_cover(partial(source.read, asked)))
+        posted = find_post(self._contracts, bundle)
         if posted and posted.summary.cid != asked.cid:
-            other = Check(
-                "cid", Status.FAILED, f"the Ledger holds {format_cid(posted.summary.cid)} for this hour"
-            )
-            return Report(site=claimed.site, hour_start=claimed.hour_start, checks=(other,), arithmetic="")
-        return self._whole(claimed.site, claimed.hour_start, source.download, beside=None)
+            held = f"the Ledger holds {format_cid(posted.summary.cid)} for this {noun(bundle)}"
+            return _stopped(bundle, Check("cid", Status.FAILED, held))
+        return self._whole(bundle, source.download, beside=None)
 
-    def _posted_hour(self, site: str, hour: datetime | str | int) -> int:
+    def _posted_hour(self, site: str, hour: datetime | str | int) -> Hour:
         """Asking for an hour that is not posted proves nothing false, so it is an error and not a verdict."""
         hour_start = _typed(parse_hour, hour)
         first, following = (
@@ -134,85 +161,63 @@ class Verifier:
                 f"{hour_name(first)} to {hour_name(following - HOUR)}" if first < following else "no hour yet"
             )
             raise InputError(f"{hour_name(hour_start)} is not posted. {site} has posted {posted}, in UTC.")
-        return hour_start
+        return Hour(site, hour_start)
 
     def _whole(
-        self,
-        site: str,
-        hour_start: int,
-        download: Callable[[Location, Path, Limits], None],
-        beside: Path | None,
+        self, bundle: Bundle, download: Callable[[Location, Path, Limits], None], beside: Path | None
     ) -> Report:
         with tempfile.TemporaryDirectory() as scratch:
             copy = Path(scratch)
-            hour = self._context(site, hour_start, copy, beside)
-            if hour.posted:
-                summary = hour.posted.summary
-                download(
-                    Location(Hour(site, hour_start), summary.cid), copy, bundle_limits(summary.record_count)
-                )
-            return hour_checks.check(copy, site, hour_start, hour)
-
-    def _context(self, site: str, hour_start: int, folder: Path | None, beside: Path | None) -> HourContext:
-        """Read the hour from `folder` or the source, and the one before from the source or `beside`."""
-        ledger, earlier = self._contracts.ledger, max(0, hour_start - HOUR)
-        posted, before = ledger.hour(site, hour_start), ledger.hour(site, earlier)
-        neighbour = beside.resolve().parent / hour_name(earlier) if beside and not self._source else None
-        return HourContext(
-            self._contracts,
-            posted,
-            self._reader(folder, Location(Hour(site, hour_start), posted.summary.cid) if posted else None),
-            True,
-            before,
-            _giving_up(
-                self._reader(neighbour, Location(Hour(site, earlier), before.summary.cid) if before else None)
-            ),
-        )
-
-    def _reader(self, folder: Path | None, bundle: Location | None) -> Reader:
-        def read(name: str) -> bytes:
-            if folder:
-                return read_bytes(folder / name, MAX_FILE_BYTES)
-            if bundle is None:
-                raise InputError("The hour is not posted, so it has no bundle.")
-            return self._require_source().read(bundle, name)
-
-        return read
-
-    def _require_source(self) -> Source:
-        if self._source is None:
-            raise InputError("Say where to fetch from, with --bundles DIR|URL or --kubo URL.")
-        return self._source
+            context = open_bundle(self._contracts, self._source, bundle, copy, beside)
+            if context.posted is None:
+                return _stopped(bundle, posted_check(bundle, None))
+            summary = context.posted.summary
+            download(Location(bundle, summary.cid), copy, bundle_limits(summary.record_count))
+            if isinstance(bundle, Hour):
+                return hour_checks.check(copy, bundle, summary, context)
+            return batch_checks.check(copy, bundle, summary, context)
 
 
-def _in_its_place(report: Report, folder: Path, file_stem: str | None) -> Report:
-    """A valid record, copied over another in a bundle, must not pass for that one."""
+def _read_entry(file: Path) -> SignedRecord:
+    text = read_text(file)
+    late = "batch" in decode(dict[str, object], text, str(file)) or re.search(f"@{_HOUR_NAME}$", file.stem)
+    return decode_file(SignedSupplement if late else SignedRecord, text, str(file))
+
+
+def _fetch_cover(read: Reader) -> HourFile | BatchFile:
+    try:
+        return load(HourFile, read, HOUR_FILE)
+    except UnreachableError:
+        try:
+            return load(BatchFile, read, BATCH_FILE)
+        except UnreachableError as error:
+            raise UnreachableError(f"That CID gave neither {HOUR_FILE} nor {BATCH_FILE}. {error}") from None
+
+
+def _covered(cover: HourFile | BatchFile) -> Bundle:
+    return (
+        Hour(cover.site, cover.hour_start) if isinstance(cover, HourFile) else Batch(cover.site, cover.batch)
+    )
+
+
+def _stopped(bundle: Bundle, failure: Check) -> Report:
+    if isinstance(bundle, Hour):
+        return Report(site=bundle.site, hour_start=bundle.start, checks=(failure,), arithmetic="")
+    return Report(site=bundle.site, batch=bundle.number, checks=(failure,), arithmetic="")
+
+
+def _in_its_place(report: Report, bundle: Bundle, folder: Path, file_stem: str | None) -> Report:
+    """A valid file or folder, copied over another, must not pass for that one."""
     named = folder.resolve().name
-    if not report.valid or not re.fullmatch(r"[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}", named):
+    if not report.valid or not re.fullmatch(f"{_HOUR_NAME}|supplements-[0-9]+", named):
         return report
-    displaces = file_stem not in (None, report.machine_id) and (folder / proof_file(str(file_stem))).exists()
-    if named == hour_name(report.hour_start) and not displaces:
+    displaces = file_stem not in (None, report.entry) and (folder / proof_file(str(file_stem))).exists()
+    if named == bundle.name and not displaces:
         return report
     misplaced = Check(
-        "path", Status.FAILED, "it is genuine, but of another machine or hour than its path says"
+        "path", Status.FAILED, "it is genuine, but of another machine, hour or batch than its path says"
     )
     return replace(report, checks=(*report.checks, misplaced))
-
-
-def _giving_up(read: Reader) -> Reader:
-    """After one failure, fail at once: a gateway takes a minute to find that it lacks a bundle."""
-    failures: list[SledgerError] = []
-
-    def patient_once(name: str) -> bytes:
-        if failures:
-            raise failures[0]
-        try:
-            return read(name)
-        except UnreachableError as error:
-            failures.append(error)
-            raise
-
-    return patient_once
 
 
 def _open_source(bundles: _Path | None, kubo: str | None) -> Source | None:

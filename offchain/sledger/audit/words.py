@@ -2,9 +2,10 @@
 
 from decimal import ROUND_DOWN, Decimal
 
+from sledger.bundles.layout import Bundle, Hour
 from sledger.protocol.fields import to_hex
 from sledger.protocol.leases import LeaseLine
-from sledger.protocol.listings import Summary
+from sledger.protocol.listings import Summary, summarise
 from sledger.protocol.records import Record, charge_down
 from sledger.protocol.units import HOUR, dollars
 
@@ -15,6 +16,10 @@ def money(base_units: int) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def noun(bundle: Bundle) -> str:
+    return "hour" if isinstance(bundle, Hour) else "batch"
 
 
 def record_arithmetic(record: Record, gpus: int | None) -> str:
@@ -33,9 +38,30 @@ def line_owed(line: LeaseLine) -> str:
     return f"{to_hex(line.tenant_ref)[:10]}... owes {money(charge)}"
 
 
-def hour_arithmetic(summary: Summary) -> str:
+def supplement_arithmetic(supplement: Record, gpus: int | None) -> str:
     return (
-        f"{summary.gpu_seconds:,} GPU-seconds on {count(summary.record_count, 'machine')} are "
+        f"This supplement adds {count(supplement.samples, 'sample')}: {record_arithmetic(supplement, gpus)}"
+    )
+
+
+def original_arithmetic(original: Record, gpus: int | None) -> str:
+    return f"The original has {count(original.samples, 'sample')}: {record_arithmetic(original, gpus)}"
+
+
+def together_arithmetic(original: Record, supplement: Record) -> str:
+    both = summarise([original, supplement], b"", b"")
+    return f"Together: {_totals(both, 'in ' + count(original.samples + supplement.samples, 'sample'))}"
+
+
+def bundle_arithmetic(bundle: Bundle, summary: Summary) -> str:
+    if isinstance(bundle, Hour):
+        return _totals(summary, f"on {count(summary.record_count, 'machine')}")
+    return _totals(summary, f"in {count(summary.record_count, 'supplement')}")
+
+
+def _totals(summary: Summary, where: str) -> str:
+    return (
+        f"{summary.gpu_seconds:,} GPU-seconds {where} are "
         f"{_quotient(summary.gpu_seconds, HOUR, 4)} GPU-hours, and make {money(summary.gross_usdc)}. "
         f"{_energy(summary.energy_wh)}"
     )

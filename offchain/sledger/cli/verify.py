@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sledger.audit import Check, Report
 
 _EXIT = {"valid": 0, "invalid": 1, "could not check": 2}
+_FORMS = ({"target"}, {"machine", "hour"}, {"site", "hour"}, {"site", "batch"})
 _MOST_REMARKS_SHOWN = 20
 
 
@@ -21,15 +22,22 @@ _MOST_REMARKS_SHOWN = 20
         "sledger verify bundles/IAD-4/2026-09-27T14/CR-IAD4-07-04.json",
         "sledger verify bundles/IAD-4/2026-09-27T14",
         "sledger verify --machine CR-IAD4-07-04 --hour 2026-09-27T14 --bundles http://127.0.0.1:8080",
+        "sledger verify bundles/IAD-4/supplements-000001/CR-IAD4-07-04@2026-09-27T14.json",
+        "sledger verify --site IAD-4 --batch 1 --bundles http://127.0.0.1:8080",
     )
 )
-@click.argument("target", metavar="[RECORD.json|HOUR_FOLDER|CID]", required=False)
+@click.argument("target", metavar="[RECORD.json|SUPPLEMENT.json|FOLDER|CID]", required=False)
 @click.option("--machine", type=ID, help="With --hour, fetch this machine's record.")
-@click.option("--site", type=ID, help="With --hour, fetch this site's whole hour.")
+@click.option("--site", type=ID, help="With --hour or --batch, fetch this site's whole bundle.")
 @click.option("--hour", type=HOUR, help="The hour's start, in UTC unless it has a zone.")
+@click.option(
+    "--batch", type=click.IntRange(min=1), metavar="N", help="The number of a batch of supplements."
+)
 @click.option("--bundles", metavar="DIR|URL", help="Fetch from this folder of bundles or IPFS gateway.")
 @click.option("--kubo", type=URL, help="Fetch from this Kubo node's API.")
-@click.option("--calldata", is_flag=True, help="Also print the calldata for verifyRecord.")
+@click.option(
+    "--calldata", is_flag=True, help="Also print the calldata for verifyRecord or verifySupplement."
+)
 @chain_options
 @json_option
 def verify(
@@ -37,6 +45,7 @@ def verify(
     machine: str | None,
     site: str | None,
     hour: int | None,
+    batch: int | None,
     bundles: str | None,
     kubo: str | None,
     calldata: bool,
@@ -44,17 +53,22 @@ def verify(
     rpc: str,
     as_json: bool,
 ) -> int:
-    """Check a record, or a whole hour, against the chain.
+    """Check a record, a supplement, or a whole hour or batch, against the chain.
 
     Exits with 0 if it is valid, 1 if it is not, and 2 if it could not be checked.
     """
     from sledger.audit import Verifier
     from sledger.bundles.cids import is_cid
 
-    if sum(map(bool, (target, machine, site))) != 1 or bool(target) == bool(hour):
-        raise click.UsageError("Give a file, a folder or a CID, or else --hour with --machine or --site.")
+    given = {"target": target, "machine": machine, "site": site, "hour": hour, "batch": batch}
+    if {name for name, value in given.items() if value not in (None, "")} not in _FORMS:
+        raise click.UsageError(
+            "Give a file, a folder or a CID, or else --hour with --machine or --site, or --batch with --site."
+        )
     verifier = Verifier(deployment, rpc, bundles=bundles, kubo=kubo)
-    if hour:
+    if batch is not None:
+        report = verifier.site_batch(str(site), batch)
+    elif hour is not None:
         report = verifier.machine_hour(machine, hour) if machine else verifier.site_hour(str(site), hour)
     elif Path(str(target)).is_dir():
         report = verifier.folder(str(target))
@@ -73,14 +87,14 @@ def verify(
 
 
 def print_report(report: "Report") -> None:
-    subject = f"{report.machine_id} at " if report.machine_id else ""
-    click.secho(f"{subject}{report.site}, hour {hour_name(report.hour_start)} UTC", bold=True)
+    click.secho(_title(report), bold=True)
     for check in report.checks:
         _print_check(check, check.name)
     # An hour's own lateness is shown once, not for each record.
+    entries = report.supplements if report.kind == "batch" else report.records
     remarks = [
-        (check, f"{record.machine_id} {check.name}")
-        for record in sorted(report.records, key=lambda record: record.valid)
+        (check, f"{record.entry} {check.name}")
+        for record in sorted(entries, key=lambda record: record.valid)
         for check in record.checks
         if check.status != "passed" and check.name != "posted" and check.detail != "not reached"
     ]
@@ -88,11 +102,24 @@ def print_report(report: "Report") -> None:
         _print_check(check, f"{name}:")
     if len(remarks) > _MOST_REMARKS_SHOWN:
         click.echo(f"  and {len(remarks) - _MOST_REMARKS_SHOWN:,} more remarks, which --json lists")
-    if report.arithmetic:
-        click.echo(report.arithmetic)
+    for arithmetic in filter(None, (report.arithmetic, report.original, report.together)):
+        click.echo(arithmetic)
     unchecked = [check.name for check in report.checks if report.valid and check.status == "skipped"]
     caveat = f", without the check of {' or '.join(unchecked)}" if unchecked else ""
     click.secho(report.outcome.upper() + caveat, bold=True, fg="green" if report.valid else "red")
+    for supplement in report.supplements if report.kind == "record" else ():
+        click.echo()
+        print_report(supplement)
+
+
+def _title(report: "Report") -> str:
+    hour = f"{report.site}, hour {hour_name(report.hour_start)} UTC"
+    return {
+        "record": f"{report.machine_id} at {hour}",
+        "hour": hour,
+        "supplement": f"Supplement to {report.machine_id} at {hour}, in batch {report.batch}",
+        "batch": f"{report.site}, batch {report.batch} of supplements",
+    }[report.kind]
 
 
 def _print_check(check: "Check", name: str) -> None:
@@ -100,24 +127,34 @@ def _print_check(check: "Check", name: str) -> None:
 
 
 def _print_calldata(report: "Report") -> None:
-    for record in report.records or (report,):
-        if record.calldata:
-            click.echo(f"Calldata of {record.machine_id} for the Ledger's verifyRecord:\n{record.calldata}")
+    for each in (report, *report.records, *report.supplements):
+        if each.calldata:
+            click.echo(
+                f"Calldata of {each.entry} for the Ledger's verify{each.kind.title()}:\n{each.calldata}"
+            )
 
 
 def _as_json(report: "Report", calldata: bool) -> dict[str, object]:
     fields: dict[str, object] = {
+        "kind": report.kind,
         "outcome": report.outcome,
         "valid": {"valid": True, "invalid": False}.get(report.outcome),
         "site": report.site,
-        "hourStart": format_time(report.hour_start),
+        **({} if report.kind == "batch" else {"hourStart": format_time(report.hour_start)}),
+        **({} if report.batch is None else {"batch": report.batch}),
         "checks": [check._asdict() for check in report.checks],
         "arithmetic": report.arithmetic,
     }
-    if report.machine_id is None:
-        return fields | {"records": [_as_json(record, calldata) for record in report.records]}
-    fields |= {
-        "machineId": report.machine_id,
-        "verdict": None if report.verdict is None else report.verdict.name,
-    }
-    return fields | ({"calldata": report.calldata} if calldata else {})
+    if report.kind == "supplement":
+        fields |= {"original": report.original, "together": report.together}
+    if report.machine_id:
+        fields |= {
+            "machineId": report.machine_id,
+            "verdict": None if report.verdict is None else report.verdict.name,
+            **({"calldata": report.calldata} if calldata else {}),
+        }
+    if report.kind == "hour":
+        fields["records"] = [_as_json(record, calldata) for record in report.records]
+    if report.kind == "batch" or report.supplements:
+        fields["supplements"] = [_as_json(supplement, calldata) for supplement in report.supplements]
+    return fields
