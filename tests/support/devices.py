@@ -2,6 +2,7 @@
 
 import os
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -24,27 +25,34 @@ _DISCOVERY = bytes.fromhex(
 )
 
 
-class _QuietHandler(SimpleHTTPRequestHandler):
-    def handle(self):
-        # A client hangs up on a page that is over its limit.
-        with suppress(ConnectionError):
-            super().handle()
-
-    def log_message(self, *_):
-        pass
-
-
 @contextmanager
-def serve_folder(folder):
-    """Yields a base URL, with no slash at its end. Files are read afresh for each request."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(_QuietHandler, directory=folder)) as server:
+def serve(handler, tls=None, **arguments):
+    """Yields a base URL, with no slash at its end."""
+
+    class Quiet(handler):
+        def handle(self):
+            # A client hangs up on a page that is over its limit, or on a certificate that it does not trust.
+            with suppress(ConnectionError, ssl.SSLError):
+                super().handle()
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Quiet, **arguments)) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         thread = threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02})
         thread.start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
             thread.join()
+
+
+def serve_folder(folder):
+    """Files are read afresh for each request."""
+    return serve(SimpleHTTPRequestHandler, directory=folder)
 
 
 @contextmanager

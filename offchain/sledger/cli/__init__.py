@@ -16,6 +16,7 @@ from sledger.cli.options import group_with_example
 from sledger.cli.output import printable
 from sledger.cli.probe import probe
 from sledger.cli.site import ownership, site
+from sledger.cli.slurm import slurm
 from sledger.cli.verify import verify
 from sledger.errors import SledgerError
 
@@ -29,7 +30,20 @@ def sledger() -> None:
     """
 
 
-for _command in (contract, custodian, demo, key, keygen, machine, meter, ownership, probe, site, verify):
+for _command in (
+    contract,
+    custodian,
+    demo,
+    key,
+    keygen,
+    machine,
+    meter,
+    ownership,
+    probe,
+    site,
+    slurm,
+    verify,
+):
     sledger.add_command(_command)
 
 

@@ -1,12 +1,13 @@
 """`sledger probe`: what one device says, for whoever is cabling a rack."""
 
-from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from sledger.cli.options import PATH, URL, example, from_environment, group_with_example, json_option
-from sledger.cli.output import print_json, print_list
+from sledger.cli.output import print_fields, print_json, print_list, print_table
 
 if TYPE_CHECKING:
     from sledger.devices.gpus import GpuReading
@@ -24,7 +25,7 @@ def dcgm(url: str, as_json: bool) -> None:
     """The GPUs that a dcgm-exporter reports."""
     from sledger.devices.dcgm import read_dcgm
 
-    _print_gpus(read_dcgm(url), as_json)
+    print_list("gpus", [_gpu_row(gpu) for gpu in read_dcgm(url)], as_json)
 
 
 @probe.command(epilog=example("sledger probe nvml --json"))
@@ -33,7 +34,7 @@ def nvml(as_json: bool) -> None:
     """This machine's GPUs, from the NVIDIA driver."""
     from sledger.devices.nvml import read_nvml
 
-    _print_gpus(read_nvml(), as_json)
+    print_list("gpus", [_gpu_row(gpu) for gpu in read_nvml()], as_json)
 
 
 @probe.command(epilog=example("sledger probe pdu pdu-a:161 --outlet 3 --outlet 4"))
@@ -79,19 +80,80 @@ def pdu(community: str | None, as_json: bool, **settings: Any) -> None:
         click.echo(f"{watts:g} W")
 
 
-def _print_gpus(readings: Sequence["GpuReading"], as_json: bool) -> None:
-    from sledger.devices.gpus import health_of
+@probe.command(
+    epilog=example(
+        "sledger probe redfish https://bmc-7 --ca-file ca.pem --user meter --password-file bmc.txt"
+    )
+)
+@click.argument("url", type=URL)
+@click.option("--user", help="Leave it out if the BMC needs no login.")
+@click.option("--password-file", type=PATH, help="Holds the user's password.")
+@click.option("--ca-file", type=PATH, help="The authority that signed the BMC's certificate, as PEM.")
+@click.option("--fingerprint", help="Or the SHA-256 of that certificate.")
+@click.option("--insecure", is_flag=True, help="Or trust whatever answers.")
+@click.option("--chassis", help="The server's chassis, like /redfish/v1/Chassis/1. By default it is found.")
+@click.option("--power", help="The resource with the server's watts. By default it is found.")
+@json_option
+def redfish(as_json: bool, **settings: Any) -> None:
+    """A server's power, health, intrusion and GPUs, from its BMC. The options are keys of [bmc]."""
+    from pydantic import ValidationError
 
+    from sledger.devices.bmc import BmcReader
+    from sledger.devices.redfish import Bmc
+    from sledger.protocol.codec import explain
+
+    try:
+        bmc = Bmc(**settings)
+    except ValidationError as error:
+        raise explain(error, "The options") from None
+    with closing(BmcReader(bmc)) as reader:
+        layout = reader.layout()
+        fields = {**reader.chassis()._asdict(), "celsius": reader.celsius(), "chassis": layout.chassis}
+        gpus = [
+            {**_gpu_row(reader.gpu(path, uuid or "")), "uuid": uuid, "resource": path}
+            for path, uuid in layout.gpus.items()
+        ]
+    if as_json:
+        print_json({**fields, "gpus": gpus})
+    else:
+        print_fields(fields, as_json=False)
+        click.echo("\nGPUs")
+        print_table(gpus)
+
+
+@probe.command(epilog=example("sledger probe holders --config meter.toml"))
+@click.option("--config", type=PATH, required=True, help="The meter's TOML file.")
+@json_option
+def holders(config: Path, as_json: bool) -> None:
+    """Who holds each of a meter's GPUs, from its lease source."""
+    import time
+
+    from sledger.meter.config import MeterConfig
+    from sledger.meter.sources import Sources
+    from sledger.protocol.fields import to_hex
+    from sledger.system.config import read_toml
+
+    settings = read_toml(MeterConfig, config)
+    with closing(Sources(settings)) as sources:
+        held = sources.holders(time.time())
     rows = [
-        {
-            "uuid": gpu.uuid,
-            "watts": gpu.watts,
-            "activity": gpu.activity,
-            "celsius": gpu.celsius,
-            "healthy": None if (health := health_of(gpu)) is None else health in ("ok", "warning"),
-            "health": health,
-            "lastXid": gpu.xid,
-        }
-        for gpu in readings
+        {"uuid": uuid, "account": holder and holder.account, "holder": holder and to_hex(holder.id)}
+        for uuid in settings.gpus.uuids
+        for holder in [held.get(uuid)]
     ]
     print_list("gpus", rows, as_json)
+
+
+def _gpu_row(gpu: "GpuReading") -> dict[str, object]:
+    from sledger.devices.gpus import health_of
+
+    health = health_of(gpu)
+    return {
+        "uuid": gpu.uuid,
+        "watts": gpu.watts,
+        "activity": gpu.activity,
+        "celsius": gpu.celsius,
+        "healthy": None if health is None else health in ("ok", "warning"),
+        "health": health,
+        "lastXid": gpu.xid,
+    }

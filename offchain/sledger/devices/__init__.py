@@ -1,1 +1,1 @@
-"""Readers for GPUs, PDUs and the scheduler."""
+"""Readers for GPUs, PDUs, BMCs and schedulers."""

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -30,20 +31,29 @@ _Metrics = dict[str, list[float]]
 
 
 def read_dcgm(url: str) -> list[GpuReading]:
-    """One reading for each physical board, in the exporter's order of GPUs."""
-    page = fetch(_metrics_url(url), limit=_PAGE_LIMIT, seconds=_SECONDS)
-    boards: dict[str, _Metrics] = defaultdict(lambda: defaultdict(list))
-    for series in sorted(_gpu_series(page), key=_gpu_number):
-        boards[series.labels["UUID"]][series.name].append(series.value)
-    if not boards:
+    return gpu_readings(scrape(url))
+
+
+def scrape(url: str) -> list[Sample]:
+    """The page's GPU series, in the exporter's order of GPUs."""
+    series = _gpu_series(fetch(metrics_url(url), limit=_PAGE_LIMIT, seconds=_SECONDS))
+    if not series:
         raise UnreachableError(
             f"{origin(url)} answered with no DCGM GPU series. "
             "Check that it is dcgm-exporter (port 9400 by default) and that the exporter sees the GPUs."
         )
+    return sorted(series, key=_gpu_number)
+
+
+def gpu_readings(page: Iterable[Sample]) -> list[GpuReading]:
+    """One reading for each physical board."""
+    boards: dict[str, _Metrics] = defaultdict(lambda: defaultdict(list))
+    for series in page:
+        boards[series.labels["UUID"]][series.name].append(series.value)
     return [_reading(uuid, metrics) for uuid, metrics in boards.items()]
 
 
-def _metrics_url(url: str) -> str:
+def metrics_url(url: str) -> str:
     try:
         parts = urlsplit(parse_url(url))
     except ValueError:

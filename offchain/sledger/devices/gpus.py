@@ -2,8 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import StringConstraints
 
 from sledger.protocol.samples import Health
+
+Uuid = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True, min_length=1)]
 
 _BEST_TO_WORST: tuple[Health | None, ...] = (None, "ok", "warning", "fault", "missing")
 # Zero stands for no XID so far. The others are errors in a program that the GPU ran.

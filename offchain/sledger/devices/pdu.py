@@ -4,14 +4,18 @@ import re
 from contextlib import suppress
 from decimal import Decimal
 from ipaddress import ip_address
-from typing import Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from sledger.devices.snmp import Agent, Session, connect, one_of
+from sledger.devices.choices import one_of
+from sledger.devices.snmp_agent import Agent
 from sledger.devices.vendors import VENDORS, read_outlets, recognise
 from sledger.errors import InputError
 from sledger.protocol.units import MAX_WATTS
+
+if TYPE_CHECKING:
+    from sledger.devices.snmp import Session
 
 _SYS_OBJECT_ID = "1.3.6.1.2.1.1.2.0"
 
@@ -55,6 +59,8 @@ class Pdu(Agent):
 
 def read_pdu(pdu: Pdu, community: str | None = None) -> float | None:
     """The outlets' total watts, or None if the PDU has no reading for one of them."""
+    from sledger.devices.snmp import connect
+
     with connect(pdu, community) as session:
         readings = _custom(session, pdu, pdu.oid) if pdu.oid else _built_in(session, pdu)
     # Most makes write "no reading" as a negative number.
@@ -78,13 +84,13 @@ def outlet_ids(pdu: Pdu) -> list[tuple[object, ...]]:
     return [(*agent, unit, pdu.cord or 1, outlet) for outlet in pdu.outlets for unit in units]
 
 
-def _custom(session: Session, pdu: Pdu, template: str) -> list[Decimal | None]:
+def _custom(session: "Session", pdu: Pdu, template: str) -> list[Decimal | None]:
     oids = [template.format(outlet=outlet) for outlet in pdu.outlets]
     numbers = session.numbers(oids)
     return [numbers[oid] * (pdu.scale or 1) if oid in numbers else None for oid in oids]
 
 
-def _built_in(session: Session, pdu: Pdu) -> list[Decimal | None]:
+def _built_in(session: "Session", pdu: Pdu) -> list[Decimal | None]:
     name = pdu.vendor or _ask_vendor(session, pdu)
     if problem := _misnumbered(pdu, name):
         raise InputError(f"{pdu.address}: {problem}.")
@@ -93,7 +99,7 @@ def _built_in(session: Session, pdu: Pdu) -> list[Decimal | None]:
     return read_outlets(session, vendor, unit, pdu.cord or 1, pdu.outlets)
 
 
-def _ask_vendor(session: Session, pdu: Pdu) -> str:
+def _ask_vendor(session: "Session", pdu: Pdu) -> str:
     sys_object_id = session.identifier(_SYS_OBJECT_ID) or "absent"
     if name := recognise(sys_object_id):
         return name

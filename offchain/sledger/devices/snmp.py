@@ -1,4 +1,4 @@
-"""SNMP v2c and v3: an agent's settings, and blocking requests to it within one deadline."""
+"""SNMP v2c and v3: blocking requests to an agent within one deadline."""
 
 import asyncio
 import os
@@ -8,96 +8,25 @@ from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any
 
 from pyasn1.error import PyAsn1Error
 from pyasn1.type import univ
-from pydantic import AfterValidator, Field, model_validator
 from pysnmp.error import PySnmpError
 from pysnmp.hlapi.v3arch import asyncio as hlapi
 from pysnmp.proto import errind
 from pysnmp.smi.builder import MibBuilder
 from pysnmp.smi.view import MibViewController
 
+from sledger.devices.snmp_agent import AUTH_PROTOCOLS, PRIVACY_PROTOCOLS, Agent
 from sledger.errors import InputError, UnreachableError
-from sledger.system.config import RelativePath, Section
 from sledger.system.secrets import read_password
-from sledger.system.typed import parse_host_port
 
-_PORT = 161
 _DEADLINE_SECONDS = 10
 _RETRY_SECONDS = 2
 _RETRIES = 2
 # Small enough that an answer fits one Ethernet frame.
 _VALUES_PER_REQUEST = 24
-
-_AUTH_PROTOCOLS = {
-    "md5": hlapi.USM_AUTH_HMAC96_MD5,
-    "sha": hlapi.USM_AUTH_HMAC96_SHA,
-    "sha224": hlapi.USM_AUTH_HMAC128_SHA224,
-    "sha256": hlapi.USM_AUTH_HMAC192_SHA256,
-    "sha384": hlapi.USM_AUTH_HMAC256_SHA384,
-    "sha512": hlapi.USM_AUTH_HMAC384_SHA512,
-}
-_PRIVACY_PROTOCOLS = {
-    "des": hlapi.USM_PRIV_CBC56_DES,
-    "3des": hlapi.USM_PRIV_CBC168_3DES,
-    "aes": hlapi.USM_PRIV_CFB128_AES,
-    "aes192": hlapi.USM_PRIV_CFB192_AES,
-    "aes256": hlapi.USM_PRIV_CFB256_AES,
-    "aes192-blumenthal": hlapi.USM_PRIV_CFB192_AES_BLUMENTHAL,
-    "aes256-blumenthal": hlapi.USM_PRIV_CFB256_AES_BLUMENTHAL,
-}
-_NEEDS = {
-    "context": "user",
-    "auth_password_file": "user",
-    "auth_protocol": "auth_password_file",
-    "privacy_password_file": "auth_password_file",
-    "privacy_protocol": "privacy_password_file",
-}
-
-
-def one_of(*names: str) -> AfterValidator:
-    """A name from this list, in any letter case and with or without hyphens."""
-
-    def choose(text: str) -> str:
-        for name in names:
-            if name.replace("-", "") == re.sub(r"[-_ ]", "", text.lower()):
-                return name
-        raise ValueError(f"write one of {', '.join(names)}")
-
-    return AfterValidator(choose)
-
-
-def _address(text: str) -> str:
-    parse_host_port(text, _PORT)
-    return text.strip()
-
-
-class Agent(Section):
-    """Where a device answers SNMP, and how to log in. With a `user` it is v3, otherwise v2c."""
-
-    address: Annotated[str, AfterValidator(_address)]
-    community_file: RelativePath | None = None
-    user: Annotated[str, Field(min_length=1, max_length=32)] | None = None
-    auth_protocol: Annotated[str, one_of(*_AUTH_PROTOCOLS)] | None = None
-    auth_password_file: RelativePath | None = None
-    privacy_protocol: Annotated[str, one_of(*_PRIVACY_PROTOCOLS)] | None = None
-    privacy_password_file: RelativePath | None = None
-    context: Annotated[str, Field(max_length=32)] | None = None
-
-    @model_validator(mode="after")
-    def _check_credentials(self) -> Self:
-        if self.user and self.community_file:
-            raise ValueError("`community_file` is for SNMP v2c and `user` for v3; keep one")
-        for key, needed in _NEEDS.items():
-            if getattr(self, key) and not getattr(self, needed):
-                raise ValueError(f"`{key}` has no effect without `{needed}`; add that, or remove it")
-        return self
-
-    @property
-    def host_port(self) -> tuple[str, int]:
-        return parse_host_port(self.address, _PORT)
 
 
 class Session:
@@ -201,8 +130,8 @@ def _user(agent: Agent) -> Any:
         (agent.user or "").encode(),
         authKey=auth,
         privKey=privacy,
-        authProtocol=_AUTH_PROTOCOLS[agent.auth_protocol or "sha"],
-        privProtocol=_PRIVACY_PROTOCOLS[agent.privacy_protocol or "aes"],
+        authProtocol=getattr(hlapi, AUTH_PROTOCOLS[agent.auth_protocol or "sha"]),
+        privProtocol=getattr(hlapi, PRIVACY_PROTOCOLS[agent.privacy_protocol or "aes"]),
     )
 
 

@@ -19,16 +19,27 @@ class GpuTracker:
 
     def __init__(self, uuids: Sequence[str]) -> None:
         self.uuids = [uuid.lower() for uuid in uuids]
-        self._gpus = [(uuid, _History()) for uuid in self.uuids]
+        self._histories = {uuid: _History() for uuid in self.uuids}
 
-    def sample(self, readings: Sequence[GpuReading] | None, now: float) -> tuple[GpuSample, ...]:
-        """`readings` is None if their source did not answer, which says nothing about the GPUs."""
-        if readings is None:
-            return (_UNSEEN,) * len(self._gpus)
-        seen = {reading.uuid.lower(): reading for reading in readings}
-        return tuple(
-            history.sample(seen[uuid], now) if uuid in seen else _MISSING for uuid, history in self._gpus
-        )
+    def sample(
+        self, readings: Sequence[GpuReading] | None, now: float, passed_through: Sequence[GpuReading] = ()
+    ) -> tuple[GpuSample, ...]:
+        """`readings` is None if their source did not answer, which says nothing about the GPUs.
+
+        `passed_through` is what is known of the GPUs that the source need not see.
+        """
+        seen = {reading.uuid.lower(): reading for reading in readings or ()}
+        elsewhere = {reading.uuid.lower(): reading for reading in passed_through}
+
+        def one(uuid: str) -> GpuSample:
+            if uuid in seen:
+                return self._histories[uuid].sample(seen[uuid], now)
+            if uuid in elsewhere:
+                # What the host's driver once said of a GPU does not describe it inside a VM.
+                return _History().sample(elsewhere[uuid], now)
+            return _UNSEEN if readings is None else _MISSING
+
+        return tuple(map(one, self.uuids))
 
 
 class _Energy(NamedTuple):

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
+from typing import TYPE_CHECKING
 
-from sledger.devices.snmp import Session
+if TYPE_CHECKING:
+    from sledger.devices.snmp import Session
 
 _ENTERPRISES = "1.3.6.1.4.1"
 _APC_OUTLETS = f"{_ENTERPRISES}.318.1.1.26.9.4.3.1"
@@ -76,7 +78,7 @@ def recognise(sys_object_id: str) -> str | None:
 
 
 def read_outlets(
-    session: Session, vendor: Vendor, unit: int, cord: int, outlets: tuple[int, ...]
+    session: "Session", vendor: Vendor, unit: int, cord: int, outlets: tuple[int, ...]
 ) -> list[Decimal | None]:
     """Each outlet's watts, or None where the PDU has no row for it or marks it as not measured."""
     rows = _rows(session, vendor, unit, cord, outlets)
@@ -86,7 +88,7 @@ def read_outlets(
 
 
 def _rows(
-    session: Session, vendor: Vendor, unit: int, cord: int, outlets: tuple[int, ...]
+    session: "Session", vendor: Vendor, unit: int, cord: int, outlets: tuple[int, ...]
 ) -> list[str | None]:
     if isinstance(vendor.row, str):
         return [vendor.row.format(unit=unit, cord=cord, outlet=outlet) for outlet in outlets]

@@ -17,10 +17,12 @@ class Observation(NamedTuple):
     watts: float | None
     power_source: PowerSource = "pdu"
     intrusion: bool | None = None
+    # One for each GPU that may be in a VM, with whatever the BMC says of it.
+    passed_through: Sequence[GpuReading] = ()
 
     def sample(self, now: float, tracker: GpuTracker) -> Sample | None:
         """None without the lease state. Call it every minute, since `tracker` keeps the GPUs' past."""
-        gpus = tracker.sample(self.gpus, now)
+        gpus = tracker.sample(self.gpus, now, self.passed_through)
         if self.holders is None:
             return None
         watts = round(self.watts) if self.watts is not None and 0 <= self.watts <= MAX_WATTS else None

@@ -1,21 +1,28 @@
-"""Reads a machine's devices side by side, so that one that fails or hangs costs only its own reading."""
+"""Reads a machine's devices side by side, so that one that fails or hangs costs only its own reading.
+
+A reader is imported where it is configured, to keep the meter small.
+"""
 
 import logging
-import time
-from collections.abc import Callable, Iterator
+import socket
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from threading import Thread
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from sledger.devices.dcgm import read_dcgm
+from sledger.devices.deadline import Device
+from sledger.devices.gpus import GpuReading, health_of
 from sledger.devices.holders import holder_id, read_holders
-from sledger.devices.nvml import read_nvml
-from sledger.devices.pdu import read_pdu
-from sledger.errors import SledgerError
+from sledger.devices.pdu import Pdu, read_pdu
+from sledger.errors import SledgerError, UnreachableError
 from sledger.meter.observation import Observation
 from sledger.meter.source_config import SourceConfig
-from sledger.system.findings import Finding
+from sledger.system.findings import Caution, Finding, examine
 from sledger.system.secrets import read_secret
+
+if TYPE_CHECKING:
+    from prometheus_client.samples import Sample
+
+    from sledger.devices.bmc import BmcReader, ChassisReading
 
 log = logging.getLogger(__name__)
 
@@ -24,83 +31,197 @@ T = TypeVar("T")
 _READ_SECONDS = 20
 
 
-class _Device(Generic[T]):
-    """Read on a daemon thread, since a call into a hung driver cannot be cancelled."""
+class Holder(NamedTuple):
+    """The Slurm relay gives no account."""
 
-    def __init__(self, name: str, read: Callable[[], T | None]) -> None:
-        self._name = name
-        self._read = read
-        self._thread = Thread()
-        self._answer: list[T] = []
-
-    def ask(self) -> None:
-        # A new list, so that the late answer to an earlier minute is not taken for this one's.
-        self._answer = []
-        if not self._thread.is_alive():
-            self._thread = Thread(target=self._run, args=(self._answer,), daemon=True)
-            self._thread.start()
-
-    def answer(self, deadline: float) -> T | None:
-        self._thread.join(max(0, deadline - time.monotonic()))
-        if self._thread.is_alive():
-            log.warning("%s did not answer in %d s.", self._name, _READ_SECONDS)
-        return self._answer[0] if self._answer else None
-
-    def _run(self, answer: list[T]) -> None:
-        try:
-            reading = self._read()
-        except SledgerError as error:
-            log.warning("%s: %s", self._name, error)
-            return
-        if reading is None:
-            log.warning("%s has no reading. Try `sledger probe` on it.", self._name)
-        else:
-            answer.append(reading)
+    id: bytes
+    account: str | None = None
 
 
 class Sources:
     def __init__(self, config: SourceConfig) -> None:
         self._config = config
         self._holder_key = read_secret(config.holders.key_file)
-        read_gpus = read_nvml if config.gpus.source == "nvml" else partial(read_dcgm, config.gpus.url)
-        self._gpus = _Device("The GPU source", read_gpus)
-        self._pdus = [
-            _Device(f"PDU {number}", partial(read_pdu, pdu)) for number, pdu in enumerate(config.pdu, 1)
-        ]
+        self._now = 0.0
+        self._exporters: dict[str, Device[list[Sample]]] = {}
+        self._bmc: BmcReader | None = None
+        self._chassis: Device[ChassisReading] | None = None
+        self._bmc_gpus: Device[list[GpuReading]] | None = None
+        if config.bmc:
+            from sledger.devices import bmc
+
+            self._bmc = bmc.BmcReader(config.bmc)
+            self._chassis = Device("BMC", partial(self._bmc.chassis, with_power=not config.pdu))
+            if config.gpus.may_be_hidden:
+                self._bmc_gpus = Device("BMC GPUs", partial(self._bmc.gpus, config.gpus.may_be_hidden))
+        self._gpus = self._gpu_source()
+        self._leases = Device("Leases", self._lease_source())
+        self._pdus = [Device(f"PDU {n}", partial(_outlet_watts, pdu)) for n, pdu in enumerate(config.pdu, 1)]
 
     def observe(self, now: float) -> Observation:
-        deadline = time.monotonic() + _READ_SECONDS
-        self._gpus.ask()
-        for pdu in self._pdus:
-            pdu.ask()
-        holders = self._holders(now)
-        watts = [watts for pdu in self._pdus if (watts := pdu.answer(deadline)) is not None]
+        self._ask(now, self._leases, self._gpus, self._chassis, self._bmc_gpus, *self._pdus)
+        holders, gpus, chassis = self._holder_ids(), _or_null(self._gpus), _or_null(self._chassis)
+        from_bmc = {gpu.uuid: gpu for gpu in _or_null(self._bmc_gpus) or ()}
+        hidden = [from_bmc.get(uuid, GpuReading(uuid)) for uuid in self._config.gpus.may_be_hidden]
+        intrusion = chassis.intrusion if chassis else None
+        if not self._pdus:
+            return Observation(holders, gpus, chassis.watts if chassis else None, "bmc", intrusion, hidden)
+        outlets = [watts for pdu in self._pdus if (watts := _or_null(pdu)) is not None]
         # A sum with an outlet missing would understate the sled.
-        whole = watts and len(watts) == len(self._pdus)
-        return Observation(holders, self._gpus.answer(deadline), sum(watts) if whole else None)
+        watts = sum(outlets) if len(outlets) == len(self._pdus) else None
+        return Observation(holders, gpus, watts, "pdu", intrusion, hidden)
+
+    def holders(self, now: float) -> Mapping[str, Holder]:
+        """The holder of each held GPU, by UUID. It raises if the lease state is not known."""
+        self._ask(now, self._leases)
+        return self._leases.answer()
 
     def examine(self, now: float) -> Iterator[Finding]:
         """One finding for the lease source and for each device."""
-        seen = self.observe(now)
-        readings = {"Lease source": seen.holders, "GPU source": seen.gpus}
-        for name, reading in (readings | ({"PDUs": seen.watts} if self._pdus else {})).items():
-            if reading is None:
-                yield Finding(name, "failed", "It has no reading. The log says why.")
-            else:
-                yield Finding(name, "passed", "It answered.")
+        self._ask(now, self._leases, self._gpus, self._chassis, self._bmc_gpus, *self._pdus)
+        yield _finding(self._leases, self._judge_leases)
+        if self._gpus:
+            yield _finding(self._gpus, self._judge_gpus)
+        for pdu in self._pdus:
+            yield _finding(pdu, "{:g} W.".format)
+        if self._chassis:
+            yield _finding(self._chassis, self._judge_chassis)
+        if self._bmc_gpus:
+            yield _finding(self._bmc_gpus, self._judge_bmc_gpus)
+        if not self._config.has_power_source:
+            yield Finding("Power", "warning", "No energy is recorded. Add a [[pdu]] or a [bmc] table.")
 
     def close(self) -> None:
-        """End whatever stays open between minutes."""
+        if self._bmc:
+            self._bmc.close()
 
-    def _holders(self, now: float) -> dict[str, bytes] | None:
-        source = self._config.holders
+    def _ask(self, now: float, *devices: Device[Any] | None) -> None:
+        self._now = now
+        for device in filter(None, (*self._exporters.values(), *devices)):
+            device.ask(_READ_SECONDS)
+
+    def _holder_ids(self) -> dict[str, bytes] | None:
         try:
-            accounts = read_holders(source.file, now, source.max_age_seconds)
+            holders = self._leases.answer()
         except SledgerError as error:
-            log.error("No sample this minute, so nothing is billed. %s", error)
+            log.error("No sample this minute, so nothing is billed. The lease source: %s", error)
             return None
-        if strangers := sorted(accounts.keys() - set(self._config.gpus.uuids)):
-            log.warning(
-                "%s names GPUs that are not in gpus.uuids and not billed: %r", source.file, strangers[:8]
+        if warning := self._strangers(holders):
+            log.warning("%s", warning)
+        return {uuid: holder.id for uuid, holder in holders.items()}
+
+    def _gpu_source(self) -> Device[list[GpuReading]] | None:
+        gpus = self._config.gpus
+        if gpus.source == "nvml":
+            from sledger.devices.nvml import read_nvml
+
+            return Device("GPUs", read_nvml)
+        if gpus.source == "dcgm":
+            from sledger.devices.dcgm import gpu_readings
+
+            exporter = self._exporter(gpus.url)
+            return Device("GPUs", lambda: gpu_readings(exporter.answer()))
+        return None
+
+    def _exporter(self, url: str) -> "Device[list[Sample]]":
+        """One scrape serves both the readings and the holders."""
+        from sledger.devices.dcgm import metrics_url, scrape
+
+        return self._exporters.setdefault(metrics_url(url), Device("dcgm-exporter", partial(scrape, url)))
+
+    def _lease_source(self) -> Callable[[], Mapping[str, Holder]]:
+        table, uuids, bmc = self._config.holders, self._config.gpus.uuids, self._bmc
+        if path := table.file:
+            return lambda: self._hashed(read_holders(path, self._now, table.max_age_seconds))
+        if bmc and (keys := table.property):
+            return lambda: self._hashed(bmc.accounts(uuids, keys, table.resource))
+        if table.source == "slurm" and table.url:
+            from sledger.devices.slurm.node import node_holders
+
+            node = table.node or socket.gethostname().partition(".")[0]
+            ask = partial(node_holders, table.url, node, self._holder_key, table.gpu_order or ("minor",))
+            return lambda: {uuid: Holder(holder) for uuid, holder in ask().items()}
+        from sledger.devices.kubernetes import namespaces
+
+        exporter = self._exporter(table.url or self._config.gpus.url)
+        read = partial(namespaces, uuids=uuids, trust_idle=table.trust_idle, skip_shared=table.skip_shared)
+        return lambda: self._hashed(read(exporter.answer()))
+
+    def _hashed(self, accounts: Mapping[str, str]) -> dict[str, Holder]:
+        return {
+            uuid: Holder(holder_id(self._holder_key, account), account)
+            for uuid, account in accounts.items()
+            if account and account not in self._config.holders.free
+        }
+
+    def _strangers(self, holders: Mapping[str, Holder]) -> str | None:
+        if strangers := sorted(holders.keys() - set(self._config.gpus.uuids)):
+            return f"The lease source names GPUs that are not billed: {strangers[:8]!r}. Check gpus.uuids."
+        return None
+
+    def _judge_leases(self, holders: Mapping[str, Holder]) -> str:
+        table = self._config.holders
+        if warning := self._strangers(holders):
+            raise Caution(warning)
+        if table.source == "slurm" and not table.gpu_order:
+            from sledger.devices.slurm.node import driver_order
+
+            if driver_order("minor") != driver_order("pci"):
+                raise Caution(
+                    "The GPUs' minor numbers are not in PCI order. Set holders.gpu_order to "
+                    '"pci" if gres.conf has AutoDetect=nvml, and to "minor" if it lists the files.'
+                )
+        return f"{len(holders)} of {len(self._config.gpus.uuids)} GPUs are held."
+
+    def _judge_gpus(self, readings: list[GpuReading]) -> str:
+        gpus = self._config.gpus
+        seen = {gpu.uuid.lower(): gpu for gpu in readings if gpu.uuid.lower() in gpus.uuids}
+        if missing := [uuid for uuid in gpus.uuids if uuid not in seen and uuid not in gpus.passed_through]:
+            raise UnreachableError(
+                f"{gpus.source} does not list {', '.join(missing)}. Compare gpus.uuids with "
+                f"`sledger probe {gpus.source}`, and list a GPU that is in a VM in gpus.passed_through."
             )
-        return {uuid: holder_id(self._holder_key, account) for uuid, account in accounts.items()}
+        if faulty := [uuid for uuid, gpu in seen.items() if health_of(gpu) == "fault"]:
+            raise Caution(f"{', '.join(faulty)} reports a fault. Reset or replace it.")
+        return f"{gpus.source} lists {len(seen)} of {len(gpus.uuids)} GPUs."
+
+    def _judge_chassis(self, chassis: "ChassisReading") -> str:
+        if not self._pdus and chassis.watts is None:
+            raise UnreachableError(
+                "It gives no power. Set bmc.power to the sensor that does, or add a [[pdu]]."
+            )
+        if chassis.intrusion:
+            raise Caution("The chassis has been opened. Inspect the seal, then re-arm the sensor.")
+        if chassis.health not in (None, "OK"):
+            raise Caution(f"The chassis's health is {chassis.health}. See the BMC's event log.")
+        return "It answered." if self._pdus else f"{chassis.watts:g} W, from {chassis.power}."
+
+    def _judge_bmc_gpus(self, readings: list[GpuReading]) -> str:
+        if unmatched := sorted(set(self._config.gpus.may_be_hidden) - {gpu.uuid for gpu in readings}):
+            raise Caution(
+                f"{', '.join(unmatched)} will have null readings in a VM. "
+                "Find the resources with `sledger probe redfish`, and give them in [bmc.gpus]."
+            )
+        return f"It has all {len(readings)} GPUs that may be in a VM."
+
+
+def _outlet_watts(pdu: Pdu) -> float:
+    if (watts := read_pdu(pdu)) is None:
+        raise UnreachableError(
+            f"{pdu.address} has no reading for an outlet. Check its number with `sledger probe pdu`."
+        )
+    return watts
+
+
+def _or_null(device: Device[T] | None) -> T | None:
+    if device is None:
+        return None
+    try:
+        return device.answer()
+    except SledgerError as error:
+        log.warning("%s: %s", device.name, error)
+        return None
+
+
+def _finding(device: Device[T], judge: Callable[[T], str]) -> Finding:
+    return examine(device.name, lambda: judge(device.answer()))

@@ -6,8 +6,17 @@ from tests.support.shared import shared
 
 
 def pytest_generate_tests(metafunc):
-    """`gpu_row` and `outlet_row` run over the table of right readings that comes with the recordings."""
-    for name, wanted in (("gpu_row", _is_gpu_row), ("outlet_row", _is_outlet_row)):
+    """These arguments run over the table of right readings that comes with the recordings."""
+    tables = {
+        "gpu_row": _is_gpu_row,
+        "outlet_row": _is_outlet_row,
+        "pod_row": lambda row: row["quantity"] == "pod",
+        "redfish_row": lambda row: row["file"].startswith("redfish/"),
+        "scontrol_row": lambda row: row["file"].startswith("slurm/scontrol"),
+        "slurmrestd_row": lambda row: row["file"].startswith("slurm/rest"),
+        "sinfo_row": lambda row: row["file"].startswith("slurm/sinfo"),
+    }
+    for name, wanted in tables.items():
         if name in metafunc.fixturenames:
             metafunc.parametrize(name, _rows(wanted))
 

@@ -1,0 +1,101 @@
+"""From a controller's jobs and nodes to each node's holders."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from sledger.devices.slurm.notation import expand_hosts, parse_gres
+
+
+class Allocation(NamedTuple):
+    """What one job has on each of some nodes, in Slurm's notation."""
+
+    account: str
+    running: bool
+    hosts: str
+    gres: str
+
+
+class Node(NamedTuple):
+    gres: str
+    gres_used: str
+
+
+class Controller(Protocol):
+    def allocations(self) -> list[Allocation]: ...
+
+    def nodes(self) -> dict[str, Node]: ...
+
+
+class Held(NamedTuple):
+    """How many GPUs Slurm has on a node, and the account on each index that is held."""
+
+    gpus: int
+    accounts: dict[int, str]
+
+
+class Unknown(NamedTuple):
+    """The reason names no account, since the relay shows it to anyone."""
+
+    reason: str
+
+
+def read_cluster(controller: Controller, *, skip_shared: bool = False) -> dict[str, Held | Unknown]:
+    """Jobs are believed only where their node agrees: hidden jobs look like none, and text can be forged."""
+    before = controller.nodes()
+    jobs = _by_node(controller.allocations())
+
+    def states(after: Mapping[str, Node]) -> dict[str, Held | Unknown]:
+        return {
+            name: _state(jobs[name], node, after.get(name, node), skip_shared)
+            for name, node in before.items()
+        }
+
+    found = states(before)
+    # A job may have started or ended between the two questions.
+    return states(controller.nodes()) if _DISAGREE in found.values() else found
+
+
+_DISAGREE = Unknown(
+    "its jobs do not match the GPUs that it has in use. "
+    "If Slurm has PrivateData=jobs, run the relay as a Slurm operator"
+)
+
+
+def _by_node(allocations: Sequence[Allocation]) -> dict[str, list[Allocation]]:
+    jobs = defaultdict(list)
+    for allocation in allocations:
+        try:
+            hosts = expand_hosts(allocation.hosts)
+        except ValueError:
+            # If it is a real job, its nodes have GPUs in use that nothing explains.
+            continue
+        for host in hosts:
+            jobs[host].append(allocation)
+    return jobs
+
+
+def _state(jobs: Sequence[Allocation], before: Node, after: Node, skip_shared: bool) -> Held | Unknown:
+    try:
+        gpus = parse_gres(before.gres).gpus
+        used_before, used_after = (parse_gres(node.gres_used).indexes for node in (before, after))
+        claims = [(job, parse_gres(job.gres)) for job in jobs]
+    except ValueError:
+        return Unknown("its GRES cannot be read. Compare `scontrol --details show job` with the manual")
+    running = [(job.account, gres) for job, gres in claims if job.running]
+    if used_before is None or used_after is None or any(gres.indexes is None for _, gres in running):
+        return Unknown("Slurm counts its GPUs without saying which. Give each a File in gres.conf")
+    if not skip_shared and any(gres.shared for _, gres in running):
+        return Unknown("a job has part of a GPU. Set skip_shared in the relay to leave such GPUs unbilled")
+
+    accounts: dict[int, str] = {}
+    for account, gres in running:
+        for index in gres.indexes or ():
+            if not account:
+                return Unknown(f"the job on GPU {index} has no account. Set AccountingStorageEnforce")
+            if accounts.setdefault(index, account) != account:
+                return Unknown(f"two accounts have GPU {index}. Look at its jobs, and at their names")
+    explained = {index for _, gres in claims for index in gres.indexes or ()}
+    if not used_before & used_after <= explained or not accounts.keys() <= used_before | used_after:
+        return _DISAGREE
+    return Held(gpus, accounts)
