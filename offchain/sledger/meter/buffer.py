@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from threading import Lock
 from typing import NamedTuple
@@ -29,6 +29,7 @@ CREATE TABLE hours (
     end_signature BLOB,
     delivered INTEGER NOT NULL DEFAULT 0,
     end_delivered INTEGER NOT NULL DEFAULT 0,
+    refusal TEXT,
     -- Delivered to an earlier run of the custodian, and not yet offered to this one.
     in_doubt INTEGER NOT NULL DEFAULT 0,
     -- Signed by a clock that ran ahead, and so never to be billed.
@@ -48,7 +49,7 @@ INSERT INTO last_receipt DEFAULT VALUES;
 PRAGMA user_version = {_VERSION};
 COMMIT;
 """
-_OWED = "(delivered < length OR (end_signature IS NOT NULL AND NOT end_delivered) OR in_doubt)"
+OWED = "(delivered < length OR (end_signature IS NOT NULL AND NOT end_delivered) OR in_doubt)"
 
 
 class BufferedHour(NamedTuple):
@@ -63,22 +64,18 @@ class Buffer:
         self._path = path
         self._machine_id = machine_id
         self._lock = Lock()
-        with self._reporting():
+        with _reporting(path):
             self._db = sqlite3.connect(path, check_same_thread=False)
-        owner = f"machine {machine_id} of Ledger {domain.ledger} on chain {domain.chain_id}"
+        owner = _owner(domain, machine_id)
         with self._transaction() as db:
-            (version,) = db.execute("PRAGMA user_version").fetchone()
-            if version > _VERSION:
-                raise InputError(f"{path}: a newer Sledger wrote it (format {version}). Upgrade Sledger.")
+            version = _version(db, path)
             db.executescript(
                 "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;"
             )
             if version == 0:
                 db.executescript(_SCHEMA)
             db.execute("INSERT INTO identity SELECT ? WHERE NOT EXISTS (SELECT * FROM identity)", (owner,))
-            (stored,) = db.execute("SELECT owner FROM identity").fetchone()
-        if stored != owner:
-            raise InputError(f"{path}: it belongs to {stored}. Set `data` to a new folder.")
+            _check_owner(db, path, owner)
 
     def close(self) -> None:
         with self._lock:
@@ -122,9 +119,18 @@ class Buffer:
         with self._transaction() as db:
             db.execute("UPDATE hours SET end_signature = ? WHERE hour_start = ?", (signature, hour_start))
 
+    def withhold(self, after: float) -> int:
+        """Never deliver, nor add to, the hours signed so far that begin after this time. Return how many."""
+        with self._transaction() as db:
+            return db.execute(
+                "UPDATE hours SET withheld = 1"
+                " WHERE hour_start > ? AND length > 0 AND delivered = 0 AND NOT withheld",
+                (after,),
+            ).rowcount
+
     def undelivered_hours(self) -> list[int]:
         with self._transaction() as db:
-            rows = db.execute(f"SELECT hour_start FROM hours WHERE {_OWED} AND NOT withheld ORDER BY 1")
+            rows = db.execute(f"SELECT hour_start FROM hours WHERE {OWED} AND NOT withheld ORDER BY 1")
             return [hour_start for (hour_start,) in rows]
 
     def undelivered(self, hour_start: int) -> Upload:
@@ -156,9 +162,9 @@ class Buffer:
                 (receipt.run,),
             )
             db.execute(
-                "UPDATE hours SET delivered = min(?, length), end_delivered = ?, in_doubt = 0"
+                "UPDATE hours SET delivered = min(?, length), end_delivered = ?, refusal = ?, in_doubt = 0"
                 " WHERE hour_start = ?",
-                (receipt.count, receipt.ended, hour_start),
+                (receipt.count, receipt.ended, receipt.refused and receipt.refused[:300], hour_start),
             )
             db.execute(
                 "UPDATE last_receipt SET run = ?, oldest_held = ?, time = ?, skew = ?, custodian = ?",
@@ -174,33 +180,67 @@ class Buffer:
         """Drop anchored hours beyond those kept, and any beyond the cap. Return those still owed."""
         with self._transaction() as db:
             anchored = db.execute(
-                f"SELECT hour_start FROM hours WHERE end_delivered AND NOT {_OWED}"
+                f"SELECT hour_start FROM hours WHERE end_delivered AND NOT {OWED}"
                 " AND hour_start < (SELECT coalesce(oldest_held, :now) FROM last_receipt)"
                 " AND hour_start < (SELECT hour_start FROM hours WHERE hour_start < :now"
                 "  ORDER BY 1 DESC LIMIT 1 OFFSET :kept - 1)",
                 {"now": this_hour, "kept": KEPT_HOURS},
             ).fetchall()
             _drop(db, [hour_start for (hour_start,) in anchored])
+            # The first test ages out a refused hour. The second holds even if the clock is far behind.
             excess = db.execute(
-                f"SELECT hour_start, {_OWED} FROM hours ORDER BY abs(hour_start - ?) LIMIT -1 OFFSET ?",
-                (this_hour, MOST_HOURS),
+                f"SELECT hour_start, {OWED} AND NOT withheld FROM hours WHERE hour_start < ("
+                "  SELECT hour_start FROM hours WHERE hour_start <= :now"
+                "  UNION ALL SELECT hour_start FROM forgotten WHERE hour_start <= :now"
+                "  ORDER BY 1 DESC LIMIT 1 OFFSET :most - 1"
+                ") OR hour_start IN ("
+                "  SELECT hour_start FROM hours ORDER BY abs(hour_start - :now) LIMIT -1 OFFSET :most)",
+                {"now": this_hour, "most": MOST_HOURS},
             ).fetchall()
             _drop(db, [hour_start for hour_start, _ in excess])
         return sorted(hour_start for hour_start, owed in excess if owed)
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._lock, self._reporting(), self._db:
+        with self._lock, _reporting(self._path), self._db:
             yield self._db
 
-    @contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except sqlite3.Error as error:
-            raise UnreachableError(
-                f"{self._path}: {error}. Check the disk, its free space and the file's permissions."
-            ) from None
+
+@contextmanager
+def reading(path: Path, domain: Domain, machine_id: str) -> Iterator[sqlite3.Connection]:
+    """One moment of a buffer that a running meter may be writing."""
+    uri = f"{path.resolve().as_uri()}?mode=ro"
+    with _reporting(path), closing(sqlite3.connect(uri, uri=True)) as db:
+        db.execute("BEGIN")
+        _version(db, path)
+        _check_owner(db, path, _owner(domain, machine_id))
+        yield db
+
+
+@contextmanager
+def _reporting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        raise UnreachableError(
+            f"{path}: {error}. Check the disk, its free space and the file's permissions."
+        ) from None
+
+
+def _version(db: sqlite3.Connection, path: Path) -> int:
+    version: int = db.execute("PRAGMA user_version").fetchone()[0]
+    if version > _VERSION:
+        raise InputError(f"{path}: a newer Sledger wrote it (format {version}). Upgrade Sledger.")
+    return version
+
+
+def _owner(domain: Domain, machine_id: str) -> str:
+    return f"machine {machine_id} of Ledger {domain.ledger} on chain {domain.chain_id}"
+
+
+def _check_owner(db: sqlite3.Connection, path: Path, owner: str) -> None:
+    for (stored,) in db.execute("SELECT owner FROM identity WHERE owner != ?", (owner,)).fetchall():
+        raise InputError(f"{path}: it belongs to {stored}. Set `data` to a new folder.")
 
 
 def _drop(db: sqlite3.Connection, hours: list[int]) -> None:

@@ -3,8 +3,13 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
+from threading import Event
 
+from sledger.errors import InputError
 from sledger.meter.buffer import MOST_HOURS, Buffer
+from sledger.meter.complaints import Complaint
+from sledger.meter.timekeeper import Timekeeper
 from sledger.meter.uplink import Uplink
 from sledger.protocol.units import HOUR, hour_name, hour_of
 from sledger.protocol.uplink import Receipt, Upload
@@ -16,9 +21,20 @@ _MOST_FRESH_STARTS = 3
 
 
 class Courier:
-    def __init__(self, buffer: Buffer, custodian: str | Sequence[str]) -> None:
+    def __init__(
+        self,
+        buffer: Buffer,
+        custodian: str | Sequence[str],
+        *,
+        ca_file: Path | None = None,
+        keeper: Timekeeper | None = None,
+        stop: Event | None = None,
+    ) -> None:
         self._buffer = buffer
-        self._uplink = Uplink([custodian] if isinstance(custodian, str) else custodian)
+        self._uplink = Uplink([custodian] if isinstance(custodian, str) else custodian, ca_file)
+        self._keeper = keeper
+        self._stop = stop or Event()
+        self._refusal = Complaint(log, logging.ERROR, "hour_refused")
         self._refused_in: dict[int, int] = {}
         self._now: float | None = None
 
@@ -35,17 +51,28 @@ class Courier:
                     "The buffer is at its cap of %d hours, so the undelivered hour %s is lost.",
                     MOST_HOURS,
                     hour_name(hour_start),
+                    extra={"event": "hour_lost"},
                 )
 
     def _drain(self, this_hour: int) -> None:
         run, fresh_starts = self._buffer.last_run(), 0
         # With nothing to send, a receipt still tells of a new run, and of the time.
         queue = self._due(this_hour) or [this_hour]
-        while queue:
+        while queue and not self._stop.is_set():
             hour_start = queue.pop(0)
-            upload = self._buffer.undelivered(hour_start)
+            try:
+                upload = self._buffer.undelivered(hour_start)
+            except InputError as error:
+                self._refused_in[hour_start] = this_hour
+                self._refusal.make(f"The hour {hour_name(hour_start)} is damaged on disk. {error}")
+                continue
             receipt = self._send(upload)
             if run not in (None, receipt.run) and fresh_starts < _MOST_FRESH_STARTS:
+                log.info(
+                    "%s has started or taken over, and is offered the unanchored hours again.",
+                    self._uplink.custodian,
+                    extra={"event": "custodian_changed"},
+                )
                 fresh_starts += 1
                 self._refused_in.clear()
                 queue = self._due(this_hour)
@@ -55,8 +82,8 @@ class Courier:
                     receipt = self._send(self._buffer.undelivered(hour_start))
                 if receipt.refused:
                     self._refused_in[hour_start] = this_hour
-                    log.error(
-                        "The custodian refused the hour %s: %r", hour_name(hour_start), receipt.refused[:300]
+                    self._refusal.make(
+                        f"The custodian refused the hour {hour_name(hour_start)}: {receipt.refused[:300]!r}"
                     )
             run = receipt.run
 
@@ -70,7 +97,8 @@ class Courier:
         ]
 
     def _send(self, upload: Upload) -> Receipt:
-        receipt = self._uplink.send(replace(upload, sent_at=self._now))
-        skew = None if self._now is None else self._now - receipt.time
+        sent_at = self._keeper.clock.now() if self._keeper else self._now
+        receipt = self._uplink.send(replace(upload, sent_at=sent_at))
+        skew = self._keeper.hear(receipt.time) if self._keeper else None
         self._buffer.acknowledge(upload.hour_start, receipt, self._uplink.custodian, skew)
         return receipt

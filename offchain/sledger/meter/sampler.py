@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from sledger.devices.tracking import GpuTracker
 from sledger.meter.buffer import Buffer
+from sledger.meter.complaints import Complaint
 from sledger.meter.observation import Observation
 from sledger.protocol.samples import SampleChain
 from sledger.protocol.signing import Domain, Key
@@ -31,23 +32,30 @@ class Sampler:
         self._uuids = uuids
         self._key_at = key_at
         self._tracker = GpuTracker(uuids)
+        self._repeat = Complaint(log, logging.WARNING, "minute_repeated")
 
-    def record(self, now: float, seen: Observation) -> None:
-        """Store the sample of the minute that `now` is in, and end every hour that has no minute left."""
+    def record(self, now: float, seen: Observation) -> bool:
+        """Store the sample of the minute that `now` is in, and end every hour that has no minute left.
+
+        False if there was no sample to store, or the minute can no longer be signed.
+        """
         hour_start, minute = hour_of(now), int(now % HOUR // MINUTE)
         chain = self._chain(hour_start)
         hour = self._buffer.open_hour(hour_start, chain.start())
         sample = seen.sample(now, self._tracker)
 
-        if hour.ended or minute <= hour.head.minute:
-            log.warning(
-                "The minute of %s is signed or past. Has the clock stepped back?", format_time(int(now))
+        taken = hour.ended or minute <= hour.head.minute
+        if taken:
+            self._repeat.make(
+                f"The minute of {format_time(int(now))} is signed or past. Has the clock stepped back?"
             )
         elif sample is not None:
             head = chain.extend(hour.head, sample)
             signature = self._key_at(hour_start).sign(chain.checkpoint(head, ended=False))
             self._buffer.append(hour_start, SignedSample(sample, signature), head)
+            self._repeat.settle("Minutes are signed again.")
         self.end_hours(now + MINUTE)
+        return sample is not None and not taken
 
     def end_hours(self, now: float) -> None:
         for hour_start, head in self._buffer.unended_hours(before=hour_of(now)).items():

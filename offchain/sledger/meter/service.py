@@ -1,80 +1,198 @@
-"""The meter's two loops. Delivery has its own thread, so that a slow link never costs a minute."""
+"""The meter as a process. Sampling and delivery each have a thread, so that neither holds up the other."""
 
 import logging
 import random
+import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from threading import Event, Thread
 
 from sledger.chain.deployment import read_deployment
 from sledger.errors import SledgerError
 from sledger.meter.buffer import Buffer
+from sledger.meter.complaints import Complaint, without_repeats
 from sledger.meter.config import MeterConfig
 from sledger.meter.courier import Courier
+from sledger.meter.keys import read_keys
+from sledger.meter.metrics import Metrics, Reason
 from sledger.meter.sampler import Sampler
 from sledger.meter.sources import Sources
-from sledger.protocol.signing import Key
+from sledger.meter.status import read_status
+from sledger.meter.timekeeper import MOST_SKEW, Timekeeper
+from sledger.protocol.signing import Domain, Key
 from sledger.protocol.units import MINUTE, hour_of
 from sledger.system.clock import Clock
 from sledger.system.lock import exclusive
-from sledger.system.secrets import read_secret
+from sledger.system.monitoring import monitoring
 
 log = logging.getLogger(__name__)
 
 # A reading taken later into the minute than this would not stand for its top.
 _LATEST_SECOND = 10
+_TICKS_BEFORE_RETRY = (5, 15)
+# A device or a link that hangs is not waited for. Stopping is safe at any point.
+_STOPPING_SECONDS = 3
+_STALLED_SECONDS = 3 * MINUTE
 
 
 def run_meter(config: MeterConfig, clock: Clock, stop: Event) -> None:
     domain = read_deployment(config.deployment).domain
-    key_at = _keys(config)
-    sources = Sources(config)
-    with exclusive(config.data), closing(Buffer(config.data / "meter.db", domain, config.machine)) as buffer:
-        sampler = Sampler(buffer, domain, config.machine, config.gpus.uuids, key_at)
+    key_at = read_keys(config)
+    with ExitStack() as stack:
+        stack.enter_context(exclusive(config.data))
+        stack.enter_context(without_repeats(logging.getLogger(Sources.__module__), "source_failed"))
+        sources = stack.enter_context(closing(Sources(config)))
+        buffer = stack.enter_context(closing(Buffer(config.database, domain, config.machine)))
+        meter = _Meter(config, domain, key_at, sources, buffer, clock, stop)
+        if config.monitor:
+            port = stack.enter_context(monitoring(config.monitor, meter.metrics.registry, meter.problems))
+            log.info("Monitoring on %s:%d.", config.monitor[0], port, extra={"event": "monitoring"})
+        address = key_at(hour_of(clock.now())).address
+        log.info("Metering %s with the key %s.", config.machine, address, extra={"event": "started"})
+        meter.run()
+    log.info("Stopped.", extra={"event": "stopped"})
+
+
+class _Meter:
+    def __init__(
+        self,
+        config: MeterConfig,
+        domain: Domain,
+        key_at: Callable[[int], Key],
+        sources: Sources,
+        buffer: Buffer,
+        clock: Clock,
+        stop: Event,
+    ) -> None:
+        self._config, self._domain, self._sources, self._buffer = config, domain, sources, buffer
+        self._clock, self._stop, self._due = clock, stop, Event()
+        self._keeper = Timekeeper(clock)
+        self._sampler = Sampler(buffer, domain, config.machine, config.gpus.uuids, key_at)
+        self._courier = Courier(
+            buffer, config.custodian, ca_file=config.ca_file, keeper=self._keeper, stop=stop
+        )
+        self._unsampled = Complaint(log, logging.ERROR, "sampling_failed")
+        self._undelivered = Complaint(log, logging.WARNING, "delivery_failed")
+        self._missed: Reason | None = None
+        self._looked_at = time.monotonic()
+        self.metrics = Metrics(config, domain)
+        self.metrics.clock_doubted.set_function(lambda: self._keeper.doubt.standing is not None)
+
+    def run(self) -> None:
+        if not self._config.has_power_source:
+            log.warning(
+                "No power source is configured, so the sled's watts are null and no energy is recorded.",
+                extra={"event": "no_power_source"},
+            )
+        failures: list[BaseException] = []
+
+        def until_stopped(loop: Callable[[], None]) -> None:
+            try:
+                loop()
+            except BaseException as error:
+                failures.append(error)
+                self._stop.set()
+
+        loops = (self._keep_sampling, self._keep_delivering)
+        threads = [Thread(target=until_stopped, args=(loop,), daemon=True) for loop in loops]
+        for thread in threads:
+            thread.start()
+        while not self._stop.is_set():
+            threads[0].join(0.5)
+        self._due.set()
+        deadline = time.monotonic() + _STOPPING_SECONDS
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))
+        if failures:
+            raise failures[0]
+
+    def problems(self) -> list[str]:
+        complaints = (self._unsampled, self._undelivered, self._keeper.doubt, self._keeper.skew)
+        found = [complaint.standing for complaint in complaints if complaint.standing]
+        if self._missed == "leases":
+            found.append("The lease source did not answer, so the last minute has no sample.")
+        if self._missed == "clock" and not self._keeper.doubt.standing:
+            found.append("The last minute was signed or past. Has the clock stepped back?")
+        if time.monotonic() - self._looked_at > _STALLED_SECONDS:
+            found.append("Sampling has stalled. Check the disk, and restart the meter.")
         try:
-            sampler.end_hours(clock.now())
+            if refusal := read_status(self._config, self._domain).refusal:
+                found.append(f"The custodian refused the newest hour: {refusal!r}")
         except SledgerError as error:
-            log.error("Past hours are not ended yet. %s", error)
-        due = Event()
-        due.set()
-        Thread(target=_deliver, args=(Courier(buffer, config.custodian), clock, due), daemon=True).start()
-        log.info("Metering %s with the key %s.", config.machine, key_at(hour_of(clock.now())).address)
-        if not config.pdu:
-            log.warning("No [[pdu]] is configured, so the sled's watts are null and no energy is recorded.")
+            found.append(str(error))
+        return found
 
-        last_minute = None
-        while not stop.is_set():
-            now = clock.now()
-            minute, second = divmod(now, MINUTE)
-            if minute != last_minute and second <= _LATEST_SECOND:
-                last_minute = minute
-                try:
-                    sampler.record(now, sources.observe(now))
-                except SledgerError as error:
-                    log.error("No sample this minute. %s", error)
-                due.set()
-            stop.wait(min(clock.tick, MINUTE - clock.now() % MINUTE))
+    def _keep_sampling(self) -> None:
+        last_minute, last_unknown_minute = None, time.monotonic() // MINUTE
+        while not self._stop.is_set():
+            self._looked_at = time.monotonic()
+            now = self._keeper.now()
+            if now is None:
+                if self._keeper.doubt.standing and self._looked_at // MINUTE != last_unknown_minute:
+                    last_unknown_minute = self._looked_at // MINUTE
+                    self._miss("clock")
+                    # Each receipt may settle the doubt.
+                    self._due.set()
+            elif now // MINUTE != last_minute:
+                self._take_minute(now, first=last_minute is None)
+                last_minute = now // MINUTE
+                self._due.set()
+                continue
+            self._stop.wait(min(self._clock.tick, MINUTE - (now or 0) % MINUTE))
 
-
-def _keys(config: MeterConfig) -> Callable[[int], Key]:
-    key = Key(read_secret(config.key_file))
-    if config.next_key is None:
-        return lambda _: key
-    next_key, from_hour = Key(read_secret(config.next_key.key_file)), config.next_key.from_hour
-    return lambda hour_start: next_key if hour_start >= from_hour else key
-
-
-def _deliver(courier: Courier, clock: Clock, due: Event) -> None:
-    retry = None
-    while True:
-        due.wait(retry)
-        due.clear()
-        # At random, so that a site's meters do not all come back at once.
-        retry = clock.tick * random.uniform(5, 15)
+    def _take_minute(self, now: float, first: bool) -> None:
         try:
-            courier.deliver(clock.now())
+            if now % MINUTE <= _LATEST_SECOND:
+                self._sample(now)
+            else:
+                self._sampler.end_hours(now)
+                if not first:
+                    self._miss("late")
+            if self._keeper.confirmed and (hours := self._buffer.withhold(after=now + 2 * MOST_SKEW)):
+                log.error(
+                    "The clock once ran ahead, and signed in %d hours that have not begun. None is billed.",
+                    hours,
+                    extra={"event": "hours_withheld"},
+                )
+        except Exception as error:
+            self._miss("error")
+            self._unsampled.make(f"No sample this minute. {error}", traceback=_is_unexpected(error))
+
+    def _sample(self, now: float) -> None:
+        seen = self._sources.observe(now)
+        readings = {
+            "leases": (True, seen.holders),
+            "gpus": (self._config.gpus.source != "none", seen.gpus),
+            "power": (self._config.has_power_source, seen.watts),
+        }
+        for source, (configured, reading) in readings.items():
+            if configured:
+                self.metrics.source_up.labels(source).set(reading is not None)
+        if self._sampler.record(now, seen):
+            self._missed = None
+            self.metrics.samples.inc()
+            self._unsampled.settle("Samples are stored again.")
+        else:
+            self._miss("leases" if seen.holders is None else "clock")
+
+    def _miss(self, reason: Reason) -> None:
+        self._missed = reason
+        self.metrics.missed.labels(reason).inc()
+
+    def _keep_delivering(self) -> None:
+        while not self._stop.is_set():
             retry = None
-        except SledgerError as error:
-            log.warning("Samples stay buffered. %s", error)
-        except Exception:
-            log.exception("Samples stay buffered after an unexpected error.")
+            try:
+                self._courier.deliver(self._clock.now())
+                self._undelivered.settle("The custodian is reached again.")
+            except Exception as error:
+                self.metrics.failed_deliveries.inc()
+                self._undelivered.make(f"Samples stay buffered. {error}", traceback=_is_unexpected(error))
+                # At random, so that a site's meters do not all come back at once.
+                retry = self._clock.tick * random.uniform(*_TICKS_BEFORE_RETRY)
+            self._due.wait(retry)
+            self._due.clear()
+
+
+def _is_unexpected(error: Exception) -> bool:
+    return not isinstance(error, SledgerError)

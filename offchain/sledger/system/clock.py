@@ -12,13 +12,17 @@ DEVELOPMENT_CHAINS = (1337, 31337)
 
 
 class Clock(NamedTuple):
-    """`now` gives Unix time. A service looks at it every `tick` real seconds."""
+    """`now` gives Unix time. A service looks at it every `tick` real seconds.
+
+    `steady` counts seconds and never steps. A clock without it is meant to jump, and is always believed.
+    """
 
     now: Callable[[], float]
     tick: float
+    steady: Callable[[], float] | None = None
 
 
-WALL_CLOCK = Clock(time.time, tick=1)
+WALL_CLOCK = Clock(time.time, tick=1, steady=time.monotonic)
 
 
 def file_clock(path: Path, chain_id: int) -> Clock:

@@ -211,3 +211,25 @@ def test_record__clock_back_in_a_forgotten_hour_after_a_restart__signs_nothing(
     with closing(Buffer(tmp_path / "meter.db", DOMAIN, "sled")) as reopened:
         Sampler(reopened, DOMAIN, "sled", ["gpu-a", "gpu-b"], lambda _: KEY).record(at(0), SEEN)
         assert (buffered(tmp_path), reopened.undelivered_hours()) == ([1, 2], [])
+
+
+@pytest.mark.usefixtures("small_buffer")
+def test_deliver__hour_that_stays_refused__is_dropped_only_at_the_cap(sampler, buffer, custodian, tmp_path):
+    custodian.refused, custodian.anchored_before, oldest = {START}, START + YEAR, []
+    for hour in range(7):
+        sampler.record(at(hour), SEEN)
+        Courier(buffer, custodian.url).deliver(at(hour))
+        oldest.append(buffered(tmp_path)[0])
+
+    assert oldest == [0] * 6 + [4]
+
+
+def test_deliver__hour_damaged_on_disk__holds_up_no_other(sampler, buffer, custodian, tmp_path, caplog):
+    meter_hours(sampler, 2)
+    with closing(sqlite3.connect(tmp_path / "meter.db")) as db, db:
+        db.execute("UPDATE samples SET sample = x'00' WHERE hour_start = ?", (START,))
+
+    Courier(buffer, custodian.url).deliver(at(1))
+
+    assert list(custodian.minutes) == [at(1, 0)]
+    assert "damaged on disk" in caplog.text

@@ -1,0 +1,68 @@
+"""A new meter's TOML file, and its key."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from sledger.errors import InputError
+from sledger.meter.config import MeterConfig
+from sledger.meter.source_template import SOURCES_TOML
+from sledger.system.config import parse_toml
+from sledger.system.files import write_atomically
+from sledger.system.secrets import create_secret
+
+_METER_TOML = """\
+# A Sledger meter. Paths are relative to this file. Check it with `sledger meter doctor`.
+version = 1
+
+# As the Registry lists it.
+machine = ""
+
+# Only its chain id and Ledger are used: a meter needs no node.
+deployment = "deployment.json"
+
+# One address, or a list of a custodian and its standbys.
+custodian = "http://127.0.0.1:8710"
+
+# For https: the issuer of the custodian's certificate, unless that is a public one.
+# ca_file = "custodian-ca.pem"
+
+# Governance lists this key's address with the machine.
+key_file = "meter.key"
+
+# The buffer. It needs a local disk that outlasts a power cut.
+data = "meter-data"
+
+# Serves /metrics and /health, with no password.
+# monitor = "127.0.0.1:8712"
+
+"""
+
+_NEXT_KEY_TOML = """
+# To change the key: the hour that governance set with `sledger machine set-meter`.
+# [next_key]
+# key_file = "meter-2.key"
+# from_hour = 2027-01-04T09:00:00Z
+"""
+
+
+def create_meter(path: Path, settings: Mapping[str, str | list[str]], uuids: Sequence[str]) -> MeterConfig:
+    """Write the file with these top-level settings, and make the key unless it is there."""
+    if path.exists():
+        raise InputError(f"{path}: it exists and is left as it is. Edit it, or choose another name.")
+    text = _METER_TOML
+    for name in settings:
+        text = text.replace(f"\n# {name} = ", f"\n{name} = ")
+    document: Any = tomlkit.parse(text + SOURCES_TOML + _NEXT_KEY_TOML)
+    document.update(settings)
+    if uuids:
+        document["gpus"]["uuids"] = tomlkit.item(list(uuids)).multiline(True)
+    text = tomlkit.dumps(document)
+
+    config = parse_toml(MeterConfig, text, path)
+    if not config.key_file.exists():
+        create_secret(config.key_file)
+    write_atomically(path, text.encode(), mode=0o640, replace=False)
+    return config
