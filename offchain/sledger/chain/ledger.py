@@ -36,9 +36,7 @@ class Ledger:
         return str(self.contract.encode_abi("verifyRecord", _arguments(record, index, proof)))
 
     def post_hour(self, site: str, hour_start: int, summary: Summary, key: Key) -> TxReceipt:
-        return self._node.send(
-            self.functions.postHour(pack_id(site), hour_start, summary), key, after="latest"
-        )
+        return self._node.send(self.functions.postHour(pack_id(site), hour_start, summary), key)
 
     def next_batch(self, site: str) -> int:
         return int(self._node.call(self.functions.nextBatch(pack_id(site))))
@@ -59,9 +57,7 @@ class Ledger:
         return str(self.contract.encode_abi("verifySupplement", arguments))
 
     def post_supplements(self, site: str, number: int, summary: Summary, key: Key) -> TxReceipt:
-        return self._node.send(
-            self.functions.postSupplements(pack_id(site), number, summary), key, after="latest"
-        )
+        return self._node.send(self.functions.postSupplements(pack_id(site), number, summary), key)
 
 
 def _posted(summary: Any, posted_at: int, *rest: Any) -> PostedHour | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 from eth_account import Account
 from eth_utils.address import to_checksum_address
@@ -12,15 +12,19 @@ from web3 import HTTPProvider, Web3
 from web3.contract.contract import ContractConstructor, ContractFunction
 from web3.exceptions import BlockNotFound, ContractLogicError, TimeExhausted, Web3Exception, Web3RPCError
 from web3.middleware import ExtraDataToPOAMiddleware
-from web3.types import TxParams, TxReceipt
+from web3.types import BlockIdentifier, TxParams, TxReceipt
 
 from sledger.chain.abi import refusal
-from sledger.errors import InputError, UnreachableError
+from sledger.errors import InputError, RefusedError, UnreachableError
 from sledger.protocol.signing import Key
 from sledger.system.http import origin, parse_url
 
 _REQUEST_SECONDS = 20
 _RECEIPT_SECONDS = 180
+
+
+class NodeError(UnreachableError):
+    """Another node may do better."""
 
 
 class Node:
@@ -29,12 +33,12 @@ class Node:
         self.name = name
 
     @classmethod
-    def at(cls, url: str) -> "Node":
+    def at(cls, url: str, seconds: float = _REQUEST_SECONDS) -> "Node":
         try:
             parse_url(url)
         except ValueError as error:
             raise InputError(f"The RPC address is wrong: {error}.") from None
-        provider = HTTPProvider(url, {"timeout": _REQUEST_SECONDS}, exception_retry_configuration=None)
+        provider = HTTPProvider(url, {"timeout": seconds}, exception_retry_configuration=None)
         # The middleware only lets block headers carry the long extraData of some chains.
         web3 = Web3(provider, middleware=[ExtraDataToPOAMiddleware])
         provider.global_ccip_read_enabled = False
@@ -48,10 +52,10 @@ class Node:
             is_hex = isinstance(error.data, str) and error.data.startswith("0x")
             raise refusal(bytes.fromhex(str(error.data)[2:]) if is_hex else b"") from None
         except Web3RPCError as error:
-            raise UnreachableError(f"The node at {self.name} said: {error.message[:300]!r}") from None
+            raise NodeError(f"The node at {self.name} said: {error.message[:300]!r}") from None
         except (RequestException, Web3Exception, ValueError) as error:
             # The error's own text may hold the URL, and so an API key.
-            raise UnreachableError(
+            raise NodeError(
                 f"The node at {self.name} gave no usable answer ({type(error).__name__}). "
                 "Check the RPC address and that the node is up."
             ) from None
@@ -68,26 +72,44 @@ class Node:
             except (BlockNotFound, Web3RPCError):
                 return web3.eth.get_block("latest")["timestamp"]
 
-    def send(
-        self,
-        action: ContractFunction | ContractConstructor,
-        key: Key,
-        after: Literal["pending", "latest"] = "pending",
-    ) -> TxReceipt:
-        """Send, and wait for the receipt. With `after="latest"`, a retry takes a stuck try's nonce."""
+    def last_block_time(self) -> int:
+        with self.talking() as web3:
+            return web3.eth.get_block("latest")["timestamp"]
+
+    def balance(self, address: str) -> int:
+        with self.talking() as web3:
+            return web3.eth.get_balance(to_checksum_address(address))
+
+    def gas_limit(self, action: ContractFunction | ContractConstructor, sender: str) -> int:
+        def estimate(block: BlockIdentifier) -> int:
+            with self.talking():
+                # What a call costs can change at the top of the hour, between the estimate and the block.
+                return action.estimate_gas({"from": to_checksum_address(sender)}, block) * 5 // 4
+
+        try:
+            return estimate("latest")
+        except RefusedError as error:
+            if error.reason != "HourNotOver":
+                raise
+            # A chain that mines only on demand may have no block from after the hour's end.
+            return estimate("pending")
+
+    def require_funds(self, address: str, wei: int) -> None:
+        if self.balance(address) < wei:
+            raise InputError(f"{address} cannot pay for gas. Fund it to at least {wei:,} wei.")
+
+    def send(self, action: ContractFunction | ContractConstructor, key: Key) -> TxReceipt:
+        """Send once, and wait for the receipt."""
+        gas = self.gas_limit(action, key.address)
         with self.talking() as web3:
             sender = to_checksum_address(key.address)
-            # What a call costs can change at the top of the hour, between the estimate and the block.
-            gas = action.estimate_gas({"from": sender}) * 5 // 4
             params: TxParams = {
                 "from": sender,
                 "gas": gas,
-                "nonce": web3.eth.get_transaction_count(sender, after),
+                "nonce": web3.eth.get_transaction_count(sender, "pending"),
             }
             transaction: dict[str, Any] = dict(action.build_transaction(params))
-            needed = gas * transaction["maxFeePerGas"]
-            if web3.eth.get_balance(sender) < needed:
-                raise InputError(f"{sender} cannot pay for gas. Fund it to at least {needed:,} wei.")
+            self.require_funds(sender, gas * transaction["maxFeePerGas"])
             sent = web3.eth.send_raw_transaction(
                 Account.sign_transaction(transaction, key.secret).raw_transaction
             )

@@ -4,17 +4,14 @@ import secrets
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from sledger.cli.custodian import read_config
 from sledger.cli.options import HOUR, PATH, RATE, example, group_with_example, json_option
 from sledger.cli.output import print_fields, print_list
 from sledger.errors import InputError
 from sledger.protocol.units import dollars, format_time, hour_of
-
-if TYPE_CHECKING:
-    from sledger.custodian.config import CustodianConfig
 
 _MAX_DOCUMENT_BYTES = 256 * 1024 * 1024
 
@@ -60,7 +57,7 @@ def add(
 
     if not all(account.strip() for account in accounts):
         raise InputError("--account is empty. Give the account's name as the scheduler writes it.")
-    settings, salt = _read(config), secrets.token_bytes(32)
+    settings, salt = read_config(config), secrets.token_bytes(32)
     holder_key = read_secret(settings.holder_key_file)
     holders = [holder_id(holder_key, account.strip()) for account in accounts]
     ref, name, start = _ref(document, salt), name or document.stem, start or hour_of(time.time())
@@ -82,7 +79,7 @@ def end(name: str, hour: int, config: Path) -> None:
     """Stop billing a contract. HOUR is the first hour no longer billed."""
     from sledger.custodian.tenancies import end_tenancy
 
-    end_tenancy(_read(config).contracts, name, hour)
+    end_tenancy(read_config(config).contracts, name, hour)
     click.echo(f"{name} is billed until {format_time(hour)}.")
 
 
@@ -102,7 +99,7 @@ def list_contracts(config: Path, as_json: bool) -> None:
             "end": tenancy.end and format_time(tenancy.end),
             "tenantRef": to_hex(tenancy.tenant_ref),
         }
-        for tenancy in read_tenancies(_read(config).contracts).contract
+        for tenancy in read_tenancies(read_config(config).contracts).contract
     ]
     print_list("contracts", rows, as_json)
 
@@ -124,10 +121,3 @@ def _ref(document: Path, salt: bytes) -> bytes:
     from sledger.system.files import read_bytes
 
     return tenant_ref(salt, read_bytes(document, _MAX_DOCUMENT_BYTES))
-
-
-def _read(config: Path) -> "CustodianConfig":
-    from sledger.custodian.config import CustodianConfig
-    from sledger.system.config import read_toml
-
-    return read_toml(CustodianConfig, config)

@@ -1,51 +1,91 @@
-"""Closing an hour: fixing its content for good, before anything is signed."""
+"""Closing an hour: turning its tallies into frozen records."""
 
 import logging
 from collections.abc import Iterator, Mapping
 
-from sledger.custodian.store import Store
-from sledger.protocol.billing import Evidence, Terms, build_record
+from sledger.bundles.layout import Hour
+from sledger.custodian import inbox
+from sledger.custodian.database import Database
+from sledger.custodian.frozen import Entry, freeze
+from sledger.custodian.schema import chains
+from sledger.protocol.billing import Evidence, Tally, Terms, bill
 from sledger.protocol.fields import ZERO_HASH, to_hex
-from sledger.protocol.records import Record, record_hash
 from sledger.protocol.signing import Domain
-from sledger.protocol.units import HOUR, hour_name
+from sledger.protocol.units import HOUR
 
 log = logging.getLogger(__name__)
 
+# A meter whose last sample is older than this is silent, and not about to end its hour.
+_LIVELY_MINUTE = 55
+_MOST_NAMED = 10
+
+
+def is_due(
+    database: Database, hour_start: int, machines: int, now: float, grace: int, *, draining: bool
+) -> bool:
+    if now < hour_start + HOUR:
+        return False
+    with database.reading() as db:
+        ended = inbox.count_ended(db, hour_start)
+        if ended >= machines:
+            return True
+        if draining:
+            return False
+        only_silent_left = ended > 0 and not inbox.any_unended(db, hour_start, _LIVELY_MINUTE)
+    return only_silent_left or now >= hour_start + HOUR + grace
+
 
 def close_hour(
-    store: Store,
+    database: Database,
     domain: Domain,
-    site: str,
-    hour_start: int,
+    hour: Hour,
     meters: Mapping[str, str],
     terms: Mapping[bytes, Terms],
+    previous: Mapping[str, bytes],
 ) -> None:
-    """`meters` gives the meter key of each machine that serves in the hour."""
-    # An hour before that is not here was posted by another and is void, and no link across it is checked.
-    previous = {
-        record.machine_id: record_hash(record, domain) for record in store.frozen_records(hour_start - HOUR)
-    }
+    """`meters` has the key of each machine that serves in the hour, and `previous` its last record's hash."""
     unbilled: set[bytes] = set()
     unfinished: list[str] = []
 
-    def content() -> Iterator[tuple[Record, Evidence]]:
-        for machine_id, meter in meters.items():
-            chain = store.chain(machine_id, hour_start, meter)
-            samples = store.samples(machine_id, hour_start, chain.head.length) if chain else ()
-            ended, signature = (chain.ended, chain.signature) if chain else (False, None)
-            holders = {holder for sample in samples for holder in sample.holders}
-            contracts = {holder: terms[holder] for holder in sorted(holders) if holder in terms}
-            unbilled.update(holders - contracts.keys())
+    def content(held: Mapping[str, inbox.Chain]) -> Iterator[Entry]:
+        for machine_id in meters:
+            chain = held.get(machine_id)
+            tally, ended, signature = (
+                (chain.tally, chain.ended, chain.signature) if chain else (Tally(), False, None)
+            )
+            contracts = {holder: terms[holder] for holder in sorted(tally.gpu_minutes) if holder in terms}
+            unbilled.update(tally.gpu_minutes.keys() - contracts.keys())
             if not ended:
                 unfinished.append(machine_id)
-            evidence = Evidence(1, machine_id, hour_start, ended, signature, contracts, samples)
-            yield build_record(evidence, site, previous.get(machine_id, ZERO_HASH)), evidence
+            lines = tally.lines(contracts)
+            record = bill(
+                machine_id, hour.site, hour.start, tally, lines, previous.get(machine_id, ZERO_HASH)
+            )
+            yield Entry(
+                record,
+                lines,
+                Evidence(1, machine_id, hour.start, ended, signature, contracts, ()),
+                tally.samples,
+            )
 
-    store.freeze(hour_start, content())
-    name = hour_name(hour_start)
+    with database.writing() as db:
+        found = inbox.find_chains(db, chains.c.hour_start == hour.start)
+        held = {chain.machine_id: chain for chain in found if meters.get(chain.machine_id) == chain.meter}
+        freeze(db, hour, domain, content(held))
+        db.execute(chains.update().where(chains.c.hour_start == hour.start).values(billed=chains.c.length))
+
     if unfinished:
-        log.warning("%s: %d meters did not finish it: %s", name, len(unfinished), " ".join(unfinished[:10]))
+        names, extra = " ".join(unfinished[:_MOST_NAMED]), {"event": "unfinished", "hour": hour.name}
+        log.warning("%s: %d meters did not finish it: %s", hour.name, len(unfinished), names, extra=extra)
     if unbilled:
-        holders = " ".join(map(to_hex, sorted(unbilled)[:10]))
-        log.warning("%s: %d holders have no contract and are not billed: %s", name, len(unbilled), holders)
+        names, extra = (
+            " ".join(map(to_hex, sorted(unbilled)[:_MOST_NAMED])),
+            {"event": "unbilled", "hour": hour.name},
+        )
+        log.warning(
+            "%s: %d holders have no contract and are not billed: %s",
+            hour.name,
+            len(unbilled),
+            names,
+            extra=extra,
+        )

@@ -1,35 +1,86 @@
 """The custodian's TOML file."""
 
-from typing import Annotated, Literal
+from decimal import Decimal
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from sqlalchemy import URL, make_url
+from sqlalchemy.exc import ArgumentError
 
-from sledger.protocol.fields import Id
-from sledger.system.config import RelativePath, Section, Url
-from sledger.system.typed import parse_host_port
-
-_DEFAULT_PORT = 8710
+from sledger.protocol.fields import Address, Id
+from sledger.system.config import RelativePath, Section, Url, Urls, host_and_port
+from sledger.system.typed import parse_time
 
 
-class Keystore(Section):
-    keystore: RelativePath
-    password_file: RelativePath
+class KeySource(Section):
+    """One `[[key]]`: a keystore, or a remote signer."""
+
+    keystore: RelativePath | None = None
+    password_file: RelativePath | None = None
+    signer: Url | None = Field(default=None, repr=False)
+    address: Address | None = None
+    token_file: RelativePath | None = None
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if self.model_fields_set not in (
+            {"keystore", "password_file"},
+            {"signer", "address"},
+            {"signer", "address", "token_file"},
+        ):
+            raise ValueError("give either keystore and password_file, or signer and address")
+        return self
+
+
+class Tls(Section):
+    certificate: RelativePath
+    key_file: RelativePath
+
+
+def _postgresql(url: str) -> str:
+    try:
+        if make_url(url).drivername in ("postgres", "postgresql", "postgresql+psycopg"):
+            return url
+    except (ArgumentError, ValueError):
+        pass
+    raise ValueError("write it like postgresql://USER@HOST/DATABASE, or leave it out to use SQLite")
 
 
 class CustodianConfig(Section):
     version: Literal[1]
     site: Id
     deployment: RelativePath
-    rpc: Url = Field(repr=False)
-    listen: Annotated[
-        tuple[str, int], BeforeValidator(lambda text: parse_host_port(str(text), _DEFAULT_PORT))
-    ] = "127.0.0.1"  # type: ignore[assignment]
+    rpc: Urls = Field(repr=False)
+    listen: Annotated[tuple[str, int], host_and_port(8710)] = "127.0.0.1"  # type: ignore[assignment]
+    monitor: Annotated[tuple[str, int], host_and_port(8711)] | None = None
     data: RelativePath
+    database: Annotated[str, AfterValidator(_postgresql)] | None = Field(default=None, repr=False)
     bundles: RelativePath
-    kubo: Url | None = Field(default=None, repr=False)
+    kubo: Urls | None = Field(default=None, repr=False)
     contracts: RelativePath
     holder_key_file: RelativePath
+    tls: Tls | None = None
+    key: tuple[KeySource, ...] = Field(min_length=1)
+
     # The limit leaves time to post within the Ledger's ten minutes.
     grace_seconds: int = Field(default=120, ge=0, le=480, strict=True)
     drain_seconds: int = Field(default=300, ge=0, le=86_400, strict=True)
-    key: tuple[Keystore, ...] = Field(min_length=1)
+    supplement_seconds: int = Field(default=600, ge=0, le=86_400, strict=True)
+    max_fee_gwei: Decimal = Field(default=Decimal(100), gt=0, le=10**6, decimal_places=9)
+    bump_seconds: int = Field(default=45, ge=1, le=3600, strict=True)
+    rpc_seconds: int = Field(default=20, ge=1, le=120, strict=True)
+    takeover_seconds: int = Field(default=30, ge=1, le=3600, strict=True)
+    uploads_per_second: int = Field(default=500, ge=1, strict=True)
+    own_posts_before: Annotated[int, BeforeValidator(parse_time)] | None = None
+
+    @property
+    def database_url(self) -> URL:
+        return (
+            make_url(self.database)
+            if self.database
+            else URL.create("sqlite", database=str(self.data / "custodian.db"))
+        )
+
+    @property
+    def fee_cap(self) -> int:
+        return int(self.max_fee_gwei * 10**9)

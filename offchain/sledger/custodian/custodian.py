@@ -1,175 +1,252 @@
-"""Brings a site's Ledger up to date, one step at a time. Any step can be tried again after a crash."""
+"""Brings a site's Ledger up to date, one small step at a time.
+
+Each step starts from what the chain and the database say, so a crash or a reorg needs no case of its own.
+"""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from sledger.bundles.cids import format_cid
-from sledger.bundles.kubo import Kubo
-from sledger.bundles.layout import Hour, hour_folder
-from sledger.bundles.sources import bundle_limits
-from sledger.bundles.writing import Companions, write_bundle
+from web3.contract.contract import ContractFunction
+
+from sledger.bundles.layout import Batch, Bundle, Hour
 from sledger.chain.contracts import Contracts
-from sledger.chain.registry import Site
-from sledger.custodian.closing import close_hour
-from sledger.custodian.intake import take
-from sledger.custodian.recovery import recover_hour
-from sledger.custodian.store import Store
+from sledger.chain.signers import Signer
+from sledger.custodian import frozen, metrics
+from sledger.custodian.archive import Archive
+from sledger.custodian.closing import close_hour, is_due
+from sledger.custodian.database import Database, Mark, read_mark
+from sledger.custodian.drain import Drain
+from sledger.custodian.intake import Intake
+from sledger.custodian.posts import View, Witness
+from sledger.custodian.pruning import SETTLING_SECONDS, prune_samples, settle
+from sledger.custodian.publishing import Publisher
+from sledger.custodian.recovery import read_entries, read_signed
+from sledger.custodian.roster import Roster
+from sledger.custodian.sending import Sender
+from sledger.custodian.supplements import Supplements
 from sledger.custodian.tenancies import read_tenancies
 from sledger.errors import RefusedError, SledgerError, UnreachableError
 from sledger.protocol.ids import pack_id
-from sledger.protocol.listings import Machine, Summary
-from sledger.protocol.records import sign_record
-from sledger.protocol.signing import Key
-from sledger.protocol.units import HOUR, hour_name
-from sledger.protocol.uplink import Receipt, Upload
+from sledger.protocol.listings import PostedHour
+from sledger.protocol.records import record_hash
+from sledger.protocol.units import HOUR
 
 log = logging.getLogger(__name__)
 
+_MOST_HOURS_IN_A_POST = 24
+# The chain moved between the look and the call.
+_OVERTAKEN = ("HourNotOver", "HourOutOfOrder", "BatchOutOfOrder", "NotNamedKey")
 
-class ForeignRootError(SledgerError):
-    """The Ledger holds an hour that this custodian did not build."""
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """The settings that shape its work. docs/custodian.md explains each."""
+
+    grace_seconds: int = 120
+    drain_seconds: int = 300
+    supplement_seconds: int = 600
+    fee_cap: int = 100 * 10**9
+    bump_seconds: int = 45
+    vouched_before: int = 0
 
 
-@dataclass(kw_only=True)
 class Custodian:
-    site: str
-    contracts: Contracts
-    store: Store
-    keys: Sequence[Key]
-    contracts_file: Path
-    bundles: Path
-    kubo: Kubo | None = None
-    # How long after an hour's end a silent meter is waited for.
-    grace_seconds: int
-    # Until when, after an outage of its own, it lets the meters drain their buffers.
-    drain_until: float = 0
+    def __init__(
+        self,
+        site: str,
+        database: Database,
+        archive: Archive,
+        signer_for: Callable[[str], Signer | None],
+        contracts_file: Path,
+        rules: Rules,
+        now: float,
+    ) -> None:
+        self.site, self.database, self.archive, self._domain = site, database, archive, archive.domain
+        self._signer_for, self._contracts_file, self._rules = signer_for, contracts_file, rules
+        self.roster, self.drain = Roster(site), Drain(rules.drain_seconds, now)
+        self.intake = Intake(database, self._domain, self.roster, self.drain)
+        self._witness = Witness(database, archive, rules.vouched_before)
+        self._supplements = Supplements(database, archive)
+        self._publisher = Publisher(database, archive, self.roster)
+        self._sender = Sender(database, self._domain.chain_id, rules.fee_cap, rules.bump_seconds)
 
-    _machines: dict[str, Machine] = field(default_factory=dict, init=False)
-    _revision: int | None = field(default=None, init=False)
-    # Spares a post that keeps failing from writing its bundle each time.
-    _unposted: dict[tuple[int, str], Summary] = field(default_factory=dict, init=False)
+    def look(self, contracts: Contracts, now: float) -> View:
+        last_block_time, chain_time = contracts.node.last_block_time(), contracts.node.time()
+        site = self.roster.follow(contracts)
+        next_batch = contracts.ledger.next_batch(self.site)
+        self.drain.looked(now)
+        metrics.NEXT_HOUR.set(self.roster.next_hour)
+        return View(
+            contracts,
+            self.site,
+            site,
+            self.roster.next_hour,
+            next_batch,
+            last_block_time,
+            min(now, chain_time),
+            now,
+        )
 
-    def follow_registry(self) -> Site:
-        site = self.contracts.registry.site(self.site)
-        if site.revision != self._revision:
-            self._machines = self.contracts.registry.machines(self.site)
-            self._revision = site.revision
-        return site
+    def catch_up(self, contracts: Contracts, now: float) -> None:
+        """Do all that can be done now, and raise the first failure."""
+        while True:
+            view = self.look(contracts, now)
+            if not (self.accept_key(view) or self.post(view) or self.prune(view)):
+                return
 
-    def take(self, upload: Upload, now: float) -> Receipt:
-        machine = self._machines.get(upload.machine_id)
-        receipt = take(self.store, self.contracts.domain, machine, upload, now)
-        if receipt.refused and machine:
-            log.warning(
-                "Refused %s of %s: %s", hour_name(upload.hour_start), upload.machine_id, receipt.refused
+    # Each task takes a look and says whether it changed something, after which the look is out of date.
+
+    def accept_key(self, view: View) -> bool:
+        signer = self._signer_for(view.site.next_key) if view.site.next_key else None
+        if signer is None:
+            return False
+        return self._push(view, signer, view.contracts.registry.functions.acceptKey(pack_id(self.site)))
+
+    def post(self, view: View) -> bool:
+        self._witness.review(view)
+        # The two share the key's nonce, and hours come first.
+        post = self._post_hours if view.next_hour + HOUR <= view.now else self._post_supplements
+        return post(view, self._posting_key(view))
+
+    def prune(self, view: View) -> bool:
+        with self.database.reading() as db:
+            hour, batch = (
+                Hour(self.site, read_mark(db, Mark.UNSETTLED_HOUR)),
+                Batch(self.site, read_mark(db, Mark.UNSETTLED_BATCH)),
             )
-        return receipt
+        for bundle, is_posted in (
+            (hour, 0 < hour.start < view.next_hour),
+            (batch, 0 < batch.number < view.next_batch),
+        ):
+            if (
+                is_posted
+                and view.now
+                >= (posted := self._witness.require_own(view, bundle)).posted_at + SETTLING_SECONDS
+            ):
+                self._secure(view, bundle, posted)
+                settle(self.database, bundle)
+                self._publisher.forget(bundle)
+                return True
+        return prune_samples(self.database, view.now)
 
-    def step(self, now: float) -> bool:
-        """Post the next hour if it is due, and say whether one was posted."""
-        # Both clocks must agree that an hour is over, and the list of machines must be no older than that.
-        now = min(now, self.contracts.node.time())
-        site = self._accept_named_key(self.follow_registry())
-        hour_start = self.contracts.ledger.next_hour(self.site)
-        self._require_own_hours(site.first_hour, hour_start)
-        key = self._posting_key(site)
+    def _post_hours(self, view: View, signer: Signer) -> bool:
+        ready: list[tuple[object, ...]] = []
+        for start in range(view.next_hour, view.next_hour + _MOST_HOURS_IN_A_POST * HOUR, HOUR):
+            hour = Hour(self.site, start)
+            if summary := self._publisher.published(hour, signer):
+                ready.append(tuple(summary))
+            elif self._is_frozen(hour) or self._close(view, hour):
+                self._publisher.publish(view, hour, signer)
+                return True
+            else:
+                break
+        if not ready:
+            return False
+        ledger, site = view.contracts.ledger.functions, pack_id(self.site)
+        if len(ready) == 1:
+            return self._push(view, signer, ledger.postHour(site, view.next_hour, ready[0]))
+        return self._push(view, signer, ledger.postHours(site, view.next_hour, ready))
 
-        if not self.store.is_frozen(hour_start):
-            meters = {
-                machine_id: machine.meter_key_at(hour_start)
-                for machine_id, machine in sorted(self._machines.items())
-                if machine.serves(self.site, hour_start)
-            }
-            if not self._is_due(hour_start, meters, now):
-                return False
-            terms = read_tenancies(self.contracts_file).terms_at(hour_start)
-            close_hour(self.store, self.contracts.domain, self.site, hour_start, meters, terms)
+    def _post_supplements(self, view: View, signer: Signer) -> bool:
+        batch = Batch(self.site, view.next_batch)
+        if summary := self._publisher.published(batch, signer):
+            call = view.contracts.ledger.functions.postSupplements(
+                pack_id(self.site), batch.number, tuple(summary)
+            )
+            return self._push(view, signer, call)
+        if not self._is_frozen(batch) and not self._gather(view, batch):
+            return False
+        self._publisher.publish(view, batch, signer)
+        return True
 
-        summary = self._unposted.get((hour_start, key.address)) or self._publish(hour_start, key)
-        self._unposted = {(hour_start, key.address): summary}
-        try:
-            receipt = self.contracts.ledger.post_hour(self.site, hour_start, summary, key)
-        except RefusedError as error:
-            # Some nodes judge a call by their last block, which may be from just before the hour's end.
-            if error.reason == "HourNotOver":
-                return False
-            raise
+    def _close(self, view: View, hour: Hour) -> bool:
+        # A node with no block from that hour may not know its machines yet.
+        if view.now < hour.start + HOUR or (
+            hour.start > view.next_hour and view.last_block_time < hour.start
+        ):
+            return False
+        meters, draining = self.roster.meters_in(hour.start), self.drain.is_on(view.own_time)
+        if not is_due(
+            self.database, hour.start, len(meters), view.now, self._rules.grace_seconds, draining=draining
+        ):
+            return False
+        with self.database.reading() as db:
+            previous = frozen.read_links(db, hour.start - HOUR)
+        if not self._thaw(hour, ask_every_node=previous is None):
+            terms = read_tenancies(self._contracts_file).terms_at(hour.start)
+            close_hour(
+                self.database,
+                self._domain,
+                hour,
+                meters,
+                terms,
+                self._links_before(view, hour) if previous is None else previous,
+            )
+        return True
+
+    def _links_before(self, view: View, hour: Hour) -> Mapping[str, bytes]:
+        before = Hour(self.site, hour.start - HOUR)
+        if hour.start == view.site.first_hour or (posted := view.post(before)).voided:
+            return {}
+        records = read_signed(self.archive.restore(before, posted.summary), before, self._domain)
+        return {record.machine_id: record_hash(record, self._domain) for record in records}
+
+    def _gather(self, view: View, batch: Batch) -> bool:
+        if not self._supplements.hours_waiting(view):
+            return False
+        last = view.post(Batch(self.site, batch.number - 1)).posted_at if batch.number > 1 else 0
+        if view.now < last + self._rules.supplement_seconds:
+            return False
+        return self._thaw(batch, ask_every_node=False) or self._supplements.freeze_batch(
+            view, self.roster.machines or {}, read_tenancies(self._contracts_file)
+        )
+
+    def _thaw(self, bundle: Bundle, *, ask_every_node: bool) -> bool:
+        """Freeze the content that was signed before the database lost it, if there is such."""
+        folder = self.archive.find_unposted(bundle, ask_every_node=ask_every_node)
+        if folder is None:
+            return False
+        with self.database.writing() as db:
+            frozen.freeze(db, bundle, self._domain, read_entries(folder, bundle, self._domain))
         log.info(
-            "Posted %s: %d records, bundle %s, transaction %s.",
-            hour_name(hour_start),
-            summary.record_count,
-            format_cid(summary.cid),
-            receipt["transactionHash"].to_0x_hex(),
+            "%s was signed before, and keeps that content.",
+            bundle.name,
+            extra={"event": "thawed", "bundle": bundle.name},
         )
         return True
 
-    def _is_due(self, hour_start: int, meters: Mapping[str, str], now: float) -> bool:
-        if now < hour_start + HOUR:
-            return False
-        deadline = max(hour_start + HOUR + self.grace_seconds, self.drain_until)
-        return now >= deadline or self.store.ended_machines(hour_start).issuperset(meters.items())
+    def _secure(self, view: View, bundle: Bundle, posted: PostedHour) -> None:
+        """Before its content is pruned, make sure that the folder is the bundle that was posted."""
+        if posted.voided or not self._is_frozen(bundle):
+            return
+        try:
+            self.archive.restore(bundle, posted.summary)
+        except UnreachableError:
+            signer = self._signer_for(posted.key)
+            if signer is None or self._publisher.write(view, bundle, signer) != posted.summary:
+                raise
 
-    def _publish(self, hour_start: int, key: Key) -> Summary:
-        domain = self.contracts.domain
-        records = [sign_record(record, domain, key) for record in self.store.frozen_records(hour_start)]
-        evidence = self.store.frozen_evidence(hour_start)
-        folder = hour_folder(self.bundles, self.site, hour_start)
-        summary = write_bundle(
-            folder, Hour(self.site, hour_start), domain, records, map(Companions.of, evidence)
-        )
-        if self.kubo and self.kubo.publish(folder, bundle_limits(summary.record_count)) != summary.cid:
-            raise UnreachableError(
-                f"{folder}: it changed while it was published. Let nothing else write there."
-            )
-        self.store.remember_summary(hour_start, summary)
-        return summary
+    def _push(self, view: View, signer: Signer, call: ContractFunction) -> bool:
+        try:
+            return self._sender.push(view.contracts.node, signer, call, view.own_time)
+        except RefusedError as error:
+            if error.reason in _OVERTAKEN:
+                return False
+            raise
 
-    def _require_own_hours(self, first_hour: int, next_hour: int) -> None:
-        # The last one checked is checked again, since a reorg may have replaced it.
-        since = max(first_hour, min(self.store.checked_until(), next_hour) - HOUR)
-        for hour_start in range(since, next_hour, HOUR):
-            posted = self.contracts.ledger.hour(self.site, hour_start)
-            if posted is None:
-                raise UnreachableError("The chain changed while it was read.")
-            if not (
-                posted.voided
-                or self.store.has_built(hour_start, posted.summary)
-                or recover_hour(
-                    self.store, self.bundles, self.contracts.domain, self.site, hour_start, posted.summary
-                )
-            ):
-                raise ForeignRootError(
-                    f"ALARM: {posted.key} posted {hour_name(hour_start)}, which was not built here. "
-                    "If the key is stolen, suspend and revoke it. If a disk was lost, restore its bundle. "
-                    "Samples are still taken, and nothing is posted until that hour is void or known."
-                )
-        self.store.set_checked_until(next_hour)
+    def _is_frozen(self, bundle: Bundle) -> bool:
+        with self.database.reading() as db:
+            return frozen.is_frozen(db, bundle)
 
-    def _accept_named_key(self, site: Site) -> Site:
-        if key := self._held(site.next_key):
-            try:
-                self.contracts.node.send(
-                    self.contracts.registry.functions.acceptKey(pack_id(self.site)), key, "latest"
-                )
-            except SledgerError as error:
-                log.error("The named key %s could not take over. %s", key.address, error)
-                return site
-            log.info("The key %s has taken over.", key.address)
-            return self.follow_registry()
-        return site
-
-    def _posting_key(self, site: Site) -> Key:
-        key = self._held(site.key)
-        if key is None:
+    def _posting_key(self, view: View) -> Signer:
+        signer = self._signer_for(view.site.key) if view.site.key else None
+        if signer is None:
             raise SledgerError(
-                f"The key of {self.site} is {site.key or 'not set'}, and no [[key]] holds it. "
-                "Add its keystore and restart, or have governance name one of this custodian's keys."
+                f"The key of {self.site} is {view.site.key or 'not set'}, and no [[key]] holds it. "
+                "Add it to the configuration, or have governance name one of this custodian's keys."
             )
-        if site.suspended:
-            raise SledgerError(f"The key {site.key} is suspended. Governance can resume or rotate it.")
-        return key
-
-    def _held(self, address: str | None) -> Key | None:
-        return next((key for key in self.keys if key.address == address), None)
+        if view.site.suspended:
+            raise SledgerError(f"The key {view.site.key} is suspended. Governance can resume or rotate it.")
+        return signer

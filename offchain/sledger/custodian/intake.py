@@ -1,82 +1,192 @@
 """Takes the samples that a listed meter signed, and nothing else."""
 
+import logging
 import secrets
 from collections.abc import Sequence
-from functools import partial
+from typing import NamedTuple
 
-from sledger.custodian.store import Store, StoredChain
+from sqlalchemy import Connection
+
+from sledger.custodian import inbox, metrics
+from sledger.custodian.database import Database, upsert
+from sledger.custodian.drain import Drain
+from sledger.custodian.inbox import Chain
+from sledger.custodian.roster import Roster
+from sledger.custodian.schema import chains, meters
 from sledger.protocol.listings import Machine
-from sledger.protocol.samples import InvalidSampleError, Sample, SampleChain
+from sledger.protocol.samples import Head, InvalidSampleError, Sample, SampleChain
 from sledger.protocol.signing import Domain, recover
-from sledger.protocol.units import MINUTE, hour_of
+from sledger.protocol.units import DAY, HOUR, MINUTE, hour_name
 from sledger.protocol.uplink import Receipt, SignedSample, Upload
+
+log = logging.getLogger(__name__)
 
 # How far a meter's clock may run ahead of the custodian's.
 _MAX_LEAD = 2 * MINUTE
-_RUN = secrets.token_hex(8)
+# How long before the next hour to post a sample can still be billed.
+MAX_LATENESS = 90 * DAY
 
 
-def take(store: Store, domain: Domain, machine: Machine | None, upload: Upload, now: float) -> Receipt:
-    """Store the valid samples that continue the machine's hour. Calls for one machine must not overlap."""
-    hour_start = upload.hour_start
-    answer = partial(Receipt, time=now, run=_RUN, oldest_held=None)
-    if machine is None or hour_start != hour_of(hour_start) or not machine.serves(machine.site, hour_start):
-        return answer(0, False, "the Registry does not list this machine at this site in that hour")
-    if hour_start > now + _MAX_LEAD:
-        return answer(0, False, "the hour has not begun; check both clocks")
-
-    chain = SampleChain(domain, machine.machine_id, hour_start, machine.gpus)
-    meter = machine.meter_key_at(hour_start)
-    held = store.chain(machine.machine_id, hour_start, meter) or StoredChain(chain.start(), False, None)
-    repeated = held.head.length - upload.offset
-    if repeated < 0:
-        return answer(held.head.length, held.ended, "earlier samples are missing; send them first")
-    if repeated and _contradicts(store, upload, held):
-        return answer(upload.offset, False, "other samples of this hour were signed first")
-
-    added, reached, refused = _follow(chain, held, upload.samples[repeated:], meter, now)
-    if upload.end and not refused and not reached.ended:
-        if recover(chain.checkpoint(reached.head, ended=True), upload.end) == meter:
-            reached = StoredChain(reached.head, True, upload.end)
-        else:
-            refused = f"the listed meter {meter} did not sign the hour's end"
-    if reached != held:
-        store.extend_chain(machine.machine_id, hour_start, meter, added, reached)
-    return answer(reached.head.length, reached.ended, refused)
+class _Outcome(NamedTuple):
+    length: int
+    ended: bool
+    refused: str | None
+    # Set if the chain has moved on.
+    extended: tuple[Chain, Sequence[Sample]] | None = None
 
 
-def _contradicts(store: Store, upload: Upload, held: StoredChain) -> bool:
-    stored = store.samples(upload.machine_id, upload.hour_start, held.head.length)[upload.offset :]
-    return any(
-        sent is None or sent.sample != sample for sent, sample in zip(upload.samples, stored, strict=False)
-    )
+class Intake:
+    def __init__(self, database: Database, domain: Domain, roster: Roster, drain: Drain) -> None:
+        self._database = database
+        self._domain = domain
+        self._roster = roster
+        self._drain = drain
+        self._run = secrets.token_hex(8)
+        self._refusals_logged: tuple[int, set[str]] = (0, set())
+
+    def take(self, uploads: Sequence[Upload], now: float) -> list[Receipt]:
+        """Store the valid samples of uploads from different machines, with one write to the disk."""
+        machines, ids = self._roster.machines or {}, [upload.machine_id for upload in uploads]
+        hours = {upload.hour_start for upload in uploads}
+        with self._database.writing() as db:
+            found = inbox.find_chains(db, chains.c.machine_id.in_(ids), chains.c.hour_start.in_(hours))
+            held = {(chain.machine_id, chain.hour_start): chain for chain in found}
+            outcomes = [
+                self._judge(
+                    db, sent, machines.get(sent.machine_id), held.get((sent.machine_id, sent.hour_start)), now
+                )
+                for sent in uploads
+            ]
+            extended = [outcome.extended for outcome in outcomes if outcome.extended]
+            inbox.extend_chains(db, extended)
+            upsert(
+                db,
+                meters,
+                [
+                    _heard(sent, now)
+                    for sent, outcome in zip(uploads, outcomes, strict=True)
+                    if outcome.extended
+                ],
+            )
+            oldest = inbox.oldest_hours(db, ids)
+
+        if extended:
+            self._drain.heard(now, backlog=any(chain.hour_start + HOUR < now for chain, _ in extended))
+            metrics.SAMPLES.inc(sum(len(added) for _, added in extended))
+        for sent, outcome in zip(uploads, outcomes, strict=True):
+            if outcome.refused:
+                self._report(sent, outcome.refused, now, listed=sent.machine_id in machines)
+        return [
+            Receipt(outcome.length, outcome.ended, outcome.refused, now, self._run, oldest.get(machine_id))
+            for machine_id, outcome in zip(ids, outcomes, strict=True)
+        ]
+
+    def _judge(
+        self, db: Connection, upload: Upload, machine: Machine | None, stored: Chain | None, now: float
+    ) -> _Outcome:
+        hour_start = upload.hour_start
+        if machine is None or hour_start % HOUR or not machine.serves(machine.site, hour_start):
+            return _Outcome(0, False, "the Registry does not list this machine at this site in that hour")
+        if hour_start > now + _MAX_LEAD:
+            return _Outcome(0, False, "the hour has not begun; check both clocks")
+        if hour_start < self._roster.next_hour - MAX_LATENESS:
+            return _Outcome(0, False, f"the hour closed over {MAX_LATENESS // DAY} days ago")
+
+        rules = SampleChain(self._domain, machine.machine_id, hour_start, machine.gpus)
+        meter = machine.meter_key_at(hour_start)
+        # What another key signed does not count: governance replaced it, and this custodian heard late.
+        held = (
+            stored
+            if stored and stored.meter == meter
+            else Chain(machine.machine_id, hour_start, meter, rules.start())
+        )
+        repeated = held.head.length - upload.offset
+        if repeated < 0:
+            return _Outcome(held.head.length, held.ended, "earlier samples are missing; send them first")
+        if repeated and upload.samples and _contradicts(upload, inbox.read_samples(db, held)):
+            return _Outcome(upload.offset, False, "other samples of this hour were signed first")
+
+        reached, added, refused = _follow(rules, held, upload.samples[repeated:], upload.end, now)
+        if reached is held:
+            return _Outcome(held.head.length, held.ended, refused)
+        if stored and stored is not held:
+            inbox.drop_chains(db, hour_start, [machine.machine_id])
+        return _Outcome(reached.head.length, reached.ended, refused, (reached, added))
+
+    def _report(self, upload: Upload, reason: str, now: float, *, listed: bool) -> None:
+        metrics.UPLOADS_REFUSED.labels("invalid").inc()
+        # Anyone can be refused, so a machine is logged once an hour, and a stranger never.
+        if self._refusals_logged[0] != now // HOUR:
+            self._refusals_logged = (int(now // HOUR), set())
+        if listed and upload.machine_id not in self._refusals_logged[1]:
+            self._refusals_logged[1].add(upload.machine_id)
+            hour, machine_id = hour_name(upload.hour_start), upload.machine_id
+            log.warning(
+                "Refused %s of %s: %s",
+                hour,
+                machine_id,
+                reason,
+                extra={"event": "refused", "machine": machine_id, "hour": hour},
+            )
+
+
+def _heard(upload: Upload, now: float) -> dict[str, object]:
+    skew = None if upload.sent_at is None else round(upload.sent_at - now)
+    return {"machine_id": upload.machine_id, "heard_at": int(now), "skew": skew}
+
+
+def _contradicts(upload: Upload, stored: Sequence[Sample]) -> bool:
+    pairs = zip(upload.samples, stored[upload.offset :], strict=False)
+    return any(sent is None or sent.sample != sample for sent, sample in pairs)
 
 
 def _follow(
-    chain: SampleChain, held: StoredChain, offered: Sequence[SignedSample | None], meter: str, now: float
-) -> tuple[list[Sample], StoredChain, str | None]:
+    rules: SampleChain, held: Chain, offered: Sequence[SignedSample | None], end: bytes | None, now: float
+) -> tuple[Chain, list[Sample], str | None]:
     """Follow the chain up to the first sample that is not acceptable, and say why that one is not."""
-    added: list[Sample] = []
-    for signed in offered:
-        try:
-            held = _extend(chain, held, signed, meter, now)
-        except InvalidSampleError as error:
-            return added, held, f"sample {held.head.length}: {error}"
-        assert signed is not None
-        added.append(signed.sample)
-    return added, held, None
+
+    def signed(head: Head, signature: bytes, *, ended: bool) -> bool:
+        return recover(rules.checkpoint(head, ended=ended), signature) == held.meter
+
+    steps, refused = _well_formed(rules, held, offered, now)
+    # The last signature covers every sample before it, so the others are tried only if it fails.
+    if steps and not signed(steps[-1][0], steps[-1][1].signature, ended=False):
+        bad = next(
+            index for index, (head, sent) in enumerate(steps) if not signed(head, sent.signature, ended=False)
+        )
+        steps, refused = (
+            steps[:bad],
+            f"sample {held.head.length + bad}: the listed meter {held.meter} did not sign it",
+        )
+
+    reached, added = held, [sent.sample for _, sent in steps]
+    if steps:
+        reached = held._replace(
+            head=steps[-1][0], signature=steps[-1][1].signature, tally=held.tally.plus(added)
+        )
+    if end and not refused and not held.ended:
+        if signed(reached.head, end, ended=True):
+            reached = reached._replace(ended=True, signature=end)
+        else:
+            refused = f"the listed meter {held.meter} did not sign the hour's end"
+    return reached, added, refused
 
 
-def _extend(
-    chain: SampleChain, held: StoredChain, signed: SignedSample | None, meter: str, now: float
-) -> StoredChain:
-    if held.ended:
-        raise InvalidSampleError("the meter has ended this hour")
-    if signed is None:
-        raise InvalidSampleError("it is malformed or a reading is out of range")
-    if chain.hour_start + signed.sample.minute * MINUTE > now + _MAX_LEAD:
-        raise InvalidSampleError("its minute has not begun; check both clocks")
-    head = chain.extend(held.head, signed.sample)
-    if recover(chain.checkpoint(head, ended=False), signed.signature) != meter:
-        raise InvalidSampleError(f"the listed meter {meter} did not sign it")
-    return StoredChain(head, False, signed.signature)
+def _well_formed(
+    rules: SampleChain, held: Chain, offered: Sequence[SignedSample | None], now: float
+) -> tuple[list[tuple[Head, SignedSample]], str | None]:
+    steps: list[tuple[Head, SignedSample]] = []
+    head, last_minute = held.head, (now + _MAX_LEAD - held.hour_start) // MINUTE
+    try:
+        for sent in offered:
+            if held.ended:
+                raise InvalidSampleError("the meter has ended this hour")
+            if sent is None:
+                raise InvalidSampleError("it is malformed or a reading is out of range")
+            if sent.sample.minute > last_minute:
+                raise InvalidSampleError("its minute has not begun; check both clocks")
+            head = rules.extend(head, sent.sample)
+            steps.append((head, sent))
+    except InvalidSampleError as error:
+        return steps, f"sample {head.length}: {error}"
+    return steps, None

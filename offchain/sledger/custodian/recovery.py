@@ -1,42 +1,57 @@
-"""Recognises an hour that the database has forgotten, as after restoring a backup, by its bundle on disk."""
+"""Reads back from a bundle's folder what the database has lost, or has pruned."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
-from sledger.bundles.cids import folder_cid
 from sledger.bundles.layout import (
-    HOUR_FILE,
     MAX_FILE_BYTES,
-    Hour,
+    Batch,
+    BatchFile,
+    Bundle,
     HourFile,
-    hour_folder,
+    entry_name,
     samples_file,
 )
-from sledger.custodian.store import Store
-from sledger.protocol.billing import Evidence, build_record
+from sledger.custodian.frozen import Entry
+from sledger.errors import InputError
+from sledger.protocol.billing import Evidence, LateEvidence, build_record
 from sledger.protocol.codec import decode
-from sledger.protocol.listings import Summary
-from sledger.protocol.records import Record, SignedRecord
+from sledger.protocol.records import SignedRecord, SignedSupplement, record_hash
 from sledger.protocol.signing import Domain
-from sledger.system.files import read_bytes, read_json
+from sledger.protocol.tree import Tree
+from sledger.system.files import read_bytes
+
+T = TypeVar("T")
 
 
-def recover_hour(
-    store: Store, bundles: Path, domain: Domain, site: str, hour_start: int, posted: Summary
-) -> bool:
-    """Only the custodian writes its bundles, so one that matches the post in full is its own work."""
-    folder = hour_folder(bundles, site, hour_start)
-    if not folder.is_dir() or folder_cid(folder) != posted.cid:
-        return False
-    if read_json(HourFile, folder / HOUR_FILE) != Hour(site, hour_start).cover(domain, posted):
-        return False
+def load(shape: type[T], path: Path) -> T:
+    return decode(shape, read_bytes(path, MAX_FILE_BYTES), str(path))
 
-    def content(path: Path) -> tuple[Record, Evidence]:
-        signed, samples = decode(SignedRecord, read_bytes(path), str(path)), folder / samples_file(path.stem)
-        evidence = decode(Evidence, read_bytes(samples, MAX_FILE_BYTES), str(samples))
-        return build_record(evidence, site, signed.prev_hash), evidence
 
-    # The next hour's `prevHash` needs these records.
-    if not store.is_frozen(hour_start):
-        store.freeze(hour_start, (content(path) for path in folder.glob("*.json") if path.name != HOUR_FILE))
-    store.remember_summary(hour_start, posted)
-    return True
+def read_signed(folder: Path, bundle: Bundle, domain: Domain) -> list[SignedRecord]:
+    """The folder's records in the order of the tree, checked against its cover."""
+    path = folder / bundle.cover_file
+    cover = load(BatchFile, path) if isinstance(bundle, Batch) else load(HourFile, path)
+    if (cover.chain_id, cover.ledger) != (domain.chain_id, domain.ledger):
+        raise InputError(f"{folder}: it belongs to another deployment. Set `bundles` to a new folder.")
+    shape = SignedSupplement if isinstance(bundle, Batch) else SignedRecord
+    records = [load(shape, file) for file in folder.glob("[!._]*.json")]
+    records.sort(key=lambda record: (record.machine_id, record.hour_start))
+    if Tree([record_hash(record, domain) for record in records]).root != cover.root:
+        raise _damaged(folder)
+    return records
+
+
+def read_entries(folder: Path, bundle: Bundle, domain: Domain) -> Iterator[Entry]:
+    shape = LateEvidence if isinstance(bundle, Batch) else Evidence
+    for signed in read_signed(folder, bundle, domain):
+        evidence = load(shape, folder / samples_file(entry_name(signed)))
+        record = build_record(evidence, bundle.site, signed.prev_hash)
+        if record_hash(record, domain) != record_hash(signed, domain):
+            raise _damaged(folder)
+        yield Entry.of(record, evidence)
+
+
+def _damaged(folder: Path) -> InputError:
+    return InputError(f"{folder}: its files do not give its root. Restore it, or remove it if Kubo holds it.")

@@ -1,63 +1,123 @@
-"""The custodian's tables."""
+"""The custodian's tables. A change here needs a migration."""
 
 from sqlalchemy import BigInteger, Boolean, Column, Integer, LargeBinary, MetaData, String, Table, Text
-
-VERSION = 1
 
 metadata = MetaData()
 
 
-def _hour_key() -> Column[int]:
-    return Column("hour_start", BigInteger, primary_key=True, autoincrement=False)
+def _hour_key(*, index: bool = False) -> Column[int]:
+    return Column("hour_start", BigInteger, primary_key=True, autoincrement=False, index=index)
 
 
 def _machine_key() -> Column[str]:
     return Column("machine_id", String(32), primary_key=True)
 
 
-# One row. Every posted hour before `checked_until` was found to be this custodian's own, or void.
+def _bundle_key() -> Column[str]:
+    return Column("bundle", String(32), primary_key=True)
+
+
+# One row: whose database this is, and which process leads.
 identity = Table(
     "identity",
     metadata,
-    Column("version", Integer, nullable=False),
     Column("owner", Text, nullable=False),
-    Column("checked_until", BigInteger, nullable=False),
+    Column("leader", Text),
+    Column("term", BigInteger, nullable=False),
+    Column("beats", BigInteger, nullable=False),
 )
 
-# Where each meter's chain stands, with the last signature that was verified.
+# How far the custodian has come. See `Mark`.
+marks = Table(
+    "marks",
+    metadata,
+    Column("name", String(32), primary_key=True),
+    Column("value", BigInteger, nullable=False),
+)
+
+meters = Table(
+    "meters",
+    metadata,
+    _machine_key(),
+    Column("heard_at", BigInteger, nullable=False),
+    Column("skew", BigInteger),
+)
+
+# Where each meter's hour stands, and what it adds up to. `billed` is how many of its samples the hour's
+# record holds, and null if that is not known.
 chains = Table(
     "chains",
     metadata,
-    _hour_key(),
     _machine_key(),
+    _hour_key(index=True),
+    Column("meter", String(42), nullable=False),
     Column("head", LargeBinary, nullable=False),
     Column("length", Integer, nullable=False),
     Column("minute", Integer, nullable=False),
     Column("ended", Boolean, nullable=False),
     Column("signature", LargeBinary, nullable=False),
-    Column("meter", String(42), nullable=False),
+    Column("watt_minutes", Integer, nullable=False),
+    Column("gpu_minutes", LargeBinary, nullable=False),
+    Column("billed", Integer),
 )
 
+# One upload's samples from `position` on, spelled as in a bundle, so that closing an hour parses none.
 samples = Table(
     "samples",
     metadata,
     _hour_key(),
     _machine_key(),
     Column("position", Integer, primary_key=True),
-    Column("sample", LargeBinary, nullable=False),
+    Column("body", LargeBinary, nullable=False),
+    sqlite_with_rowid=False,
 )
 
-frozen_hours = Table("frozen_hours", metadata, _hour_key())
-
-# Written once, with their row in `frozen_hours`, before anything is signed.
-frozen_records = Table(
-    "frozen_records",
+# A bundle's content, written once and whole before anything is signed.
+frozen = Table("frozen", metadata, _bundle_key())
+entries = Table(
+    "entries",
     metadata,
-    _hour_key(),
-    _machine_key(),
+    _bundle_key(),
+    Column("position", Integer, primary_key=True),
+    Column("machine_id", String(32), nullable=False),
     Column("record", LargeBinary, nullable=False),
+    Column("leases", LargeBinary, nullable=False),
     Column("evidence", LargeBinary, nullable=False),
+    # How many samples `evidence` leaves in the table of samples.
+    Column("stored_samples", Integer, nullable=False),
 )
 
-# Every summary that was built. An hour has more than one if a new key signed it again.
-summaries = Table("summaries", metadata, _hour_key(), Column("fingerprint", LargeBinary, primary_key=True))
+# An hour's machine ids and record hashes, for the next hour's `prevHash`.
+links = Table("links", metadata, _hour_key(), Column("hashes", LargeBinary, nullable=False))
+
+# Every summary that was built. A bundle has more than one if it was signed again.
+builds = Table(
+    "builds",
+    metadata,
+    _bundle_key(),
+    Column("summary", LargeBinary, primary_key=True),
+    Column("key", String(42), nullable=False),
+)
+
+# The machine-hours that have their one supplement.
+supplemented = Table(
+    "supplemented",
+    metadata,
+    _machine_key(),
+    _hour_key(),
+    Column("batch", Integer, nullable=False, index=True),
+)
+
+# Every signed transaction, stored before it is sent. Fees are in wei for each unit of gas.
+transactions = Table(
+    "transactions",
+    metadata,
+    Column("sender", String(42), primary_key=True),
+    Column("nonce", BigInteger, primary_key=True),
+    Column("max_fee", BigInteger, primary_key=True),
+    Column("tip", BigInteger, nullable=False),
+    Column("gas", BigInteger, nullable=False),
+    Column("data", Text, nullable=False),
+    Column("raw", LargeBinary, nullable=False),
+    Column("signed_at", BigInteger, nullable=False),
+)

@@ -1,78 +1,204 @@
-"""The custodian as a process: it takes samples all the time, and keeps trying to post."""
+"""The custodian as a process: it stands by until it can lead, and then takes samples and keeps posting."""
 
 import logging
-import time
-from collections.abc import Callable
-from contextlib import closing
-from threading import Event
+import socket
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from threading import Event, Thread
 
 from sledger.bundles.kubo import Kubo
-from sledger.chain.contracts import Contracts
-from sledger.chain.keystore import open_keystore
+from sledger.chain.deployment import read_deployment
+from sledger.chain.endpoints import Endpoints
+from sledger.custodian import metrics
+from sledger.custodian.archive import Archive
 from sledger.custodian.config import CustodianConfig
-from sledger.custodian.custodian import Custodian, ForeignRootError
-from sledger.custodian.outages import Outages
+from sledger.custodian.custodian import Custodian, Rules
+from sledger.custodian.database import Database, DeposedError
+from sledger.custodian.health import Health
+from sledger.custodian.keeping import Keeper
+from sledger.custodian.keyring import Keyring
+from sledger.custodian.lease import Lease
+from sledger.custodian.posts import View
 from sledger.custodian.server import serving
-from sledger.custodian.store import Store
+from sledger.custodian.status import free_bytes, meter_states, posts_affordable
 from sledger.custodian.tenancies import read_tenancies
-from sledger.errors import SledgerError
+from sledger.custodian.tls import server_context
+from sledger.errors import SledgerError, UnreachableError
+from sledger.protocol.units import HOUR, MINUTE, hour_name, hour_of
 from sledger.protocol.uplink import Receipt, Upload
 from sledger.system.clock import Clock
+from sledger.system.config import read_toml
 from sledger.system.lock import exclusive
-from sledger.system.secrets import read_password
+from sledger.system.monitoring import monitoring
 
 log = logging.getLogger(__name__)
 
-_TICKS_BETWEEN_STEPS = 5
-_REPEAT_COMPLAINT_SECONDS = 60
+_TICKS_BETWEEN_LOOKS = 5
+_TICKS_BETWEEN_KEEPING = 120
+_STALE_BLOCK = 3 * MINUTE
+_POSTING_WINDOW = 10 * MINUTE
 
 
-def run_custodian(config: CustodianConfig, clock: Clock, stop: Event) -> None:
-    read_tenancies(config.contracts)
-    keys = [open_keystore(key.keystore, read_password(key.password_file)) for key in config.key]
-    contracts = Contracts.open(config.deployment, config.rpc)
-    with (
-        exclusive(config.data),
-        closing(Store(config.data / "custodian.db", contracts.domain, config.site)) as store,
-    ):
-        custodian = Custodian(
-            site=config.site,
-            contracts=contracts,
-            store=store,
-            keys=keys,
-            contracts_file=config.contracts,
-            bundles=config.bundles,
-            kubo=Kubo(config.kubo) if config.kubo else None,
-            grace_seconds=config.grace_seconds,
+class Service:
+    def __init__(self, path: Path, config: CustodianConfig, clock: Clock, stop: Event) -> None:
+        self._config, self._clock, self._stop = config, clock, stop
+        read_tenancies(config.contracts)
+        self._deployment = read_deployment(config.deployment)
+        self._keyring = Keyring(lambda: read_toml(CustodianConfig, path).key)
+        self._archive = Archive(
+            config.bundles, self._deployment.domain, [Kubo(url) for url in config.kubo or ()]
         )
-        custodian.follow_registry()
-        outages = Outages()
+        self._database = Database(config.database_url)
+        self._lease = Lease(
+            self._database, f"{socket.gethostname()}:{config.data.resolve()}", config.takeover_seconds
+        )
+        self._health = Health()
+        self._leader: Custodian | None = None
+        self._measure_at = 0.0
 
-        def take(upload: Upload) -> Receipt:
-            with outages.storing():
-                return custodian.take(upload, clock.now())
+    def run(self) -> None:
+        config = self._config
+        tls = server_context(config.tls) if config.tls else None
+        self._refuse_a_wrong_chain()
+        with ExitStack() as stack:
+            stack.enter_context(exclusive(config.data))
+            if config.database is None:
+                # With a database of its own, only the folder can show that another custodian runs.
+                stack.enter_context(exclusive(config.bundles / f".{config.site}"))
+            stack.enter_context(closing(self._database)).prepare(self._deployment.domain, config.site)
+            if config.monitor:
+                port = stack.enter_context(monitoring(config.monitor, metrics.REGISTRY, self._problems))
+                log.info("Monitoring on %s:%d.", config.monitor[0], port, extra={"event": "monitoring"})
+            port = stack.enter_context(
+                serving(*config.listen, self._take, uploads_per_second=config.uploads_per_second, tls=tls)
+            )
+            log.info(
+                "Taking samples for %s on %s:%d.",
+                config.site,
+                config.listen[0],
+                port,
+                extra={"event": "started"},
+            )
+            while self._wait_to_lead():
+                self._lead()
+            with suppress(SledgerError):
+                self._lease.release()
+        log.info("Stopped.", extra={"event": "stopped"})
 
-        def step() -> bool:
-            with outages.stepping() as recovering:
-                if recovering:
-                    custodian.drain_until = clock.now() + config.drain_seconds
-                return custodian.step(clock.now())
+    def _endpoints(self) -> Endpoints:
+        return Endpoints(self._deployment, self._config.rpc, self._config.rpc_seconds)
 
-        host, port = config.listen
-        with serving(host, port, take) as port:
-            log.info("Taking samples for %s on %s:%d.", config.site, host, port)
-            _keep_posting(step, clock, stop)
+    def _refuse_a_wrong_chain(self) -> None:
+        """A node that is down at the start is waited for. One that lacks the site is a mistake."""
+        with suppress(UnreachableError), self._endpoints().connected() as contracts:
+            contracts.registry.site(self._config.site)
 
+    def _wait_to_lead(self) -> bool:
+        metrics.LEADER.set(0)
+        while not self._stop.is_set():
+            with self._health.trying("lease"):
+                if self._lease.try_to_lead():
+                    return True
+            self._stop.wait(min(1, self._lease.beat_seconds))
+        return False
 
-def _keep_posting(step: Callable[[], bool], clock: Clock, stop: Event) -> None:
-    complaint, repeat_at = "", 0.0
-    while not stop.is_set():
-        try:
-            if step():
-                continue
-            complaint = ""
-        except SledgerError as error:
-            if str(error) != complaint or time.monotonic() >= repeat_at:
-                complaint, repeat_at = str(error), time.monotonic() + _REPEAT_COMPLAINT_SECONDS
-                log.log(logging.CRITICAL if isinstance(error, ForeignRootError) else logging.ERROR, complaint)
-        stop.wait(clock.tick * _TICKS_BETWEEN_STEPS)
+    def _lead(self) -> None:
+        config, ended = self._config, Event()
+        rules = Rules(
+            grace_seconds=config.grace_seconds,
+            drain_seconds=config.drain_seconds,
+            supplement_seconds=config.supplement_seconds,
+            fee_cap=config.fee_cap,
+            bump_seconds=config.bump_seconds,
+            vouched_before=config.own_posts_before or 0,
+        )
+        custodian = Custodian(
+            config.site,
+            self._database,
+            self._archive,
+            self._keyring.find,
+            config.contracts,
+            rules,
+            self._clock.now(),
+        )
+        self._leader = custodian
+        metrics.LEADER.set(1)
+        log.info("Leading %s.", config.site, extra={"event": "leading"})
+        # Not joined: a pass can take minutes, and is safe to cut short.
+        Thread(target=self._keep_bundles, args=(ended,), daemon=True).start()
+        with ThreadPoolExecutor(max_workers=1) as pool:
+            beating, endpoints = pool.submit(self._keep_beating, ended), self._endpoints()
+            try:
+                while not self._stop.is_set():
+                    if beating.done():
+                        beating.result()
+                    if not self._step(custodian, endpoints):
+                        self._rest()
+            except DeposedError as error:
+                log.warning("%s", error, extra={"event": "deposed"})
+                self._health.clear()
+            finally:
+                self._leader = None
+                ended.set()
+
+    def _step(self, custodian: Custodian, endpoints: Endpoints) -> bool:
+        view = None
+        with self._health.trying("chain"), endpoints.connected() as contracts:
+            view = custodian.look(contracts, self._clock.now())
+        if view is None:
+            return False
+        tasks: dict[str, Callable[[View], bool]] = {
+            "key": custodian.accept_key,
+            "post": custodian.post,
+            "prune": custodian.prune,
+            "measure": lambda view: self._measure(custodian, view),
+        }
+        for name, task in tasks.items():
+            with self._health.trying(name), endpoints.connected() as contracts:
+                # An earlier task's failure may have moved on to another node.
+                if contracts is view.contracts and task(view):
+                    return True
+        if view.own_time - view.last_block_time > _STALE_BLOCK:
+            endpoints.move_on()
+        return False
+
+    def _rest(self) -> None:
+        self._stop.wait(min(self._clock.tick * _TICKS_BETWEEN_LOOKS, HOUR - self._clock.now() % HOUR))
+
+    def _measure(self, custodian: Custodian, view: View) -> bool:
+        if view.own_time >= self._measure_at:
+            with self._database.reading() as db:
+                states = meter_states(db, custodian.roster.meters_in(hour_of(view.own_time)), view.own_time)
+            metrics.SILENT_METERS.set(len(states.silent))
+            metrics.SKEWED_METERS.set(len(states.skewed))
+            metrics.FREE_BYTES.set(min(map(free_bytes, (self._config.data, self._config.bundles))))
+            if view.site.key:
+                metrics.POSTS_AFFORDABLE.set(posts_affordable(view.contracts.node, view.site.key))
+            self._measure_at = view.own_time + MINUTE
+        return False
+
+    def _take(self, uploads: Sequence[Upload]) -> Sequence[Receipt]:
+        if (leader := self._leader) and leader.roster.machines is not None:
+            with self._health.trying("intake"):
+                return leader.intake.take(uploads, self._clock.now())
+            leader.drain.begin(self._clock.now())
+        raise UnreachableError("No samples are taken now.")
+
+    def _keep_beating(self, ended: Event) -> None:
+        while not ended.wait(self._lease.beat_seconds):
+            with self._health.trying("lease"):
+                self._lease.beat()
+
+    def _keep_bundles(self, ended: Event) -> None:
+        keeper, endpoints = Keeper(self._config.site, self._archive), self._endpoints()
+        while not ended.wait(self._clock.tick * _TICKS_BETWEEN_KEEPING):
+            with self._health.trying("keep"), endpoints.connected() as contracts:
+                keeper.keep(contracts, self._clock.now(), ended)
+
+    def _problems(self) -> list[str]:
+        problems, leader = self._health.problems(), self._leader
+        if leader and 0 < (next_hour := leader.roster.next_hour) < self._clock.now() - HOUR - _POSTING_WINDOW:
+            problems.append(f"post: {hour_name(next_hour)} is late.")
+        return problems

@@ -6,9 +6,11 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from sledger.chain.deployment import write_deployment
-from sledger.custodian.custodian import Custodian
+from sledger.chain.signers import LocalSigner
+from sledger.custodian.archive import Archive
+from sledger.custodian.custodian import Custodian, Rules
+from sledger.custodian.database import Database
 from sledger.custodian.server import serving
-from sledger.custodian.store import Store
 from sledger.custodian.tenancies import add_tenancy
 from sledger.demo.chain import DevChain
 from sledger.demo.workload import GPUS, MODEL, RATES, Workload, gpu_uuids, machine_id
@@ -40,6 +42,7 @@ class SimulatedSite:
     def __init__(self, chain: DevChain, workload: Workload, out: Path, scratch: Path) -> None:
         self.chain, self.workload = chain, workload
         self.deployment, self.bundles, self._scratch = out / "deployment.json", out / "bundles", scratch
+        self.contracts_file = scratch / "contracts.toml"
         self.governance, self.operator = self.funded_key(), self.funded_key()
         self.keys = [self.funded_key(), self.funded_key()]
         self.meter_keys = [new_key() for _ in range(workload.machines)]
@@ -71,18 +74,13 @@ class SimulatedSite:
     @contextmanager
     def custodian(self) -> Iterator[tuple[Custodian, str]]:
         """The running custodian, and the URL at which it takes samples."""
-        with closing(Store(self._scratch / "custodian.db", self.contracts.domain, SITE)) as store:
-            custodian = Custodian(
-                site=SITE,
-                contracts=self.contracts,
-                store=store,
-                keys=self.keys,
-                contracts_file=self._scratch / "contracts.toml",
-                bundles=self.bundles,
-                grace_seconds=_GRACE_SECONDS,
-            )
-            custodian.follow_registry()
-            with serving("127.0.0.1", 0, lambda upload: custodian.take(upload, self.now)) as port:
+        with closing(Database.in_file(self._scratch / "custodian.db")) as database:
+            database.prepare(self.contracts.domain, SITE)
+            signers = {key.address: LocalSigner(key) for key in self.keys}
+            archive, rules = Archive(self.bundles, self.contracts.domain), Rules(drain_seconds=0)
+            custodian = Custodian(SITE, database, archive, signers.get, self.contracts_file, rules, self.now)
+            custodian.look(self.contracts, self.now)
+            with serving("127.0.0.1", 0, lambda uploads: custodian.intake.take(uploads, self.now)) as port:
                 yield custodian, f"http://127.0.0.1:{port}"
 
     def run(self) -> Iterator[int]:
@@ -94,7 +92,8 @@ class SimulatedSite:
                     self.chain.node.send(name_key, self.governance)
                 self.meter_hour(hour, url)
                 self.advance_to(self.hour_start(hour + 1) + _GRACE_SECONDS)
-                if not custodian.step(self.now):
+                custodian.catch_up(self.contracts, self.now)
+                if self.contracts.ledger.next_hour(SITE) != self.hour_start(hour + 1):
                     raise SledgerError("The development chain's clock did not move forward. Try anvil.")
                 yield self.hour_start(hour)
 
@@ -128,7 +127,7 @@ class SimulatedSite:
             self.chain.node.send(action.call, self.governance)
 
     def _sign_contracts(self) -> dict[str, bytes]:
-        holder_key, path = secrets.token_bytes(32), self._scratch / "contracts.toml"
+        holder_key, path = secrets.token_bytes(32), self.contracts_file
         holder_ids = {account: holder_id(holder_key, account) for account in RATES}
         for account, rate in RATES.items():
             salt = secrets.token_bytes(32)

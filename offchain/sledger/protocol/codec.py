@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
@@ -25,6 +25,11 @@ _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 def encode(value: object, *, indent: int | None = None) -> bytes:
     return _adapter(type(value)).dump_json(value, by_alias=True, indent=indent) + b"\n"
+
+
+def encode_items(shape: type[T], values: Sequence[T]) -> bytes:
+    """The inside of a JSON list, so that several can be joined without being parsed."""
+    return _adapter(list[shape]).dump_json(list(values), by_alias=True)[1:-1]  # type: ignore[valid-type]
 
 
 def decode(shape: type[T], data: bytes | str, origin: str) -> T:

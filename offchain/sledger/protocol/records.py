@@ -100,7 +100,10 @@ def with_signature(
 ) -> SignedRecord:
     """A record's file or, given its batch, a supplement's."""
     values: list[Any] = [*signed_values(record), custodian, signature]
-    return SignedRecord(*values) if batch is None else SignedSupplement(*[*values, batch])
+    if batch is None:
+        return SignedRecord(*values)
+    values.append(batch)
+    return SignedSupplement(*values)
 
 
 def sign_record(record: Record, domain: Domain, key: Key, batch: int | None = None) -> SignedRecord:

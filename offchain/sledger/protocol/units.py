@@ -5,6 +5,7 @@ from decimal import Decimal
 
 MINUTE = 60
 HOUR = 3600
+DAY = 24 * HOUR
 SAMPLES_PER_HOUR = 60
 
 MAX_GPUS = 64

@@ -15,6 +15,14 @@ def read_password(path: Path) -> str:
         raise InputError(f"{path}: it is not UTF-8 text. Save it as UTF-8.") from None
 
 
+def read_token(path: Path) -> str:
+    """One that can stand in an HTTP header."""
+    token = read_password(path).strip()
+    if not re.fullmatch(r"[!-~]+", token):
+        raise InputError(f"{path}: it should hold one token, with no spaces, and nothing else.")
+    return token
+
+
 def read_secret(path: Path) -> bytes:
     digits = read_password(path).strip().removeprefix("0x")
     if not re.fullmatch(r"[0-9a-fA-F]{64}", digits) or not int(digits, 16):

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 import requests
+from sledger.custodian.store import Store
 
 from sledger.custodian.intake import take
 from sledger.custodian.server import serving
-from sledger.custodian.store import Store
 from sledger.errors import InputError
 from sledger.protocol.codec import encode
 from sledger.protocol.listings import Machine, MeterKey

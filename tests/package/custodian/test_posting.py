@@ -2,13 +2,13 @@ import json
 from dataclasses import replace
 
 import pytest
+from sledger.custodian.outages import Outages
+from sledger.custodian.store import Store
 
 from sledger.audit import Verifier
 from sledger.bundles.kubo import Kubo
 from sledger.bundles.layout import hour_folder
 from sledger.custodian.custodian import ForeignRootError
-from sledger.custodian.outages import Outages
-from sledger.custodian.store import Store
 from sledger.custodian.tenancies import end_tenancy
 from sledger.demo.site import SITE
 from sledger.errors import InputError, SledgerError, UnreachableError

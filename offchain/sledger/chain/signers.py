@@ -1,0 +1,142 @@
+"""A custodian key, held here or by a remote signer."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import requests
+from eth_account import Account
+from eth_account.typed_transactions.typed_transaction import TypedTransaction
+from hexbytes import HexBytes
+from rlp.exceptions import RLPException
+
+from sledger.errors import UnreachableError
+from sledger.protocol.fields import parse_hex, to_hex
+from sledger.protocol.records import (
+    SIGNED_FIELDS,
+    Record,
+    SignedRecord,
+    record_hash,
+    sign_record,
+    signed_values,
+    with_signature,
+)
+from sledger.protocol.signing import CURVE_ORDER, Domain, Key, recover
+from sledger.system.http import origin
+
+_ANSWER_SECONDS = 20
+_DOMAIN_FIELDS = "string name,string version,uint256 chainId,address verifyingContract"
+
+
+class Signer(Protocol):
+    address: str
+
+    def sign_record(self, record: Record, domain: Domain, batch: int | None = None) -> SignedRecord: ...
+
+    def sign_transaction(self, transaction: Mapping[str, Any]) -> bytes: ...
+
+
+class LocalSigner:
+    def __init__(self, key: Key) -> None:
+        self._key = key
+        self.address = key.address
+
+    def sign_record(self, record: Record, domain: Domain, batch: int | None = None) -> SignedRecord:
+        return sign_record(record, domain, self._key, batch)
+
+    def sign_transaction(self, transaction: Mapping[str, Any]) -> bytes:
+        return bytes(Account.sign_transaction(dict(transaction), self._key.secret).raw_transaction)
+
+
+class RemoteSigner:
+    """Speaks JSON-RPC. Each answer is checked to be this key's signature of what was asked."""
+
+    def __init__(self, url: str, address: str, token: str | None = None) -> None:
+        self.address = address
+        self._url = url
+        self._session = requests.Session()
+        if token:
+            self._session.headers["Authorization"] = f"Bearer {token}"
+
+    def sign_record(self, record: Record, domain: Domain, batch: int | None = None) -> SignedRecord:
+        answer = self._ask("eth_signTypedData_v4", self.address, json.dumps(_typed_data(record, domain)))
+        try:
+            signature = _normalised(parse_hex(answer))
+        except ValueError:
+            signature = b""
+        if recover(record_hash(record, domain), signature) != self.address:
+            raise self._wrong("record")
+        return with_signature(record, self.address, signature, batch)
+
+    def sign_transaction(self, transaction: Mapping[str, Any]) -> bytes:
+        spelled = {
+            name: hex(value) if isinstance(value, int) else value for name, value in transaction.items()
+        }
+        answer = self._ask("eth_signTransaction", spelled | {"from": self.address})
+        try:
+            # Geth and Clef wrap the bytes in an object.
+            raw = parse_hex(answer["raw"] if isinstance(answer, dict) else answer)
+            signed = TypedTransaction.from_bytes(HexBytes(raw)).hash()
+            if (
+                signed == TypedTransaction.from_dict(dict(transaction)).hash()
+                and Account.recover_transaction(raw) == self.address
+            ):
+                return raw
+        except (ValueError, TypeError, LookupError, RLPException):
+            pass
+        raise self._wrong("transaction")
+
+    def _ask(self, method: str, *params: object) -> Any:
+        request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        try:
+            response = self._session.post(
+                self._url, json=request, timeout=_ANSWER_SECONDS, allow_redirects=False
+            )
+            response.raise_for_status()
+            answer = response.json()
+        except requests.RequestException as error:
+            raise UnreachableError(
+                f"The signer at {origin(self._url)} did not answer ({type(error).__name__}). "
+                "Check its address, its token and that it is up."
+            ) from None
+        if not isinstance(answer, dict) or "result" not in answer:
+            raise UnreachableError(
+                f"The signer at {origin(self._url)} refused {method}: {str(answer)[:300]!r}. "
+                f"Check that it holds {self.address} and is unlocked."
+            )
+        return answer["result"]
+
+    def _wrong(self, what: str) -> UnreachableError:
+        return UnreachableError(
+            f"The signer at {origin(self._url)} did not sign the {what} as asked. "
+            f"Check that it holds {self.address}."
+        )
+
+
+def _typed_data(record: Record, domain: Domain) -> dict[str, Any]:
+    def members(fields: str) -> list[dict[str, str]]:
+        return [dict(zip(("type", "name"), field.split(), strict=True)) for field in fields.split(",")]
+
+    # Numbers go as text, since a signer written in JavaScript would round a large one.
+    values = (to_hex(value) if isinstance(value, bytes) else str(value) for value in signed_values(record))
+    return {
+        "types": {"EIP712Domain": members(_DOMAIN_FIELDS), record.TYPE: members(SIGNED_FIELDS)},
+        "primaryType": record.TYPE,
+        "domain": {
+            "name": "Sledger",
+            "version": "1",
+            "chainId": domain.chain_id,
+            "verifyingContract": domain.ledger,
+        },
+        "message": dict(zip((member["name"] for member in members(SIGNED_FIELDS)), values, strict=True)),
+    }
+
+
+def _normalised(signature: bytes) -> bytes:
+    """Hardware gives `v` as 0 or 1, and a key service may give either `s`."""
+    if len(signature) != 65 or signature[64] not in (0, 1, 27, 28):
+        return signature
+    s, parity = int.from_bytes(signature[32:64]), signature[64] % 27
+    if CURVE_ORDER // 2 < s < CURVE_ORDER:
+        s, parity = CURVE_ORDER - s, 1 - parity
+    return signature[:32] + s.to_bytes(32) + bytes([27 + parity])

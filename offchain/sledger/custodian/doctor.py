@@ -1,0 +1,172 @@
+"""Checks all that a custodian depends on. It changes nothing, and can run beside the service."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
+
+from cryptography import x509
+from sqlalchemy import inspect
+
+from sledger.bundles.kubo import Kubo
+from sledger.chain.contracts import Contracts
+from sledger.chain.deployment import read_deployment
+from sledger.chain.node import Node
+from sledger.custodian.config import CustodianConfig, Tls
+from sledger.custodian.database import Database
+from sledger.custodian.keyring import Keyring
+from sledger.custodian.schema import identity
+from sledger.custodian.sending import gwei, market_fees
+from sledger.custodian.status import free_bytes, posts_affordable
+from sledger.custodian.tenancies import read_tenancies
+from sledger.custodian.tls import server_context
+from sledger.errors import InputError, SledgerError
+from sledger.protocol.fields import ZERO_HASH
+from sledger.protocol.records import Record
+from sledger.protocol.signing import Domain
+from sledger.protocol.units import MINUTE, hour_of
+from sledger.system.files import read_bytes, reporting
+from sledger.system.findings import Caution, Finding, examine
+from sledger.system.http import origin
+
+_GIB = 1024**3
+_WEEK_OF_POSTS = 168
+
+
+def examine_custodian(config: CustodianConfig, now: float) -> Iterator[Finding]:
+    deployment = read_deployment(config.deployment)
+    nodes: list[Contracts] = []
+    keyrings: list[Keyring] = []
+
+    def node(url: str) -> str:
+        contracts = Contracts(Node.at(url, config.rpc_seconds), deployment)
+        contracts.registry.site(config.site)
+        nodes.append(contracts)
+        return f"{origin(url)} holds the deployment, and lists {config.site}"
+
+    def keys() -> str:
+        keyrings.append(Keyring(lambda: config.key))
+        # No Ledger has this domain or this hour, so the signature is of no use to anyone.
+        trial, nowhere = (
+            Record(1, "doctor", "doctor", 0, 0, 0, 0, 0, 0, ZERO_HASH, ZERO_HASH),
+            Domain(deployment.chain_id, "0x" + "00" * 20),
+        )
+        return "can sign as " + ", ".join(
+            signer.sign_record(trial, nowhere).custodian for signer in keyrings[0].signers
+        )
+
+    yield from (examine("rpc", partial(node, url)) for url in config.rpc)
+    yield examine("keys", keys)
+    if nodes:
+        yield examine("clock", partial(_clock, nodes[0].node, now))
+    if nodes and keyrings:
+        held = [signer.address for signer in keyrings[0].signers]
+        yield examine("listing", partial(_listing, nodes[0], config.site, held))
+        site = nodes[0].registry.site(config.site)
+        yield from (
+            examine("gas", partial(_gas, nodes[0].node, key, config.fee_cap))
+            for key in held
+            if key in (site.key, site.next_key)
+        )
+    else:
+        yield Finding("listing", "skipped", "the key's listing and balance need a node and the keys")
+    yield from (examine("ipfs", partial(_kubo, url)) for url in config.kubo or ())
+    if not config.kubo:
+        yield Finding("ipfs", "warning", "bundles are only in the folder. Set `kubo` to publish them")
+    yield examine("database", partial(_database, config, deployment.domain))
+    yield from (examine("disk", partial(_disk, folder)) for folder in (config.data, config.bundles))
+    yield examine("contracts", partial(_contracts, config.contracts, now))
+    if config.tls:
+        yield examine("tls", partial(_certificate, config.tls))
+    elif config.listen[0] not in ("127.0.0.1", "::1", "localhost"):
+        yield Finding(
+            "tls", "warning", "the link to the meters can be read and its answers forged. Add [tls]"
+        )
+
+
+def _clock(node: Node, now: float) -> str:
+    ahead = now - node.time()
+    if abs(ahead) > 2 * MINUTE:
+        side = "ahead of" if ahead > 0 else "behind"
+        raise SledgerError(
+            f"this clock is {abs(ahead):,.0f} s {side} the chain's. Turn on NTP, and check the node."
+        )
+    return f"within {abs(ahead):.0f} s of the chain's"
+
+
+def _listing(contracts: Contracts, site_id: str, held: list[str]) -> str:
+    site = contracts.registry.site(site_id)
+    if site.next_key in held:
+        return f"{site.next_key} is named, and takes over when the custodian runs"
+    if site.key not in held:
+        raise SledgerError(
+            f"the site's key is {site.key or 'not set'}. "
+            f"Have governance run `sledger key rotate {site_id} {held[-1]}`."
+        )
+    if site.suspended:
+        raise SledgerError(
+            f"{site.key} is suspended. Governance can run `sledger key resume {site_id}`, or rotate it."
+        )
+    return f"{site.key} is the site's key"
+
+
+def _gas(node: Node, address: str, fee_cap: int) -> str:
+    posts, (base_fee, _) = posts_affordable(node, address), market_fees(node)
+    if posts < _WEEK_OF_POSTS:
+        raise (Caution if posts else SledgerError)(
+            f"{address} can pay for {posts} posts, less than a week's. Fund it."
+        )
+    if base_fee > fee_cap:
+        raise SledgerError(
+            f"the base fee is {gwei(base_fee)} gwei. Raise max_fee_gwei, or wait for it to fall."
+        )
+    return f"{address} can pay for {posts:,} posts at today's fee"
+
+
+def _kubo(url: str) -> str:
+    try:
+        return f"{origin(url)} answers, and pins {len(Kubo(url).pins('sledger/')):,} bundles"
+    except SledgerError as error:
+        raise SledgerError(
+            f"{error} Run `ipfs daemon`, and give `kubo` its API's address, not its gateway's."
+        ) from None
+
+
+def _database(config: CustodianConfig, domain: Domain) -> str:
+    if config.database is None and not Path(str(config.database_url.database)).exists():
+        return "it is made at the first start"
+    with closing(Database(config.database_url)) as database:
+        with database.reading() as db:
+            if not inspect(db).has_table(identity.name):
+                return "it is empty, and gets its tables at the first start"
+        database.require_owner(domain, config.site)
+    return "it is this site's"
+
+
+def _disk(folder: Path) -> str:
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    with reporting(folder, "write"), tempfile.TemporaryFile(dir=nearest):
+        free = free_bytes(folder) / _GIB
+    if free < 5:
+        raise Caution(f"{folder} has {free:.1f} GiB free. Add space: a sled needs about 15 MB a month.")
+    return f"{folder} has {free:,.0f} GiB free"
+
+
+def _contracts(path: Path, now: float) -> str:
+    billed = len(read_tenancies(path).terms_at(hour_of(now)))
+    if not billed:
+        raise Caution(f"{path} bills nobody in this hour. Add a tenant with `sledger contract add`.")
+    return f"{path} bills {billed:,} holders in this hour"
+
+
+def _certificate(tls: Tls) -> str:
+    server_context(tls)
+    expiry = x509.load_pem_x509_certificate(read_bytes(tls.certificate)).not_valid_after_utc
+    left = expiry - datetime.now(UTC)
+    if left < timedelta(days=14):
+        raise (Caution if left > timedelta() else InputError)(
+            f"{tls.certificate} ends on {expiry:%Y-%m-%d}. Renew it, and restart."
+        )
+    return f"{tls.certificate} is good until {expiry:%Y-%m-%d}"

@@ -1,0 +1,61 @@
+"""What is wrong with the running custodian: for its log, its metrics and /health."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sledger.custodian import metrics
+from sledger.custodian.database import DeposedError
+from sledger.custodian.posts import ForeignRootError
+from sledger.errors import SledgerError
+
+log = logging.getLogger(__name__)
+
+_REPEAT_SECONDS = 60
+
+
+class Health:
+    def __init__(self) -> None:
+        self._failures: dict[str, str] = {}
+        self._logged_at: dict[str, float] = {}
+
+    def problems(self) -> list[str]:
+        return [f"{task}: {failure}" for task, failure in list(self._failures.items())]
+
+    def clear(self) -> None:
+        for task in list(self._failures):
+            self._succeed(task)
+
+    @contextmanager
+    def trying(self, task: str) -> Iterator[None]:
+        """A failure is noted and goes no further, since every task is tried again."""
+        try:
+            yield
+        except DeposedError:
+            raise
+        except SledgerError as error:
+            self._fail(task, str(error), error)
+        except Exception as error:
+            self._fail(task, f"Unexpected {type(error).__name__}. Report this, with the log.", error)
+        else:
+            if task in self._failures:
+                log.info("The task %r works again.", task, extra={"event": "recovered", "task": task})
+            self._succeed(task)
+
+    def _succeed(self, task: str) -> None:
+        self._failures.pop(task, None)
+        metrics.FAILING.labels(task).set(0)
+
+    def _fail(self, task: str, failure: str, error: Exception) -> None:
+        metrics.FAILING.labels(task).set(1)
+        if self._failures.get(task) != failure or time.monotonic() > self._logged_at[task] + _REPEAT_SECONDS:
+            self._logged_at[task] = time.monotonic()
+            level, event = (
+                (logging.CRITICAL, "alarm")
+                if isinstance(error, ForeignRootError)
+                else (logging.ERROR, "failed")
+            )
+            traceback = None if isinstance(error, SledgerError) else error
+            log.log(level, "%s", failure, exc_info=traceback, extra={"event": event, "task": task})
+        self._failures[task] = failure

@@ -1,0 +1,168 @@
+"""What the Ledger holds for the site, and whether this custodian built it."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from sledger.bundles.cids import format_cid
+from sledger.bundles.layout import Batch, Bundle, Hour
+from sledger.chain.contracts import Contracts
+from sledger.chain.node import NodeError
+from sledger.chain.registry import Site
+from sledger.custodian import frozen, metrics
+from sledger.custodian.archive import Archive
+from sledger.custodian.database import Database, Mark, read_mark, set_mark
+from sledger.custodian.intake import MAX_LATENESS
+from sledger.custodian.recovery import read_signed
+from sledger.custodian.schema import chains, links, supplemented
+from sledger.errors import SledgerError
+from sledger.protocol.listings import PostedHour
+from sledger.protocol.units import DAY, HOUR, MINUTE
+
+log = logging.getLogger(__name__)
+
+# A new database answers for no older hours than governance could still void.
+_REVIEWED = 7 * DAY
+
+
+class ForeignRootError(SledgerError):
+    """The Ledger holds a root that this custodian did not build."""
+
+
+@dataclass(frozen=True)
+class View:
+    """One look at the chain. `now` is the earlier of its clock and the custodian's."""
+
+    contracts: Contracts
+    site_id: str
+    site: Site
+    next_hour: int
+    next_batch: int
+    last_block_time: int
+    now: float
+    own_time: float
+
+    def post(self, bundle: Bundle) -> PostedHour:
+        return read_post(self.contracts, bundle)
+
+
+def read_post(contracts: Contracts, bundle: Bundle) -> PostedHour:
+    posted = contracts.ledger.hour(*bundle) if isinstance(bundle, Hour) else contracts.ledger.batch(*bundle)
+    if posted is None:
+        raise NodeError(f"The node at {contracts.node.name} lost {bundle.name} while it was read.")
+    return posted
+
+
+@dataclass
+class Witness:
+    """Watches every post that is not yet settled."""
+
+    database: Database
+    archive: Archive
+    # The operator's word that every post made before then is this site's own.
+    vouched_before: int = 0
+
+    _seen: dict[str, tuple[Bundle, PostedHour]] = field(default_factory=dict)
+    _recheck_at: float = 0
+
+    def review(self, view: View) -> None:
+        """Raises ForeignRootError for as long as a root that was not built here is not void."""
+        unsettled = {bundle.name: bundle for bundle in self._unsettled(view)}
+        for name in [name for name in self._seen if name not in unsettled]:
+            bundle, _ = self._seen.pop(name)
+            if bundle[1] >= (view.next_hour if isinstance(bundle, Hour) else view.next_batch):
+                _report_reorg(bundle)
+        # A reorg can replace a post unseen. The next hour builds on the last, so that is read every time.
+        everything, last = view.now >= self._recheck_at, Hour(view.site_id, view.next_hour - HOUR).name
+        for name, bundle in unsettled.items():
+            if everything or name == last or name not in self._seen:
+                self.require_own(view, bundle)
+        if everything:
+            self._recheck_at = view.now + MINUTE
+        metrics.FOREIGN_ROOT.set(0)
+
+    def require_own(self, view: View, bundle: Bundle) -> PostedHour:
+        posted = view.post(bundle)
+        _, earlier = self._seen.pop(bundle.name, (bundle, None))
+        if posted != earlier:
+            with self.database.reading() as db:
+                built = posted.summary in frozen.read_builds(db, bundle)
+            if earlier and earlier._replace(voided=posted.voided) != posted:
+                _report_reorg(bundle)
+            if not built:
+                self._account_for(bundle, posted)
+            elif not posted.voided:
+                cid, records = format_cid(posted.summary.cid), posted.summary.record_count
+                extra = {"event": "posted", "bundle": bundle.name, "cid": cid}
+                log.info("Posted %s: %d records, bundle %s.", bundle.name, records, cid, extra=extra)
+        self._seen[bundle.name] = (bundle, posted)
+        return posted
+
+    def _unsettled(self, view: View) -> Iterator[Bundle]:
+        with self.database.reading() as db:
+            marked = read_mark(db, Mark.UNSETTLED_HOUR), read_mark(db, Mark.UNSETTLED_BATCH)
+        hour = min(marked[0] or max(view.site.first_hour, view.next_hour - _REVIEWED), view.next_hour)
+        batch = min(marked[1] or _oldest_batch_that_matters(view), view.next_batch)
+        if (hour, batch) != marked:
+            with self.database.writing() as db:
+                set_mark(db, Mark.UNSETTLED_HOUR, hour)
+                set_mark(db, Mark.UNSETTLED_BATCH, batch)
+        yield from (Hour(view.site_id, start) for start in range(hour, view.next_hour, HOUR))
+        yield from (Batch(view.site_id, number) for number in range(batch, view.next_batch))
+
+    def _account_for(self, bundle: Bundle, posted: PostedHour) -> None:
+        """The database did not build this post. It may have been lost, or the key stolen."""
+        held = self.archive.holds(bundle, posted.summary)
+        if not held and posted.voided:
+            if isinstance(bundle, Batch):
+                with self.database.writing() as db:
+                    if frozen.is_frozen(db, bundle):
+                        frozen.renumber(db, bundle, Batch(bundle.site, bundle.number + 1))
+            return
+        if not held and posted.posted_at >= self.vouched_before:
+            metrics.FOREIGN_ROOT.set(1)
+            raise ForeignRootError(
+                f"ALARM: {posted.key} posted {bundle.name}, which was not built here. If the key is stolen, "
+                f"suspend and revoke it. If a disk was lost, bring Kubo up or restore its folder. "
+                "Samples are still taken, and nothing is posted until that root is void or known."
+            )
+        self._adopt(bundle, posted, held=held)
+
+    def _adopt(self, bundle: Bundle, posted: PostedHour, *, held: bool) -> None:
+        issued = []
+        if isinstance(bundle, Batch) and held:
+            issued = read_signed(self.archive.restore(bundle, posted.summary), bundle, self.archive.domain)
+        with self.database.writing() as db:
+            # Whatever was frozen under this name gives way to what was posted.
+            frozen.discard(db, bundle)
+            frozen.note_build(db, bundle, posted.summary, posted.key)
+            if isinstance(bundle, Hour):
+                db.execute(links.delete().where(links.c.hour_start == bundle.start))
+                db.execute(chains.update().where(chains.c.hour_start == bundle.start).values(billed=None))
+            else:
+                db.execute(supplemented.delete().where(supplemented.c.batch == bundle.number))
+                frozen.note_supplemented(db, bundle, issued)
+                if not held:
+                    set_mark(db, Mark.SUPPLEMENTS_FROM, posted.posted_at)
+        log.info(
+            "Recognised %s as this site's own.",
+            bundle.name,
+            extra={"event": "recognised", "bundle": bundle.name},
+        )
+
+
+def _oldest_batch_that_matters(view: View) -> int:
+    """An earlier one adds only to hours for which no sample is taken any more."""
+    number, horizon = view.next_batch, view.next_hour - MAX_LATENESS
+    while number > 1 and view.post(Batch(view.site_id, number - 1)).posted_at >= horizon:
+        number -= 1
+    return number
+
+
+def _report_reorg(bundle: Bundle) -> None:
+    metrics.REORGS.inc()
+    log.warning(
+        "The post of %s left the chain, or the node is behind. Its content stays the same.",
+        bundle.name,
+        extra={"event": "reorg", "bundle": bundle.name},
+    )

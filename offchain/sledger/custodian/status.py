@@ -1,0 +1,108 @@
+"""Where a site stands, read from the chain and the database without disturbing the service."""
+
+import shutil
+from collections.abc import Collection
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from sqlalchemy import Connection, func, select
+
+from sledger.chain.deployment import read_deployment
+from sledger.chain.endpoints import Endpoints
+from sledger.chain.node import Node
+from sledger.custodian.config import CustodianConfig
+from sledger.custodian.database import Database
+from sledger.custodian.roster import Roster
+from sledger.custodian.schema import chains, identity, meters
+from sledger.custodian.sending import last_attempt, market_fees, next_nonce
+from sledger.custodian.supplements import is_late
+from sledger.errors import InputError, UnreachableError
+from sledger.protocol.units import HOUR, MINUTE, format_time, hour_of
+from sledger.system.files import reporting
+
+# A post, with room to spare.
+_POST_GAS = 130_000
+_SILENT_AFTER = 5 * MINUTE
+_MOST_SKEW = 30
+
+_Rows = list[dict[str, object]]
+
+
+class MeterStates(NamedTuple):
+    # When each was last heard, if ever.
+    silent: dict[str, int | None]
+    # How many seconds each was then ahead.
+    skewed: dict[str, int]
+
+
+def meter_states(db: Connection, in_service: Collection[str], now: float) -> MeterStates:
+    heard = {row.machine_id: row for row in db.execute(select(meters)) if row.machine_id in in_service}
+    heard_at = {name: heard[name].heard_at if name in heard else None for name in in_service}
+    return MeterStates(
+        {name: time for name, time in heard_at.items() if time is None or now - time > _SILENT_AFTER},
+        {
+            name: row.skew
+            for name, row in heard.items()
+            if row.skew is not None and abs(row.skew) > _MOST_SKEW
+        },
+    )
+
+
+def site_status(config: CustodianConfig, now: float) -> tuple[dict[str, object], _Rows, _Rows]:
+    """The site's figures, its silent meters and its skewed ones."""
+    deployment, roster = read_deployment(config.deployment), Roster(config.site)
+    endpoints = Endpoints(deployment, config.rpc, config.rpc_seconds)
+    for remaining in reversed(range(len(config.rpc))):
+        try:
+            with endpoints.connected() as contracts:
+                site, next_batch = roster.follow(contracts), contracts.ledger.next_batch(config.site)
+                nonce = next_nonce(contracts.node, site.key) if site.key else 0
+                break
+        except UnreachableError:
+            if not remaining:
+                raise
+    if config.database is None and not Path(str(config.database_url.database)).exists():
+        raise InputError(
+            f"{config.data}: the custodian has not run here yet. Start it with `sledger custodian run`."
+        )
+
+    in_service = roster.meters_in(hour_of(now))
+    with closing(Database(config.database_url)) as database:
+        database.require_owner(deployment.domain, config.site)
+        with database.reading() as db:
+            pending, states = last_attempt(db, site.key or "", nonce), meter_states(db, in_service, now)
+            fields: dict[str, object] = {
+                "site": config.site,
+                "leader": db.scalar(select(identity.c.leader)),
+                "key": site.key,
+                "lastHourPosted": format_time(roster.next_hour - HOUR)
+                if roster.next_hour > site.first_hour
+                else None,
+                "hoursBehind": max(0, (hour_of(now) - roster.next_hour) // HOUR),
+                "pendingTransaction": pending.hash if pending else None,
+                "batchesPosted": next_batch - 1,
+                "supplementsWaiting": db.scalar(
+                    select(func.count()).select_from(chains).where(is_late(roster.next_hour))
+                ),
+                "machines": len(in_service),
+            }
+    silent: _Rows = [
+        {"machineId": name, "lastHeard": time and format_time(time)} for name, time in states.silent.items()
+    ]
+    return (
+        fields,
+        silent,
+        [{"machineId": name, "secondsAhead": skew} for name, skew in sorted(states.skewed.items())],
+    )
+
+
+def posts_affordable(node: Node, address: str) -> int:
+    return node.balance(address) // (_POST_GAS * max(1, sum(market_fees(node))))
+
+
+def free_bytes(folder: Path) -> int:
+    with reporting(folder, "read"):
+        return shutil.disk_usage(
+            next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+        ).free

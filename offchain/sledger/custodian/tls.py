@@ -1,0 +1,19 @@
+"""The certificate that meters are shown."""
+
+import ssl
+
+from sledger.custodian.config import Tls
+from sledger.errors import InputError
+
+
+def server_context(tls: Tls) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        # With no password given, an encrypted key would prompt for one.
+        context.load_cert_chain(tls.certificate, tls.key_file, password="")
+    except OSError as error:
+        raise InputError(
+            f"{tls.certificate} and {tls.key_file}: they cannot be loaded ({error.strerror}). "
+            "Give [tls] a certificate and its unencrypted key, both as PEM."
+        ) from None
+    return context
