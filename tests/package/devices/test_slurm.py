@@ -129,7 +129,16 @@ def test_parse_gres__each_form__is_read(text, expected):
 
 
 def test_expand_hosts__keeps_order_and_padding():
-    assert expand_hosts("b[09-10,3],a,r[1-2]n[0-1]") == "b09 b10 b3 a r1n0 r1n1 r2n0 r2n1".split()
+    assert expand_hosts("b[09-10,3],a,r[1-2]n[0-1]") == [
+        "b09",
+        "b10",
+        "b3",
+        "a",
+        "r1n0",
+        "r1n1",
+        "r2n0",
+        "r2n1",
+    ]
 
 
 @pytest.mark.parametrize("text", ["n[1-", "n[]", "n[2-1]", "n[0-999999999]", "[0-999][0-999]"])
