@@ -146,7 +146,7 @@ class LargeSite:
         ]
 
     def fill_first_hour(self) -> None:
-        """Store it as live intake would have, minute by minute, and spare only the HTTP and the signatures."""
+        """Store it as live intake would have, minute by minute, sparing only HTTP and signatures."""
         rules = [SampleChain(self.contracts.domain, name, self.first_hour, GPUS) for name in self.ids]
         chains = [
             Chain(name, self.first_hour, meter.address, each.start(), signature=b"")
@@ -259,8 +259,8 @@ def _seconds_to_send(port: int, bodies: Sequence[bytes]) -> float:
 async def _post(port: int, body: bytes) -> bytes:
     """By hand, since the sender shares two cores with what it measures."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    head = f"POST {UPLOAD_PATH} HTTP/1.1\r\nHost: site\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
-    writer.write(head.encode() + body)
+    headers = f"Host: site\r\nConnection: close\r\nContent-Length: {len(body)}"
+    writer.write(f"POST {UPLOAD_PATH} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + body)
     answer = await reader.read()
     writer.close()
     return answer

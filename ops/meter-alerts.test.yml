@@ -1,7 +1,9 @@
 # promtool test rules ops/meter-alerts.test.yml
 rule_files: [meter-alerts.yml]
+evaluation_interval: 1m
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - series: up{job="sledger-meter"}
         values: 1x9 0x10
     alert_rule_test:
@@ -13,7 +15,8 @@ tests:
             exp_annotations:
               summary: The meter does not answer. If it has stopped, its minutes are not billed.
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - series: sledger_meter_samples_total
         values: 0+1x10 10x10
     alert_rule_test:
@@ -25,7 +28,8 @@ tests:
             exp_annotations:
               summary: The meter takes no samples, so nothing is billed. See its /health.
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - series: sledger_meter_refused
         values: 0x4 1x20
     alert_rule_test:
@@ -37,7 +41,8 @@ tests:
             exp_annotations:
               summary: The custodian refuses this meter's samples. Run `sledger meter doctor` with --rpc.
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - series: sledger_meter_backlog_samples
         values: 0+1x20
     alert_rule_test:
@@ -49,7 +54,8 @@ tests:
             exp_annotations:
               summary: Samples wait for the custodian. Check the link.
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - series: sledger_meter_backlog_samples
         values: 7195+1x10
     alert_rule_test:
@@ -61,7 +67,8 @@ tests:
             exp_annotations:
               summary: Five days of samples wait for the custodian. Restore the link within two more.
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - series: sledger_meter_clock_skew_seconds
         values: -2x9 -40x10
     alert_rule_test:
@@ -73,7 +80,8 @@ tests:
             exp_annotations:
               summary: The meter's clock stepped, or differs from the custodian's. Check NTP on both.
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - series: sledger_meter_clock_doubted
         values: 0x9 1x10
     alert_rule_test:
@@ -85,7 +93,8 @@ tests:
             exp_annotations:
               summary: The meter's clock stepped, or differs from the custodian's. Check NTP on both.
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - series: sledger_meter_source_up{source="power"}
         values: 1 0 1 0x15
     alert_rule_test:
@@ -97,7 +106,8 @@ tests:
             exp_annotations:
               summary: The meter cannot read its power. Run `sledger meter doctor`.
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - series: sledger_meter_disk_free_bytes
         values: 9e9x4 1e8x20
     alert_rule_test:

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from sledger.cli import main
+from tests.support.postgres import postgres_server
 from tests.support.programs import kubo_node
 from tests.support.sites import simulated_site
 
@@ -44,6 +45,12 @@ def sledger(capsys, monkeypatch):
 def kubo(tmp_path_factory):
     with kubo_node(tmp_path_factory.mktemp("kubo")) as node:
         yield node
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with postgres_server() as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -135,7 +135,7 @@ def test_an_hour__recorded_devices_and_real_services__verifies_from_its_cid(
         )
         meter = start("meter")
         meter.wait_for_log("Metering CR-01")
-        custodian.wait_for_log("has taken over")
+        custodian.wait_for_log("Sent acceptKey")
         for minute in range(60):
             set_clock(HOUR_START + 60 * minute)
             wait_for(lambda minute=minute: samples_taken() > minute, f"the sample of minute {minute}")

@@ -92,7 +92,8 @@ def kubo_node(folder):
         pytest.skip("Kubo is not installed: there is no `ipfs` on PATH")
     repo = folder / "ipfs"
     environment = {**os.environ, "IPFS_PATH": str(repo), "IPFS_TELEMETRY": "off"}
-    subprocess.run(["ipfs", "init", "--profile=test"], env=environment, check=True, capture_output=True)
+    if not repo.exists():
+        subprocess.run(["ipfs", "init", "--profile=test"], env=environment, check=True, capture_output=True)
     config = json.loads((repo / "config").read_text())
     for name, value in _KUBO_OFFLINE.items():
         config[name] = (config.get(name) or {}) | value if isinstance(value, dict) else value

@@ -74,7 +74,8 @@ class Kubo:
                 auth=(unquote(parts.username), unquote(parts.password or "")) if parts.username else None,
                 timeout=(10, BUNDLE_SECONDS),
             ) as client:
-                client.dag.imprt(str(car), opts={"pin-roots": "false"})
+                # Pinned apart, since an import cannot name its pin. The client insists on some answer.
+                client.dag.imprt(str(car), opts={"pin-roots": "false", "stats": "true"})
                 client.pin.add(format_cid(cid), opts={"name": name}, offline=True)
         except KuboError as error:
             raise UnreachableError(

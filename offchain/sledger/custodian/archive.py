@@ -17,7 +17,7 @@ from sledger.bundles.layout import Bundle, bundle_folder
 from sledger.bundles.sources import Folder, Location, bundle_limits
 from sledger.errors import SledgerError, UnreachableError
 from sledger.protocol.codec import encode
-from sledger.protocol.listings import Summary
+from sledger.protocol.listings import PostedHour, Summary
 from sledger.protocol.signing import Domain
 from sledger.system.files import reporting
 
@@ -33,6 +33,8 @@ class Archive:
     bundles: Path
     domain: Domain
     nodes: Sequence[Kubo] = ()
+    # The operator's word that every post made before then is the site's own, even if its bundle is lost.
+    vouched_before: int = 0
     _replacing: RLock = field(default_factory=RLock)
 
     def folder(self, bundle: Bundle) -> Path:
@@ -56,6 +58,9 @@ class Archive:
                 if summary.cid in node.pins(self._pin_name(bundle)):
                     return node.read(location, bundle.cover_file) == cover
         return False
+
+    def is_written_off(self, bundle: Bundle, posted: PostedHour) -> bool:
+        return posted.posted_at < self.vouched_before and not self.holds(bundle, posted.summary)
 
     def pin(self, node: Kubo, bundle: Bundle, summary: Summary) -> None:
         folder = self.folder(bundle)

@@ -49,7 +49,6 @@ class Rules:
     supplement_seconds: int = 600
     fee_cap: int = 100 * 10**9
     bump_seconds: int = 45
-    vouched_before: int = 0
 
 
 class Custodian:
@@ -67,7 +66,7 @@ class Custodian:
         self._signer_for, self._contracts_file, self._rules = signer_for, contracts_file, rules
         self.roster, self.drain = Roster(site), Drain(rules.drain_seconds, now)
         self.intake = Intake(database, self._domain, self.roster, self.drain)
-        self._witness = Witness(database, archive, rules.vouched_before)
+        self._witness = Witness(database, archive)
         self._supplements = Supplements(database, archive)
         self._publisher = Publisher(database, archive, self.roster)
         self._sender = Sender(database, self._domain.chain_id, rules.fee_cap, rules.bump_seconds)
@@ -189,6 +188,9 @@ class Custodian:
     def _links_before(self, view: View, hour: Hour) -> Mapping[str, bytes]:
         before = Hour(self.site, hour.start - HOUR)
         if hour.start == view.site.first_hour or (posted := view.post(before)).voided:
+            return {}
+        # Its hashes are unknown, and it is too late to void it. A broken link is better than no more hours.
+        if self.archive.is_written_off(before, posted) and view.contracts.ledger.is_final(*before):
             return {}
         records = read_signed(self.archive.restore(before, posted.summary), before, self._domain)
         return {record.machine_id: record_hash(record, self._domain) for record in records}

@@ -70,10 +70,11 @@ class Keeper:
 
     def _lacks(self, bundle: Bundle, posted: PostedHour, pins: dict[Kubo, set[bytes]], now: float) -> bool:
         belongs_in_folder = not self.archive.nodes or now < posted.posted_at + _IN_FOLDER
-        unpinned = any(posted.summary.cid not in pinned for pinned in pins.values())
-        return not posted.voided and (
-            unpinned or (belongs_in_folder and not self.archive.folder(bundle).is_dir())
-        )
+        in_folder = self.archive.folder(bundle).is_dir()
+        on_nodes = [posted.summary.cid in pinned for pinned in pins.values()]
+        written_off = posted.posted_at < self.archive.vouched_before and not (in_folder or any(on_nodes))
+        whole = all(on_nodes) and (in_folder or not belongs_in_folder)
+        return not (whole or posted.voided or written_off)
 
     def _mend(self, bundle: Bundle, posted: PostedHour, pins: dict[Kubo, set[bytes]]) -> None:
         self.archive.restore(bundle, posted.summary)

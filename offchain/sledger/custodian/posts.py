@@ -59,9 +59,6 @@ class Witness:
 
     database: Database
     archive: Archive
-    # The operator's word that every post made before then is this site's own.
-    vouched_before: int = 0
-
     _seen: dict[str, tuple[Bundle, PostedHour]] = field(default_factory=dict)
     _recheck_at: float = 0
 
@@ -103,6 +100,8 @@ class Witness:
             marked = read_mark(db, Mark.UNSETTLED_HOUR), read_mark(db, Mark.UNSETTLED_BATCH)
         hour = min(marked[0] or max(view.site.first_hour, view.next_hour - _REVIEWED), view.next_hour)
         batch = min(marked[1] or _oldest_batch_that_matters(view), view.next_batch)
+        if hour < marked[0]:
+            _report_reorg(Hour(view.site_id, hour))
         if (hour, batch) != marked:
             with self.database.writing() as db:
                 set_mark(db, Mark.UNSETTLED_HOUR, hour)
@@ -119,7 +118,7 @@ class Witness:
                     if frozen.is_frozen(db, bundle):
                         frozen.renumber(db, bundle, Batch(bundle.site, bundle.number + 1))
             return
-        if not held and posted.posted_at >= self.vouched_before:
+        if not held and posted.posted_at >= self.archive.vouched_before:
             metrics.FOREIGN_ROOT.set(1)
             raise ForeignRootError(
                 f"ALARM: {posted.key} posted {bundle.name}, which was not built here. If the key is stolen, "

@@ -47,9 +47,8 @@ class Service:
         read_tenancies(config.contracts)
         self._deployment = read_deployment(config.deployment)
         self._keyring = Keyring(lambda: read_toml(CustodianConfig, path).key)
-        self._archive = Archive(
-            config.bundles, self._deployment.domain, [Kubo(url) for url in config.kubo or ()]
-        )
+        nodes = [Kubo(url) for url in config.kubo or ()]
+        self._archive = Archive(config.bundles, self._deployment.domain, nodes, config.own_posts_before or 0)
         self._database = Database(config.database_url)
         self._lease = Lease(
             self._database, f"{socket.gethostname()}:{config.data.resolve()}", config.takeover_seconds
@@ -112,7 +111,6 @@ class Service:
             supplement_seconds=config.supplement_seconds,
             fee_cap=config.fee_cap,
             bump_seconds=config.bump_seconds,
-            vouched_before=config.own_posts_before or 0,
         )
         custodian = Custodian(
             config.site,

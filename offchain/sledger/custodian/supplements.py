@@ -117,8 +117,9 @@ class Supplements:
         self, view: View, hour: Hour, machines: Mapping[str, Machine], tenancies: Tenancies, most: int
     ) -> list[Entry]:
         posted, terms = view.post(hour), tenancies.terms_at(hour.start)
+        lost = posted.voided or self.archive.is_written_off(hour, posted)
         with self.database.reading() as db:
-            billable = not posted.voided and hour.start >= read_mark(db, Mark.SUPPLEMENTS_FROM)
+            billable = not lost and hour.start >= read_mark(db, Mark.SUPPLEMENTS_FROM)
             late = list(
                 inbox.find_chains(
                     db, chains.c.hour_start == hour.start, is_late(view.next_hour), is_over(view.now)
@@ -126,7 +127,7 @@ class Supplements:
             )
         if not billable:
             log.warning(
-                "Late samples of %s cannot be billed: it is void, or a batch is lost.",
+                "Late samples of %s cannot be billed: it is void, or a bundle is lost.",
                 hour.name,
                 extra={"event": "unbilled", "hour": hour.name},
             )

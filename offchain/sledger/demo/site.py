@@ -54,7 +54,7 @@ class SimulatedSite:
         self.add_site(SITE, self.keys[0])
         self._enrol()
         self.first_hour = self.now = self.contracts.registry.site(SITE).first_hour
-        self._holder_ids = self._sign_contracts()
+        self.holder_ids = self._sign_contracts()
 
     def funded_key(self) -> Key:
         key = new_key()
@@ -114,7 +114,7 @@ class SimulatedSite:
             courier = Courier(buffer, custodian_url)
             for minute in range(SAMPLES_PER_HOUR):
                 self.now = self.hour_start(hour) + minute * MINUTE
-                sampler.record(self.now, self.workload.observe(number, hour, minute, self._holder_ids))
+                sampler.record(self.now, self.workload.observe(number, hour, minute, self.holder_ids))
                 if (minute + 1) % _MINUTES_BETWEEN_DELIVERIES == 0:
                     courier.deliver(self.now)
 

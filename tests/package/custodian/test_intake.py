@@ -1,19 +1,24 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 
 import pytest
 import requests
-from sledger.custodian.store import Store
 
-from sledger.custodian.intake import take
+from sledger.custodian import inbox, schema
+from sledger.custodian.database import Database
+from sledger.custodian.drain import Drain
+from sledger.custodian.intake import Intake
+from sledger.custodian.roster import Roster
 from sledger.custodian.server import serving
-from sledger.errors import InputError
+from sledger.custodian.status import meter_states
+from sledger.errors import InputError, UnreachableError
 from sledger.protocol.codec import encode
 from sledger.protocol.listings import Machine, MeterKey
 from sledger.protocol.samples import GpuSample, Sample, SampleChain
 from sledger.protocol.signing import Domain, Key
-from sledger.protocol.uplink import Receipt, SignedSample, Upload
+from sledger.protocol.uplink import SignedSample, Upload
 from tests.support.sites import START
 from tests.support.vectors import DOMAIN
 
@@ -36,23 +41,50 @@ def upload(minutes, *, offset=0, ended=False, key=METER, hour_start=START, watts
 
 
 @pytest.fixture
-def store(tmp_path):
-    with closing(Store(tmp_path / "custodian.db", DOMAIN, "IAD-4")) as store:
-        yield store
+def database(database_url):
+    with closing(Database(database_url)) as database:
+        database.prepare(DOMAIN, "IAD-4")
+        yield database
 
 
 @pytest.fixture
-def send(store):
-    return lambda sent, now=LATER, machine=MACHINE: take(store, DOMAIN, machine, sent, now)
+def roster():
+    roster = Roster("IAD-4")
+    roster.machines, roster.next_hour = {"sled": MACHINE}, START
+    return roster
 
 
 @pytest.fixture
-def url(send):
-    with serving("127.0.0.1", 0, send) as port:
+def intake(database, roster):
+    return Intake(database, DOMAIN, roster, Drain(0, START))
+
+
+@pytest.fixture
+def send(intake):
+    return lambda sent, now=LATER: intake.take([sent], now)[0]
+
+
+@pytest.fixture
+def stored(database):
+    def stored(hour_start=START):
+        with database.reading() as db:
+            chains = list(inbox.find_chains(db, schema.chains.c.hour_start == hour_start))
+            return [sample for chain in chains for sample in inbox.read_samples(db, chain)]
+
+    return stored
+
+
+@pytest.fixture
+def url(intake):
+    with serving("127.0.0.1", 0, lambda uploads: intake.take(uploads, LATER)) as port:
         yield f"http://127.0.0.1:{port}/v1/samples"
 
 
-def test_take__in_parts_with_repeats__stores_each_sample_once(send, store):
+def outcome(receipt):
+    return receipt.count, receipt.ended, receipt.refused
+
+
+def test_take__in_parts_with_repeats__stores_each_sample_once(send, stored):
     sent = [
         upload([0, 1]),
         upload([0, 1]),
@@ -60,10 +92,10 @@ def test_take__in_parts_with_repeats__stores_each_sample_once(send, store):
         upload([0, 1, 5], offset=3, ended=True),
     ]
 
-    assert [send(each) for each in sent] == [
-        Receipt(count, ended, None) for count, ended in [(2, False), (2, False), (3, False), (3, True)]
+    assert [outcome(send(each)) for each in sent] == [
+        (count, ended, None) for count, ended in [(2, False), (2, False), (3, False), (3, True)]
     ]
-    assert [sample.minute for sample in store.samples("sled", START, 60)] == [0, 1, 5]
+    assert [sample.minute for sample in stored()] == [0, 1, 5]
 
 
 def test_take__gap__says_how_many_it_has(send):
@@ -84,26 +116,25 @@ def test_take__gap__says_how_many_it_has(send):
         (upload([0], hour_start=START + 60), "does not list"),
     ],
 )
-def test_take__not_from_the_listed_meter__stores_nothing(send, store, sent, cause):
+def test_take__not_from_the_listed_meter__stores_nothing(send, stored, sent, cause):
     assert cause in send(sent).refused
-    assert store.samples("sled", sent.hour_start, 60) == ()
+    assert stored(sent.hour_start) == []
 
 
 def test_take__unknown_machine__is_refused(send):
-    assert "does not list" in send(upload([0]), machine=None).refused
+    assert "does not list" in send(replace(upload([0]), machine_id="stranger")).refused
 
 
 def test_take__next_meter_key_in_its_hour__is_taken(send):
-    assert send(upload([0], hour_start=START + 3600, key=NEXT_METER)) == Receipt(1, False, None)
+    assert outcome(send(upload([0], hour_start=START + 3600, key=NEXT_METER))) == (1, False, None)
 
 
-def test_take__meter_key_replaced_after_it_signed__starts_the_hour_anew(send, store):
+def test_take__meter_key_replaced_after_it_signed__starts_the_hour_anew(send, stored, roster):
     send(upload([0, 1]))
-    rekeyed = replace(MACHINE, meter_keys=(MeterKey(NEXT_METER.address, START),))
+    roster.machines["sled"] = replace(MACHINE, meter_keys=(MeterKey(NEXT_METER.address, START),))
 
-    assert store.chain("sled", START, NEXT_METER.address) is None
-    assert send(upload([5], key=NEXT_METER), machine=rekeyed) == Receipt(1, False, None)
-    assert [sample.minute for sample in store.samples("sled", START, 60)] == [5]
+    assert outcome(send(upload([5], key=NEXT_METER))) == (1, False, None)
+    assert [sample.minute for sample in stored()] == [5]
 
 
 def test_take__invalid_sample__keeps_those_before_and_drops_the_rest(send):
@@ -118,16 +149,16 @@ def test_take__altered_on_the_way__is_refused_and_does_not_block_the_real_one(se
     altered = replace(real.samples[0], sample=replace(real.samples[0].sample, watts=1))
 
     assert send(replace(real, samples=(altered,))).count == 0
-    assert send(real) == Receipt(1, False, None)
+    assert outcome(send(real)) == (1, False, None)
 
 
-def test_take__second_version_of_an_hour__keeps_the_first(send, store):
+def test_take__second_version_of_an_hour__keeps_the_first(send, stored):
     send(upload([0, 1]))
 
     receipt = send(upload([0, 1, 2], watts=999))
 
     assert (receipt.count, receipt.refused) == (0, "other samples of this hour were signed first")
-    assert [sample.watts for sample in store.samples("sled", START, 60)] == [500, 500]
+    assert [sample.watts for sample in stored()] == [500, 500]
 
 
 def test_take__after_the_end__is_refused(send):
@@ -138,7 +169,7 @@ def test_take__after_the_end__is_refused(send):
 
 def test_take__minutes_still_to_come__wait_for_their_time(send):
     assert send(upload([0, 2, 3]), now=START).count == 2
-    assert send(upload([0, 2, 3], offset=2), now=START + 60) == Receipt(3, False, None)
+    assert outcome(send(upload([0, 2, 3], offset=2), now=START + 60)) == (3, False, None)
 
 
 def test_server__reading_out_of_range__keeps_the_samples_before_it(url):
@@ -170,6 +201,44 @@ def test_server__port_in_use__says_what_to_change(url, send):
         pass
 
 
-def test_store__of_another_site__is_refused(store, tmp_path):
-    with pytest.raises(InputError, match="belongs to site IAD-4"):
-        Store(tmp_path / "custodian.db", DOMAIN, "SJC-1")
+def test_take__over_90_days_late__is_refused(send, roster):
+    roster.next_hour = START + 91 * 86_400
+
+    assert "over 90 days ago" in send(upload([0]), now=roster.next_hour).refused
+
+
+def test_take__meter_with_a_wrong_clock__is_reported_but_not_on_a_strangers_word(send, database):
+    send(replace(upload([0]), sent_at=LATER - 45))
+    send(replace(upload([0, 1], key=NEXT_METER, offset=1), sent_at=LATER + 999), now=LATER + 400)
+
+    with database.reading() as db:
+        states = meter_states(db, ["sled", "other"], LATER + 400)
+    assert states == ({"sled": LATER, "other": None}, {"sled": -45})
+
+
+def test_server__one_machine_many_times_at_once__stores_each_sample_once(url, stored):
+    bodies = [encode(upload(range(count))) for count in range(1, 41)]
+
+    with ThreadPoolExecutor(20) as pool:
+        answers = list(pool.map(lambda body: requests.post(url, data=body, timeout=30).json(), bodies))
+
+    assert {answer["refused"] for answer in answers} == {None}
+    assert [sample.minute for sample in stored()] == list(range(40))
+
+
+def test_server__over_the_rate_limit__says_when_to_come_back():
+    with serving("127.0.0.1", 0, lambda _: [], uploads_per_second=1) as port:
+        answers = (requests.post(f"http://127.0.0.1:{port}/v1/samples", timeout=30) for _ in range(100))
+        refused = next(answer for answer in answers if answer.status_code != 400)
+
+    assert (refused.status_code, refused.headers["Retry-After"]) == (429, "5")
+
+
+def test_server__cannot_store__acknowledges_nothing():
+    def fail(_):
+        raise UnreachableError("The disk is full.")
+
+    with serving("127.0.0.1", 0, fail) as port:
+        answer = requests.post(f"http://127.0.0.1:{port}/v1/samples", data=encode(upload([0])), timeout=30)
+
+    assert answer.status_code == 503

@@ -1,14 +1,10 @@
 import json
-from dataclasses import replace
 
 import pytest
-from sledger.custodian.outages import Outages
-from sledger.custodian.store import Store
 
-from sledger.audit import Verifier
 from sledger.bundles.kubo import Kubo
-from sledger.bundles.layout import hour_folder
-from sledger.custodian.custodian import ForeignRootError
+from sledger.custodian import schema
+from sledger.custodian.posts import ForeignRootError
 from sledger.custodian.tenancies import end_tenancy
 from sledger.demo.site import SITE
 from sledger.errors import InputError, SledgerError, UnreachableError
@@ -16,209 +12,210 @@ from sledger.protocol.ids import pack_id
 from sledger.protocol.listings import Summary
 from tests.support.programs import closed_port
 
-
-@pytest.fixture
-def running(site):
-    with site.custodian() as running:
-        yield running
+FORGED = Summary(b"\1" * 32, b"\1" * 32, 2, 0, 0, 0)
 
 
-@pytest.fixture
-def custodian(running):
-    return running[0]
+def sign_but_fail_to_publish(rig, hour):
+    """Kubo goes down once the hour has closed."""
+    rig.site.advance_to(rig.site.hour_start(hour + 1) + 120)
+    rig.custodian.post(rig.custodian.look(rig.site.contracts, rig.site.now))
+    with closed_port() as port:
+        rig.restart([Kubo(f"http://127.0.0.1:{port}")])
+        with pytest.raises(UnreachableError, match="did not pin"):
+            rig.work(hour + 1, 120)
+    rig.restart()
 
 
-@pytest.fixture
-def meter(site, running):
-    return lambda hour: site.meter_hour(hour, running[1])
+def test_post__every_meter_has_ended_the_hour__posts_at_the_top_and_not_before(rig_on_each_database):
+    rig = rig_on_each_database
+    rig.meter(0)
+
+    assert [rig.work(1, -30), rig.work(1)] == [0, 1]
+    assert rig.verify(0).valid
+    assert rig.record(0)["grossUsdc"] == "6840000"
 
 
-def step(site, custodian, hours, seconds=0):
-    site.advance_to(site.hour_start(hours) + seconds)
-    return custodian.step(site.now)
+def test_post__one_sled_silent__does_not_delay_the_site(rig):
+    rig.meter(0, [0])
+    rig.meter(0, [1], range(20))
+
+    assert rig.work(1) == 1
+    assert rig.record(0, "SIM-0002")["samples"] == 20
 
 
-def govern(site, name, *arguments):
-    site.chain.node.send(site.contracts.registry.functions[name](*arguments), site.governance)
+def test_post__a_meter_is_a_minute_behind__is_waited_for_until_the_grace_ends(rig):
+    rig.meter(0, [0])
+    rig.meter(0, [1], range(59))
+
+    assert [rig.work(1, 100), rig.work(1, 120)] == [0, 1]
 
 
-def record(site, hour, machine="SIM-0001"):
-    return json.loads(
-        (hour_folder(site.bundles, SITE, site.hour_start(hour)) / f"{machine}.json").read_text()
-    )
+def test_post__every_meter_silent__gives_empty_records_after_the_grace(rig):
+    assert [rig.work(1, 60), rig.work(1, 120)] == [0, 1]
+    assert (rig.record(0)["samples"], rig.record(0)["grossUsdc"]) == (0, "0")
 
 
-def verify(site, hour):
-    return Verifier(site.deployment, site.rpc, bundles=site.bundles).site_hour(SITE, site.hour_start(hour))
+def test_post__own_clock_far_ahead_of_the_chain__closes_nothing(rig, site):
+    rig.custodian.catch_up(site.contracts, site.hour_start(5))
+
+    assert not rig.is_frozen(0)
 
 
-def fail_to_publish(site, custodian):
-    """Leaves hour 0 frozen and signed, and not posted."""
-    with closed_port() as port, pytest.raises(UnreachableError, match="Kubo"):
-        step(site, replace(custodian, kubo=Kubo(f"http://127.0.0.1:{port}")), 1, 120)
+def test_post__after_its_own_outage__waits_for_the_meters_and_posts_late_but_whole(rig, site):
+    rig.sample(0)
+    site.advance_to(site.hour_start(2))
+    rig.restart(drain_seconds=300)
+    rig.deliver([0])
+    assert rig.work(2, 100) == 0
+    rig.deliver([1])
+
+    assert rig.work(2, 110) == 1
+    assert rig.record(0, "SIM-0002")["samples"] == 60
+    assert (rig.verify(0).valid, rig.verify(0).checks[0].status) == (True, "warning")
+    assert [rig.work(2, 250), rig.work(2, 400)] == [1, 2]
 
 
-def test_step__every_meter_has_ended_the_hour__posts_at_the_top_and_not_before(site, custodian, meter):
-    meter(0)
+def test_post__backlog__goes_in_transactions_of_24_hours(rig, site):
+    def sent():
+        return site.chain.node.web3.eth.get_transaction_count(site.keys[0].address)
 
-    assert not step(site, custodian, 1, -100)
-    assert step(site, custodian, 1)
-    assert not step(site, custodian, 1)
-    assert verify(site, 0).valid
+    before = sent()
 
-
-def test_step__silent_meters__get_empty_records_after_the_grace(site, custodian):
-    assert not step(site, custodian, 1, 60)
-    assert step(site, custodian, 1, 120)
-    assert (record(site, 0)["samples"], record(site, 0)["grossUsdc"]) == (0, "0")
+    assert rig.work(30, 120) == 30
+    assert sent() - before == 2
 
 
-def test_step__own_clock_far_ahead_of_the_chain__closes_nothing(site, custodian):
-    assert not custodian.step(site.hour_start(5))
-    assert not custodian.store.is_frozen(site.first_hour)
+def test_post__kubo_down__posts_nothing_and_a_retry_keeps_the_frozen_content(rig):
+    sign_but_fail_to_publish(rig, 0)
+    frozen = rig.record(0)
+    assert rig.hours_posted == 0
+    rig.meter(0)
+
+    assert rig.work(1, 200) == 1
+    assert rig.record(0) == frozen
+    assert [each["samples"] for each in rig.supplements(1)] == [60, 60]
 
 
-def test_step__after_its_own_outage__waits_for_the_meters_and_posts_late_but_whole(site, custodian, meter):
-    custodian.drain_until = site.hour_start(3) + 300
-    assert not step(site, custodian, 3)
-    meter(0)
+def test_post__key_rotated_mid_close__signs_the_same_content_again(rig, site):
+    rig.meter(0)
+    sign_but_fail_to_publish(rig, 0)
+    before = rig.record(0)
+    site.contracts_file.write_text(site.contracts_file.read_text().replace('"0.90"', '"9.00"'))
+    rig.name_next_key()
 
-    assert step(site, custodian, 3, 10)
-    assert record(site, 0)["samples"] == 60
-    assert (verify(site, 0).valid, verify(site, 0).checks[0].status) == (True, "warning")
-
-
-def test_step__kubo_down__posts_nothing_and_a_retry_keeps_the_frozen_content(site, custodian, meter):
-    fail_to_publish(site, custodian)
-    frozen = record(site, 0)
-    assert site.contracts.ledger.next_hour(SITE) == site.first_hour
-    meter(0)
-
-    assert step(site, custodian, 1, 200)
-    assert record(site, 0) == frozen
-    assert custodian.store.chain("SIM-0001", site.first_hour, site.meter_keys[0].address).head.length == 60
-
-
-def test_step__key_rotated_mid_close__signs_the_same_content_again(site, custodian, meter):
-    meter(0)
-    fail_to_publish(site, custodian)
-    before = record(site, 0)
-    end_tenancy(custodian.contracts_file, "tenant-b", site.hour_start(1))
-    custodian.contracts_file.write_text(custodian.contracts_file.read_text().replace('"0.90"', '"9.00"'))
-    govern(site, "nameKey", pack_id(SITE), site.keys[1].address)
-
-    assert step(site, custodian, 1, 200)
-    assert {name for name, value in record(site, 0).items() if value != before[name]} == {
+    assert rig.work(1, 200) == 1
+    assert {name for name, value in rig.record(0).items() if value != before[name]} == {
         "custodian",
         "signature",
     }
-    assert verify(site, 0).valid
+    assert rig.verify(0).valid
 
 
-def test_step__reorg_drops_the_post__posts_the_same_hour_again(site, custodian, meter):
-    meter(0)
-    request = site.chain.node.web3.manager.request_blocking
-    snapshot = request("evm_snapshot", [])
-    step(site, custodian, 1)
-    first = site.contracts.ledger.hour(SITE, site.first_hour).summary
-    custodian.step(site.now)
-    request("evm_revert", [snapshot])
+@pytest.mark.parametrize("noticed_after", [60, 3000], ids=["at once", "once pruned"])
+def test_post__reorg_drops_it__posts_the_same_bundle_again(rig_on_each_database, site, noticed_after, caplog):
+    rig = rig_on_each_database
+    rig.meter(0)
+    snapshot = rig.anvil("evm_snapshot")
+    rig.work(1)
+    first = rig.summary(0)
+    rig.work(1, noticed_after)
+    site.contracts_file.write_text(site.contracts_file.read_text().replace('"0.90"', '"9.00"'))
+    rig.anvil("evm_revert", snapshot)
 
-    assert step(site, replace(custodian), 1, 30)
-    assert site.contracts.ledger.hour(SITE, site.first_hour).summary == first
+    assert rig.work(1, noticed_after + 10) == 1
+    assert rig.summary(0) == first
+    assert "left the chain" in caplog.text
 
 
-def test_step__root_that_it_did_not_build__raises_the_alarm_until_that_hour_is_void(site, custodian, meter):
+def test_post__root_that_it_did_not_build__raises_the_alarm_until_that_hour_is_void(rig, site):
     site.advance_to(site.hour_start(1))
-    site.contracts.ledger.post_hour(
-        SITE, site.first_hour, Summary(b"\1" * 32, b"\1" * 32, 2, 0, 0, 0), site.keys[0]
-    )
-    meter(1)
+    rig.ledger.post_hour(SITE, site.first_hour, FORGED, site.keys[0])
+    rig.meter(1)
     for _ in range(2):
         with pytest.raises(ForeignRootError, match="ALARM"):
-            step(site, custodian, 2)
-    govern(site, "revokeKey", site.keys[0].address, 0)
-    govern(site, "nameKey", pack_id(SITE), site.keys[1].address)
+            rig.work(2)
+        rig.restart()
+    rig.govern("revokeKey", site.keys[0].address, 0)
+    rig.name_next_key()
 
-    assert step(site, custodian, 2, 10)
-    assert verify(site, 1).valid
-
-
-def test_step__database_lost__knows_its_hours_by_their_bundles(site, custodian, meter, tmp_path):
-    meter(0)
-    step(site, custodian, 1)
-    restored = replace(custodian, store=Store(tmp_path / "new.db", site.contracts.domain, SITE))
-
-    assert step(site, restored, 2, 120)
-    assert verify(site, 1).valid
+    assert rig.work(2, 10) == 2
+    assert rig.verify(1).valid
 
 
-def test_outages__start_pause_or_failed_write__each_count_once():
-    now = 1000
-    outages = Outages(lambda: now)
+def test_post__reorg_replaces_its_post_with_anothers__raises_the_alarm(rig, site):
+    rig.meter(0)
+    snapshot = rig.anvil("evm_snapshot")
+    rig.work(1)
+    rig.anvil("evm_revert", snapshot)
+    site.advance_to(site.hour_start(1) + 5)
+    rig.ledger.post_hour(SITE, site.first_hour, FORGED, site.keys[0])
 
-    def recovering():
-        with outages.stepping() as recovering:
-            return recovering
-
-    assert [recovering(), recovering()] == [True, False]
-    now += 31
-    assert [recovering(), recovering()] == [True, False]
-    with pytest.raises(UnreachableError), outages.storing():
-        raise UnreachableError
-    assert [recovering(), recovering()] == [True, False]
+    with pytest.raises(ForeignRootError):
+        rig.work(1, 10)
 
 
-def test_step__contracts_file_broken__closes_nothing_rather_than_bill_nothing(site, custodian, meter):
-    meter(0)
-    good = custodian.contracts_file.read_text()
-    custodian.contracts_file.write_text("")
+def test_post__contracts_file_broken__closes_nothing_rather_than_bill_nothing(rig, site):
+    rig.meter(0)
+    good = site.contracts_file.read_text()
+    site.contracts_file.write_text("")
     with pytest.raises(InputError, match="version: it is missing"):
-        step(site, custodian, 1)
-    custodian.contracts_file.write_text(good)
+        rig.work(1)
+    site.contracts_file.write_text(good)
 
-    assert step(site, custodian, 1, 10)
-    assert record(site, 0)["grossUsdc"] == "6840000"
+    assert rig.work(1, 10) == 1
+    assert rig.record(0)["grossUsdc"] == "6840000"
 
 
-def test_step__contract_has_ended__its_holder_is_not_billed(site, custodian, meter):
-    end_tenancy(custodian.contracts_file, "tenant-a", site.hour_start(1))
+def test_post__contract_has_ended__its_holder_is_not_billed(rig, site):
+    end_tenancy(site.contracts_file, "tenant-a", site.hour_start(1))
     for hour in (0, 1):
-        meter(hour)
-        step(site, custodian, hour + 1)
+        rig.meter(hour)
+        rig.work(hour + 1)
 
-    assert [record(site, hour)["gpuSeconds"] for hour in (0, 1)] == [27_360, 0]
+    assert [rig.record(hour)["gpuSeconds"] for hour in (0, 1)] == [27_360, 0]
 
 
-def test_step__key_suspended__says_so_and_closes_nothing(site, custodian):
-    govern(site, "suspendKey", pack_id(SITE))
+def test_post__key_suspended__says_so_and_closes_nothing(rig):
+    rig.govern("suspendKey", pack_id(SITE))
 
     with pytest.raises(SledgerError, match="is suspended"):
-        step(site, custodian, 2)
-    assert not custodian.store.is_frozen(site.first_hour)
+        rig.work(2)
+    assert not rig.is_frozen(0)
 
 
-def test_step__no_gas__names_the_address_to_fund(site, custodian):
-    site.chain.node.web3.manager.request_blocking("anvil_setBalance", [site.keys[0].address, "0x0"])
-
-    with pytest.raises(SledgerError, match=f"{site.keys[0].address} cannot pay for gas"):
-        step(site, custodian, 2)
-
-
-def test_step__machines_come_and_go__counts_follow_down_to_an_empty_hour(site, custodian):
-    govern(
-        site,
-        "enrolMachines",
-        pack_id(SITE),
-        [(pack_id("new"), 1, site.hour_start(1), site.operator.address, "", [])],
-    )
+def test_post__machines_come_and_go__counts_follow_down_to_an_empty_hour(rig, site):
+    new = (pack_id("new"), 1, site.hour_start(1), site.operator.address, "", [])
+    rig.govern("enrolMachines", pack_id(SITE), [new])
     for machine, last in (("SIM-0001", 0), ("SIM-0002", 1), ("new", 1)):
-        govern(site, "retireMachine", pack_id(machine), site.hour_start(last))
+        rig.govern("retireMachine", pack_id(machine), site.hour_start(last))
 
-    assert [step(site, custodian, 3, 120) for _ in range(4)] == [True, True, True, False]
-    assert [(verify(site, hour).valid, len(verify(site, hour).records)) for hour in range(3)] == [
-        (True, 2),
-        (True, 2),
-        (True, 0),
-    ]
-    assert int(record(site, 1, "new")["prevHash"], 16) == 0
+    assert rig.work(3, 120) == 3
+    reports = [rig.verify(hour) for hour in range(3)]
+    assert [(report.valid, len(report.records)) for report in reports] == [(True, 2), (True, 2), (True, 0)]
+    assert int(rig.record(1, "new")["prevHash"], 16) == 0
+
+
+def test_prune__hour_settled__leaves_only_what_the_next_hour_needs(rig_on_each_database):
+    rig = rig_on_each_database
+    tables = (schema.samples, schema.chains, schema.entries, schema.builds)
+    rig.meter(0)
+    rig.work(1)
+    rig.work(1, 1700)
+    assert [rig.rows(table) for table in tables] == [2, 2, 2, 1]
+
+    rig.work(1, 1900)
+
+    assert [rig.rows(table) for table in tables] == [0, 0, 0, 0]
+    rig.meter(1)
+    assert rig.work(2) == 2
+    assert {check.status for check in rig.verify(1).records[0].checks} == {"passed"}
+
+
+def test_prune__folder_damaged_meanwhile__writes_it_again_first(rig):
+    rig.meter(0)
+    rig.work(1)
+    (rig.path(rig.hour(0)) / "samples" / "SIM-0001.json").write_text(json.dumps({}))
+
+    rig.work(1, 1900)
+
+    assert (rig.rows(schema.samples), rig.verify(0).valid) == (0, True)

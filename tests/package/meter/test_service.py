@@ -101,6 +101,7 @@ def test_run__disk_writes_fail_for_a_minute__goes_on_without_a_restart(meter, cu
 def test_run__no_lease_state_and_a_refusal__are_problems_and_do_not_flood(meter, custodian):
     custodian.refused = {START}
     (meter.folder / "holders.json").write_text("{")
+    meter.set_clock(START)
     with monitored(meter) as process:
         for minute in range(3):
             meter.set_clock(START + 60 * minute)

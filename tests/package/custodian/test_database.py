@@ -1,0 +1,86 @@
+import time
+from contextlib import ExitStack, closing
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from sqlalchemy import make_url, text
+
+from sledger.custodian import schema
+from sledger.custodian.database import Database, DeposedError, Mark, read_mark, set_mark
+from sledger.custodian.lease import Lease
+from sledger.errors import InputError, UnreachableError
+from tests.support.programs import closed_port
+from tests.support.vectors import DOMAIN
+
+
+@pytest.fixture
+def connect(database_url):
+    with ExitStack() as stack:
+
+        def connect(site="IAD-4"):
+            database = stack.enter_context(closing(Database(database_url)))
+            database.prepare(DOMAIN, site)
+            return database
+
+        yield connect
+
+
+def test_prepare__migrations__give_the_tables_that_the_code_uses(connect):
+    with connect().reading() as db:
+        assert compare_metadata(MigrationContext.configure(db), schema.metadata) == []
+
+
+def test_prepare__of_another_site__is_refused(connect):
+    connect()
+
+    with pytest.raises(InputError, match="belongs to site IAD-4"):
+        connect("SJC-1")
+
+
+def test_prepare__written_by_a_newer_release__is_refused(connect):
+    with connect().writing() as db:
+        db.execute(text("UPDATE alembic_version SET version_num = 'future'"))
+
+    with pytest.raises(InputError, match="Upgrade Sledger"):
+        connect()
+
+
+def test_prepare__server_is_down__says_so_without_the_password():
+    with closed_port() as port, pytest.raises(UnreachableError, match="can be reached") as error:
+        Database(make_url(f"postgresql://sledger:hunter2@127.0.0.1:{port}/site")).prepare(DOMAIN, "IAD-4")
+
+    assert "hunter2" not in str(error.value)
+
+
+def test_lease__leader_keeps_beating__the_standby_waits(connect):
+    leader, standby = Lease(connect(), "a", 0), Lease(connect(), "b", 0)
+    assert leader.try_to_lead()
+
+    for _ in range(3):
+        leader.beat()
+        assert not standby.try_to_lead()
+
+
+def test_lease__leader_goes_quiet__the_standby_leads_and_the_old_one_commits_nothing(connect):
+    old, new = connect(), connect()
+    leader, standby = Lease(old, "a", 0.05), Lease(new, "b", 0.05)
+    assert (leader.try_to_lead(), standby.try_to_lead()) == (True, False)
+    time.sleep(0.06)
+
+    assert standby.try_to_lead()
+    with pytest.raises(DeposedError), old.writing() as db:
+        set_mark(db, Mark.UNSETTLED_HOUR, 1)
+    with pytest.raises(DeposedError):
+        leader.beat()
+    with new.writing() as db:
+        assert read_mark(db, Mark.UNSETTLED_HOUR) == 0
+
+
+def test_lease__released_or_its_holder_restarted__is_taken_at_once(connect):
+    assert Lease(connect(), "a", 3600).try_to_lead()
+    restarted, standby = Lease(connect(), "a", 3600), Lease(connect(), "b", 3600)
+
+    assert (restarted.try_to_lead(), standby.try_to_lead()) == (True, False)
+    restarted.release()
+    assert standby.try_to_lead()

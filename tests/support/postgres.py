@@ -1,0 +1,64 @@
+"""A real PostgreSQL server, on loopback."""
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+import psycopg
+import pytest
+
+from tests.support.programs import closed_port, running
+
+
+class Postgres:
+    def __init__(self, port):
+        self.port, self._numbers = port, count()
+
+    def url(self, name):
+        return f"postgresql://sledger@127.0.0.1:{self.port}/{name}"
+
+    def execute(self, statement):
+        with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
+            connection.execute(statement)
+
+    def new_database(self):
+        name = f"site{next(self._numbers)}"
+        self.execute(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+
+@contextmanager
+def postgres_server():
+    if not shutil.which("initdb"):
+        pytest.skip("PostgreSQL is not installed: there is no `initdb` on PATH")
+    # It refuses to run as root.
+    user = "nobody" if os.geteuid() == 0 else None
+    with tempfile.TemporaryDirectory() as folder:
+        if user:
+            shutil.chown(folder, user)
+        options = {"user": user, "cwd": folder}
+        initdb = [
+            "initdb",
+            "data",
+            "--username=sledger",
+            "--auth=trust",
+            "--no-sync",
+            "--no-locale",
+            "-EUTF8",
+        ]
+        subprocess.run(initdb, check=True, capture_output=True, **options)
+        with closed_port() as port:
+            pass
+        command = ["postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(port), "-k", ""]
+        with running(command, Path(folder, "log"), **options) as server:
+            server.wait_for_log("ready to accept connections")
+            try:
+                yield Postgres(port)
+            finally:
+                server.popen.send_signal(signal.SIGQUIT)
+                server.popen.wait(30)
