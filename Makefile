@@ -5,7 +5,7 @@ PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 SOLIDITY := contracts/*.sol $(wildcard contracts/*/*.sol)
 
-.PHONY: setup demo test lint format artifacts bench check-wheel lock
+.PHONY: setup demo test lint format artifacts faults bench bench-gas check-wheel lock
 
 setup: .venv/ready
 
@@ -45,8 +45,14 @@ format: setup
 artifacts: setup
 	$(BIN)/ape run artifacts
 
-bench: setup
+faults: setup
+	SLEDGER_KILLS=200 $(BIN)/pytest -p no:ape_test -s tests/package/unattended/test_faults.py
+
+bench-gas: setup
 	$(BIN)/python benchmarks/gas.py
+
+bench: setup
+	status=0; for name in gas meter custodian; do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 check-wheel: setup
 	tools/check_wheel.sh

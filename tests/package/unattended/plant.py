@@ -165,8 +165,9 @@ class Plant(ExitStack):
 
     def start(self):
         for service in self.services:
+            starts = len(service.events("started"))
             service.start()
-            service.wait_for("started")
+            service.wait_for("started", starts + 1)
 
     def set_time(self, now, holders=None):
         """`holders` gives the account on each GPU of every machine."""
@@ -201,11 +202,11 @@ class Plant(ExitStack):
             ) from None
 
     def seen(self):
-        """By machine and hour, the samples in the meters' own buffers."""
-        seen = {}
+        """By machine and hour, the samples of posted hours in the meters' own buffers."""
+        seen, query = {}, "SELECT hour_start, sample FROM samples WHERE hour_start < ? ORDER BY 1, position"
         for number, meter in enumerate(self.meters):
             with closing(sqlite3.connect(meter.folder / "data" / "meter.db", timeout=30)) as db:
-                for hour, sample in db.execute("SELECT hour_start, sample FROM samples ORDER BY 1, position"):
+                for hour, sample in db.execute(query, [self.ledger.next_hour(SITE)]):
                     seen.setdefault((machine_id(number), hour), []).append(json.loads(sample))
         return seen
 

@@ -217,7 +217,7 @@ def test_site__killed_at_every_step_and_beset_by_faults__bills_every_sample_once
         hours = storm.run()
         storm.minutes(hours + 1, [0])
         storm.until_posted(hours)
-        seen = {key: samples for key, samples in plant.seen().items() if key[1] <= site.hour_start(hours)}
+        seen = plant.seen()
         with suppress(TimeoutError):
             storm.until(lambda: plant.billed(kubo.url) == seen, "the last supplements")
 
