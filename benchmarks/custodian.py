@@ -10,7 +10,7 @@ from pathlib import Path
 
 from eth_account import Account
 from figures import Figure, report
-from large_site import LargeSite, backlog_rate, live_rate
+from large_site import LargeSite, backlog_rate, live_rate, peak_megabytes
 
 from sledger.bundles.layout import Hour
 from sledger.demo.chain import anvil
@@ -59,10 +59,11 @@ def signing() -> Iterator[Figure]:
 
 
 def intake(folder: Path) -> Iterator[Figure]:
-    with anvil(START, "--disable-block-gas-limit") as rpc:
+    # On the wall clock, with a chain that is so far behind it that no hour closes.
+    with anvil(int(time.time()) - 5 * 3600, "--disable-block-gas-limit") as rpc:
         site = LargeSite(folder, rpc, INTAKE_SLEDS)
         yield Figure("Baseline: an aiohttp server that stores nothing, requests a second", site.bare_rate())
-        with site.custodian(site.first_hour + 7200) as process:
+        with site.custodian() as process:
             yield Figure("Intake of live samples, a second", live_rate(site, process.port), at_least=1000)
             yield Figure(
                 "Intake from backlogs, samples a second", backlog_rate(site, process.port), at_least=20_000
@@ -74,8 +75,9 @@ def closing(folder: Path, sleds: int, kubo: str | None) -> Iterator[Figure]:
     with anvil(START, "--disable-block-gas-limit", "--prune-history") as rpc:
         site = LargeSite(folder, rpc, sleds, kubo)
         site.fill_first_hour()
-        with site.custodian(site.first_hour + 3590) as process:
-            took, peak = site.time_the_post(process), process.peak_megabytes()
+        site.set_clock(site.first_hour + 3590)
+        with site.custodian("--clock-file", "clock") as process:
+            took, peak = site.time_the_post(process), peak_megabytes(process.popen)
         bundle = site.require_whole(Hour(site.name, site.first_hour))
         began = time.perf_counter()
         shutil.copytree(bundle, folder / "copy")

@@ -53,9 +53,10 @@ class Process(NamedTuple):
     popen: subprocess.Popen[bytes]
     port: int
 
-    def peak_megabytes(self) -> float:
-        status = Path(f"/proc/{self.popen.pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 10**6
+
+def peak_megabytes(popen: subprocess.Popen[bytes]) -> float:
+    status = Path(f"/proc/{popen.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 10**6
 
 
 class LargeSite:
@@ -110,10 +111,8 @@ class LargeSite:
                 self.first_hour,
                 None,
             )
-        # All the simulated meters share one address, and no hour closes while intake is measured.
-        settings = "uploads_per_second = 1000000\ndrain_seconds = 86400\n" + (
-            f'kubo = "{kubo}"\n' if kubo else ""
-        )
+        # All the simulated meters share one address.
+        settings = "uploads_per_second = 1000000\n" + (f'kubo = "{kubo}"\n' if kubo else "")
         text = re.sub(":871[01]", ":0", configuration(self.name, "deployment.json", self.rpc))
         (self.folder / "custodian.toml").write_text(settings + text)
 
@@ -172,18 +171,17 @@ class LargeSite:
         write_atomically(self.folder / "clock", str(now).encode())
 
     @contextmanager
-    def custodian(self, now: int) -> Iterator[Process]:
+    def custodian(self, *options: str) -> Iterator[Process]:
         """Running, with the list of machines read."""
-        self.set_clock(now)
         log, sledger = self.folder / "custodian.log", Path(sys.executable).with_name("sledger")
-        command = [str(sledger), "custodian", "run", "--config", "custodian.toml", "--clock-file", "clock"]
+        command = [str(sledger), "custodian", "run", "--config", "custodian.toml", *options]
         with log.open("w") as output, subprocess.Popen(command, cwd=self.folder, stderr=output) as popen:
             try:
                 while not (started := re.search(r"Taking samples .*:(\d+)", log.read_text())):
-                    _wait_while_running(popen, log)
+                    wait_while_running(popen, log)
                 hello = encode(Upload(1, self.ids[0], self.first_hour, 0, (), None))
                 while b" 200 " not in asyncio.run(_post(int(started[1]), hello)):
-                    _wait_while_running(popen, log)
+                    wait_while_running(popen, log)
                 yield Process(popen, int(started[1]))
             finally:
                 popen.terminate()
@@ -193,7 +191,7 @@ class LargeSite:
         began = time.perf_counter()
         self.set_clock(self.first_hour + HOUR)
         while self.contracts.ledger.hour(self.name, self.first_hour) is None:
-            _wait_while_running(process.popen, self.folder / "custodian.log")
+            wait_while_running(process.popen, self.folder / "custodian.log")
         return time.perf_counter() - began
 
     def require_whole(self, hour: Hour) -> Path:
@@ -234,7 +232,7 @@ def backlog_rate(site: LargeSite, port: int) -> float:
     return len(hours) * SAMPLES_PER_HOUR / _seconds_to_send(port, hours)
 
 
-def _wait_while_running(popen: subprocess.Popen[bytes], log: Path) -> None:
+def wait_while_running(popen: subprocess.Popen[bytes], log: Path) -> None:
     time.sleep(0.1)
     if popen.poll() is not None or " ERROR " in log.read_text():
         sys.exit(log.read_text())

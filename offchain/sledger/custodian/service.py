@@ -1,5 +1,6 @@
 """The custodian as a process: it stands by until it can lead, and then takes samples and keeps posting."""
 
+import gc
 import logging
 import socket
 from collections.abc import Callable, Sequence
@@ -61,6 +62,8 @@ class Service:
         config = self._config
         tls = server_context(config.tls) if config.tls else None
         self._refuse_a_wrong_chain()
+        # Samples make no cycles, and looking for them at the usual rate takes a third of intake's time.
+        gc.set_threshold(200_000)
         with ExitStack() as stack:
             stack.enter_context(exclusive(config.data))
             if config.database is None:

@@ -1,7 +1,6 @@
 """SNMP v2c and v3: blocking requests to an agent within one deadline."""
 
 import asyncio
-import os
 import re
 import socket
 from collections.abc import Coroutine, Iterator, Sequence
@@ -15,7 +14,6 @@ from pyasn1.type import univ
 from pysnmp.error import PySnmpError
 from pysnmp.hlapi.v3arch import asyncio as hlapi
 from pysnmp.proto import errind
-from pysnmp.smi.builder import MibBuilder
 from pysnmp.smi.view import MibViewController
 
 from sledger.devices.snmp_agent import AUTH_PROTOCOLS, PRIVACY_PROTOCOLS, Agent
@@ -93,10 +91,8 @@ def connect(agent: Agent, community: str | None = None) -> Iterator[Session]:
 @contextmanager
 def _engine() -> Iterator[Any]:
     engine = hlapi.SnmpEngine()
-    # Numeric OIDs need no MIB compiler. Without this stand-in, an engine spends 0.6 s building one
-    # wherever pysmi is installed.
-    mibs = MibBuilder().set_mib_compiler(object(), os.devnull)
-    engine.cache["mibViewController"] = MibViewController(mibs)
+    # Or else each engine would load its own MIBs twice.
+    engine.cache["mibViewController"] = MibViewController(engine.get_mib_builder())
     try:
         yield engine
     finally:

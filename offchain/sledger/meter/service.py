@@ -1,6 +1,9 @@
 """The meter as a process. Sampling and delivery each have a thread, so that neither holds up the other."""
 
+import ctypes
+import gc
 import logging
+import platform
 import random
 import time
 from collections.abc import Callable
@@ -33,9 +36,13 @@ _TICKS_BEFORE_RETRY = (5, 15)
 # A device or a link that hangs is not waited for. Stopping is safe at any point.
 _STOPPING_SECONDS = 3
 _STALLED_SECONDS = 3 * MINUTE
+_M_ARENA_MAX = -8
 
 
 def run_meter(config: MeterConfig, clock: Clock, stop: Event) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        # Otherwise each device's thread gets a heap of its own, and never gives it back.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     domain = read_deployment(config.deployment).domain
     key_at = read_keys(config)
     with ExitStack() as stack:
@@ -160,6 +167,8 @@ class _Meter:
 
     def _sample(self, now: float) -> None:
         seen = self._sources.observe(now)
+        # Each reading of a PDU leaves megabytes in cycles.
+        gc.collect()
         readings = {
             "leases": (True, seen.holders),
             "gpus": (self._config.gpus.source != "none", seen.gpus),

@@ -1,6 +1,7 @@
 """Field types. In memory they are plain ints and bytes; the annotations say how JSON spells them."""
 
 import re
+from binascii import unhexlify
 from datetime import datetime
 from functools import lru_cache
 from typing import Annotated
@@ -14,7 +15,6 @@ from sledger.protocol.units import format_time
 ZERO_HASH = bytes(32)
 
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,31}")
-_HEX = re.compile(r"0[xX](?:[0-9a-fA-F]{2})*")
 _DECIMAL = re.compile(r"0|[1-9][0-9]{0,19}")
 _YEAR_10000 = 253_402_300_800
 
@@ -29,9 +29,12 @@ def to_hex(data: bytes) -> str:
 
 
 def parse_hex(text: object) -> bytes:
-    if not isinstance(text, str) or not _HEX.fullmatch(text):
-        raise ValueError("write it as text: 0x and pairs of hex digits")
-    return bytes.fromhex(text[2:])
+    try:
+        if isinstance(text, str) and text.startswith(("0x", "0X")):
+            return unhexlify(text[2:])
+    except ValueError:
+        pass
+    raise ValueError("write it as text: 0x and pairs of hex digits")
 
 
 def parse_hash(text: object) -> bytes:

@@ -1,12 +1,13 @@
 """Samples, and the hash chain that a meter signs over an hour of them."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from struct import Struct
 from typing import Annotated, Literal, NamedTuple, get_args
 
-from pydantic import Field, StrictBool
+from pydantic import Field, PlainSerializer, PlainValidator, StrictBool
 
-from sledger.protocol.fields import ZERO_HASH, Hash, json_object, keccak
+from sledger.protocol.fields import ZERO_HASH, json_object, keccak, parse_hash, to_hex
 from sledger.protocol.signing import Domain
 from sledger.protocol.units import MAX_GPUS, MAX_WATTS, SAMPLES_PER_HOUR
 
@@ -30,14 +31,26 @@ _CODES: dict[object, int] = {
 }
 
 
+# Every sample spells its holders again, and a site has few.
+_Holder = Annotated[
+    bytes,
+    PlainValidator(lru_cache(4096)(parse_hash)),
+    PlainSerializer(lru_cache(4096)(to_hex), return_type=str),
+]
+_Activity = Annotated[int, Field(strict=True, ge=0, le=MAX_ACTIVITY)] | None
+_GpuWatts = Annotated[int, Field(strict=True, ge=0, le=MAX_GPU_WATTS)] | None
+_Celsius = Annotated[int, Field(strict=True, ge=0, le=MAX_CELSIUS)] | None
+_EccErrors = Annotated[int, Field(strict=True, ge=0, le=MAX_ECC_ERRORS)] | None
+
+
 class GpuSample(NamedTuple):
     """One GPU's readings. None means that it was not seen."""
 
-    activity: Annotated[int, Field(strict=True, ge=0, le=MAX_ACTIVITY)] | None
-    watts: Annotated[int, Field(strict=True, ge=0, le=MAX_GPU_WATTS)] | None
-    celsius: Annotated[int, Field(strict=True, ge=0, le=MAX_CELSIUS)] | None
+    activity: _Activity
+    watts: _GpuWatts
+    celsius: _Celsius
     health: Health | None
-    ecc_errors: Annotated[int, Field(strict=True, ge=0, le=MAX_ECC_ERRORS)] | None
+    ecc_errors: _EccErrors
 
 
 @json_object
@@ -49,8 +62,9 @@ class Sample:
     watts: Annotated[int, Field(strict=True, ge=0, le=MAX_WATTS)] | None
     power_source: PowerSource | None
     intrusion: StrictBool | None
-    holders: dict[Hash, tuple[Annotated[int, Field(strict=True, ge=0, lt=MAX_GPUS)], ...]]
-    gpus: tuple[GpuSample, ...]
+    holders: dict[_Holder, tuple[Annotated[int, Field(strict=True, ge=0, lt=MAX_GPUS)], ...]]
+    # The fields of GpuSample. Plain tuples parse several times faster.
+    gpus: tuple[tuple[_Activity, _GpuWatts, _Celsius, Health | None, _EccErrors], ...]
 
 
 class Head(NamedTuple):
@@ -102,18 +116,20 @@ def _pack(sample: Sample) -> bytes:
         _CODES[sample.power_source],
         _NULL_8 if sample.intrusion is None else sample.intrusion,
     )
-    return sled + b"".join(map(_pack_gpu, _holder_of_each_gpu(sample), sample.gpus))
-
-
-def _pack_gpu(holder: bytes, gpu: GpuSample) -> bytes:
-    return _GPU.pack(
-        holder,
-        _NULL_8 if gpu.activity is None else gpu.activity,
-        _NULL_16 if gpu.watts is None else gpu.watts,
-        _NULL_8 if gpu.celsius is None else gpu.celsius,
-        _CODES[gpu.health],
-        _NULL_16 if gpu.ecc_errors is None else gpu.ecc_errors,
-    )
+    gpus = [
+        _GPU.pack(
+            holder,
+            _NULL_8 if activity is None else activity,
+            _NULL_16 if watts is None else watts,
+            _NULL_8 if celsius is None else celsius,
+            _CODES[health],
+            _NULL_16 if ecc_errors is None else ecc_errors,
+        )
+        for holder, (activity, watts, celsius, health, ecc_errors) in zip(
+            _holder_of_each_gpu(sample), sample.gpus, strict=True
+        )
+    ]
+    return sled + b"".join(gpus)
 
 
 def _holder_of_each_gpu(sample: Sample) -> list[bytes]:

@@ -3,15 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import (
-    ConfigDict,
-    Field,
-    StrictBool,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    with_config,
-)
+from pydantic import ConfigDict, Field, PlainValidator, StrictBool, with_config
 from pydantic.alias_generators import to_camel
 
 from sledger.protocol.fields import Id, Signature, Time, json_object
@@ -34,11 +26,7 @@ class SignedSample:
     signature: Signature
 
 
-def _or_none(value: object, validate: ValidatorFunctionWrapHandler) -> object:
-    try:
-        return validate(value)
-    except ValidationError:
-        return None
+_Malformed = Annotated[None, PlainValidator(lambda _: None)]
 
 
 @json_object
@@ -54,7 +42,7 @@ class Upload:
     hour_start: Time
     offset: Count
     samples: Annotated[
-        tuple[Annotated[SignedSample | None, WrapValidator(_or_none)], ...],
+        tuple[Annotated[SignedSample | _Malformed, Field(union_mode="left_to_right")], ...],
         Field(max_length=SAMPLES_PER_HOUR),
     ]
     end: Signature | None
