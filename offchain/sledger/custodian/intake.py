@@ -149,8 +149,11 @@ def _follow(
         return recover(rules.checkpoint(head, ended=ended), signature) == held.meter
 
     steps, refused = _well_formed(rules, held, offered, now)
-    # The last signature covers every sample before it, so the others are tried only if it fails.
-    if steps and not signed(steps[-1][0], steps[-1][1].signature, ended=False):
+    # A signature covers every sample before it, so an earlier one is tried only if the later ones fail.
+    end = None if refused or held.ended else end
+    if end and signed(steps[-1][0] if steps else held.head, end, ended=True):
+        held = held._replace(ended=True, signature=end)
+    elif steps and not signed(steps[-1][0], steps[-1][1].signature, ended=False):
         bad = next(
             index for index, (head, sent) in enumerate(steps) if not signed(head, sent.signature, ended=False)
         )
@@ -158,18 +161,14 @@ def _follow(
             steps[:bad],
             f"sample {held.head.length + bad}: the listed meter {held.meter} did not sign it",
         )
+    elif end:
+        refused = f"the listed meter {held.meter} did not sign the hour's end"
 
-    reached, added = held, [sent.sample for _, sent in steps]
-    if steps:
-        reached = held._replace(
-            head=steps[-1][0], signature=steps[-1][1].signature, tally=held.tally.plus(added)
-        )
-    if end and not refused and not held.ended:
-        if signed(reached.head, end, ended=True):
-            reached = reached._replace(ended=True, signature=end)
-        else:
-            refused = f"the listed meter {held.meter} did not sign the hour's end"
-    return reached, added, refused
+    if not steps:
+        return held, [], refused
+    (head, last), added = steps[-1], [sent.sample for _, sent in steps]
+    signature = held.signature if held.ended else last.signature
+    return held._replace(head=head, signature=signature, tally=held.tally.plus(added)), added, refused
 
 
 def _well_formed(

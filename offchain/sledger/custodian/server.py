@@ -23,23 +23,26 @@ log = logging.getLogger(__name__)
 Take = Callable[[Sequence[Upload]], Sequence[Receipt]]
 
 UPLOADS_PER_SECOND = 500
-_MAX_WAITING_BYTES = 64 * 1024 * 1024
+_MAX_WAITING_BYTES = 32 * 1024 * 1024
 _READ_SECONDS = 20
 # One write to the disk serves a whole round.
-_ROUND_UPLOADS, _ROUND_BYTES = 500, 2 * 1024 * 1024
+_ROUND_UPLOADS, _ROUND_BYTES = 500, 8 * 1024 * 1024
 
 
-class _Answer(NamedTuple):
-    status: int
-    body: bytes
+class _Waiting(NamedTuple):
+    upload: Upload
+    size: int
+    receipt: asyncio.Future[Receipt | None]
 
 
 class _Endpoint:
+    """Uploads are parsed here while a worker thread waits for the disk."""
+
     def __init__(self, take: Take, uploads_per_second: int) -> None:
         self._take = take
         self._uploads_per_second = uploads_per_second
         self._second, self._uploads_by_address = 0, Counter[str | None]()
-        self._waiting = deque[tuple[bytes, asyncio.Future[_Answer]]]()
+        self._waiting = deque[_Waiting]()
         self._waiting_bytes = 0
         self._working: asyncio.Task[None] | None = None
         self.worker = ThreadPoolExecutor(max_workers=1)
@@ -53,17 +56,21 @@ class _Endpoint:
         try:
             async with asyncio.timeout(_READ_SECONDS):
                 body = await request.read()
+            upload = decode(Upload, body, "The upload")
         except (TimeoutError, ConnectionError):
             raise web.HTTPRequestTimeout from None
+        except InputError as error:
+            metrics.UPLOADS_REFUSED.labels("malformed").inc()
+            raise web.HTTPBadRequest(text=str(error)) from None
         answered = asyncio.get_running_loop().create_future()
-        self._waiting.append((body, answered))
+        self._waiting.append(_Waiting(upload, len(body), answered))
         self._waiting_bytes += len(body)
         if self._working is None or self._working.done():
             self._working = asyncio.create_task(self._work())
-        status, answer = await asyncio.shield(answered)
-        return web.Response(
-            status=status, body=answer, content_type="application/json" if status == 200 else "text/plain"
-        )
+        if receipt := await asyncio.shield(answered):
+            return web.Response(body=encode(receipt), content_type="application/json")
+        metrics.UPLOADS_REFUSED.labels("unavailable").inc()
+        raise web.HTTPServiceUnavailable(text="This custodian takes no samples now.")
 
     def _is_too_much(self, address: str | None) -> bool:
         if (second := int(time.monotonic())) != self._second:
@@ -76,46 +83,35 @@ class _Endpoint:
 
     async def _work(self) -> None:
         while self._waiting:
-            bodies: list[bytes] = []
-            futures, size = [], 0
-            while self._waiting and len(bodies) < _ROUND_UPLOADS and size < _ROUND_BYTES:
-                body, future = self._waiting.popleft()
-                bodies.append(body)
-                futures.append(future)
-                size += len(body)
-            answers = await asyncio.get_running_loop().run_in_executor(self.worker, self._answer, bodies)
-            self._waiting_bytes -= size
-            for index, future in enumerate(futures):
-                future.set_result(answers.get(index, _Answer(503, b"This custodian takes no samples now.")))
+            taken = self._next_round()
+            uploads = [each.upload for each in taken]
+            receipts = await asyncio.get_running_loop().run_in_executor(self.worker, self._store, uploads)
+            for each, receipt in zip(taken, receipts, strict=True):
+                self._waiting_bytes -= each.size
+                each.receipt.set_result(receipt)
 
-    def _answer(self, bodies: Sequence[bytes]) -> dict[int, _Answer]:
-        answers: dict[int, _Answer] = {}
-        # A machine's second upload in a round waits for its first.
-        turns: list[dict[int, Upload]] = []
-        seen = Counter[str]()
-        for index, body in enumerate(bodies):
-            try:
-                upload = decode(Upload, body, "The upload")
-            except InputError as error:
-                metrics.UPLOADS_REFUSED.labels("malformed").inc()
-                answers[index] = _Answer(400, str(error).encode())
-                continue
-            if seen[upload.machine_id] == len(turns):
-                turns.append({})
-            turns[seen[upload.machine_id]][index] = upload
-            seen[upload.machine_id] += 1
+    def _next_round(self) -> list[_Waiting]:
+        """A machine's second upload waits for a later round."""
+        taken: dict[str, _Waiting] = {}
+        later, size = [], 0
+        while self._waiting and len(taken) < _ROUND_UPLOADS and size < _ROUND_BYTES:
+            each = self._waiting.popleft()
+            if each.upload.machine_id in taken:
+                later.append(each)
+            else:
+                taken[each.upload.machine_id] = each
+                size += each.size
+        self._waiting.extend(later)
+        return list(taken.values())
+
+    def _store(self, uploads: Sequence[Upload]) -> Sequence[Receipt | None]:
         try:
-            for turn in turns:
-                receipts = self._take(list(turn.values()))
-                answers |= {
-                    index: _Answer(200, encode(receipt))
-                    for index, receipt in zip(turn, receipts, strict=True)
-                }
+            return self._take(uploads)
         except SledgerError:
-            metrics.UPLOADS_REFUSED.labels("unavailable").inc(len(bodies) - len(answers))
+            pass
         except Exception:
             log.exception("Uploads failed unexpectedly, and stay with their meters.", extra={"event": "bug"})
-        return answers
+        return [None] * len(uploads)
 
 
 @contextmanager

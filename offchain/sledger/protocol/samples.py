@@ -54,7 +54,7 @@ class GpuSample(NamedTuple):
 
 
 @json_object
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Sample:
     """One minute of one machine. `holders` gives, for each holder, the positions of its GPUs."""
 

@@ -18,7 +18,7 @@ Count = Annotated[int, Field(strict=True, ge=0, le=SAMPLES_PER_HOUR)]
 
 
 @json_object
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class SignedSample:
     """A sample, and the meter's signature of the checkpoint after it."""
 
