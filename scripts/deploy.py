@@ -1,4 +1,4 @@
-"""`ape run deploy`: deploy the Registry and the Ledger to any Ape network."""
+"""`ape run deploy`: deploy the contracts to any Ape network."""
 
 import re
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from ape.cli import ConnectedProviderCommand
 from ape.contracts import ContractInstance
 from ape.exceptions import ApeException, ProviderError
 
-from sledger.chain.deployment import Deployment, write_deployment
+from sledger.chain.deployment import Deployment, read_deployment, write_deployment
 from sledger.cli.options import ADDRESS, PATH, example
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.codec import encode
@@ -55,13 +55,17 @@ class Journal:
     "--account", "alias", help="The Ape account that pays. On a local network, a test account by default."
 )
 @click.option("--governance", type=ADDRESS, help="Offer governance to this multisig, which must then accept.")
+@click.option("--stablecoin", type=ADDRESS, help="Also deploy the Settlement, for this dollar of 6 decimals.")
 @click.option("--out", type=PATH, help="The deployment file. By default deployments/ECOSYSTEM-NETWORK.json.")
 @click.option(
     "--replace", is_flag=True, help="Deploy anew although the file exists, which is kept as a backup."
 )
-def cli(network: NetworkAPI, alias: str | None, governance: Any, out: Path | None, replace: bool) -> None:
-    """Deploy the Registry and the Ledger, check them, and write the deployment file.
+def cli(
+    network: NetworkAPI, alias: str | None, governance: Any, stablecoin: Any, out: Path | None, replace: bool
+) -> None:
+    """Deploy the contracts, check them, and write the deployment file.
 
+    With --stablecoin, a deployment that lacks a Settlement gets one.
     If it is interrupted, run it again: it goes on from where it stopped.
     """
     # Ape calls every network that is given by its URL "custom".
@@ -70,16 +74,19 @@ def cli(network: NetworkAPI, alias: str | None, governance: Any, out: Path | Non
     is_dev = network.is_dev or chain.chain_id in DEVELOPMENT_CHAINS
     if path.is_dir():
         raise DeployError(f"{path} is a folder. Give --out a file's name.")
-    if path.exists() and not replace:
-        raise DeployError(
-            f"{path} exists. Pass --replace to deploy new contracts, or --out for another file."
-        )
+    if stablecoin and not chain.provider.get_code(stablecoin):
+        raise DeployError(f"--stablecoin: {stablecoin} is not a contract on this network. Check the address.")
     if governance and not is_dev and not chain.provider.get_code(governance):
         click.echo(
             f"Warning: {governance} is not a contract on this network, so it is not a multisig.", err=True
         )
     try:
-        deploy(_deployer(is_dev, alias), governance, path)
+        kept = read_deployment(path) if path.exists() and not replace and stablecoin else None
+        if path.exists() and not replace and (kept is None or "Settlement" in kept.contracts):
+            raise DeployError(
+                f"{path} exists. Pass --replace to deploy new contracts, or --out for another file."
+            )
+        deploy(_deployer(is_dev, alias), governance, stablecoin, path, kept)
     except (SledgerError, ApeException) as error:
         raise DeployError(f"{error}\nNothing is lost: run the command again to go on.") from None
     if network.is_local:
@@ -88,32 +95,47 @@ def cli(network: NetworkAPI, alias: str | None, governance: Any, out: Path | Non
         )
 
 
-def deploy(deployer: AccountAPI, governance: str | None, path: Path) -> None:
+def deploy(
+    deployer: AccountAPI, governance: str | None, stablecoin: str | None, path: Path, kept: Deployment | None
+) -> None:
+    """`kept` is a deployment that only lacks its Settlement."""
+    if kept and (governance or kept.chain_id != chain.chain_id):
+        raise DeployError(
+            f"To add a Settlement to {path}, use chain {kept.chain_id} and leave out --governance."
+        )
     journal_path = path.with_suffix(".partial")
     journal = _open_journal(journal_path, deployer)
 
-    def create(name: str, argument: str) -> ContractInstance:
-        container = project.get_contract(name)
+    def mined(name: str, *arguments: str) -> Any:
         nonce = journal.nonces.get(name)
         if nonce is None or not chain.provider.get_code(_address_at(deployer, nonce)):
             # If an earlier try is still pending, this has the same nonce, and only one of the two is mined.
             nonce = journal.nonces[name] = chain.provider.get_nonce(deployer.address)
             write_atomically(journal_path, encode(journal, indent=2))
-            deployer.deploy(container, argument, nonce=nonce)
-        address = _address_at(deployer, nonce)
+            deployer.deploy(project.get_contract(name), *arguments, nonce=nonce)
+        return _address_at(deployer, nonce)
+
+    def create(name: str, *arguments: str) -> ContractInstance:
+        address = (kept and kept.contracts.get(name)) or mined(name, *arguments)
         if not _is_compiled_code(name, bytes(chain.provider.get_code(address))):
             raise InputError(f"{address} is not this checkout's {name}. Remove {journal_path} to start anew.")
-        return ContractInstance(address, container.contract_type)
+        return ContractInstance(address, project.get_contract(name).contract_type)
 
     registry = create("Registry", deployer.address)
     ledger = create("Ledger", registry.address)
+    contracts = {"Registry": str(registry.address), "Ledger": str(ledger.address)}
+    settlement = create("Settlement", ledger.address, stablecoin) if stablecoin else None
+    if settlement:
+        contracts["Settlement"] = str(settlement.address)
     if governance and governance not in (registry.owner(), registry.pendingOwner()):
         registry.transferOwnership(governance, sender=deployer)
 
     _, name, version, chain_id, verifier, *_ = ledger.eip712Domain()
     if (name, version, chain_id, verifier) != ("Sledger", "1", journal.chain_id, ledger.address):
         raise InputError(f"The Ledger signs in the wrong domain. Remove {journal_path} to start anew.")
-    if ledger.registry() != registry.address or registry.owner() not in (deployer.address, governance):
+    governed = kept or registry.owner() in (deployer.address, governance)
+    settles = not settlement or (settlement.ledger(), settlement.token()) == (ledger.address, stablecoin)
+    if not (ledger.registry() == registry.address and governed and settles):
         raise InputError(
             f"The contracts are not wired as they should be. Remove {journal_path} to start anew."
         )
@@ -121,10 +143,12 @@ def deploy(deployer: AccountAPI, governance: str | None, path: Path) -> None:
     if path.exists():
         previous = path.read_bytes()
         write_atomically(path.with_suffix(f".{keccak(previous).hex()[:8]}.bak"), previous)
-    contracts = {"Registry": str(registry.address), "Ledger": str(ledger.address)}
-    write_deployment(path, Deployment(chain_id=journal.chain_id, block=journal.block, contracts=contracts))
+    block, others = (kept.block, kept.contracts) if kept else (journal.block, {})
+    write_deployment(path, Deployment(chain_id=journal.chain_id, block=block, contracts=others | contracts))
     journal_path.unlink()
-    click.echo(f"Registry {registry.address}\nLedger   {ledger.address}\nChecked both, and wrote {path}.")
+    for name, address in contracts.items():
+        click.echo(f"{name:<11}{address}")
+    click.echo(f"Checked each, and wrote {path}.")
     if governance and registry.owner() != governance:
         click.echo(
             f"{deployer.address} governs until {governance} accepts: see `sledger ownership accept --help`."

@@ -1,14 +1,18 @@
 import json
 import logging
 import shutil
+from contextlib import closing
 from typing import NamedTuple
 
 import pytest
 from hypothesis import settings
+from sqlalchemy import make_url
 
 from sledger.cli import main
 from tests.support.postgres import postgres_server
 from tests.support.programs import kubo_node
+from tests.support.rig import Rig
+from tests.support.settled import settled_site
 from tests.support.sites import simulated_site
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
@@ -61,6 +65,13 @@ def posted_site(tmp_path_factory):
         yield site
 
 
+@pytest.fixture(scope="session")
+def settled(tmp_path_factory, kubo):
+    """Tests must leave it as it is."""
+    with settled_site(tmp_path_factory.mktemp("settled"), kubo) as site:
+        yield site
+
+
 @pytest.fixture
 def bundles(posted_site, tmp_path):
     """A copy of the posted site's bundles, to tamper with."""
@@ -72,3 +83,9 @@ def site(tmp_path):
     """Two machines, with nothing metered or posted."""
     with simulated_site(tmp_path, machines=2, hours=100) as site:
         yield site
+
+
+@pytest.fixture
+def rig(site, tmp_path):
+    with closing(Rig(site, tmp_path, make_url(f"sqlite:///{tmp_path}/custodian.db"))) as rig:
+        yield rig

@@ -2,12 +2,14 @@
 
 import json
 import subprocess
+from dataclasses import replace
 
 import pytest
 
 from sledger.chain.contracts import Contracts
+from sledger.chain.deployment import write_deployment
 from sledger.chain.node import Node
-from sledger.demo.chain import anvil
+from sledger.demo.chain import DevChain, anvil
 from tests.support.programs import BIN, closed_port, running, wait_for
 from tests.support.shared import ROOT
 from tests.support.sites import START
@@ -96,3 +98,23 @@ def test_deploy__no_node__exits_2_without_a_traceback(out):
         )
 
     assert (code, "Traceback" in said, "Check --network" in said) == (2, False, True)
+
+
+def test_deploy__stablecoin_for_an_existing_deployment__adds_only_the_settlement(command, rpc, out):
+    chain = DevChain.running_at(rpc)
+    contracts = chain.deploy(development_key(1), settles=True)
+    token, core = (
+        contracts.settlement.token().address,
+        {name: contracts.deployment.contracts[name] for name in ("Registry", "Ledger")},
+    )
+    write_deployment(out, replace(contracts.deployment, contracts=core))
+
+    code, said = run(command[:-2], "--stablecoin", token)
+
+    assert code == 0, said
+    added = Contracts.open(out, rpc)
+    assert (added.domain, added.deployment.block) == (contracts.domain, contracts.deployment.block)
+    assert (added.settlement.token().address, chain.node.web3.eth.get_transaction_count(DEPLOYER)) == (
+        token,
+        1,
+    )

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from pathlib import Path
 
 from eth_account import Account
 
@@ -15,11 +16,13 @@ PASSWORD = "correct horse"
 
 
 @contextmanager
-def simulated_site(folder, machines, hours):
+def simulated_site(folder, machines, hours, **options):
     """Deployed and enrolled, with nothing metered yet. Its `rpc` is the chain's URL."""
     (folder / "scratch").mkdir()
     with anvil(START) as url:
-        site = SimulatedSite(DevChain.running_at(url), Workload(machines, hours), folder, folder / "scratch")
+        site = SimulatedSite(
+            DevChain.running_at(url), Workload(machines, hours), folder, folder / "scratch", **options
+        )
         site.rpc = url
         site.options = ["--deployment", site.deployment, "--rpc", url]
         yield site
@@ -34,3 +37,13 @@ def write_keystore(path, key):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def execute_safe_file(site, path):
+    """Sends a Safe file's calls from the address that it was written for."""
+    batch, web3 = json.loads(Path(path).read_text()), site.chain.node.web3
+    sender = batch["meta"]["createdFromSafeAddress"]
+    web3.manager.request_blocking("anvil_impersonateAccount", [sender])
+    for call in batch["transactions"]:
+        sent = web3.eth.send_transaction({"from": sender, "to": call["to"], "data": call["data"]})
+        assert web3.eth.wait_for_transaction_receipt(sent)["status"] == 1

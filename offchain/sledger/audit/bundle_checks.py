@@ -6,12 +6,12 @@ from typing import TypeVar
 from sledger.audit.reading import Context, load
 from sledger.audit.report import Check, Report, Status, judge
 from sledger.audit.words import bundle_arithmetic, noun
-from sledger.bundles.cids import format_cid
 from sledger.bundles.layout import Hour
 from sledger.errors import SledgerError
+from sledger.protocol.cids import format_cid
 from sledger.protocol.listings import Summary, summarise
 from sledger.protocol.records import SignedRecord, record_hash
-from sledger.protocol.tree import Tree
+from sledger.protocol.tree import root_of
 
 R = TypeVar("R", bound=SignedRecord)
 
@@ -26,7 +26,7 @@ def check_each(records: Sequence[R], check: Callable[[R, bool], Report]) -> tupl
 
 
 def own_summary(records: Sequence[SignedRecord], cid: bytes, context: Context) -> Summary:
-    return summarise(records, Tree([record_hash(r, context.contracts.domain) for r in records]).root, cid)
+    return summarise(records, root_of([record_hash(r, context.contracts.domain) for r in records]), cid)
 
 
 def against_the_post(

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from sledger.bundles.layout import MAX_FILE_BYTES, Bundle, Hour
 from sledger.bundles.sources import Location, Source
 from sledger.chain.contracts import Contracts
+from sledger.chain.node import NodeError
 from sledger.errors import InputError, UnreachableError
 from sledger.protocol.codec import decode_file
 from sledger.protocol.listings import PostedHour
@@ -77,6 +78,13 @@ def open_bundle(
 
 def find_post(contracts: Contracts, bundle: Bundle) -> PostedHour | None:
     return contracts.ledger.hour(*bundle) if isinstance(bundle, Hour) else contracts.ledger.batch(*bundle)
+
+
+def read_post(contracts: Contracts, bundle: Bundle) -> PostedHour:
+    posted = find_post(contracts, bundle)
+    if posted is None:
+        raise NodeError(f"The node at {contracts.node.name} lost {bundle.name} while it was read.")
+    return posted
 
 
 def require_source(source: Source | None) -> Source:

@@ -65,9 +65,8 @@ def supplement_checklist(
     if verdict is Verdict.WrongOriginal:
         about = "the record in its proof file is of another machine or hour, or its hash is not prevHash"
     elif verdict is Verdict.OriginalInvalid:
-        about = (
-            f"the original fails with {of_original.name}: {_failure(of_original, original, machine, hour)}"
-        )
+        why = failure_words(of_original, original, machine, hour)
+        about = f"the original fails with {of_original.name}: {why}"
     else:
         about = "prevHash is the hash of this machine's record of the hour, which verifies"
     total = original.samples + supplement.samples
@@ -108,7 +107,7 @@ def _checklist(
         if place > failing:
             yield Check(name, Status.SKIPPED, "not reached")
         elif place == failing:
-            yield Check(name, Status.FAILED, words.get(name) or _failure(verdict, record, machine, post))
+            yield Check(name, Status.FAILED, words.get(name) or failure_words(verdict, record, machine, post))
         elif name == "posted":
             yield posted_check(bundle_of(record), post)
         else:
@@ -130,7 +129,9 @@ def _success(name: str, record: SignedRecord, machine: Machine | None, post: Pos
     return f"leads to the root {root}... of {records}"
 
 
-def _failure(verdict: Verdict, record: SignedRecord, machine: Machine | None, post: PostedHour | None) -> str:
+def failure_words(
+    verdict: Verdict, record: SignedRecord, machine: Machine | None, post: PostedHour | None
+) -> str:
     if verdict is Verdict.AboveCeiling and machine:
         return _ceiling(record, machine, "above")
     if _LINES.get(verdict) == "posted":

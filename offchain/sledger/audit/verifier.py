@@ -13,12 +13,11 @@ from typing import TypeVar
 from web3 import Web3
 
 from sledger.audit import batch_checks, hour_checks, record_checks, supplement_checks
-from sledger.audit.reading import Reader, find_post, load, open_bundle, require_source
+from sledger.audit.reading import Context, Reader, find_post, load, open_bundle, require_source
 from sledger.audit.report import Check, Report, Status
 from sledger.audit.supplement_search import with_supplement
 from sledger.audit.verdict_checks import bundle_of, posted_check
 from sledger.audit.words import noun
-from sledger.bundles.cids import format_cid, is_cid, parse_cid
 from sledger.bundles.copies import Limits, copy_folder
 from sledger.bundles.kubo import Kubo
 from sledger.bundles.layout import (
@@ -36,6 +35,7 @@ from sledger.bundles.layout import (
 from sledger.bundles.sources import Folder, Gateway, Location, Source, bundle_limits
 from sledger.chain.contracts import Contracts
 from sledger.errors import InputError, UnreachableError
+from sledger.protocol.cids import format_cid, is_cid, parse_cid
 from sledger.protocol.codec import decode, decode_file
 from sledger.protocol.fields import parse_id
 from sledger.protocol.records import SignedRecord, SignedSupplement
@@ -63,7 +63,7 @@ class Verifier:
     def __init__(
         self, deployment: _Path, rpc: str | Web3, *, bundles: _Path | None = None, kubo: str | None = None
     ) -> None:
-        self._source = _open_source(bundles, kubo)
+        self._source = open_source(bundles, kubo)
         self._contracts = Contracts.open(Path(deployment), rpc)
 
     def record(self, path: _Path) -> Report:
@@ -73,17 +73,12 @@ class Verifier:
             raise InputError(
                 f"{file}: it is not a record. Give the bundle's folder, or a machine's file in it."
             )
-        record, folder = _read_entry(file), file.parent
+        record, folder = parse_entry(read_text(file), file), file.parent
         local = self._source is None or (folder / proof_file(entry_name(record))).is_file()
         bundle = bundle_of(record)
         context = open_bundle(self._contracts, self._source, bundle, folder if local else None, beside=folder)
         context = replace(context, whole=not local)
-        machine = self._contracts.registry.find_machine(record.machine_id)
-        if isinstance(record, SignedSupplement):
-            report = supplement_checks.check(record, machine, context)
-        else:
-            report = record_checks.check(record, machine, context)
-        return _in_its_place(report, bundle, folder, file.stem)
+        return _in_its_place(check_entry(record, context), bundle, folder, file.stem)
 
     def folder(self, path: _Path) -> Report:
         """An hour's or a batch's folder."""
@@ -178,10 +173,17 @@ class Verifier:
             return batch_checks.check(copy, bundle, summary, context)
 
 
-def _read_entry(file: Path) -> SignedRecord:
-    text = read_text(file)
+def parse_entry(text: str, file: Path) -> SignedRecord:
+    """A record's file or a supplement's."""
     late = "batch" in decode(dict[str, object], text, str(file)) or re.search(f"@{_HOUR_NAME}$", file.stem)
     return decode_file(SignedSupplement if late else SignedRecord, text, str(file))
+
+
+def check_entry(record: SignedRecord, context: Context) -> Report:
+    machine = context.contracts.registry.find_machine(record.machine_id)
+    if isinstance(record, SignedSupplement):
+        return supplement_checks.check(record, machine, context)
+    return record_checks.check(record, machine, context)
 
 
 def _fetch_cover(read: Reader) -> HourFile | BatchFile:
@@ -220,7 +222,7 @@ def _in_its_place(report: Report, bundle: Bundle, folder: Path, file_stem: str |
     return replace(report, checks=(*report.checks, misplaced))
 
 
-def _open_source(bundles: _Path | None, kubo: str | None) -> Source | None:
+def open_source(bundles: _Path | None, kubo: str | None) -> Source | None:
     if bundles and kubo:
         raise InputError("Give --bundles or --kubo, not both.")
     if kubo:

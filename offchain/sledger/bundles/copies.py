@@ -1,10 +1,12 @@
 """Private copies of folders that nobody vouches for: plain files only, within limits."""
 
 import os
+import sys
 import tarfile
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
+from stat import S_ISDIR, S_ISREG
 from typing import NamedTuple
 
 from sledger.errors import InputError, UnreachableError
@@ -17,10 +19,29 @@ _TAR_BYTES_PER_FILE = 4096
 class Limits(NamedTuple):
     files: int
     file_bytes: int
+    total_bytes: int = sys.maxsize
 
     @property
     def archive_bytes(self) -> int:
-        return self.files * (self.file_bytes + _TAR_BYTES_PER_FILE)
+        return min(self.total_bytes, self.files * self.file_bytes) + self.files * _TAR_BYTES_PER_FILE
+
+
+def is_plain(folder: Path, limits: Limits) -> bool:
+    """Whether a copy would be the same, so that it can be read where it is."""
+    files, size, waiting = 0, 0, [(str(folder), 1)]
+    with reporting(folder, "read"):
+        for parent, depth in waiting:
+            with os.scandir(parent) as entries:
+                for entry in entries:
+                    facts = entry.stat(follow_symlinks=False)
+                    files, size = files + 1, size + facts.st_size
+                    if S_ISDIR(facts.st_mode) and depth < _MAX_DEPTH and os.listdir(entry):  # noqa: PTH208
+                        waiting.append((entry.path, depth + 1))
+                    elif not S_ISREG(facts.st_mode) or facts.st_size > limits.file_bytes:
+                        return False
+                    if entry.name[0] == "." or files > limits.files or size > limits.total_bytes:
+                        return False
+    return True
 
 
 def copy_folder(folder: Path, target: Path, limits: Limits) -> None:
@@ -29,7 +50,7 @@ def copy_folder(folder: Path, target: Path, limits: Limits) -> None:
     def fail(error: OSError) -> None:
         raise error
 
-    copied = 0
+    copied, size = 0, 0
     with reporting(folder, "read"):
         for parent, subfolders, names in os.walk(folder, onerror=fail):
             subfolders[:] = [name for name in subfolders if not name.startswith(".")]
@@ -39,7 +60,9 @@ def copy_folder(folder: Path, target: Path, limits: Limits) -> None:
                 relative = path.relative_to(folder)
                 if copied > limits.files or len(relative.parts) > _MAX_DEPTH or not path.is_file():
                     raise InputError(f"{path}: a bundle has no such file. Give the folder of one hour.")
-                _write(target / relative, read_bytes(path, limits.file_bytes))
+                size += _write(target / relative, read_bytes(path, limits.file_bytes))
+                if size > limits.total_bytes:
+                    raise InputError(f"{folder}: it is over the limit of {limits.total_bytes:,} bytes.")
 
 
 def unpack_tar(chunks: Iterable[bytes], target: Path, limits: Limits, origin: str) -> None:
@@ -47,13 +70,16 @@ def unpack_tar(chunks: Iterable[bytes], target: Path, limits: Limits, origin: st
     with reporting(target, "write"), tempfile.TemporaryFile() as download:
         download.writelines(chunks)
         download.seek(0)
+        size = 0
         try:
             with tarfile.open(fileobj=download, mode="r:") as archive:
                 for count, member in enumerate(archive):
                     parts = PurePosixPath(member.name).parts[1:]
                     plain = member.isfile() and 0 < len(parts) <= _MAX_DEPTH and ".." not in parts
+                    size += member.size
                     if (
                         count > limits.files
+                        or size > limits.total_bytes
                         or member.size > limits.file_bytes
                         or not (plain or member.isdir())
                     ):
@@ -66,6 +92,6 @@ def unpack_tar(chunks: Iterable[bytes], target: Path, limits: Limits, origin: st
             ) from None
 
 
-def _write(path: Path, data: bytes) -> None:
+def _write(path: Path, data: bytes) -> int:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(data)
+    return path.write_bytes(data)

@@ -120,6 +120,13 @@ class Batch(NamedTuple):
 Bundle = Hour | Batch
 
 
+class Photos(NamedTuple):
+    """A folder of photos. Among a site's bundles, it is named by its CID."""
+
+    site: str
+    name: str
+
+
 def _contents(summary: Summary) -> tuple[bytes, int, Totals]:
     return (
         summary.root,
@@ -128,7 +135,7 @@ def _contents(summary: Summary) -> tuple[bytes, int, Totals]:
     )
 
 
-def bundle_folder(bundles: Path, bundle: Bundle) -> Path:
+def bundle_folder(bundles: Path, bundle: Bundle | Photos) -> Path:
     return bundles / bundle.site / bundle.name
 
 

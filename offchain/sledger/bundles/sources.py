@@ -1,12 +1,15 @@
 """Where bundles are fetched from. No source is trusted: what it gives is checked against the chain."""
 
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from sledger.bundles.cids import format_cid
-from sledger.bundles.copies import Limits, copy_folder, unpack_tar
-from sledger.bundles.layout import MAX_FILE_BYTES, Bundle, bundle_folder
+from sledger.bundles.copies import Limits, copy_folder, is_plain, unpack_tar
+from sledger.bundles.layout import MAX_FILE_BYTES, Bundle, Photos, bundle_folder
+from sledger.protocol.cids import format_cid
 from sledger.system.files import read_bytes
 from sledger.system.http import fetch, origin, stream
 
@@ -17,7 +20,7 @@ BUNDLE_SECONDS = 1800
 class Location(NamedTuple):
     """A folder finds a bundle by its site and name, and IPFS by its CID."""
 
-    bundle: Bundle
+    bundle: Bundle | Photos
     cid: bytes
 
 
@@ -62,3 +65,16 @@ class Gateway:
 
     def _folder(self, location: Location) -> str:
         return f"{self.url.rstrip('/').removesuffix('/ipfs')}/ipfs/{format_cid(location.cid)}"
+
+
+@contextmanager
+def on_disk(source: Source, location: Location, limits: Limits) -> Iterator[Path]:
+    """The bundle as a folder of plain files, within the limits."""
+    if isinstance(source, Folder) and is_plain(
+        folder := bundle_folder(source.bundles, location.bundle), limits
+    ):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        source.download(location, Path(copy), limits)
+        yield Path(copy)

@@ -1,5 +1,6 @@
 """A deployment's contracts, on a node that is checked to hold them."""
 
+from functools import cached_property
 from pathlib import Path
 
 from eth_utils.address import to_checksum_address
@@ -11,6 +12,7 @@ from sledger.chain.deployment import Deployment, read_deployment
 from sledger.chain.ledger import Ledger
 from sledger.chain.node import Node
 from sledger.chain.registry import Registry
+from sledger.chain.settlement import Settlement
 from sledger.errors import InputError
 
 
@@ -32,6 +34,15 @@ class Contracts:
     def open(cls, deployment: Path, rpc: str | Web3) -> "Contracts":
         node = Node(rpc, "your provider") if isinstance(rpc, Web3) else Node.at(rpc)
         return cls(node, read_deployment(deployment))
+
+    @cached_property
+    def settlement(self) -> Settlement:
+        if "Settlement" not in self.deployment.contracts:
+            raise InputError("The deployment has no Settlement. `ape run deploy --stablecoin` adds one.")
+        settlement = Settlement(self.node, self._contract("Settlement"))
+        if self.node.call(settlement.functions.ledger()) != self.ledger.contract.address:
+            raise self._elsewhere("its Settlement follows another Ledger")
+        return settlement
 
     def _contract(self, name: str) -> Contract:
         with self.node.talking() as web3:

@@ -5,9 +5,11 @@ import traceback
 
 import click
 
+from sledger.cli.audit import audit
 from sledger.cli.contract import contract
 from sledger.cli.custodian import custodian
 from sledger.cli.demo import demo
+from sledger.cli.explorer import explorer
 from sledger.cli.key import key
 from sledger.cli.keygen import keygen
 from sledger.cli.machine import machine
@@ -15,8 +17,10 @@ from sledger.cli.meter import meter
 from sledger.cli.options import group_with_example
 from sledger.cli.output import printable
 from sledger.cli.probe import probe
+from sledger.cli.settlement import settlement
 from sledger.cli.site import ownership, site
 from sledger.cli.slurm import slurm
+from sledger.cli.statement import statement
 from sledger.cli.verify import verify
 from sledger.errors import SledgerError
 
@@ -31,17 +35,21 @@ def sledger() -> None:
 
 
 for _command in (
+    audit,
     contract,
     custodian,
     demo,
+    explorer,
     key,
     keygen,
     machine,
     meter,
     ownership,
     probe,
+    settlement,
     site,
     slurm,
+    statement,
     verify,
 ):
     sledger.add_command(_command)

@@ -111,9 +111,14 @@ def list_contracts(config: Path, as_json: bool) -> None:
 def ref(document: Path, salt_file: Path, as_json: bool) -> None:
     """Work out the tenantRef of your contract. For tenants."""
     from sledger.protocol.fields import to_hex
+
+    print_fields({"tenantRef": to_hex(read_ref(document, salt_file))}, as_json)
+
+
+def read_ref(document: Path, salt_file: Path) -> bytes:
     from sledger.system.secrets import read_secret
 
-    print_fields({"tenantRef": to_hex(_ref(document, read_secret(salt_file)))}, as_json)
+    return _ref(document, read_secret(salt_file))
 
 
 def _ref(document: Path, salt: bytes) -> bytes:

@@ -5,15 +5,18 @@ import shlex
 import shutil
 import sys
 import tempfile
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from sledger.cli.audit import print_audit
+from sledger.cli.explorer import LISTEN, serve_pages
 from sledger.cli.options import PATH, URL, example, json_option
-from sledger.cli.output import print_json
+from sledger.cli.output import print_json, print_table
 from sledger.cli.verify import print_report
-from sledger.protocol.units import hour_name
+from sledger.protocol.units import YEAR_10000, hour_name
 
 if TYPE_CHECKING:
     from sledger.audit import Report
@@ -28,47 +31,77 @@ if TYPE_CHECKING:
 @click.option("--rpc", type=URL, help="Use a development chain that is running, and leave it so.")
 @click.option("--machines", type=click.IntRange(1, 9999), default=4, show_default=True)
 @click.option("--hours", type=click.IntRange(1, 744), default=4, show_default=True)
+@click.option("--serve", is_flag=True, help="Then open the explorer on it, until stopped.")
+@LISTEN
 @json_option
-def demo(out: Path, rpc: str | None, machines: int, hours: int, as_json: bool) -> int:
-    """Run a simulated site, verify what it posts, then cheat in five ways and see each caught."""
+def demo(
+    out: Path, rpc: str | None, machines: int, hours: int, serve: bool, listen: str, as_json: bool
+) -> int:
+    """Run a simulated site, verify, settle and audit it, then cheat in five ways and see each caught."""
     from sledger.audit import Verifier
+    from sledger.audit.site.auditor import Auditor
+    from sledger.audit.site.gpu_models import read_models
+    from sledger.audit.site.index import Index
+    from sledger.audit.site.report import read_tally
     from sledger.bundles.layout import hour_folder
+    from sledger.bundles.sources import Folder
     from sledger.demo.cheats import try_cheats
+    from sledger.demo.payments import settle
     from sledger.demo.site import SITE, SimulatedSite
-    from sledger.demo.stage import open_chain
+    from sledger.demo.stage import INDEX, open_chain
     from sledger.demo.workload import GPUS, Workload
+    from sledger.explorer.app import Explorer
 
     # The custodian's warning about the offline machine is told as part of the story instead.
     logging.getLogger("sledger").setLevel(logging.ERROR)
-    with open_chain(rpc, out, hours) as (chain, chain_name), tempfile.TemporaryDirectory() as scratch:
+    with ExitStack() as stack:
+        chain, chain_name = stack.enter_context(open_chain(rpc, out, hours))
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         if not as_json:
             _heading(f"A simulated site, {SITE}: {machines} x {GPUS} GPUs for {hours} h, on {chain_name}")
-        site = SimulatedSite(chain, Workload(machines, hours), out, Path(scratch))
+        site = SimulatedSite(chain, Workload(machines, hours), out, scratch, settles=True)
         verifier, reports = Verifier(site.deployment, chain.node.web3), []
         for hour_start in site.run():
             reports.append(verifier.folder(hour_folder(site.bundles, SITE, hour_start)))
             if not as_json:
                 _print_hour(site, reports[-1])
-        cheats = list(try_cheats(site))
+        days, cheats = [day.fields() for day in settle(site)], list(try_cheats(site))
 
-    if as_json:
-        posted = [{"hour": hour_name(report.hour_start), "outcome": report.outcome} for report in reports]
-        paths = {"deployment": str(site.deployment), "bundles": str(site.bundles)}
-        print_json(
-            {
-                "simulated": True,
-                "site": SITE,
-                **paths,
+        index = stack.enter_context(closing(Index.open(str(out / INDEX), site.contracts.domain, create=True)))
+        auditor = Auditor(index, site.contracts, SITE, Folder(site.bundles), read_models(), jobs=1)
+        state = auditor.audit(0, YEAR_10000, lambda *_: None)
+        with index.reading() as db:
+            outcome = read_tally(db, SITE, 0, YEAR_10000).outcome
+
+        if as_json:
+            posted = [{"hour": hour_name(report.hour_start), "outcome": report.outcome} for report in reports]
+            paths = {
+                "deployment": str(site.deployment),
+                "bundles": str(site.bundles),
+                "index": str(out / INDEX),
+            }
+            results = {
                 "hours": posted,
+                "days": days,
+                "audit": outcome,
                 "cheats": [c._asdict() for c in cheats],
             }
-        )
-    else:
-        _heading("\nOne record, check by check")
-        print_report(reports[min(1, hours - 1)].records[0])
-        _print_cheats(cheats)
+            print_json({"simulated": True, "site": SITE, **paths, **results})
+        else:
+            _heading("\nOne record, check by check")
+            print_report(reports[min(1, hours - 1)].records[0])
+            _heading("\nDaily settlement: the last day is underpaid")
+            print_table(days)
+            click.echo("\nThe audit of ", nl=False)
+            print_audit(index, state, 0, YEAR_10000, quick=False, as_json=False)
+            _print_cheats(cheats)
+        if serve:
+            # One check at a time, since an EVM inside this process can do no more.
+            pages = Explorer(index, site.contracts, Folder(site.bundles), simulated=True, checks_at_once=1)
+            serve_pages(pages, listen, open_at=f"/sites/{SITE}")
+    if not (serve or as_json):
         _print_next_steps(site, out, rpc)
-    return 0 if all(reports) and all(cheat.caught for cheat in cheats) else 1
+    return 0 if outcome == "valid" and all(reports) and all(cheat.caught for cheat in cheats) else 1
 
 
 def _heading(text: str) -> None:
@@ -114,6 +147,7 @@ def _print_next_steps(site: "SimulatedSite", out: Path, rpc: str | None) -> None
     sledger, folder = _spelled(sys.argv[0]), hour_folder(site.bundles, SITE, site.first_hour)
     record = shlex.quote(str(folder / record_file(machine_id(0))))
     _heading("\nTry next")
+    click.echo(f"  {sledger} demo --serve")
     click.echo(f"  cat {record}")
     if rpc is None and not (out / SAVED_CHAIN).exists():
         click.echo(
@@ -128,7 +162,7 @@ def _print_next_steps(site: "SimulatedSite", out: Path, rpc: str | None) -> None
     click.echo(f"  export SLEDGER_DEPLOYMENT={shlex.quote(str(site.deployment))} SLEDGER_RPC={node}")
     click.echo(f"  {sledger} verify {record} --calldata")
     click.echo(f"  {sledger} verify {shlex.quote(str(folder))}")
-    click.echo(f"  {sledger} key list {SITE}")
+    click.echo(f"  {sledger} statement machines {SITE} --bundles {shlex.quote(str(site.bundles))}")
     click.echo("Then change a number in the record, and verify it again.")
 
 

@@ -1,11 +1,14 @@
 """Options and argument types that commands share."""
 
 from collections.abc import Callable
+from functools import wraps
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+
+from sledger.protocol import units
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -42,6 +45,10 @@ URL = _Parsed("url", "sledger.system.http", "parse_url")
 TIME = _Parsed("time", "sledger.system.typed", "parse_time")
 HOUR = _Parsed("hour", "sledger.system.typed", "parse_hour")
 RATE = _Parsed("dollars", "sledger.system.typed", "parse_rate")
+DOLLARS = _Parsed("dollars", "sledger.system.typed", "parse_dollars")
+PERCENT = _Parsed("percent", "sledger.system.typed", "parse_percent")
+DAY = _Parsed("day", "sledger.system.typed", "parse_day")
+MONTH = _Parsed("month", "sledger.system.typed", "parse_month")
 
 
 def stack(*decorators: Callable[[F], F]) -> Callable[[F], F]:
@@ -64,6 +71,28 @@ def kubo_option(command: F) -> F:
 def chain_options(command: F) -> F:
     command = from_environment("--rpc", URL, "The chain's JSON-RPC address.", required=True)(command)
     return from_environment("--deployment", PATH, "The deployment file.", required=True)(command)
+
+
+def range_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives the command `since` and `until`. With no option, they span all time."""
+
+    @wraps(command)
+    def with_range(
+        month: tuple[int, int] | None, day: int | None, since: int | None, until: int | None, **options: Any
+    ) -> Any:
+        if bool(month) + bool(day) + bool(since or until) > 1:
+            raise click.UsageError("Give only one of --month, --day, and --from with --until.")
+        since, until = month or ((day, day + units.DAY) if day else (since or 0, until or units.YEAR_10000))
+        if until <= since:
+            raise click.UsageError("--until is the first hour left out, so it must come after --from.")
+        return command(since=since, until=until, **options)
+
+    return stack(
+        click.option("--month", type=MONTH, help="One UTC month, like 2026-09."),
+        click.option("--day", type=DAY, help="One UTC day, like 2026-09-27."),
+        click.option("--from", "since", type=HOUR, help="The first hour. A date alone is its midnight, UTC."),
+        click.option("--until", type=HOUR, help="The first hour that is left out."),
+    )(with_range)
 
 
 def from_environment(flag: str, kind: click.ParamType, text: str, required: bool = False) -> Callable[[F], F]:

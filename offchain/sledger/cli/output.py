@@ -10,8 +10,11 @@ _MARKS = {
     "warning": ("warning", "yellow"),
     "failed": ("FAILED", "red"),
     "unknown": ("UNKNOWN", "red"),
+    "flag": ("flag", "cyan"),
     "skipped": ("skipped", None),
 }
+
+EXIT = {"valid": 0, "invalid": 1, "could not check": 2}
 
 
 def printable(text: str) -> str:
@@ -19,7 +22,7 @@ def printable(text: str) -> str:
 
 
 def print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2))
+    click.echo(json.dumps(value, indent=2, default=str))
 
 
 def print_check(name: str, status: str, detail: str) -> None:

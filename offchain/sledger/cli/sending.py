@@ -1,4 +1,4 @@
-"""What every command that changes the Registry shares: send with a keystore, or write a file for a Safe."""
+"""What every command that sends a transaction shares: send with a keystore, or write a file for a Safe."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -8,17 +8,26 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from sledger.cli.options import PATH, ask_password, chain_options, from_environment, json_option, stack
+from sledger.cli.options import (
+    ADDRESS,
+    PATH,
+    ask_password,
+    chain_options,
+    from_environment,
+    json_option,
+    stack,
+)
 from sledger.cli.output import cell, print_json
 
 if TYPE_CHECKING:
     from sledger.chain.contracts import Contracts
     from sledger.governance.actions import Action
+    from sledger.protocol.signing import Key
 
 
 class Plan(NamedTuple):
     actions: Sequence["Action"]
-    # The account that the Registry expects these from, and so the Safe's address.
+    # The account that the contract expects these from, and so the Safe's address.
     sender: str
 
 
@@ -30,8 +39,23 @@ def plan_one(description: str, call: Any, sender: str) -> Plan:
 
 def sends(make_plan: Callable[..., Plan]) -> Callable[..., None]:
     """Make a command of a function that takes the Registry and the command's own options."""
+    return _command(make_plan, lambda contracts, _, **options: make_plan(contracts.registry, **options))
 
-    @wraps(make_plan)
+
+def sends_as_anyone(make_plan: Callable[..., Plan]) -> Callable[..., None]:
+    """The same, of a function that takes the contracts and the sender's address."""
+
+    def with_sender(contracts: "Contracts", signer: str | None, safe: str | None, **options: Any) -> Plan:
+        if (signer is None) == (safe is None):
+            raise click.UsageError("--safe-file needs --safe, the Safe's address, and --keystore does not.")
+        return make_plan(contracts, signer or safe, **options)
+
+    safe = click.option("--safe", type=ADDRESS, help="With --safe-file, the Safe's address.")
+    return safe(_command(make_plan, with_sender))
+
+
+def _command(named_after: Callable[..., Plan], make_plan: Callable[..., Plan]) -> Callable[..., None]:
+    @wraps(named_after)
     def command(
         deployment: Path,
         rpc: str,
@@ -42,15 +66,17 @@ def sends(make_plan: Callable[..., Plan]) -> Callable[..., None]:
         **options: Any,
     ) -> None:
         from sledger.chain.contracts import Contracts
+        from sledger.chain.keystore import open_keystore
 
         if (keystore is None) == (safe_file is None):
             raise click.UsageError(
                 "Give either --keystore, to send now, or --safe-file, to write it for a Safe."
             )
         contracts = Contracts.open(deployment, rpc)
-        plan = make_plan(contracts.registry, **options)
-        if keystore:
-            _send(contracts, plan, keystore, password_file, as_json)
+        key = open_keystore(keystore, ask_password(password_file)) if keystore else None
+        plan = make_plan(contracts, key.address if key else None, **options)
+        if key:
+            _send(contracts, plan, key, as_json)
         elif safe_file:
             _write_for_safe(contracts, plan, safe_file, as_json)
 
@@ -67,17 +93,17 @@ def sends(make_plan: Callable[..., Plan]) -> Callable[..., None]:
     )(command)
 
 
-def _send(
-    contracts: "Contracts", plan: Plan, keystore: Path, password_file: Path | None, as_json: bool
-) -> None:
-    from sledger.chain.keystore import open_keystore
-    from sledger.governance.actions import describe_events
+def _send(contracts: "Contracts", plan: Plan, key: "Key", as_json: bool) -> None:
+    from sledger.chain.events import describe
 
-    key = open_keystore(keystore, ask_password(password_file))
     sent = []
     for action in plan.actions:
         receipt = contracts.node.send(action.call, key)
-        transaction, events = receipt["transactionHash"].to_0x_hex(), describe_events(contracts, receipt)
+        # What was done may differ from what was asked: times are moved up.
+        transaction, events = (
+            receipt["transactionHash"].to_0x_hex(),
+            [*filter(None, map(describe, receipt["logs"]))],
+        )
         sent.append({"description": action.description, "hash": transaction, "events": events})
         if not as_json:
             click.echo(f"{action.description}: done in {transaction}")
@@ -87,7 +113,7 @@ def _send(
     if as_json:
         print_json({"transactions": sent})
     elif not sent:
-        click.echo("Nothing to do: the Registry already says so.")
+        click.echo("Nothing to do: the chain already says so.")
 
 
 def _write_for_safe(contracts: "Contracts", plan: Plan, safe_file: Path, as_json: bool) -> None:
@@ -95,7 +121,8 @@ def _write_for_safe(contracts: "Contracts", plan: Plan, safe_file: Path, as_json
 
     # Owners should not gather signatures for a call that would fail.
     for action in plan.actions:
-        contracts.node.call(action.call, sender=plan.sender)
+        if not action.builds_on_the_last:
+            contracts.node.call(action.call, sender=plan.sender)
     paths = write_safe_files(contracts, plan.actions, safe_file, plan.sender, int(time.time()))
     if as_json:
         print_json({"safe": plan.sender, "files": [str(path) for path in paths]})

@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING
 import click
 
 from sledger.cli.options import HOUR, ID, URL, chain_options, example, json_option
-from sledger.cli.output import print_check, print_json
+from sledger.cli.output import EXIT, print_check, print_json
 from sledger.protocol.units import format_time, hour_name
 
 if TYPE_CHECKING:
     from sledger.audit import Check, Report
 
-_EXIT = {"valid": 0, "invalid": 1, "could not check": 2}
 _FORMS = ({"target"}, {"machine", "hour"}, {"site", "hour"}, {"site", "batch"})
 _MOST_REMARKS_SHOWN = 20
 
@@ -58,7 +57,7 @@ def verify(
     Exits with 0 if it is valid, 1 if it is not, and 2 if it could not be checked.
     """
     from sledger.audit import Verifier
-    from sledger.bundles.cids import is_cid
+    from sledger.protocol.cids import is_cid
 
     given = {"target": target, "machine": machine, "site": site, "hour": hour, "batch": batch}
     if {name for name, value in given.items() if value not in (None, "")} not in _FORMS:
@@ -83,7 +82,7 @@ def verify(
         print_report(report)
         if calldata:
             _print_calldata(report)
-    return _EXIT[report.outcome]
+    return EXIT[report.outcome]
 
 
 def print_report(report: "Report") -> None:

@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from threading import RLock
 
-from sledger.bundles.cids import folder_cid, format_cid
+from sledger.bundles.cids import folder_cid
 from sledger.bundles.copies import Limits
 from sledger.bundles.kubo import Kubo
 from sledger.bundles.layout import Bundle, bundle_folder
 from sledger.bundles.sources import Folder, Location, bundle_limits
 from sledger.errors import SledgerError, UnreachableError
+from sledger.protocol.cids import format_cid
 from sledger.protocol.codec import encode
 from sledger.protocol.listings import PostedHour, Summary
 from sledger.protocol.signing import Domain
@@ -112,7 +113,7 @@ class Archive:
         return None
 
     def _fetch(self, node: Kubo, location: Location, limits: Limits) -> Path:
-        folder = self.folder(location.bundle)
+        folder = bundle_folder(self.bundles, location.bundle)
         with reporting(folder, "write"):
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:

@@ -3,12 +3,12 @@
 from decimal import Decimal
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
-from sqlalchemy import URL, make_url
-from sqlalchemy.exc import ArgumentError
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from sqlalchemy import URL
 
 from sledger.protocol.fields import Address, Id
 from sledger.system.config import RelativePath, Section, Url, Urls, host_and_port
+from sledger.system.sql import parse_postgresql
 from sledger.system.typed import parse_time
 
 
@@ -37,15 +37,6 @@ class Tls(Section):
     key_file: RelativePath
 
 
-def _postgresql(url: str) -> str:
-    try:
-        if make_url(url).drivername in ("postgres", "postgresql", "postgresql+psycopg"):
-            return url
-    except (ArgumentError, ValueError):
-        pass
-    raise ValueError("write it like postgresql://USER@HOST/DATABASE, or leave it out to use SQLite")
-
-
 class CustodianConfig(Section):
     version: Literal[1]
     site: Id
@@ -54,7 +45,9 @@ class CustodianConfig(Section):
     listen: Annotated[tuple[str, int], host_and_port(8710)] = "127.0.0.1"  # type: ignore[assignment]
     monitor: Annotated[tuple[str, int], host_and_port(8711)] | None = None
     data: RelativePath
-    database: Annotated[str, AfterValidator(_postgresql)] | None = Field(default=None, repr=False)
+    database: Annotated[URL, PlainValidator(lambda url: parse_postgresql(str(url)))] | None = Field(
+        default=None, repr=False
+    )
     bundles: RelativePath
     kubo: Urls | None = Field(default=None, repr=False)
     contracts: RelativePath
@@ -75,11 +68,7 @@ class CustodianConfig(Section):
 
     @property
     def database_url(self) -> URL:
-        return (
-            make_url(self.database)
-            if self.database
-            else URL.create("sqlite", database=str(self.data / "custodian.db"))
-        )
+        return self.database or URL.create("sqlite", database=str(self.data / "custodian.db"))
 
     @property
     def fee_cap(self) -> int:

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, select
 from sledger.bundles.layout import Batch, Bundle, Hour
 from sledger.bundles.writing import Companions
 from sledger.custodian import inbox
-from sledger.custodian.database import Database, upsert
+from sledger.custodian.database import Database
 from sledger.custodian.schema import builds, entries, frozen, links, supplemented
 from sledger.protocol.billing import Evidence, lease_lines
 from sledger.protocol.codec import decode, encode, encode_items
@@ -19,6 +19,7 @@ from sledger.protocol.leases import LeaseLine
 from sledger.protocol.listings import Summary
 from sledger.protocol.records import Record, Supplement, record_hash
 from sledger.protocol.signing import Domain
+from sledger.system.sql import upsert
 
 _PAGE = 500
 _LINK = Struct("32s32s")

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, bindparam, exists, func, select
 
-from sledger.custodian.database import upsert
 from sledger.custodian.schema import chains, samples
 from sledger.protocol.billing import Tally
 from sledger.protocol.codec import decode, encode_items
 from sledger.protocol.samples import Head, Sample
+from sledger.system.sql import upsert
 
 _HOLDER_MINUTES = Struct(">32sH")
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 
 from sledger.custodian import inbox, metrics
-from sledger.custodian.database import Database, upsert
+from sledger.custodian.database import Database
 from sledger.custodian.drain import Drain
 from sledger.custodian.inbox import Chain
 from sledger.custodian.roster import Roster
@@ -18,6 +18,7 @@ from sledger.protocol.samples import Head, InvalidSampleError, Sample, SampleCha
 from sledger.protocol.signing import Domain, recover
 from sledger.protocol.units import DAY, HOUR, MINUTE, hour_name
 from sledger.protocol.uplink import Receipt, SignedSample, Upload
+from sledger.system.sql import upsert
 
 log = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from threading import Event
 
+from sledger.audit.reading import read_post
 from sledger.bundles.kubo import Kubo
 from sledger.bundles.layout import Batch, Bundle, Hour
 from sledger.chain.contracts import Contracts
 from sledger.chain.node import NodeError
 from sledger.custodian import metrics
 from sledger.custodian.archive import Archive
-from sledger.custodian.posts import read_post
 from sledger.errors import SledgerError
 from sledger.protocol.listings import PostedHour
 from sledger.protocol.units import DAY, HOUR

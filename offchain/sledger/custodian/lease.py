@@ -46,12 +46,12 @@ class Lease:
 
     def _take(self, term: int, beats: int) -> bool:
         unchanged = identity.update().where(identity.c.term == term, identity.c.beats == beats)
-        with self._database.unfenced() as db:
+        with self._database.changing() as db:
             taken = db.execute(unchanged.values(term=term + 1, leader=self._name)).rowcount == 1
         if taken:
             self._database.term = term + 1
         return taken
 
     def _update(self, term: int, **values: object) -> bool:
-        with self._database.unfenced() as db:
+        with self._database.changing() as db:
             return db.execute(identity.update().where(identity.c.term == term).values(**values)).rowcount == 1

@@ -4,10 +4,9 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from sledger.bundles.cids import format_cid
+from sledger.audit.reading import read_post
 from sledger.bundles.layout import Batch, Bundle, Hour
 from sledger.chain.contracts import Contracts
-from sledger.chain.node import NodeError
 from sledger.chain.registry import Site
 from sledger.custodian import frozen, metrics
 from sledger.custodian.archive import Archive
@@ -16,6 +15,7 @@ from sledger.custodian.intake import MAX_LATENESS
 from sledger.custodian.recovery import read_signed
 from sledger.custodian.schema import chains, links, supplemented
 from sledger.errors import SledgerError
+from sledger.protocol.cids import format_cid
 from sledger.protocol.listings import PostedHour
 from sledger.protocol.units import DAY, HOUR, MINUTE
 
@@ -44,13 +44,6 @@ class View:
 
     def post(self, bundle: Bundle) -> PostedHour:
         return read_post(self.contracts, bundle)
-
-
-def read_post(contracts: Contracts, bundle: Bundle) -> PostedHour:
-    posted = contracts.ledger.hour(*bundle) if isinstance(bundle, Hour) else contracts.ledger.batch(*bundle)
-    if posted is None:
-        raise NodeError(f"The node at {contracts.node.name} lost {bundle.name} while it was read.")
-    return posted
 
 
 @dataclass

@@ -19,7 +19,7 @@ from sledger.protocol.billing import Evidence, LateEvidence, build_record
 from sledger.protocol.codec import decode
 from sledger.protocol.records import SignedRecord, SignedSupplement, record_hash
 from sledger.protocol.signing import Domain
-from sledger.protocol.tree import Tree
+from sledger.protocol.tree import root_of
 from sledger.system.files import read_bytes
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ def read_signed(folder: Path, bundle: Bundle, domain: Domain) -> list[SignedReco
     shape = SignedSupplement if isinstance(bundle, Batch) else SignedRecord
     records = [load(shape, file) for file in folder.glob("[!._]*.json")]
     records.sort(key=lambda record: (record.machine_id, record.hour_start))
-    if Tree([record_hash(record, domain) for record in records]).root != cover.root:
+    if root_of([record_hash(record, domain) for record in records]) != cover.root:
         raise _damaged(folder)
     return records
 

@@ -10,8 +10,8 @@ from hexbytes import HexBytes
 from sqlalchemy import Connection, select
 from web3.contract.contract import ContractFunction
 from web3.exceptions import TransactionNotFound, Web3RPCError
-from web3.types import Wei
 
+from sledger.chain.abi import calldata
 from sledger.chain.node import Node, NodeError
 from sledger.chain.signers import Signer
 from sledger.custodian import metrics
@@ -82,7 +82,7 @@ class Sender:
             _broadcast(node, last)
             return False
 
-        data = str(call.build_transaction({"chainId": self.chain_id, "gas": 0, "gasPrice": Wei(0)})["data"])
+        data = calldata(call)
         gas = last.gas if last and last.data == data else node.gas_limit(call, signer.address)
         max_fee, tip = self._fees(node, last)
         node.require_funds(signer.address, gas * max_fee)

@@ -8,7 +8,6 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from threading import Thread
 from typing import NamedTuple
 
 from aiohttp import web
@@ -17,6 +16,7 @@ from sledger.custodian import metrics
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.uplink import MAX_UPLOAD_BYTES, UPLOAD_PATH, Receipt, Upload
+from sledger.system.web import in_background
 
 log = logging.getLogger(__name__)
 
@@ -124,31 +124,7 @@ def serving(
     tls: ssl.SSLContext | None = None,
 ) -> Iterator[int]:
     """Serve in the background, and yield the port. If `take` raises, the meters are told 503."""
-    loop, endpoint = asyncio.new_event_loop(), _Endpoint(take, uploads_per_second)
-    app = web.Application(client_max_size=MAX_UPLOAD_BYTES)
+    endpoint, app = _Endpoint(take, uploads_per_second), web.Application(client_max_size=MAX_UPLOAD_BYTES)
     app.router.add_post(UPLOAD_PATH, endpoint.receive)
-    # A stranger's malformed requests must not fill the log.
-    quiet = logging.Logger("intake", logging.CRITICAL)
-    runner = web.AppRunner(
-        app, access_log=None, logger=quiet, shutdown_timeout=5, keepalive_timeout=15, auto_decompress=False
-    )
-    thread = Thread(target=loop.run_forever, daemon=True)
-    thread.start()
-    try:
-        asyncio.run_coroutine_threadsafe(_listen(runner, host, port, tls), loop).result()
-        yield runner.addresses[0][1]
-    finally:
-        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
-        endpoint.worker.shutdown()
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()
-
-
-async def _listen(runner: web.AppRunner, host: str, port: int, tls: ssl.SSLContext | None) -> None:
-    await runner.setup()
-    try:
-        # Every meter calls at the top of the minute.
-        await web.TCPSite(runner, host, port, ssl_context=tls, backlog=4096).start()
-    except OSError as error:
-        raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Change `listen`.") from None
+    with endpoint.worker, in_background(app, host, port, "`listen`", tls) as bound:
+        yield bound

@@ -54,17 +54,19 @@ class DevChain:
             if timestamp > self.node.time():
                 web3.manager.request_blocking(RPCEndpoint("evm_mine"), [timestamp])
 
-    def deploy(self, governance: Key) -> Contracts:
-        def create(name: str, argument: str) -> tuple[str, int]:
+    def deploy(self, governance: Key, *, settles: bool = False) -> Contracts:
+        def create(name: str, *arguments: object) -> tuple[str, int]:
             compiled = artifact(name)
             factory = self.node.web3.eth.contract(abi=compiled["abi"], bytecode=compiled["bytecode"])
-            receipt = self.node.send(factory.constructor(argument), governance)
+            receipt = self.node.send(factory.constructor(*arguments), governance)
             return str(receipt["contractAddress"]), receipt["blockNumber"]
 
         registry, block = create("Registry", governance.address)
         ledger, _ = create("Ledger", registry)
+        addresses = {"Registry": registry, "Ledger": ledger}
+        if settles:
+            addresses["Settlement"], _ = create("Settlement", ledger, create("TestDollar", 6)[0])
         with self.node.talking() as web3:
-            addresses = {"Registry": registry, "Ledger": ledger}
             return Contracts(
                 self.node, Deployment(chain_id=web3.eth.chain_id, block=block, contracts=addresses)
             )

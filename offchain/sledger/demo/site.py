@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from sledger.chain.deployment import write_deployment
+from sledger.chain.settlement import Terms
 from sledger.chain.signers import LocalSigner
 from sledger.custodian.archive import Archive
 from sledger.custodian.custodian import Custodian, Rules
@@ -24,12 +25,16 @@ from sledger.meter.sampler import Sampler
 from sledger.protocol.ids import pack_id
 from sledger.protocol.leases import tenant_ref
 from sledger.protocol.signing import Key
-from sledger.protocol.units import HOUR, MINUTE, SAMPLES_PER_HOUR, hour_of
+from sledger.protocol.units import DAY, HOUR, MINUTE, SAMPLES_PER_HOUR, day_of, hour_of
 
 SITE = "SIM-1"
 
 _GRACE_SECONDS = 120
 _MINUTES_BETWEEN_DELIVERIES = 20
+
+
+def rental_contract(account: str) -> bytes:
+    return f"A simulated contract with {account}\n".encode()
 
 
 def new_key() -> Key:
@@ -39,32 +44,40 @@ def new_key() -> Key:
 class SimulatedSite:
     """Deploys the contracts and enrols the site. `out` gets what is public, and `scratch` the rest."""
 
-    def __init__(self, chain: DevChain, workload: Workload, out: Path, scratch: Path) -> None:
+    def __init__(
+        self, chain: DevChain, workload: Workload, out: Path, scratch: Path, *, settles: bool = False
+    ) -> None:
+        """If it `settles`, it is invoiced from its first hour, and its last hour ends a day."""
         self.chain, self.workload = chain, workload
         self.deployment, self.bundles, self._scratch = out / "deployment.json", out / "bundles", scratch
         self.contracts_file = scratch / "contracts.toml"
         self.governance, self.operator = self.funded_key(), self.funded_key()
         self.keys = [self.funded_key(), self.funded_key()]
         self.meter_keys = [new_key() for _ in range(workload.machines)]
-        self.contracts = chain.deploy(self.governance)
+        self.contracts = chain.deploy(self.governance, settles=settles)
         write_deployment(self.deployment, self.contracts.deployment)
 
         # From just after the top of an hour, so that the site and its machines start together.
         chain.advance_to(hour_of(chain.node.time()) + HOUR)
-        self.add_site(SITE, self.keys[0])
+        length, tomorrow = workload.hours * HOUR, day_of(chain.node.time()) + DAY
+        self.add_site(SITE, self.keys[0], tomorrow + -length % DAY if settles else 0)
         self._enrol()
         self.first_hour = self.now = self.contracts.registry.site(SITE).first_hour
+        self.salts = {account: secrets.token_bytes(32) for account in RATES}
         self.holder_ids = self._sign_contracts()
+        self.payees = {role: self.funded_key() for role in ("owner", "power", "fee") if settles}
+        if settles:
+            self._set_terms()
 
     def funded_key(self) -> Key:
         key = new_key()
         self.chain.fund(key.address)
         return key
 
-    def add_site(self, site: str, key: Key) -> None:
+    def add_site(self, site: str, key: Key, first_hour: int = 0) -> None:
         functions = self.contracts.registry.functions
         self.chain.node.send(
-            functions.addSite(pack_id(site), 0, self.operator.address, key.address), self.governance
+            functions.addSite(pack_id(site), first_hour, self.operator.address, key.address), self.governance
         )
         self.chain.node.send(functions.acceptKey(pack_id(site)), key)
 
@@ -126,11 +139,25 @@ class SimulatedSite:
         for action in enrolment_actions(self.contracts.registry, SITE, machines):
             self.chain.node.send(action.call, self.governance)
 
+    def _set_terms(self) -> None:
+        owner, power, fee = (key.address for key in self.payees.values())
+        terms = Terms(
+            owner,
+            tariff=110_000,
+            max_wh_per_machine_hour=4000,
+            fee_bps=1500,
+            power_payee=power,
+            fee_payee=fee,
+        )
+        self.chain.node.send(
+            self.contracts.settlement.functions.setTerms(pack_id(SITE), 0, terms), self.governance
+        )
+
     def _sign_contracts(self) -> dict[str, bytes]:
         holder_key, path = secrets.token_bytes(32), self.contracts_file
         holder_ids = {account: holder_id(holder_key, account) for account in RATES}
         for account, rate in RATES.items():
-            salt = secrets.token_bytes(32)
-            ref = tenant_ref(salt, f"A simulated contract with {account}".encode())
+            salt = self.salts[account]
+            ref = tenant_ref(salt, rental_contract(account))
             add_tenancy(path, account, [holder_ids[account]], ref, salt, rate, self.first_hour, None)
         return holder_ids

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from sledger.demo.chain import DevChain, InProcessChain, anvil
 from sledger.errors import InputError
-from sledger.protocol.units import HOUR, hour_of
+from sledger.protocol.units import HOUR, day_of
 from sledger.system.files import reporting
 
 SAVED_CHAIN = "anvil-state.json"
+INDEX = "index.db"
 
 _LABEL = "SIMULATED.txt"
 _LABEL_TEXT = "`sledger demo` wrote this folder. Its machines, tenants and readings are simulated.\n"
@@ -23,8 +24,11 @@ def _prepare_folder(out: Path) -> None:
         out.mkdir(parents=True, exist_ok=True)
         if (out / _LABEL).exists():
             shutil.rmtree(out / "bundles", ignore_errors=True)
-            (out / SAVED_CHAIN).unlink(missing_ok=True)
-        elif taken := [name for name in ("bundles", "deployment.json", SAVED_CHAIN) if (out / name).exists()]:
+            for path in (out / SAVED_CHAIN, *out.glob(f"{INDEX}*")):
+                path.unlink(missing_ok=True)
+        elif taken := [
+            name for name in ("bundles", "deployment.json", SAVED_CHAIN, INDEX) if (out / name).exists()
+        ]:
             raise InputError(f"{out}: it has a {taken[0]} that the demo did not write. Choose another --out.")
         (out / _LABEL).write_text(_LABEL_TEXT)
 
@@ -37,8 +41,8 @@ def open_chain(rpc: str | None, out: Path, hours: int) -> Iterator[tuple[DevChai
     if chain:
         yield chain, f"the chain at {chain.node.name}"
     elif shutil.which("anvil"):
-        # Early enough that the simulated hours end about now.
-        start = hour_of(time.time()) - (hours + 2) * HOUR
+        # On the day before the site's first, so that the simulated hours end last midnight.
+        start = day_of(day_of(time.time()) - hours * HOUR) - 12 * HOUR
         with anvil(start, "--dump-state", str(out / SAVED_CHAIN)) as url:
             yield DevChain.running_at(url), "anvil"
     else:

@@ -12,6 +12,7 @@ MODEL = "L40S (simulated)"
 RATES = {"tenant-a": 900_000, "tenant-b": 799_200}
 
 _BUSY_WATTS, _IDLE_WATTS, _CHASSIS_WATTS = 342, 36, 800
+_IDLE_GPU = 2
 
 
 def machine_id(number: int) -> str:
@@ -38,6 +39,9 @@ class Workload:
     def is_offline(self, number: int, hour: int) -> bool:
         return self._is(number, hour, 3, 2) and (number, hour) != (0, 0)
 
+    def has_idle_gpu(self, number: int, hour: int) -> bool:
+        return self._is(number, hour, 2, self.hours - 1)
+
     @property
     def rotation_hour(self) -> int:
         """The first hour that the second key signs."""
@@ -47,10 +51,12 @@ class Workload:
         uuids = gpu_uuids(number)
         accounts = [self._account(number, hour, minute, position) for position in range(GPUS)]
         ripple = (7 * minute + 3 * number) % 9
-        watts = [(_BUSY_WATTS if account else _IDLE_WATTS) + ripple for account in accounts]
+        idle = _IDLE_GPU if self.has_idle_gpu(number, hour) else None
+        working = [bool(account) and position != idle for position, account in enumerate(accounts)]
+        watts = [(_BUSY_WATTS if works else _IDLE_WATTS) + ripple for works in working]
         gpus = [
-            GpuReading(uuid, draw, None, 91 + ripple if account else 0, 30 + draw // 10, 0, "ok")
-            for uuid, account, draw in zip(uuids, accounts, watts, strict=True)
+            GpuReading(uuid, draw, None, 91 + ripple if works else 0, 30 + draw // 10, 0, "ok")
+            for uuid, works, draw in zip(uuids, working, watts, strict=True)
         ]
         holders = {
             uuid: holder_ids[account] for uuid, account in zip(uuids, accounts, strict=True) if account

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from sledger.chain.abi import calldata
 from sledger.chain.contracts import Contracts
 from sledger.errors import InputError
 from sledger.governance.actions import Action
@@ -21,16 +22,15 @@ def write_safe_files(
     )
     if taken := next((path for path in paths if path.exists()), None):
         raise InputError(f"{taken}: it exists and is left as it is. Choose another name.")
-    registry = contracts.registry.contract
     for target, action in zip(paths, actions, strict=True):
         meta = {"name": None, "description": action.description, "createdFromSafeAddress": safe}
-        data = registry.encode_abi(action.call.abi_element_identifier, action.call.args)
+        data = calldata(action.call)
         batch = {
             "version": "1.0",
             "chainId": str(contracts.deployment.chain_id),
             "createdAt": now * 1000,
             "meta": meta,
-            "transactions": [{"to": registry.address, "value": "0", "data": data}],
+            "transactions": [{"to": action.call.address, "value": "0", "data": data}],
         }
         meta |= {"checksum": to_hex(keccak(_checksum_text(batch).encode())), "name": action.description}
         write_atomically(target, json.dumps(batch, indent=2).encode() + b"\n", replace=False)

@@ -110,10 +110,10 @@ def build_record(evidence: Evidence, site: str, prev_hash: bytes) -> Record:
     return Supplement(*signed_values(record)) if isinstance(evidence, LateEvidence) else record
 
 
-def require_meter_signature(evidence: Evidence, domain: Domain, machine: Machine) -> None:
+def require_meter_signature(evidence: Evidence, domain: Domain, machine: Machine) -> Head | None:
     """Raise InvalidSampleError unless the machine's meter signed exactly this. Silence needs no signature."""
     if not evidence.samples and not evidence.ended and evidence.signature is None:
-        return
+        return None
     if not machine.serves(machine.site, evidence.hour_start):
         raise InvalidSampleError("they are of an hour in which the machine did not serve")
     chain = SampleChain(domain, machine.machine_id, evidence.hour_start, machine.gpus)
@@ -124,3 +124,4 @@ def require_meter_signature(evidence: Evidence, domain: Domain, machine: Machine
     meter = machine.meter_key_at(evidence.hour_start)
     if recover(chain.checkpoint(head, ended=evidence.ended), evidence.signature or b"") != meter:
         raise InvalidSampleError(f"the listed meter {meter} did not sign them")
+    return head

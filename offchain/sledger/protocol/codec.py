@@ -44,9 +44,9 @@ def decode_file(shape: type[T], data: bytes | str, origin: str) -> T:
     """Also refuse a repeated key, which could show a reader one number and a program another."""
 
     def refuse_repeats(pairs: list[tuple[str, object]]) -> None:
-        for key, times in Counter(key for key, _ in pairs).most_common(1):
-            if times > 1:
-                raise InputError(f"{origin}: {key[:80]!r} appears {times} times in one object; keep one")
+        if len(dict(pairs)) < len(pairs):
+            [(key, times)] = Counter(key for key, _ in pairs).most_common(1)
+            raise InputError(f"{origin}: {key[:80]!r} appears {times} times in one object; keep one")
 
     value = decode(shape, data, origin)
     json.loads(data, object_pairs_hook=refuse_repeats)

@@ -10,13 +10,12 @@ from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer, PlainV
 from pydantic.alias_generators import to_camel
 from sha3 import keccak_256
 
-from sledger.protocol.units import format_time
+from sledger.protocol.units import YEAR_10000, format_time
 
 ZERO_HASH = bytes(32)
 
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,31}")
 _DECIMAL = re.compile(r"0|[1-9][0-9]{0,19}")
-_YEAR_10000 = 253_402_300_800
 
 
 def keccak(data: bytes) -> bytes:
@@ -73,7 +72,7 @@ def _parse_time(text: object) -> int:
         time = datetime.fromisoformat(str(text).upper())
     except ValueError:
         time = None
-    if not time or not time.tzinfo or time.microsecond or not 0 <= time.timestamp() < _YEAR_10000:
+    if not time or not time.tzinfo or time.microsecond or not 0 <= time.timestamp() < YEAR_10000:
         raise ValueError("write it as a time with its zone, like 2026-09-27T14:00:00Z")
     return int(time.timestamp())
 

@@ -19,6 +19,16 @@ class Tree:
         return tuple(path)
 
 
+def root_of(entries: Sequence[bytes]) -> bytes:
+    """The root of `Tree(entries)`, several times as fast."""
+    level = [leaf_hash(entry) for entry in entries] or [sha256().digest()]
+    while len(level) > 1:
+        odd_one = level[-1:] if len(level) % 2 else []
+        pairs = zip(level[::2], level[1::2], strict=False)
+        level = [sha256(b"\x01" + left + right).digest() for left, right in pairs] + odd_one
+    return level[0]
+
+
 def leaf_hash(entry: bytes) -> bytes:
     return sha256(b"\x00" + entry).digest()
 

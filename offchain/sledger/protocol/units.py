@@ -1,5 +1,6 @@
 """Limits, and how hours and money are spelled."""
 
+from calendar import monthrange
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -7,7 +8,10 @@ MINUTE = 60
 HOUR = 3600
 DAY = 24 * HOUR
 SAMPLES_PER_HOUR = 60
+# How long after its post an hour can be voided.
+FINALITY = 7 * DAY
 
+YEAR_10000 = 253_402_300_800
 MAX_GPUS = 64
 MAX_RATE = 10**10
 MAX_WATTS = 100_000
@@ -19,6 +23,17 @@ def hour_of(time: float) -> int:
     return int(time // HOUR) * HOUR
 
 
+def day_of(time: float) -> int:
+    return int(time // DAY) * DAY
+
+
+def month_of(time: int) -> tuple[int, int]:
+    """The start and the end of its UTC month."""
+    date = datetime.fromtimestamp(time, UTC)
+    start = day_of(time) - (date.day - 1) * DAY
+    return start, start + monthrange(date.year, date.month)[1] * DAY
+
+
 def format_time(time: int) -> str:
     return datetime.fromtimestamp(time, UTC).strftime(_TIME_FORMAT)
 
@@ -28,7 +43,11 @@ def hour_name(hour_start: int) -> str:
     return format_time(hour_start)[:13]
 
 
+def day_name(time: int) -> str:
+    return format_time(time)[:10]
+
+
 def dollars(base_units: int) -> Decimal:
     """Exact, with two decimals or as many more as it needs."""
-    whole, fraction = divmod(base_units, 10**6)
-    return Decimal(f"{whole}.{f'{fraction:06}'.rstrip('0'):0<2}")
+    whole, fraction = divmod(abs(base_units), 10**6)
+    return Decimal(f"{'-' * (base_units < 0)}{whole}.{f'{fraction:06}'.rstrip('0'):0<2}")

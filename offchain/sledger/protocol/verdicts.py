@@ -62,7 +62,7 @@ def check_record(
     hour: PostedHour | None,
 ) -> Verdict:
     """`machine` and `hour` are what the chain holds for the record's machine id, site and hour."""
-    if fault := _check_rules(record, machine):
+    if fault := check_rules(record, machine):
         return fault
     if hour is None:
         return Verdict.HourNotPosted
@@ -82,7 +82,7 @@ def check_supplement(
     batch: PostedHour | None,
 ) -> Verdict:
     """The last three are what the chain holds for the supplement's machine id, site, hour and batch."""
-    if fault := _check_rules(supplement, machine):
+    if fault := check_rules(supplement, machine):
         return fault
     if supplement.samples == 0:
         return Verdict.NothingAdded
@@ -109,7 +109,7 @@ def machine_hour(record: Record) -> tuple[str, str, int]:
     return record.machine_id, record.site, record.hour_start
 
 
-def _check_rules(record: Record, machine: Machine | None) -> Verdict:
+def check_rules(record: Record, machine: Machine | None) -> Verdict:
     if record.version != 1:
         return Verdict.WrongVersion
     if record.hour_start % HOUR:
@@ -135,12 +135,16 @@ def _check_entry(
     record: SignedRecord, index: int, proof: Sequence[bytes], domain: Domain, post: PostedHour
 ) -> Verdict:
     digest = record_hash(record, domain)
-    signer = recover(digest, record.signature)
+    return check_signer(digest, record.signature, post) or check_proof(digest, index, proof, post)
+
+
+def check_signer(digest: bytes, signature: bytes, post: PostedHour) -> Verdict:
+    signer = recover(digest, signature)
     if signer is None:
         return Verdict.MalformedSignature
-    if signer != post.key:
-        return Verdict.WrongSigner
+    return Verdict.Valid if signer == post.key else Verdict.WrongSigner
 
-    if not includes(post.summary.root, post.summary.record_count, index, leaf_hash(digest), proof):
-        return Verdict.BadProof
-    return Verdict.Valid
+
+def check_proof(digest: bytes, index: int, proof: Sequence[bytes], post: PostedHour) -> Verdict:
+    included = includes(post.summary.root, post.summary.record_count, index, leaf_hash(digest), proof)
+    return Verdict.Valid if included else Verdict.BadProof

@@ -37,8 +37,12 @@ def read_bytes(path: Path, limit: int = MIB) -> bytes:
 
 
 def read_text(path: Path, limit: int = MIB) -> str:
+    return as_text(read_bytes(path, limit), path)
+
+
+def as_text(data: bytes, path: Path) -> str:
     """A file that a person or another program saved, in whatever encoding."""
-    text = from_bytes(read_bytes(path, limit)).best()
+    text = from_bytes(data).best()
     if text is None:
         raise InputError(f"{path}: it is not a text file. Save it as plain UTF-8 text.")
     return str(text)

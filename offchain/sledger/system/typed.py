@@ -7,7 +7,7 @@ from decimal import Decimal
 
 from dateutil import parser
 
-from sledger.protocol.units import HOUR, MAX_RATE, dollars
+from sledger.protocol.units import DAY, HOUR, MAX_RATE, dollars, month_of
 
 
 def parse_time(value: object) -> int:
@@ -45,17 +45,51 @@ def parse_hour(value: object) -> int:
     return time
 
 
-def parse_rate(value: object) -> int:
-    """Dollars per GPU-hour, to base units."""
+def parse_day(value: object) -> int:
+    time = parse_time(value)
+    if time % DAY:
+        raise ValueError(f"{str(value)!r} is not the start of a UTC day; write it like 2026-09-27")
+    return time
+
+
+def parse_month(value: object) -> tuple[int, int]:
+    """Its start and its end."""
+    text = str(value).strip()
+    try:
+        one, other = (parser.parse(text, default=datetime(n, n % 7, 1, tzinfo=UTC)) for n in (2003, 2004))
+    except (ValueError, OverflowError):
+        one = other = datetime.fromtimestamp(0, UTC)
+    if one != other or one.day != 1 or not 2000 <= one.year <= 2999:
+        raise ValueError(f"{text!r} is not a month; write it like 2026-09")
+    return month_of(int(one.timestamp()))
+
+
+def parse_dollars(value: object) -> int:
+    """To base units."""
     text = str(value).strip().removeprefix("$").strip()
+    if re.fullmatch(r"[1-9][0-9]{0,2}(,[0-9]{3})+\.[0-9]+|[1-9][0-9]{0,2}(,[0-9]{3}){2,}", text):
+        text = text.replace(",", "")
     if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", text):
         raise ValueError(f"the comma in {text!r} may mark decimals or thousands; use a point, or no comma")
     if not re.fullmatch(r"[0-9]{1,12}([.,][0-9]{1,6})?|[.,][0-9]{1,6}", text):
         raise ValueError(f"{text!r} is not dollars with at most six decimals; write it like 0.90")
-    rate = int(Decimal(text.replace(",", ".")) * 10**6)
+    return int(Decimal(text.replace(",", ".")) * 10**6)
+
+
+def parse_rate(value: object) -> int:
+    """Dollars per GPU-hour, to base units."""
+    rate = parse_dollars(value)
     if rate > MAX_RATE:
-        raise ValueError(f"{text} is above the limit of {dollars(MAX_RATE)}; give dollars, not base units")
+        raise ValueError(f"{value} is above the limit of {dollars(MAX_RATE)}; give dollars, not base units")
     return rate
+
+
+def parse_percent(value: object) -> int:
+    """To hundredths of a percent."""
+    text = str(value).strip().removesuffix("%").strip().replace(",", ".")
+    if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,2})?", text) or Decimal(text) > 100:
+        raise ValueError(f"{value!r} is not a percentage with at most two decimals; write it like 12.5")
+    return int(Decimal(text) * 100)
 
 
 def parse_host_port(text: str, default_port: int) -> tuple[str, int]:

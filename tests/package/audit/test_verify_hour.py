@@ -4,13 +4,13 @@ from dataclasses import replace
 import pytest
 
 from sledger.audit import Verifier
-from sledger.bundles.cids import format_cid
 from sledger.bundles.kubo import Kubo
 from sledger.bundles.layout import Hour, hour_folder
 from sledger.bundles.sources import bundle_limits
 from sledger.bundles.writing import Companions, write_bundle
 from sledger.demo.site import SITE
 from sledger.protocol.billing import Evidence, build_record
+from sledger.protocol.cids import format_cid
 from sledger.protocol.fields import ZERO_HASH
 from sledger.protocol.records import sign_record
 from tests.support.devices import serve_folder

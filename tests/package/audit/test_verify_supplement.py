@@ -6,13 +6,14 @@ from functools import reduce
 import pytest
 
 from sledger.audit import Verdict, Verifier
-from sledger.bundles.cids import folder_cid, format_cid
+from sledger.bundles.cids import folder_cid
 from sledger.bundles.kubo import Kubo
 from sledger.bundles.layout import Batch, Hour, Original, bundle_folder
 from sledger.bundles.sources import bundle_limits
 from sledger.bundles.writing import Companions, write_bundle
 from sledger.demo.site import SITE
 from sledger.protocol.billing import Evidence, LateEvidence, Terms, build_record
+from sledger.protocol.cids import format_cid
 from sledger.protocol.fields import ZERO_HASH, keccak
 from sledger.protocol.ids import pack_id
 from sledger.protocol.listings import summarise

@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 from sqlalchemy import make_url
 
-from tests.package.custodian.rig import Rig
+from tests.support.rig import Rig
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -11,12 +11,6 @@ def database_url(request, tmp_path):
     if request.param == "sqlite":
         return make_url(f"sqlite:///{tmp_path}/custodian.db")
     return make_url(request.getfixturevalue("postgres").new_database())
-
-
-@pytest.fixture
-def rig(site, tmp_path):
-    with closing(Rig(site, tmp_path, make_url(f"sqlite:///{tmp_path}/custodian.db"))) as rig:
-        yield rig
 
 
 @pytest.fixture

@@ -5,12 +5,12 @@ from threading import Event
 
 import pytest
 
-from sledger.bundles.cids import format_cid
 from sledger.bundles.kubo import Kubo
 from sledger.custodian.keeping import Keeper
 from sledger.custodian.posts import ForeignRootError
 from sledger.demo.site import SITE
 from sledger.errors import UnreachableError
+from sledger.protocol.cids import format_cid
 from tests.support.programs import closed_port, kubo_node
 
 

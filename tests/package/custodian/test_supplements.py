@@ -12,17 +12,9 @@ from sledger.protocol.listings import Summary
 WEEK = 168
 
 
-def cut_off(rig, hour=0, at=20):
-    """The second machine's link fails at that minute, and the hour is posted without the rest."""
-    rig.meter(hour, [0])
-    rig.meter(hour, [1], range(at))
-    rig.sample(hour, [1], range(at, 60))
-    rig.work(hour + 1)
-
-
 def test_supplement__rest_of_an_hour__adds_up_with_its_record_and_verifies(rig_on_each_database):
     rig = rig_on_each_database
-    cut_off(rig)
+    rig.cut_off()
     rig.deliver()
     rig.work(1, 60)
 
@@ -37,7 +29,7 @@ def test_supplement__rest_of_an_hour__adds_up_with_its_record_and_verifies(rig_o
 @pytest.mark.parametrize("after", [100, 2000], ids=["still held", "pruned"])
 def test_supplement__meter_sends_it_all_again__none_is_issued_twice(rig_on_each_database, after):
     rig = rig_on_each_database
-    cut_off(rig)
+    rig.cut_off()
     rig.deliver()
     rig.work(1, 60)
     rig.work(1, after)
@@ -63,7 +55,7 @@ def test_supplement__meter_never_ends_the_hour__is_issued_after_seven_days(rig):
 
 
 def test_supplement__rate_changed_since__keeps_that_of_the_record(rig, site):
-    cut_off(rig)
+    rig.cut_off()
     site.contracts_file.write_text(site.contracts_file.read_text().replace('"0.90"', '"9.00"'))
     rig.deliver()
 
@@ -84,7 +76,7 @@ def test_supplement__only_the_hours_end_was_late__none_is_issued(rig):
 
 
 def test_supplement__hour_is_void__none_is_issued(rig, site, caplog):
-    cut_off(rig)
+    rig.cut_off()
     rig.govern("revokeKey", site.keys[0].address, 0)
     rig.name_next_key()
     rig.deliver()
@@ -96,7 +88,7 @@ def test_supplement__hour_is_void__none_is_issued(rig, site, caplog):
 
 
 def test_supplement__key_rotated_since__is_signed_by_the_new_one(rig, site):
-    cut_off(rig)
+    rig.cut_off()
     rig.name_next_key()
     rig.deliver()
 
@@ -138,7 +130,7 @@ def test_batch__reorg_drops_it__is_posted_again_unchanged(rig):
 
 
 def test_batch__thief_takes_its_number__moves_to_the_next_once_that_is_void(rig, site):
-    cut_off(rig)
+    rig.cut_off()
     rig.deliver()
     site.advance_to(site.hour_start(1) + 60)
     rig.custodian.post(rig.custodian.look(site.contracts, site.now))
@@ -155,7 +147,7 @@ def test_batch__thief_takes_its_number__moves_to_the_next_once_that_is_void(rig,
 
 
 def test_supplement__bundle_of_its_hour_is_gone__waits_and_delays_no_hour(rig):
-    cut_off(rig)
+    rig.cut_off()
     rig.work(1, 2000)
     backup = shutil.move(rig.path(rig.hour(0)), rig.folder / "backup")
     rig.meter(1)

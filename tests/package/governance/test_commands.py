@@ -6,7 +6,7 @@ from sledger.demo.site import SITE, new_key
 from sledger.governance.safe import _checksum_text
 from sledger.protocol.fields import keccak, to_hex
 from sledger.protocol.units import format_time
-from tests.support.sites import write_keystore
+from tests.support.sites import execute_safe_file, write_keystore
 
 
 @pytest.fixture
@@ -36,16 +36,6 @@ def machines_file(tmp_path, count):
     rows = [f"new-{number},4,H100,0x{number + 1:040},SN-{number}\n" for number in range(count)]
     (tmp_path / "machines.csv").write_text("machine_id,gpus,model,meter_key,serials\n" + "".join(rows))
     return tmp_path / "machines.csv"
-
-
-def execute(site, path):
-    """Sends a Safe file's calls from the address that it was written for."""
-    batch, web3 = json.loads(path.read_text()), site.chain.node.web3
-    sender = batch["meta"]["createdFromSafeAddress"]
-    web3.manager.request_blocking("anvil_impersonateAccount", [sender])
-    for call in batch["transactions"]:
-        sent = web3.eth.send_transaction({"from": sender, "to": call["to"], "data": call["data"]})
-        assert web3.eth.wait_for_transaction_receipt(sent)["status"] == 1
 
 
 def test_site_add__past_first_hour__shows_that_it_was_moved_up(run, site):
@@ -185,7 +175,7 @@ def test_safe_file__each_action__sends_nothing_and_takes_effect_when_executed(ru
         written = run(*action, "--safe-file", tmp_path / f"safe{number}.json")
         assert (written.code, site.chain.node.web3.eth.block_number) == (0, block), written.err
         for name in written.json["files"]:
-            execute(site, tmp_path / name)
+            execute_safe_file(site, tmp_path / name)
 
     assert (registry.owner(), registry.site("SJC-1").machine_count, key_states(run)) == (
         safe,

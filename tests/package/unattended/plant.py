@@ -16,10 +16,10 @@ from threading import Thread
 import tomlkit
 
 from sledger.audit import Verifier
+from sledger.audit.reading import read_post
 from sledger.bundles.kubo import Kubo
 from sledger.bundles.layout import Batch, Hour
 from sledger.bundles.sources import Folder, Location, bundle_limits
-from sledger.custodian.posts import read_post
 from sledger.custodian.tenancies import add_tenancy
 from sledger.demo.site import SITE
 from sledger.demo.workload import RATES, gpu_uuids, machine_id

@@ -89,6 +89,13 @@ class Rig:
         self.sample(hour, machines, minutes)
         self.deliver(machines)
 
+    def cut_off(self, hour=0, at=20):
+        """The second machine's link fails at that minute, and the hour is posted without the rest."""
+        self.meter(hour, [0])
+        self.meter(hour, [1], range(at))
+        self.sample(hour, [1], range(at, 60))
+        self.work(hour + 1)
+
     def work(self, hours, seconds=0):
         """Let the custodian do all it can at that time, and return how many hours are then posted."""
         self.site.advance_to(self.site.hour_start(hours) + seconds)

@@ -1,0 +1,154 @@
+"""The index: where an audit keeps what it verified."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from struct import Struct
+from typing import NamedTuple
+
+from sqlalchemy import URL, ColumnElement, Connection, Table, inspect, select
+
+from sledger.audit.report import Outcome
+from sledger.audit.site import schema
+from sledger.audit.site.results import Audited, Entry, Finding, bundle_at, place
+from sledger.bundles.layout import Bundle, Hour
+from sledger.chain.registry import CustodianKey
+from sledger.errors import InputError
+from sledger.protocol.codec import decode
+from sledger.protocol.listings import Machine, PostedHour, Summary
+from sledger.protocol.signing import Domain
+from sledger.protocol.units import FINALITY
+from sledger.system.sql import Store, parse_postgresql, upsert
+
+_POST = Struct(">32s32sQQQQQ42s??")
+
+
+@dataclass(frozen=True)
+class SiteState:
+    """The site as the chain showed it at `checked_at`, when every indexed post was compared with it too."""
+
+    site: str
+    checked_at: int
+    first_hour: int
+    next_hour: int
+    next_batch: int
+    operator: str
+    key: str | None
+    suspended: bool
+    keys: tuple[CustodianKey, ...]
+
+    def is_final(self, posted: PostedHour) -> bool:
+        return not posted.voided and self.checked_at > posted.posted_at + FINALITY
+
+
+class Indexed(NamedTuple):
+    bundle: Bundle
+    posted: PostedHour
+    outcome: Outcome
+    depth: str
+
+
+class Index(Store):
+    @classmethod
+    def open(cls, where: str, domain: Domain, *, create: bool) -> "Index":
+        """`where` is a file, or a PostgreSQL URL."""
+        try:
+            url = parse_postgresql(where) if "://" in where else URL.create("sqlite", database=where)
+        except ValueError as error:
+            raise InputError(f"--index: give a file's name, or {error}.") from None
+        if not create and "://" not in where and not Path(where).is_file():
+            raise InputError(f"{where}: there is no such index. `sledger audit SITE --index` makes one.")
+        index = cls(url)
+        try:
+            index._prepare(f"Ledger {domain.ledger} on chain {domain.chain_id}", create)
+        except BaseException:
+            index.close()
+            raise
+        return index
+
+    def _prepare(self, owner: str, create: bool) -> None:
+        with self.changing() if create else self.reading() as db:
+            if not inspect(db).has_table(schema.about.name):
+                if not create or (db.dialect.name == "sqlite" and inspect(db).get_table_names()):
+                    raise InputError(f"{self.name}: it is not an audit's index. Check --index.")
+                schema.metadata.create_all(db)
+                db.execute(schema.about.insert().values(version=schema.VERSION, owner=owner))
+            stored = db.execute(select(schema.about)).one()
+        if stored.version != schema.VERSION:
+            raise InputError(f"{self.name}: a newer Sledger wrote it. Upgrade Sledger, or use another index.")
+        if stored.owner != owner:
+            raise InputError(f"{self.name}: it belongs to {stored.owner}. Use another index.")
+
+
+def read_site(db: Connection, site: str) -> SiteState | None:
+    body = db.scalar(select(schema.sites.c.body).where(schema.sites.c.site == site))
+    return decode(SiteState, body, "The index") if body else None
+
+
+def read_machines(db: Connection, *conditions: ColumnElement[bool], most: int | None = None) -> list[Machine]:
+    query = (
+        select(schema.machines.c.body).where(*conditions).order_by(schema.machines.c.machine_id).limit(most)
+    )
+    return [decode(Machine, body, "The index") for body in db.scalars(query)]
+
+
+def read_bundles(db: Connection, site: str, *conditions: ColumnElement[bool]) -> Iterator[Indexed]:
+    table = schema.bundles
+    query = select(table).where(table.c.site == site, *conditions).order_by(table.c.batch, table.c.hour_start)
+    for row in db.execute(query):
+        *summary, posted_at, key, late, voided = _POST.unpack(row.post)
+        posted = PostedHour(Summary(*summary), posted_at, key.decode(), late, voided)
+        yield Indexed(bundle_at(site, row.batch, row.hour_start), posted, Outcome(row.outcome), row.depth)
+
+
+def read_hours(db: Connection, site: str, since: int, until: int) -> dict[int, Indexed]:
+    columns = schema.bundles.c
+    found = read_bundles(db, site, columns.batch == 0, columns.hour_start.between(since, until - 1))
+    return {each.bundle[1]: each for each in found}
+
+
+def read_bundle(db: Connection, bundle: Bundle) -> Indexed | None:
+    return next(iter(list(read_bundles(db, bundle.site, *_of(schema.bundles, bundle)))), None)
+
+
+def read_entries(db: Connection, *conditions: ColumnElement[bool]) -> list[Entry]:
+    return list(map(Entry._make, db.execute(select(schema.entries).where(*conditions)).all()))
+
+
+def read_audited(db: Connection, indexed: Indexed) -> Audited:
+    bundle = indexed.bundle
+    found = db.execute(select(schema.findings).where(*_of(schema.findings, bundle)))
+    findings = [Finding(*row[1:]) for row in found]
+    return Audited(*indexed[:3], sorted(read_entries(db, *_of(schema.entries, bundle))), findings)
+
+
+def store(db: Connection, audited: Audited, depth: str) -> None:
+    bundle, (summary, posted_at, key, late, voided) = audited.bundle, audited.posted
+    drop(db, bundle)
+    post = _POST.pack(*summary, posted_at, key.encode(), late, voided)
+    row = (bundle.site, *place(bundle), posted_at, post, audited.outcome.value, depth)
+    upsert(db, schema.bundles, [dict(zip(schema.bundles.c.keys(), row, strict=True))])
+    _insert(db, schema.entries, audited.entries)
+    store_findings(db, bundle.site, audited.findings)
+
+
+def store_findings(db: Connection, site: str, findings: list[Finding]) -> None:
+    _insert(db, schema.findings, [(site, *each[:3], str(each.level), *each[4:]) for each in findings])
+
+
+def drop(db: Connection, bundle: Bundle) -> None:
+    for table in (schema.bundles, schema.entries, schema.findings):
+        db.execute(table.delete().where(*_of(table, bundle)))
+
+
+def _of(table: Table, bundle: Bundle) -> list[ColumnElement[bool]]:
+    batch, hour_start = place(bundle)
+    hour = [table.c.hour_start == hour_start] if isinstance(bundle, Hour) else []
+    return [table.c.site == bundle.site, table.c.batch == batch, *hour]
+
+
+def _insert(db: Connection, table: Table, rows: Sequence[tuple[object, ...]]) -> None:
+    """Straight to the driver, which is three times as fast."""
+    if rows:
+        marks = ", ".join(["?" if db.dialect.name == "sqlite" else "%s"] * len(table.c))
+        db.exec_driver_sql(f"INSERT INTO {table.name} VALUES ({marks})", list(rows))

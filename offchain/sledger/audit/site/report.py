@@ -1,0 +1,77 @@
+"""What an audit found in a range of hours, read from the index."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, Table, case, exists, func, select
+
+from sledger.audit.report import Outcome
+from sledger.audit.site.results import Finding, Level, Standing
+from sledger.audit.site.schema import bundles, entries, findings
+
+_ROWS_AT_ONCE = 1000
+
+
+class Tally(NamedTuple):
+    hours: int
+    records: int
+    supplements: int
+    levels: dict[str, int]
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.levels[Level.FAILED]:
+            return Outcome.INVALID
+        return Outcome.UNKNOWN if self.levels[Level.UNKNOWN] else Outcome.VALID
+
+
+def in_range(site: str, since: int, until: int) -> list[ColumnElement[bool]]:
+    """A fault in a whole batch may hide a supplement, so it counts for every hour before its post."""
+    found = findings.c
+    batch = (bundles.c.site == site, bundles.c.batch == found.batch, bundles.c.posted_at >= since)
+    timeless = (found.hour_start == 0) & ((found.batch < 0) | exists().where(*batch))
+    return [found.site == site, found.hour_start.between(max(since, 1), until - 1) | timeless]
+
+
+def of_machine(machine_id: str, since: int, until: int) -> list[ColumnElement[bool]]:
+    return [findings.c.machine_id == machine_id, findings.c.hour_start.between(since, until - 1)]
+
+
+def read_findings(
+    db: Connection, *conditions: ColumnElement[bool], most: int | None = None
+) -> Iterator[Finding]:
+    """The worst first, and then by time."""
+    rank = case({level.value: place for place, level in enumerate(Level)}, value=findings.c.level)
+    order = (rank, findings.c.hour_start, findings.c.machine_id, findings.c.batch, findings.c.cause)
+    query = select(findings).where(*conditions, _stands()).order_by(*order).limit(most)
+    return (Finding(*row[1:]) for row in db.execute(query.execution_options(yield_per=_ROWS_AT_ONCE)))
+
+
+def count_levels(db: Connection, *conditions: ColumnElement[bool]) -> dict[str, int]:
+    query = select(findings.c.level, func.count()).where(*conditions, _stands()).group_by(findings.c.level)
+    return {level.value: 0 for level in Level} | dict(db.execute(query).all())
+
+
+def read_tally(db: Connection, site: str, since: int, until: int) -> Tally:
+    def number(table: Table, *conditions: ColumnElement[bool]) -> int:
+        within = (table.c.site == site, table.c.hour_start.between(since, until - 1))
+        return db.scalar(select(func.count()).where(*within, *conditions)) or 0
+
+    good = entries.c.standing == Standing.GOOD.value
+    return Tally(
+        number(bundles, bundles.c.batch == 0),
+        number(entries, entries.c.batch == 0, good),
+        number(entries, entries.c.batch > 0, good),
+        count_levels(db, *in_range(site, since, until)),
+    )
+
+
+def _stands() -> ColumnElement[bool]:
+    """An hour is no longer unfinished once a supplement has taken it further."""
+    finished = exists().where(
+        entries.c.machine_id == findings.c.machine_id,
+        entries.c.hour_start == findings.c.hour_start,
+        entries.c.batch > findings.c.batch,
+        entries.c.standing == Standing.GOOD.value,
+    )
+    return (findings.c.cause != "unfinished") | ~finished

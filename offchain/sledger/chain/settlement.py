@@ -1,0 +1,83 @@
+"""The Settlement, read as Python values. Money is in base units."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from eth_utils.address import to_checksum_address
+from web3.contract.contract import Contract
+
+from sledger.chain.abi import artifact
+from sledger.chain.node import Node
+from sledger.protocol.ids import pack_id
+from sledger.protocol.units import DAY, day_name, day_of, dollars
+
+_DAYS_IN_A_CALL = 31
+
+
+class Terms(NamedTuple):
+    owner: str
+    tariff: int
+    max_wh_per_machine_hour: int
+    fee_bps: int
+    power_payee: str
+    fee_payee: str
+
+
+class Day(NamedTuple):
+    """`power`, `fee` and `owner` are what has been credited."""
+
+    start: int
+    closed: bool
+    hours_counted: int
+    gross: int
+    energy_wh: int
+    power_line: int
+    received: int
+    gap: int
+    power: int
+    fee: int
+    owner: int
+
+    def fields(self) -> dict[str, object]:
+        money = {"gross": self.gross, "received": self.received, "gap": self.gap}
+        split = {"power": self.power, "fee": self.fee, "owner": self.owner}
+        return {
+            "day": day_name(self.start),
+            "closed": self.closed,
+            "hours": self.hours_counted.bit_count(),
+            **{f"{name}Usd": dollars(amount) for name, amount in money.items()},
+            **{f"{name}Usd": dollars(amount) if self.closed else None for name, amount in split.items()},
+        }
+
+
+class Settlement:
+    def __init__(self, node: Node, contract: Contract) -> None:
+        self.node = node
+        self.contract = contract
+        self.functions = contract.functions
+
+    def token(self) -> Contract:
+        """Only its ERC-20 functions are called."""
+        address = to_checksum_address(self.node.call(self.functions.token()))
+        return self.node.web3.eth.contract(address, abi=artifact("TestDollar")["abi"])
+
+    def first_day(self, site: str) -> int | None:
+        return self.node.call(self.functions.firstDayOf(pack_id(site))) or None
+
+    def terms(self, site: str, day: int) -> Terms:
+        return Terms(*self.node.call(self.functions.getTerms(pack_id(site), day)))
+
+    def credit(self, payee: str) -> int:
+        return int(self.node.call(self.functions.creditOf(payee)))
+
+    def days(self, site: str, since: int, until: int) -> Iterator[Day]:
+        """Those that have terms, have begun, and overlap the range."""
+        first = self.first_day(site)
+        starts = (
+            range(max(first, day_of(since)), min(until, self.node.time() + 1), DAY) if first else range(0)
+        )
+        for offset in range(0, len(starts), _DAYS_IN_A_CALL):
+            page = starts[offset : offset + _DAYS_IN_A_CALL]
+            shown = self.node.call(self.functions.getDays(pack_id(site), page[0], len(page)))
+            for start, (*figures, credited) in zip(page, shown, strict=True):
+                yield Day(start, *figures, *credited)

@@ -1,0 +1,95 @@
+"""What the commands that audit a site share."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from sledger.cli.options import PATH, URL, F, chain_options, from_environment, stack
+from sledger.errors import InputError
+from sledger.protocol.units import HOUR, hour_name
+
+if TYPE_CHECKING:
+    from sledger.audit.site.auditor import Auditor
+    from sledger.audit.site.index import SiteState
+
+
+def source_options(command: F) -> F:
+    return stack(
+        click.option(
+            "--bundles", metavar="DIR|URL", help="Fetch from this folder of bundles or IPFS gateway."
+        ),
+        click.option("--kubo", type=URL, help="Fetch from this Kubo node's API."),
+        chain_options,
+    )(command)
+
+
+def audit_options(command: F) -> F:
+    text = "Keep what is verified in this file or PostgreSQL database, and resume from it."
+    return stack(
+        source_options,
+        from_environment("--index", click.STRING, text),
+        click.option("--models", type=PATH, help="Your own thresholds for the flags."),
+        click.option(
+            "--jobs", type=click.IntRange(1, 256), help="How many processes. By default, one for each core."
+        ),
+    )(command)
+
+
+@contextmanager
+def open_audit(
+    site: str,
+    *,
+    bundles: str | None,
+    kubo: str | None,
+    deployment: Path,
+    rpc: str,
+    index: str | None,
+    models: Path | None,
+    jobs: int | None,
+    quick: bool = False,
+) -> Iterator["Auditor"]:
+    from sledger.audit.reading import require_source
+    from sledger.audit.site.auditor import Auditor
+    from sledger.audit.site.gpu_models import read_models
+    from sledger.audit.site.index import Index
+    from sledger.audit.verifier import open_source
+    from sledger.chain.contracts import Contracts
+
+    source, thresholds = require_source(open_source(bundles, kubo)), None if quick else read_models(models)
+    contracts = Contracts.open(deployment, rpc)
+    contracts.registry.site(site)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        closing(Index.open(index or f"{scratch}/index.db", contracts.domain, create=True)) as opened,
+    ):
+        yield Auditor(opened, contracts, site, source, thresholds, jobs or os.cpu_count() or 1)
+
+
+def run_audit(auditor: "Auditor", since: int, until: int, *, again: bool = False) -> "SiteState":
+    """With a progress bar on a terminal."""
+    with click.progressbar(range(1), label="Auditing bundles", show_pos=True, file=sys.stderr) as bar:
+
+        def progress(_: int, total: int) -> None:
+            bar.length = total
+            bar.update(1)
+
+        return auditor.audit(since, until, progress, again=again)
+
+
+def require_hours(state: "SiteState", since: int, until: int) -> tuple[int, int]:
+    """The posted part of the range. To find nothing wrong in no hours would prove nothing."""
+    first, end = max(since, state.first_hour), min(until, state.next_hour)
+    if first >= end:
+        posted = (
+            f"{hour_name(state.first_hour)} to {hour_name(state.next_hour - HOUR)}, in UTC"
+            if state.first_hour < state.next_hour
+            else "no hour yet"
+        )
+        raise InputError(f"No hour in that range is posted. {state.site} has posted {posted}.")
+    return first, end

@@ -1,0 +1,188 @@
+"""What is fetched and checked afresh for a page: a record's files, an uploaded file, and photos."""
+
+import json
+import mimetypes
+import os
+import shutil
+import tempfile
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from threading import Lock
+
+from sledger.audit.reading import Context, load, open_bundle
+from sledger.audit.report import Outcome, Report, Status
+from sledger.audit.site.flags import billed_gpus
+from sledger.audit.site.results import Entry
+from sledger.audit.verdict_checks import bundle_of
+from sledger.audit.verifier import check_entry, parse_entry
+from sledger.bundles.cids import folder_cid
+from sledger.bundles.copies import Limits
+from sledger.bundles.layout import (
+    Batch,
+    Hour,
+    Photos,
+    ProofFile,
+    SupplementProofFile,
+    proof_file,
+    record_file,
+    samples_file,
+)
+from sledger.bundles.sources import Location, Source
+from sledger.chain.contracts import Contracts
+from sledger.errors import SledgerError, UnreachableError
+from sledger.explorer.views import Fields, NotFoundError
+from sledger.protocol.billing import Evidence, LateEvidence
+from sledger.protocol.cids import format_cid, parse_cid
+from sledger.protocol.codec import encode
+from sledger.protocol.fields import to_hex
+from sledger.protocol.listings import Machine
+from sledger.protocol.records import SignedRecord, SignedSupplement, charge_down, record_hash
+from sledger.protocol.units import dollars, format_time, hour_name
+from sledger.protocol.verdicts import Verdict, machine_hour
+from sledger.system.files import MIB, as_text
+
+FILES = {"record": record_file, "proof": proof_file, "samples": samples_file}
+
+_PHOTO_LIMITS = Limits(files=100, file_bytes=64 * MIB, total_bytes=256 * MIB)
+_PHOTO_FOLDERS_KEPT = 16
+# None of these can run a script.
+_SHOWN_TYPES = ("image/jpeg", "image/png", "image/webp", "image/gif")
+
+
+class Live:
+    def __init__(self, contracts: Contracts, source: Source) -> None:
+        self._contracts, self._source = contracts, source
+        self._photos, self._photos_lock = tempfile.TemporaryDirectory(), Lock()
+
+    def close(self) -> None:
+        self._photos.cleanup()
+
+    def file(self, machine: Machine, hour_start: int, batch: int, kind: str) -> bytes:
+        context, name = self._open(machine, hour_start, batch)
+        return context.read(FILES[kind](name))
+
+    def record(self, machine: Machine, hour_start: int, batch: int, indexed: Entry | None) -> Fields:
+        """`indexed` is what the other pages show of it."""
+        named: Fields = {
+            "machineId": machine.machine_id,
+            "site": machine.site,
+            "hourStart": format_time(hour_start),
+        }
+        named |= {"batch": batch or None, "gpus": machine.gpus}
+        try:
+            context, name = self._open(machine, hour_start, batch)
+            record = load(SignedSupplement if batch else SignedRecord, context.read, record_file(name))
+            report = check_entry(record, context)
+        except NotFoundError:
+            raise
+        except SledgerError as error:
+            unknown = {"pageAndIpfs": None, "ipfsAndChain": None}
+            return named | {"outcome": Outcome.UNKNOWN, "problem": str(error), "agreement": unknown}
+
+        domain = self._contracts.domain
+        in_place = (
+            machine_hour(record) == (machine.machine_id, machine.site, hour_start)
+            and bundle_of(record) == context.bundle
+        )
+        agreement = {
+            "pageAndIpfs": record_hash(indexed.record(), domain) == record_hash(record, domain)
+            if indexed
+            else None,
+            "ipfsAndChain": None if report.verdict is None else in_place and report.verdict is Verdict.Valid,
+        }
+        passed = {check.name for check in report.checks if check.status in (Status.PASSED, Status.WARNING)}
+        assert context.posted
+        return {
+            **named,
+            **_verdict(report),
+            **(
+                {} if in_place else {"outcome": Outcome.INVALID, "problem": "The source gave another record."}
+            ),
+            "agreement": agreement,
+            "cid": format_cid(context.posted.summary.cid),
+            "recordHash": to_hex(record_hash(record, domain)),
+            "record": json.loads(encode(record)),
+            "leases": _leases(context, name, batch) if "leases" in passed else None,
+            "minutes": _minutes(context, name, batch) if "samples" in passed else None,
+        }
+
+    def upload(self, data: bytes) -> Fields:
+        name = Path("The file")
+        record = parse_entry(as_text(data, name), name)
+        report = check_entry(record, open_bundle(self._contracts, self._source, bundle_of(record)))
+        named = {
+            "machineId": record.machine_id,
+            "site": record.site,
+            "hourStart": format_time(record.hour_start),
+        }
+        return named | {"batch": report.batch} | _verdict(report)
+
+    def photos(self, site: str, cid: str) -> list[Path]:
+        folder = Path(self._photos.name, cid)
+        with self._photos_lock:
+            if not folder.exists():
+                for old in sorted(folder.parent.iterdir(), key=os.path.getmtime)[:-_PHOTO_FOLDERS_KEPT]:
+                    shutil.rmtree(old)
+                with tempfile.TemporaryDirectory() as scratch:
+                    copy = Path(scratch, "copy")
+                    copy.mkdir()
+                    self._source.download(Location(Photos(site, cid), parse_cid(cid)), copy, _PHOTO_LIMITS)
+                    if folder_cid(copy) != parse_cid(cid):
+                        raise UnreachableError(
+                            f"The source gave other bytes for {cid}, so they are not shown."
+                        )
+                    shutil.move(copy, folder)
+            return sorted(path for path in folder.iterdir() if path.is_file())
+
+    def _open(self, machine: Machine, hour_start: int, batch: int) -> tuple[Context, str]:
+        """Each file is fetched once, so that what is shown is what was checked."""
+        bundle = Batch(machine.site, batch) if batch else Hour(machine.site, hour_start)
+        context = open_bundle(self._contracts, self._source, bundle)
+        if context.posted is None or not machine.serves(machine.site, hour_start):
+            raise NotFoundError(f"{machine.machine_id} has no posted record for {hour_name(hour_start)}.")
+        name = f"{machine.machine_id}@{hour_name(hour_start)}" if batch else machine.machine_id
+        return replace(context, read=cache(context.read)), name
+
+
+def image_type(path: Path) -> str | None:
+    kind, _ = mimetypes.guess_type(path.name)
+    return kind if kind in _SHOWN_TYPES else None
+
+
+def _verdict(report: Report) -> Fields:
+    return {
+        "outcome": report.outcome,
+        "verdict": None if report.verdict is None else report.verdict.name,
+        "checks": [check._asdict() for check in report.checks],
+        "arithmetic": [words for words in (report.arithmetic, report.original, report.together) if words],
+    }
+
+
+def _leases(context: Context, name: str, batch: int) -> list[Fields]:
+    return [
+        {
+            "tenantRef": to_hex(line.tenant_ref),
+            "gpuSeconds": line.gpu_seconds,
+            "rateUsd": dollars(line.rate_usdc_per_gpu_hour),
+            "owedUsd": dollars(charge_down(line.gpu_seconds, line.rate_usdc_per_gpu_hour)),
+        }
+        for line in load(SupplementProofFile if batch else ProofFile, context.read, proof_file(name)).leases
+    ]
+
+
+def _minutes(context: Context, name: str, batch: int) -> list[Fields]:
+    evidence = load(LateEvidence if batch else Evidence, context.read, samples_file(name))
+    gpus = len(evidence.samples[0].gpus) if evidence.samples else 0
+    fields = ("activity", "watts", "celsius", "health", "eccErrors")
+    return [
+        {
+            "minute": sample.minute,
+            "watts": sample.watts,
+            "gpus": [
+                {"billed": paid, **dict(zip(fields, gpu, strict=True))}
+                for paid, gpu in zip(billed, sample.gpus, strict=True)
+            ],
+        }
+        for sample, billed in zip(evidence.samples, billed_gpus(evidence, gpus), strict=True)
+    ]

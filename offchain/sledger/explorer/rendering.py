@@ -1,0 +1,91 @@
+"""From a view's data to HTML. Everything is escaped."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from decimal import ROUND_HALF_UP, Decimal
+from itertools import groupby
+from math import ceil, floor, log10
+from typing import Any, NamedTuple
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from sledger.audit.words import money
+from sledger.explorer.views import Fields
+
+_MOST_HOURLY_BARS = 96
+
+
+class Chart(NamedTuple):
+    """Each bar has a label, and a value or None if there is no verified record."""
+
+    by: str
+    top: Decimal
+    bars: list[tuple[str, Decimal | None]]
+
+
+def chart(hours: Sequence[Fields], field: str) -> Chart:
+    by, width = ("hour", 13) if len(hours) <= _MOST_HOURLY_BARS else ("day", 10)
+    bars: list[tuple[str, Decimal | None]] = []
+    for _, rows in groupby(hours, lambda row: row["hourStart"][:width]):
+        first, *_ = group = list(rows)
+        values = [row[field] for row in group if row["state"] in ("final", "not final")]
+        value = sum(values, Decimal(0)) / (len(values) if field == "utilisation" else 1) if values else None
+        bars.append(((_time if by == "hour" else _day)(first["hourStart"]), value))
+    highest = max((value for _, value in bars if value), default=Decimal(1))
+    step = Decimal(10) ** floor(log10(highest))
+    return Chart(by, Decimal(100) if field == "utilisation" else ceil(highest / step) * step, bars)
+
+
+def by_day(hours: Sequence[Fields]) -> list[tuple[str, list[Fields]]]:
+    return [(day, list(rows)) for day, rows in groupby(hours, lambda row: row["hourStart"][:10])]
+
+
+def _usd(amount: Decimal | None) -> str:
+    if amount is None:
+        return "\N{EN DASH}"
+    cents = abs(amount).quantize(Decimal("0.01"), ROUND_HALF_UP)
+    sign = "\N{MINUS SIGN}" if amount < 0 and cents else ""
+    return f"{sign}${cents:,}"
+
+
+def _number(value: Decimal | int | None, places: int = 0, unit: str = "") -> str:
+    return "\N{EN DASH}" if value is None else f"{value:,.{places}f}{unit}"
+
+
+def _day(time: str) -> str:
+    date = datetime.fromisoformat(time[:10])
+    return f"{date.day} {date:%b %Y}"
+
+
+def _time(time: Any) -> str:
+    """An event can name a time too far off to spell, which stays a number."""
+    return f"{_day(time)}, {time[11:16]}" if isinstance(time, str) else "a far future"
+
+
+def _record_path(machine_id: str, hour_start: str, batch: int | None = None, file: str = "") -> str:
+    path = f"/records/{machine_id}/{hour_start[:13]}" + (f"/{file}.json" if file else "")
+    return f"{path}?batch={batch}" if batch else path
+
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("sledger.explorer"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters |= {
+    "usd": _usd,
+    "number": _number,
+    "day": _day,
+    "time": _time,
+    "month": lambda month: f"{datetime.fromisoformat(f'{month}-01'):%B %Y}",
+    "exact": lambda base_units: money(int(base_units)),
+    "by_day": by_day,
+    "chart": chart,
+}
+_TEMPLATES.globals["record_path"] = _record_path
+
+
+def render(page: str, fields: Fields) -> str:
+    return _TEMPLATES.get_template(f"{page}.html").render(fields)

@@ -1,0 +1,217 @@
+"""What the index says of sites and machines. Each answer is both a page's data and the API's JSON."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from typing import Any
+
+from sqlalchemy import Connection, func, select
+
+from sledger.audit.site import schema
+from sledger.audit.site.auditor import QUICK
+from sledger.audit.site.history import site_events
+from sledger.audit.site.index import Indexed, SiteState, read_entries, read_machines, read_site
+from sledger.audit.site.report import count_levels, in_range, of_machine, read_findings, read_tally
+from sledger.audit.site.results import Entry, Finding, Level, Standing
+from sledger.audit.statements import Period, gpu_hours, machine_statement, read_days
+from sledger.errors import SledgerError
+from sledger.protocol.listings import Machine
+from sledger.protocol.units import HOUR, YEAR_10000, day_name, dollars, format_time, month_of
+
+Fields = dict[str, Any]
+
+_MACHINES_ON_A_PAGE = 50
+_MOST_FINDINGS = 200
+_HISTORY = ("MachineEnrolled", "MachineRetired", "MeterKeySet", "StatusLogged", "SealInspected")
+
+
+class NotFoundError(SledgerError):
+    pass
+
+
+def sites(db: Connection) -> Fields:
+    def brief(site: str) -> Fields:
+        machines = db.scalar(select(func.count()).select_from(schema.machines).filter_by(site=site))
+        return _standing(require_site(db, site)) | {
+            "machines": machines,
+            "levels": count_levels(db, *in_range(site, 0, YEAR_10000)),
+        }
+
+    return {"sites": [brief(site) for site in db.scalars(select(schema.sites.c.site).order_by("site")).all()]}
+
+
+def site(db: Connection, name: str, month: tuple[int, int] | None, after: str) -> Fields:
+    state = require_site(db, name)
+    since, until = month or _latest_month(db, state, YEAR_10000)
+    period, tally = Period(db, state, since, until), read_tally(db, name, since, until)
+    listed = read_machines(
+        db, schema.machines.c.site == name, schema.machines.c.machine_id > after, most=_MACHINES_ON_A_PAGE + 1
+    )
+    shown, days = listed[:_MACHINES_ON_A_PAGE], read_days(db, name, since, until)
+    counted = [each.posted for each in period.hours.values() if not each.posted.voided]
+    unaudited = len(range(period.since, period.until, HOUR)) - len(period.hours)
+    return {
+        **_standing(state),
+        **_months(state.first_hour, state.next_hour, since),
+        "audit": _outcome(tally.levels, unaudited, period),
+        "hoursNotAudited": unaudited,
+        "records": tally.records,
+        "supplements": tally.supplements,
+        "levels": tally.levels,
+        "postedGrossUsd": dollars(sum(each.summary.gross_usdc for each in counted)),
+        "postedGpuHours": gpu_hours(sum(each.summary.gpu_seconds for each in counted)),
+        "receivedUsd": dollars(sum(day.received for day in days)) if days else None,
+        "gapUsd": dollars(sum(day.gap for day in days)) if days else None,
+        "hours": [_post(start, each) for start, each in period.hours.items()],
+        "days": [day.fields() for day in days],
+        "keys": [
+            {
+                "address": key.address,
+                "acceptedAt": format_time(key.accepted_at),
+                "voidSince": key.void_since and format_time(key.void_since),
+            }
+            for key in state.keys
+        ],
+        "findings": [
+            each.fields() for each in read_findings(db, *in_range(name, since, until), most=_MOST_FINDINGS)
+        ],
+        "machines": machine_statement(db, period, shown)[0],
+        "moreAfter": shown[-1].machine_id if len(listed) > len(shown) else None,
+    }
+
+
+def machine(db: Connection, machine_id: str, month: tuple[int, int] | None) -> Fields:
+    listed = require_machine(db, machine_id)
+    state = require_site(db, listed.site)
+    end = state.next_hour if listed.last_hour is None else min(state.next_hour, listed.last_hour + HOUR)
+    since, until = month or _latest_month(db, state, end)
+    period, columns = Period(db, state, since, until), schema.entries.c
+    own = list(read_findings(db, *of_machine(machine_id, since, until)))
+    of_bundles = read_findings(
+        db,
+        schema.findings.c.machine_id == "",
+        *in_range(listed.site, since, until),
+        schema.findings.c.level.in_(("failed", "unknown")),
+    )
+    found = sorted([*own, *of_bundles], key=lambda finding: list(Level).index(Level(finding.level)))
+    entries = read_entries(db, columns.machine_id == machine_id, columns.hour_start.between(since, until - 1))
+    history = site_events(db, schema.events.c.machine_id == machine_id, schema.events.c.name.in_(_HISTORY))
+    served = range(max(period.since, listed.first_hour), min(period.until, end), HOUR)
+    levels = {level.value: sum(each.level == level for each in found) for level in Level}
+    return {
+        "machineId": machine_id,
+        "site": listed.site,
+        "checkedAt": format_time(state.checked_at),
+        **_months(listed.first_hour, end, since),
+        "audit": _outcome(levels, sum(start not in period.hours for start in served), period),
+        "gpus": listed.gpus,
+        "model": listed.model,
+        "serials": next((event["serials"] for event in history if "serials" in event), []),
+        "status": next((event["status"] for event in reversed(history) if "status" in event), "in-service"),
+        "history": history,
+        "statement": next(iter(machine_statement(db, period, [listed])[0]), None),
+        "levels": levels,
+        "findings": [each.fields() for each in found[:_MOST_FINDINGS]],
+        "hours": list(_hours(listed, served, period, entries, own)),
+        "supplements": [
+            _usage(each, listed) | {"batch": each.batch, "state": _state(each, period)}
+            for each in sorted(entries)
+            if each.batch
+        ],
+    }
+
+
+def require_site(db: Connection, name: str) -> SiteState:
+    if state := read_site(db, name):
+        return state
+    raise NotFoundError(f"This index has no site {name}. Ids are case-sensitive.")
+
+
+def require_machine(db: Connection, machine_id: str) -> Machine:
+    for found in read_machines(db, schema.machines.c.machine_id == machine_id):
+        return found
+    raise NotFoundError(f"This index has no machine {machine_id}. Ids are case-sensitive.")
+
+
+def _outcome(levels: Mapping[str, int], unaudited: int, period: Period) -> str:
+    if levels[Level.FAILED]:
+        return "invalid"
+    if levels[Level.UNKNOWN] or unaudited or not period.hours:
+        return "could not check"
+    return "valid without samples" if any(each.depth == QUICK for each in period.hours.values()) else "valid"
+
+
+def _standing(state: SiteState) -> Fields:
+    return {
+        "site": state.site,
+        "checkedAt": format_time(state.checked_at),
+        "lastHourPosted": format_time(state.next_hour - HOUR) if state.next_hour > state.first_hour else None,
+        "operator": state.operator,
+        "key": state.key,
+        "suspended": state.suspended,
+    }
+
+
+def _latest_month(db: Connection, state: SiteState, before: int) -> tuple[int, int]:
+    hour = schema.bundles.c.hour_start
+    latest = db.scalar(select(func.max(hour)).filter_by(site=state.site, batch=0).where(hour < before))
+    return month_of(latest or state.checked_at)
+
+
+def _months(first_hour: int, end: int, since: int) -> Fields:
+    until = month_of(since)[1]
+    return {
+        "month": day_name(since)[:7],
+        "earlierMonth": day_name(since - 1)[:7] if first_hour < since else None,
+        "laterMonth": day_name(until)[:7] if end > until else None,
+    }
+
+
+def _post(start: int, indexed: Indexed) -> Fields:
+    posted = indexed.posted
+    return {
+        "hourStart": format_time(start),
+        "delaySeconds": posted.posted_at - start - HOUR,
+        "late": posted.late,
+        "void": posted.voided,
+        "outcome": indexed.outcome,
+    }
+
+
+def _hours(
+    machine: Machine, served: range, period: Period, entries: list[Entry], findings: list[Finding]
+) -> Iterator[Fields]:
+    records, causes = {each.hour_start: each for each in entries if not each.batch}, defaultdict(list)
+    for finding in findings:
+        if not finding.batch:
+            causes[finding.hour_start].append(finding.cause)
+    failed = {each.hour_start for each in findings if each.level == Level.FAILED and not each.batch}
+    for start in served:
+        if record := records.get(start):
+            row = _usage(record, machine) | {"state": _state(record, period)}
+        else:
+            void = start in period.hours and period.hours[start].posted.voided
+            state = "void" if void else "failed" if start in failed else "unverified"
+            row = {"hourStart": format_time(start), **dict.fromkeys(_USAGE), "state": state}
+        yield row | {"causes": causes.get(start, [])}
+
+
+_USAGE = ("samples", "gpuHours", "utilisation", "energyKwh", "grossUsd")
+
+
+def _usage(entry: Entry, machine: Machine) -> Fields:
+    share = round(Decimal(100 * entry.gpu_seconds) / (machine.gpus * HOUR), 1)
+    figures = (
+        entry.samples,
+        gpu_hours(entry.gpu_seconds),
+        share,
+        Decimal(entry.energy_wh).scaleb(-3),
+        dollars(entry.gross),
+    )
+    return {"hourStart": format_time(entry.hour_start), **dict(zip(_USAGE, figures, strict=True))}
+
+
+def _state(entry: Entry, period: Period) -> str:
+    if entry.standing != Standing.GOOD:
+        return "void" if entry.standing == Standing.VOID else "failed"
+    return "supplement" if entry.batch else "final" if entry.hour_start < period.final_before else "not final"

@@ -1,0 +1,96 @@
+"""Plans the transactions that pay for days and close them."""
+
+from collections.abc import Iterator, Sequence
+
+from sledger.audit.words import count, money
+from sledger.chain.contracts import Contracts
+from sledger.chain.settlement import Day
+from sledger.errors import InputError
+from sledger.governance.actions import Action
+from sledger.protocol.ids import pack_id
+from sledger.protocol.units import DAY, FINALITY, HOUR, day_name
+
+_CLOSING_TIMEOUT = 14 * DAY
+# A year's days fit one transaction on any chain.
+_MOST_DAYS_PAID = 366
+
+
+def invoiced_days(contracts: Contracts, site: str, since: int, until: int) -> list[Day]:
+    contracts.registry.site(site)
+    first = contracts.settlement.first_day(site)
+    if first is None:
+        raise InputError(f"{site} has no terms. Governance sets them with `sledger settlement set-terms`.")
+    if since % DAY or until % DAY:
+        raise InputError("Settlement is by whole UTC days. Give --from and --until as dates.")
+    days = list(contracts.settlement.days(site, since, until))
+    if not days:
+        raise InputError(
+            f"No day in that range has both begun and terms. Those of {site} start on {day_name(first)}."
+        )
+    return days
+
+
+def spread(amount: int, days: Sequence[Day], *, overpay: bool) -> dict[int, int]:
+    """Fills the days' gaps, oldest first."""
+    payments, left = {}, amount
+    for day in days:
+        payments[day.start] = min(left, max(0, day.gap))
+        left -= payments[day.start]
+    if left and not overpay:
+        raise InputError(
+            f"Those days lack {money(amount - left)}, and {money(amount)} is more. A payment cannot be taken "
+            "back. Check that it is not paid already, or pass --overpay to put the rest on the last day."
+        )
+    payments[days[-1].start] += left
+    return {start: paid for start, paid in payments.items() if paid}
+
+
+def payment_actions(contracts: Contracts, site: str, payer: str, payments: dict[int, int]) -> list[Action]:
+    settlement, total = contracts.settlement, sum(payments.values())
+    if not 0 < len(payments) <= _MOST_DAYS_PAID:
+        raise InputError(f"Pay more than nothing, for at most {_MOST_DAYS_PAID} days at a time.")
+    token = settlement.token()
+    if (balance := contracts.node.call(token.functions.balanceOf(payer))) < total:
+        raise InputError(
+            f"{payer} holds {money(balance)} of the stablecoin {token.address}, and needs {money(total)}."
+        )
+
+    actions = []
+    if contracts.node.call(token.functions.allowance(payer, settlement.contract.address)) < total:
+        approval = token.functions.approve(settlement.contract.address, total)
+        actions.append(Action(f"Let the Settlement take {money(total)}", approval))
+    days = f"{count(len(payments), 'day')} from {day_name(min(payments))}"
+    call = settlement.functions.pay(pack_id(site), list(payments.items()))
+    return [
+        *actions,
+        Action(f"Pay {money(total)} to {site} for {days}", call, builds_on_the_last=bool(actions)),
+    ]
+
+
+def closing_actions(contracts: Contracts, site: str, days: Sequence[Day]) -> Iterator[Action]:
+    """Closes each day that can be, and recounts each whose hours were voided since."""
+    functions, now, next_hour = (
+        contracts.settlement.functions,
+        contracts.node.time(),
+        contracts.ledger.next_hour(site),
+    )
+    revoked = [key.void_since for key in contracts.registry.keys(site) if key.void_since]
+    for day in days:
+        name, end = day_name(day.start), day.start + DAY
+        if not day.closed and (next_hour >= end or now >= end + _CLOSING_TIMEOUT):
+            yield Action(f"Close {name} of {site}", functions.closeDay(pack_id(site), day.start))
+        elif (
+            day.closed
+            and any(since + FINALITY > day.start for since in revoked)
+            and _has_void(contracts, site, day)
+        ):
+            yield Action(
+                f"Take the void hours out of {name} of {site}", functions.recountDay(pack_id(site), day.start)
+            )
+
+
+def _has_void(contracts: Contracts, site: str, day: Day) -> bool:
+    counted = (
+        contracts.ledger.hour(site, day.start + n * HOUR) for n in range(24) if day.hours_counted >> n & 1
+    )
+    return any(posted and posted.voided for posted in counted)

@@ -1,0 +1,100 @@
+"""SQLite or PostgreSQL, behind one SQLAlchemy engine."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, make_url
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import ArgumentError, DBAPIError
+
+from sledger.errors import InputError, UnreachableError
+
+# A process that froze in mid-transaction must not hold its locks for ever.
+_POSTGRESQL = {
+    "connect_timeout": 10,
+    "tcp_user_timeout": 30_000,
+    "keepalives_idle": 15,
+    "options": "-c idle_in_transaction_session_timeout=120s",
+}
+
+
+class Store:
+    """A change is on disk when its transaction ends, and errors are in words."""
+
+    def __init__(self, url: URL) -> None:
+        is_file = url.get_backend_name() == "sqlite"
+        self.name = str(url.database) if is_file else f"The database {url.database}"
+        self._engine = _sqlite(url) if is_file else _postgresql(url)
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        with self._reporting(), self._engine.begin() as db:
+            yield db
+
+    @contextmanager
+    def changing(self) -> Iterator[Connection]:
+        with self._reporting(), self._engine.connect() as db, db.execution_options(writes=True).begin():
+            yield db
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except DBAPIError as error:
+            cause = str(error.orig).partition("\n")[0]
+            raise UnreachableError(
+                f"{self.name}: {cause}. Check that it can be reached and has free space."
+            ) from None
+
+
+def parse_postgresql(url: str) -> URL:
+    try:
+        if (parsed := make_url(url)).drivername in ("postgres", "postgresql", "postgresql+psycopg"):
+            return parsed
+    except (ArgumentError, ValueError):
+        pass
+    raise ValueError("write it like postgresql://USER@HOST/DATABASE")
+
+
+def upsert(db: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
+    if not rows:
+        return
+    insert = (sqlite if db.dialect.name == "sqlite" else postgresql).insert(table)
+    changes = {column.name: insert.excluded[column.name] for column in table.c if not column.primary_key}
+    db.execute(insert.on_conflict_do_update(index_elements=table.primary_key, set_=changes), rows)
+
+
+def _sqlite(url: URL) -> Engine:
+    # The driver's own transactions would leave out reads and changes of schema.
+    engine = create_engine(url, connect_args={"timeout": 120, "isolation_level": None}, hide_parameters=True)
+
+    @event.listens_for(engine, "connect")
+    def make_durable(connection: Any, _: object) -> None:
+        connection.executescript(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -32000;"
+        )
+
+    @event.listens_for(engine, "begin")
+    def begin(db: Connection) -> None:
+        db.exec_driver_sql("BEGIN IMMEDIATE" if db.get_execution_options().get("writes") else "BEGIN")
+
+    return engine
+
+
+def _postgresql(url: URL) -> Engine:
+    settings = {name: value for name, value in _POSTGRESQL.items() if name not in url.query}
+    try:
+        return create_engine(
+            url.set(drivername="postgresql+psycopg"),
+            connect_args=settings,
+            pool_pre_ping=True,
+            hide_parameters=True,
+        )
+    except ImportError:
+        raise InputError(
+            "PostgreSQL needs its driver. In Sledger's folder, run `pip install '.[postgres]'`."
+        ) from None

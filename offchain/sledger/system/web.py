@@ -1,0 +1,43 @@
+"""Runs an aiohttp application on a thread of its own."""
+
+import asyncio
+import logging
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Thread
+
+from aiohttp import web
+
+from sledger.errors import InputError
+
+
+@contextmanager
+def in_background(
+    app: web.Application, host: str, port: int, setting: str, tls: ssl.SSLContext | None = None
+) -> Iterator[int]:
+    """Yields the port. `setting` names where the address came from."""
+
+    async def listen() -> None:
+        await runner.setup()
+        try:
+            # Every meter calls at the top of the minute.
+            await web.TCPSite(runner, host, port, ssl_context=tls, backlog=4096).start()
+        except OSError as error:
+            raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Change {setting}.") from None
+
+    # A stranger's malformed requests must not fill the log.
+    loop, quiet = asyncio.new_event_loop(), logging.Logger("web", logging.CRITICAL)
+    runner = web.AppRunner(
+        app, access_log=None, logger=quiet, shutdown_timeout=5, keepalive_timeout=15, auto_decompress=False
+    )
+    thread = Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    try:
+        asyncio.run_coroutine_threadsafe(listen(), loop).result()
+        yield runner.addresses[0][1]
+    finally:
+        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()

@@ -1,0 +1,55 @@
+"""A simulated site with a history: two days, a supplement, a void hour, an underpaid day and hostile text."""
+
+import struct
+import zlib
+from contextlib import closing, contextmanager
+
+from sqlalchemy import make_url
+
+from sledger.bundles.kubo import Kubo
+from sledger.demo.payments import settle
+from sledger.demo.site import SITE, new_key
+from sledger.governance.photos import publish_photos
+from sledger.protocol.ids import pack_id
+from tests.support.rig import Rig
+from tests.support.sites import simulated_site
+
+SERIAL = "=1+1<img/src=x/onerror=alert(1)>"
+NOTE = '@SUM(A1) "><script>document.title="taken"</script>{{ 7 * 7 }}'
+
+
+def png():
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 3, 1, 8, 0, 0, 0, 0))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(bytes(4))) + chunk(b"IEND", b"")
+
+
+@contextmanager
+def settled_site(folder, kubo):
+    """Hours 0 and 1 end 2026-09-28, and the rest are the 29th. Hour 2 is void. Only 0 to 3 have samples."""
+    with (
+        simulated_site(folder, machines=2, hours=26, settles=True) as site,
+        closing(Rig(site, folder, make_url(f"sqlite:///{folder}/custodian.db"))) as rig,
+    ):
+        rig.govern(
+            "enrolMachines", pack_id(SITE), [(pack_id("odd"), 1, 0, new_key().address, "<b>X1", [SERIAL])]
+        )
+        rig.restart([Kubo(kubo.api)])
+        rig.cut_off(0)
+        for hour in (1, 2, 3):
+            rig.meter(hour)
+            rig.work(hour + 1, 120)
+            if hour == 2:
+                rig.govern("revokeKey", site.keys[0].address, site.hour_start(3))
+                rig.name_next_key()
+        rig.work(26, 120)
+        settle(site)
+
+        (folder / "seal.png").write_bytes(png())
+        (folder / "x.html").write_text(NOTE)
+        photos = publish_photos([folder / "seal.png", folder / "x.html"], Kubo(kubo.api))
+        inspection = site.contracts.registry.functions.logInspection(pack_id("odd"), False, photos, NOTE)
+        site.chain.node.send(inspection, site.operator)
+        yield site
