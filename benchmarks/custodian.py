@@ -77,7 +77,7 @@ def closing(folder: Path, sleds: int, kubo: str | None) -> Iterator[Figure]:
         site.fill_first_hour()
         site.set_clock(site.first_hour + 3590)
         with site.custodian("--clock-file", "clock") as process:
-            took, peak = site.time_the_post(process), peak_megabytes(process.popen)
+            took, peak = site.time_the_post(process), peak_megabytes(process.popen.pid)
         bundle = site.require_whole(Hour(site.name, site.first_hour))
         began = time.perf_counter()
         shutil.copytree(bundle, folder / "copy")

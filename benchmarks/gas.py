@@ -25,7 +25,7 @@ from sledger.protocol.records import (
 )
 from sledger.protocol.signing import Key
 from sledger.protocol.tree import Tree
-from sledger.protocol.units import HOUR
+from sledger.protocol.units import DAY, HOUR
 from sledger.protocol.verdicts import Claim
 
 START = 1_790_503_200
@@ -145,12 +145,42 @@ def site_figures(chain: DevChain, contracts: Contracts, count: int) -> Iterator[
     yield from supplement_figures(chain, contracts, custodian, hour(2 + BATCH)[0])
 
 
+def settlement_figures(chain: DevChain, contracts: Contracts) -> Iterator[Figure]:
+    """On the site of one machine."""
+    site, send, settlement = pack_id("IAD-1"), chain.node.send, contracts.settlement
+    governance, tenant, payees = (
+        key("governance"),
+        key("tenant"),
+        [key(role) for role in ("owner", "power", "fee")],
+    )
+    terms = (payees[0].address, 110_000, 4000, 1500, payees[1].address, payees[2].address)
+    send(settlement.functions.setTerms(site, 0, terms), governance)
+    first = settlement.first_day("IAD-1") or 0
+    chain.advance_to(first + 31 * DAY)
+    start = contracts.ledger.next_hour("IAD-1")
+    hours = [Summary(bytes(32), bytes(32), 1, 27_360, 3412, 6_840_000)] * ((first + DAY - start) // HOUR)
+    send(contracts.ledger.functions.postHours(site, start, hours), key("custodian 1"))
+    for account in (tenant, payees[0]):
+        chain.fund(account.address)
+    send(settlement.token().functions.mint(tenant.address, 10**12), tenant)
+    send(settlement.token().functions.approve(settlement.contract.address, 10**12), tenant)
+
+    month = [(first + number * DAY, 164_160_000) for number in range(31)]
+    yield Figure("Pay for 31 open days", send(settlement.functions.pay(site, month), tenant)["gasUsed"])
+    yield Figure(
+        "Close a paid day of 24 hours", send(settlement.functions.closeDay(site, first), tenant)["gasUsed"]
+    )
+    yield Figure("Pay for one closed day", send(settlement.functions.pay(site, month[:1]), tenant)["gasUsed"])
+    yield Figure("Withdraw", send(settlement.functions.withdraw(payees[0].address), payees[0])["gasUsed"])
+
+
 def main() -> int:
     with anvil(START) as url:
         chain = DevChain.running_at(url)
         chain.fund(key("governance").address)
-        contracts = chain.deploy(key("governance"))
+        contracts = chain.deploy(key("governance"), settles=True)
         figures = [baseline(chain), *site_figures(chain, contracts, 1), *site_figures(chain, contracts, 1024)]
+        figures += settlement_figures(chain, contracts)
     missed = [figure for figure in figures if figure.target and figure.gas > figure.target]
     for figure in figures:
         target = f"  {'MISSES' if figure in missed else 'within'} {figure.target:,}" if figure.target else ""

@@ -35,6 +35,8 @@ GPUS = 8
 HOLDERS = [keccak(b"holder %d" % number) for number in range(100)]
 LIVE_MINUTES = 10
 CONNECTIONS = 200
+KEY = Key(keccak(b"custodian"))
+SLEDGER = str(Path(sys.executable).with_name("sledger"))
 
 _BARE_SERVER = """
 import socket
@@ -54,8 +56,8 @@ class Process(NamedTuple):
     port: int
 
 
-def peak_megabytes(popen: subprocess.Popen[bytes]) -> float:
-    status = Path(f"/proc/{popen.pid}/status").read_text()
+def peak_megabytes(pid: int) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 10**6
 
 
@@ -67,8 +69,9 @@ class LargeSite:
         self.ids = [f"CR-SIM1-{number:06}" for number in range(sleds)]
         self.meters = [Key(keccak(name.encode())) for name in self.ids]
         self.first_hour = hour_of(self.chain.node.time()) + 2 * HOUR
-        self._enrol(key := Key(keccak(b"custodian")))
-        self._configure(key, kubo)
+        self.options = ["--deployment", str(folder / "deployment.json"), "--rpc", rpc]
+        self._enrol(KEY)
+        self._configure(KEY, kubo)
         dice = random.Random(0)
         self._readings = [
             tuple(
@@ -173,8 +176,8 @@ class LargeSite:
     @contextmanager
     def custodian(self, *options: str) -> Iterator[Process]:
         """Running, with the list of machines read."""
-        log, sledger = self.folder / "custodian.log", Path(sys.executable).with_name("sledger")
-        command = [str(sledger), "custodian", "run", "--config", "custodian.toml", *options]
+        log = self.folder / "custodian.log"
+        command = [SLEDGER, "custodian", "run", "--config", "custodian.toml", *options]
         with log.open("w") as output, subprocess.Popen(command, cwd=self.folder, stderr=output) as popen:
             try:
                 while not (started := re.search(r"Taking samples .*:(\d+)", log.read_text())):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import tomlkit
 from figures import Figure, report
-from large_site import GPUS, HOLDERS, LargeSite, peak_megabytes, wait_while_running
+from large_site import GPUS, HOLDERS, SLEDGER, LargeSite, peak_megabytes, wait_while_running
 
 from sledger.demo.chain import anvil
 from sledger.meter.buffer import Buffer
@@ -73,7 +73,7 @@ def buffer_a_week(site: LargeSite, config: MeterConfig) -> None:
 def figures(folder: Path) -> Iterator[Figure]:
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as idle:
         time.sleep(1)
-        yield Figure("Baseline: an idle Python, MB", peak_megabytes(idle))
+        yield Figure("Baseline: an idle Python, MB", peak_megabytes(idle.pid))
         idle.terminate()
 
     with ExitStack() as stack:
@@ -94,8 +94,8 @@ def figures(folder: Path) -> Iterator[Figure]:
         (folder / "meter.toml").write_text(tomlkit.dumps(settings | simulated_devices(stack, folder)))
         buffer_a_week(site, config := read_toml(MeterConfig, folder / "meter.toml"))
 
-        log, sledger = folder / "meter.log", str(Path(sys.executable).with_name("sledger"))
-        command = [sledger, "meter", "run", "--config", "meter.toml", "--clock-file", "clock"]
+        log = folder / "meter.log"
+        command = [SLEDGER, "meter", "run", "--config", "meter.toml", "--clock-file", "clock"]
         meter = stack.enter_context(
             subprocess.Popen(command, cwd=folder, stderr=stack.enter_context(log.open("w")))
         )
@@ -111,7 +111,7 @@ def figures(folder: Path) -> Iterator[Figure]:
             fetch(f"http://127.0.0.1:{port}/metrics", limit=10**6, seconds=10)
         if " WARNING " in log.read_text():
             sys.exit(f"A device was not read, so the figure means nothing.\n{log.read_text()}")
-        yield Figure("A meter's peak memory, MB", peak_megabytes(meter), at_most=80)
+        yield Figure("A meter's peak memory, MB", peak_megabytes(meter.pid), at_most=80)
 
 
 if __name__ == "__main__":

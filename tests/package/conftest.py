@@ -29,6 +29,13 @@ class Result(NamedTuple):
         return json.loads(self.out)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_settings_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLEDGER_INDEX_KEY", str(tmp_path_factory.mktemp("settings") / "index.key"))
+        yield
+
+
 @pytest.fixture
 def sledger(capsys, monkeypatch):
     """Runs the command in this process. No input may ever end in a traceback."""

@@ -61,6 +61,18 @@ class Rig:
         )
         self.custodian.look(site.contracts, site.now)
 
+    def rival(self):
+        """Another custodian with the same keys, and a database and a folder of its own."""
+        site, database = (
+            self.site,
+            self._stack.enter_context(closing(Database.in_file(self.folder / "rival.db"))),
+        )
+        database.prepare(site.contracts.domain, SITE)
+        archive, rules = Archive(self.folder / "rival", site.contracts.domain), Rules(drain_seconds=0)
+        return Custodian(
+            SITE, database, archive, self.signers.get, site.contracts_file, rules, site.first_hour
+        )
+
     def lose_database(self):
         self.database.close()
         for path in self.folder.glob("custodian.db*"):

@@ -69,7 +69,7 @@ def machine_statement(db: Connection, period: Period, machines: Sequence[Machine
     serving = [each for each in machines if _hours_served(each, period)]
     sums: dict[str, Counter[str]] = defaultdict(Counter)
     serials: dict[str, list[str]] = {}
-    posted = _posted_by_day(period.hours.values())
+    posted = posted_by_day(period.hours.values())
     settled = {day.start: day for day in period.days}
     for offset in range(0, len(serving), 500):
         ids = [each.machine_id for each in serving[offset : offset + 500]]
@@ -105,7 +105,7 @@ def _hours_served(machine: Machine, period: Period) -> range:
     return range(max(period.since, machine.first_hour), end, HOUR)
 
 
-def _posted_by_day(hours: Iterable[Indexed]) -> Mapping[int, Counter[str]]:
+def posted_by_day(hours: Iterable[Indexed]) -> Mapping[int, Counter[str]]:
     by_day: dict[int, Counter[str]] = defaultdict(Counter)
     for bundle, posted, *_ in hours:
         if not posted.voided:
@@ -128,7 +128,7 @@ def _add_up(
     query = (
         select(*groups, func.count(), *map(func.sum, (column.gpu_seconds, column.energy_wh, column.gross)))
         .where(column.machine_id.in_(ids), column.hour_start.between(period.since, period.until - 1))
-        .where(column.standing != Standing.DISPUTED.value)
+        .where(column.site == period.state.site, column.standing != Standing.DISPUTED.value)
         .group_by(*groups)
     )
     by_day: dict[str, dict[int, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
@@ -145,7 +145,8 @@ def _share(day: Day, own: Counter[str], posted: Counter[str]) -> dict[str, int]:
     """The power line goes by energy, and the rest by gross. Each part is rounded down."""
 
     def part(amount: int, by: str) -> int:
-        return amount * own[by] // max(posted[by], own[by], 1)
+        # A day with no rent gives no way to share out what was paid for it.
+        return amount * own[by] // max(posted[by], own[by], 1) if posted["gross"] else 0
 
     received, power, fee = part(day.received, "gross"), part(day.power, "energy"), part(day.fee, "gross")
     return {

@@ -60,9 +60,13 @@ class Node:
                 "Check the RPC address and that the node is up."
             ) from None
 
-    def call(self, function: ContractFunction, sender: str | None = None) -> Any:
+    def call(self, function: ContractFunction, sender: str | None = None, block: int | None = None) -> Any:
         with self.talking():
-            return function.call({"from": to_checksum_address(sender)} if sender else None)
+            return function.call({"from": to_checksum_address(sender)} if sender else None, block)
+
+    def height(self) -> int:
+        with self.talking() as web3:
+            return web3.eth.block_number
 
     def time(self) -> int:
         """The time that the next block will have, or on a node that will not say, that of the last."""

@@ -44,8 +44,8 @@ class Registry:
     def pending_owner(self) -> str | None:
         return _or_none(self.node.call(self.functions.pendingOwner()))
 
-    def site(self, site: str) -> Site:
-        listed = Site(*self.node.call(self.functions.getSite(pack_id(site))))
+    def site(self, site: str, block: int | None = None) -> Site:
+        listed = Site(*self.node.call(self.functions.getSite(pack_id(site)), block=block))
         return listed._replace(key=_or_none(listed.key), next_key=_or_none(listed.next_key))
 
     def keys(self, site: str) -> Iterator[CustodianKey]:
@@ -66,12 +66,19 @@ class Registry:
 
     def machines(self, site: str) -> dict[str, Machine]:
         """Every machine that the site ever enrolled."""
-        machines = {}
-        for offset in range(0, self.site(site).machine_count, _PAGE):
-            ids, listed = self.node.call(self.functions.getMachines(pack_id(site), offset, _PAGE))
+        return self.listing(site)[1]
+
+    def listing(self, site: str) -> tuple[int, dict[str, Machine]]:
+        """With its revision. Both are of one block, since one URL can hide nodes at several heights."""
+        block, machines = self.node.height(), {}
+        state = self.site(site, block)
+        for offset in range(0, state.machine_count, _PAGE):
+            ids, listed = self.node.call(
+                self.functions.getMachines(pack_id(site), offset, _PAGE), block=block
+            )
             for machine_id, fields in zip(map(unpack_id, ids), listed, strict=True):
                 machines[machine_id] = _machine(machine_id, fields)
-        return machines
+        return state.revision, machines
 
 
 def _or_none(address: str | None) -> str | None:

@@ -1,6 +1,7 @@
 """What the commands that audit a site share."""
 
 import os
+import secrets
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -34,6 +35,9 @@ def audit_options(command: F) -> F:
     return stack(
         source_options,
         from_environment("--index", click.STRING, text),
+        from_environment(
+            "--index-key", PATH, "The key that seals the index. By default, one in your settings folder."
+        ),
         click.option("--models", type=PATH, help="Your own thresholds for the flags."),
         click.option(
             "--jobs", type=click.IntRange(1, 256), help="How many processes. By default, one for each core."
@@ -50,6 +54,7 @@ def open_audit(
     deployment: Path,
     rpc: str,
     index: str | None,
+    index_key: Path | None,
     models: Path | None,
     jobs: int | None,
     quick: bool = False,
@@ -68,7 +73,15 @@ def open_audit(
         tempfile.TemporaryDirectory() as scratch,
         closing(Index.open(index or f"{scratch}/index.db", contracts.domain, create=True)) as opened,
     ):
-        yield Auditor(opened, contracts, site, source, thresholds, jobs or os.cpu_count() or 1)
+        key = _read_key(index_key) if index else secrets.token_bytes(32)
+        yield Auditor(opened, key, contracts, site, source, thresholds, jobs or os.cpu_count() or 1)
+
+
+def _read_key(path: Path | None) -> bytes:
+    from sledger.system.secrets import create_secret, read_secret
+
+    path = path or Path(click.get_app_dir("sledger"), "index.key")
+    return read_secret(path) if path.exists() else create_secret(path)
 
 
 def run_audit(auditor: "Auditor", since: int, until: int, *, again: bool = False) -> "SiteState":

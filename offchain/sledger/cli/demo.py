@@ -47,7 +47,7 @@ def demo(
     from sledger.bundles.sources import Folder
     from sledger.demo.cheats import try_cheats
     from sledger.demo.payments import settle
-    from sledger.demo.site import SITE, SimulatedSite
+    from sledger.demo.site import SITE, SimulatedSite, new_key
     from sledger.demo.stage import INDEX, open_chain
     from sledger.demo.workload import GPUS, Workload
     from sledger.explorer.app import Explorer
@@ -68,7 +68,9 @@ def demo(
         days, cheats = [day.fields() for day in settle(site)], list(try_cheats(site))
 
         index = stack.enter_context(closing(Index.open(str(out / INDEX), site.contracts.domain, create=True)))
-        auditor = Auditor(index, site.contracts, SITE, Folder(site.bundles), read_models(), jobs=1)
+        auditor = Auditor(
+            index, new_key().secret, site.contracts, SITE, Folder(site.bundles), read_models(), jobs=1
+        )
         state = auditor.audit(0, YEAR_10000, lambda *_: None)
         with index.reading() as db:
             outcome = read_tally(db, SITE, 0, YEAR_10000).outcome

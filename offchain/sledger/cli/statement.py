@@ -145,7 +145,10 @@ def tenant(
             f"is {money(abs(excess))} {'above' if excess > 0 else 'below'}" if excess else "agrees with"
         )
         click.echo(f"The invoice {difference} the records that verify.", err=True)
-    return EXIT[heading["audit"]] or int((excess or 0) > 0)
+    if heading["audit"] == "valid" and (excess or 0) > 0:
+        # The rest may be in the hours that are still to be posted.
+        return 2 if period.until < options["until"] < YEAR_10000 else 1
+    return EXIT[heading["audit"]]
 
 
 @contextmanager

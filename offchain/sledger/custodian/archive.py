@@ -87,8 +87,8 @@ class Archive:
                 return self.folder(bundle)
             for node in self.nodes:
                 with suppress(UnreachableError):
-                    # Asked for what it lacks, a node would search the network for a long time.
-                    if summary.cid in node.pins():
+                    # Only by its own name: what someone else pinned there may be a thief's bundle.
+                    if summary.cid in node.pins(self._pin_name(bundle)):
                         return self._fetch(
                             node, Location(bundle, summary.cid), bundle_limits(summary.record_count)
                         )

@@ -12,11 +12,12 @@ from web3.contract.contract import ContractFunction
 
 from sledger.bundles.layout import Batch, Bundle, Hour
 from sledger.chain.contracts import Contracts
+from sledger.chain.node import Node, NodeError
 from sledger.chain.signers import Signer
 from sledger.custodian import frozen, metrics
 from sledger.custodian.archive import Archive
 from sledger.custodian.closing import close_hour, is_due
-from sledger.custodian.database import Database, Mark, read_mark
+from sledger.custodian.database import Database, Mark, read_mark, set_mark
 from sledger.custodian.drain import Drain
 from sledger.custodian.intake import Intake
 from sledger.custodian.posts import View, Witness
@@ -31,7 +32,7 @@ from sledger.errors import RefusedError, SledgerError, UnreachableError
 from sledger.protocol.ids import pack_id
 from sledger.protocol.listings import PostedHour
 from sledger.protocol.records import record_hash
-from sledger.protocol.units import HOUR
+from sledger.protocol.units import HOUR, MINUTE
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +74,7 @@ class Custodian:
 
     def look(self, contracts: Contracts, now: float) -> View:
         last_block_time, chain_time = contracts.node.last_block_time(), contracts.node.time()
+        self._refuse_lagging(contracts.node, last_block_time, now)
         site = self.roster.follow(contracts)
         next_batch = contracts.ledger.next_batch(self.site)
         self.drain.looked(now)
@@ -87,6 +89,16 @@ class Custodian:
             min(now, chain_time),
             now,
         )
+
+    def _refuse_lagging(self, node: Node, block_time: int, now: float) -> None:
+        """Such a node would show posted hours as unposted, and a replaced key as the site's."""
+        with self.database.reading() as db:
+            newest = read_mark(db, Mark.BLOCK_TIME)
+        if block_time < newest - MINUTE:
+            raise NodeError(f"The node at {node.name} is behind what was seen before. Let it catch up.")
+        if (seen := min(block_time, int(now))) >= newest + MINUTE:
+            with self.database.writing() as db:
+                set_mark(db, Mark.BLOCK_TIME, seen)
 
     def catch_up(self, contracts: Contracts, now: float) -> None:
         """Do all that can be done now, and raise the first failure."""
@@ -107,7 +119,9 @@ class Custodian:
         self._witness.review(view)
         # The two share the key's nonce, and hours come first.
         post = self._post_hours if view.next_hour + HOUR <= view.now else self._post_supplements
-        return post(view, self._posting_key(view))
+        changed = post(view, self._posting_key(view))
+        metrics.FEE_CAPPED.set(0)
+        return changed
 
     def prune(self, view: View) -> bool:
         with self.database.reading() as db:
@@ -134,7 +148,7 @@ class Custodian:
         ready: list[tuple[object, ...]] = []
         for start in range(view.next_hour, view.next_hour + _MOST_HOURS_IN_A_POST * HOUR, HOUR):
             hour = Hour(self.site, start)
-            if summary := self._publisher.published(hour, signer):
+            if self._is_frozen(hour) and (summary := self._publisher.published(hour, signer)):
                 ready.append(tuple(summary))
             elif self._is_frozen(hour) or self._close(view, hour):
                 self._publisher.publish(view, hour, signer)
@@ -173,16 +187,10 @@ class Custodian:
             return False
         with self.database.reading() as db:
             previous = frozen.read_links(db, hour.start - HOUR)
-        if not self._thaw(hour, ask_every_node=previous is None):
+        links = self._links_before(view, hour) if previous is None else previous
+        if not self._thaw(hour, links, ask_every_node=previous is None):
             terms = read_tenancies(self._contracts_file).terms_at(hour.start)
-            close_hour(
-                self.database,
-                self._domain,
-                hour,
-                meters,
-                terms,
-                self._links_before(view, hour) if previous is None else previous,
-            )
+            close_hour(self.database, self._domain, hour, meters, terms, links)
         return True
 
     def _links_before(self, view: View, hour: Hour) -> Mapping[str, bytes]:
@@ -196,19 +204,26 @@ class Custodian:
         return {record.machine_id: record_hash(record, self._domain) for record in records}
 
     def _gather(self, view: View, batch: Batch) -> bool:
-        if not self._supplements.hours_waiting(view):
+        # A batch that a deep reorg dropped has only its folder left.
+        if not (self._supplements.hours_waiting(view) or self.archive.folder(batch).is_dir()):
             return False
         last = view.post(Batch(self.site, batch.number - 1)).posted_at if batch.number > 1 else 0
         if view.now < last + self._rules.supplement_seconds:
             return False
-        return self._thaw(batch, ask_every_node=False) or self._supplements.freeze_batch(
+        return self._thaw(batch, {}, ask_every_node=False) or self._supplements.freeze_batch(
             view, self.roster.machines or {}, read_tenancies(self._contracts_file)
         )
 
-    def _thaw(self, bundle: Bundle, *, ask_every_node: bool) -> bool:
+    def _thaw(self, bundle: Bundle, links: Mapping[str, bytes], *, ask_every_node: bool) -> bool:
         """Freeze the content that was signed before the database lost it, if there is such."""
         folder = self.archive.find_unposted(bundle, ask_every_node=ask_every_node)
         if folder is None:
+            return False
+        # After another custodian's version of the hour before was posted, this one can never be.
+        if any(
+            links.get(each.machine_id, each.prev_hash) != each.prev_hash
+            for each in read_signed(folder, bundle, self._domain)
+        ):
             return False
         with self.database.writing() as db:
             frozen.freeze(db, bundle, self._domain, read_entries(folder, bundle, self._domain))

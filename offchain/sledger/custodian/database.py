@@ -26,6 +26,8 @@ class Mark(StrEnum):
     UNSETTLED_BATCH = "unsettled_batch"
     # Earlier hours may have supplements in a batch whose bundle is lost.
     SUPPLEMENTS_FROM = "supplements_from"
+    # The time of the newest block that any node has shown, to the minute.
+    BLOCK_TIME = "block_time"
 
 
 class Database(Store):

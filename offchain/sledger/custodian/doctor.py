@@ -150,7 +150,7 @@ def _disk(folder: Path) -> str:
     with reporting(folder, "write"), tempfile.TemporaryFile(dir=nearest):
         free = free_bytes(folder) / _GIB
     if free < 5:
-        raise Caution(f"{folder} has {free:.1f} GiB free. Add space: a sled needs about 15 MB a month.")
+        raise Caution(f"{folder} has {free:.1f} GiB free. A sled needs 15 MB and 2,200 inodes a month.")
     return f"{folder} has {free:,.0f} GiB free"
 
 

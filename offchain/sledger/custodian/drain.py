@@ -29,7 +29,8 @@ class Drain:
 
     def looked(self, now: float) -> None:
         """The chain has answered. If it and the meters were both gone, the fault was here."""
-        if now - max(self._heard_at, self._looked_at) > _SILENCE:
+        stepped_back = now < self._began_at - MINUTE
+        if stepped_back or now - max(self._heard_at, self._looked_at) > _SILENCE:
             self.begin(now)
         self._looked_at = now
 

@@ -124,7 +124,12 @@ def read_builds(db: Connection, bundle: Bundle) -> dict[Summary, str]:
     return {Summary(*_SUMMARY.unpack(summary)): key for summary, key in rows}
 
 
-def renumber(db: Connection, old: Batch, new: Batch) -> None:
+def move_up(db: Connection, old: Batch) -> None:
+    """Free a batch's number, by giving it and each that follows the next."""
+    if not is_frozen(db, old):
+        return
+    new = Batch(old.site, old.number + 1)
+    move_up(db, new)
     for table in (frozen, entries):
         db.execute(table.update().where(table.c.bundle == old.name).values(bundle=new.name))
     db.execute(supplemented.update().where(supplemented.c.batch == old.number).values(batch=new.number))

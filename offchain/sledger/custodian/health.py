@@ -18,7 +18,7 @@ _REPEAT_SECONDS = 60
 class Health:
     def __init__(self) -> None:
         self._failures: dict[str, str] = {}
-        self._logged_at: dict[str, float] = {}
+        self._logged_at: dict[tuple[str, str], float] = {}
 
     def problems(self) -> list[str]:
         return [f"{task}: {failure}" for task, failure in list(self._failures.items())]
@@ -49,8 +49,12 @@ class Health:
 
     def _fail(self, task: str, failure: str, error: Exception) -> None:
         metrics.FAILING.labels(task).set(1)
-        if self._failures.get(task) != failure or time.monotonic() > self._logged_at[task] + _REPEAT_SECONDS:
-            self._logged_at[task] = time.monotonic()
+        now = time.monotonic()
+        self._logged_at = {
+            said: at for said, at in list(self._logged_at.items()) if now < at + _REPEAT_SECONDS
+        }
+        if task not in self._failures or (task, failure) not in self._logged_at:
+            self._logged_at[task, failure] = now
             level, event = (
                 (logging.CRITICAL, "alarm")
                 if isinstance(error, ForeignRootError)

@@ -29,7 +29,9 @@ SKEWED_METERS = _gauge("skewed_meters", "Meters whose clock was over 30 s off wh
 UNKEPT_BUNDLES = _gauge(
     "unkept_bundles", "Posted bundles that the folder or a Kubo node should hold and lacks"
 )
-FREE_BYTES = _gauge("free_bytes", "Free space under the data or the bundles folder, whichever is less")
+FREE_BYTES = _gauge(
+    "free_bytes", "Room under the data or the bundles folder, by bytes or inodes, whichever is least"
+)
 
 SAMPLES = _counter("samples", "Samples stored")
 UPLOADS_REFUSED = _counter("uploads_refused", "Uploads that were not taken whole", "reason")

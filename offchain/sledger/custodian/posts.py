@@ -65,7 +65,9 @@ class Witness:
         # A reorg can replace a post unseen. The next hour builds on the last, so that is read every time.
         everything, last = view.now >= self._recheck_at, Hour(view.site_id, view.next_hour - HOUR).name
         for name, bundle in unsettled.items():
-            if everything or name == last or name not in self._seen:
+            # An old post is read once more as it settles. After a lost database there can be thousands.
+            seen = self._seen.get(name)
+            if seen is None or name == last or (everything and view.now < seen[1].posted_at + HOUR):
                 self.require_own(view, bundle)
         if everything:
             self._recheck_at = view.now + MINUTE
@@ -108,8 +110,7 @@ class Witness:
         if not held and posted.voided:
             if isinstance(bundle, Batch):
                 with self.database.writing() as db:
-                    if frozen.is_frozen(db, bundle):
-                        frozen.renumber(db, bundle, Batch(bundle.site, bundle.number + 1))
+                    frozen.move_up(db, bundle)
             return
         if not held and posted.posted_at >= self.archive.vouched_before:
             metrics.FOREIGN_ROOT.set(1)
@@ -125,7 +126,13 @@ class Witness:
         if isinstance(bundle, Batch) and held:
             issued = read_signed(self.archive.restore(bundle, posted.summary), bundle, self.archive.domain)
         with self.database.writing() as db:
-            # Whatever was frozen under this name gives way to what was posted.
+            # What was frozen under this name gives way to what was posted, with the hours built on it.
+            built = bundle
+            while frozen.is_frozen(db, built):
+                frozen.discard(db, built)
+                if isinstance(built, Hour):
+                    db.execute(links.delete().where(links.c.hour_start == built.start))
+                    built = Hour(built.site, built.start + HOUR)
             frozen.discard(db, bundle)
             frozen.note_build(db, bundle, posted.summary, posted.key)
             if isinstance(bundle, Hour):

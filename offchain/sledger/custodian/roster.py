@@ -18,8 +18,7 @@ class Roster:
         self.next_hour = contracts.ledger.next_hour(self.site)
         site = contracts.registry.site(self.site)
         if site.revision != self._revision:
-            self.machines = contracts.registry.machines(self.site)
-            self._revision, self._serving = site.revision, {}
+            (self._revision, self.machines), self._serving = contracts.registry.listing(self.site), {}
         return site
 
     def meters_in(self, hour_start: int) -> dict[str, str]:

@@ -17,6 +17,7 @@ from sledger.chain.signers import Signer
 from sledger.custodian import metrics
 from sledger.custodian.database import Database
 from sledger.custodian.schema import transactions
+from sledger.errors import InputError
 from sledger.protocol.fields import keccak, to_hex
 from sledger.protocol.units import DAY
 
@@ -85,7 +86,12 @@ class Sender:
         data = calldata(call)
         gas = last.gas if last and last.data == data else node.gas_limit(call, signer.address)
         max_fee, tip = self._fees(node, last)
-        node.require_funds(signer.address, gas * max_fee)
+        try:
+            node.require_funds(signer.address, gas * max_fee)
+        except InputError:
+            if last:
+                _broadcast(node, last)
+            raise
         fees = {"maxFeePerGas": max_fee, "maxPriorityFeePerGas": tip}
         raw = signer.sign_transaction(
             {

@@ -12,6 +12,7 @@ from threading import Event, Thread
 from sledger.bundles.kubo import Kubo
 from sledger.chain.deployment import read_deployment
 from sledger.chain.endpoints import Endpoints
+from sledger.chain.node import NodeError
 from sledger.custodian import metrics
 from sledger.custodian.archive import Archive
 from sledger.custodian.config import CustodianConfig
@@ -26,7 +27,7 @@ from sledger.custodian.server import serving
 from sledger.custodian.status import free_bytes, meter_states, posts_affordable
 from sledger.custodian.tenancies import read_tenancies
 from sledger.custodian.tls import server_context
-from sledger.errors import SledgerError, UnreachableError
+from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.units import HOUR, MINUTE, hour_name, hour_of
 from sledger.protocol.uplink import Receipt, Upload
 from sledger.system.clock import Clock
@@ -45,6 +46,10 @@ _POSTING_WINDOW = 10 * MINUTE
 class Service:
     def __init__(self, path: Path, config: CustodianConfig, clock: Clock, stop: Event) -> None:
         self._config, self._clock, self._stop = config, clock, stop
+        if (config.own_posts_before or 0) > clock.now():
+            raise InputError(
+                f"{path}: own_posts_before: it has not come, and would silence the alarm; give a past time"
+            )
         read_tenancies(config.contracts)
         self._deployment = read_deployment(config.deployment)
         self._keyring = Keyring(lambda: read_toml(CustodianConfig, path).key)
@@ -56,7 +61,7 @@ class Service:
         )
         self._health = Health()
         self._leader: Custodian | None = None
-        self._measure_at = 0.0
+        self._measured_at = 0.0
 
     def run(self) -> None:
         config = self._config
@@ -156,20 +161,25 @@ class Service:
             "prune": custodian.prune,
             "measure": lambda view: self._measure(custodian, view),
         }
+        changed, node_failed = False, False
         for name, task in tasks.items():
-            with self._health.trying(name), endpoints.connected() as contracts:
-                # An earlier task's failure may have moved on to another node.
-                if contracts is view.contracts and task(view):
-                    return True
-        if view.own_time - view.last_block_time > _STALE_BLOCK:
+            with self._health.trying(name):
+                try:
+                    changed = task(view)
+                except NodeError:
+                    node_failed = True
+                    raise
+            if changed:
+                break
+        if node_failed or (not changed and view.own_time - view.last_block_time > _STALE_BLOCK):
             endpoints.move_on()
-        return False
+        return changed
 
     def _rest(self) -> None:
         self._stop.wait(min(self._clock.tick * _TICKS_BETWEEN_LOOKS, HOUR - self._clock.now() % HOUR))
 
     def _measure(self, custodian: Custodian, view: View) -> bool:
-        if view.own_time >= self._measure_at:
+        if abs(view.own_time - self._measured_at) >= MINUTE:
             with self._database.reading() as db:
                 states = meter_states(db, custodian.roster.meters_in(hour_of(view.own_time)), view.own_time)
             metrics.SILENT_METERS.set(len(states.silent))
@@ -177,7 +187,7 @@ class Service:
             metrics.FREE_BYTES.set(min(map(free_bytes, (self._config.data, self._config.bundles))))
             if view.site.key:
                 metrics.POSTS_AFFORDABLE.set(posts_affordable(view.contracts.node, view.site.key))
-            self._measure_at = view.own_time + MINUTE
+            self._measured_at = view.own_time
         return False
 
     def _take(self, uploads: Sequence[Upload]) -> Sequence[Receipt]:

@@ -1,6 +1,6 @@
 """Where a site stands, read from the chain and the database without disturbing the service."""
 
-import shutil
+import os
 from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
@@ -25,6 +25,7 @@ from sledger.system.files import reporting
 _POST_GAS = 130_000
 _SILENT_AFTER = 5 * MINUTE
 _MOST_SKEW = 30
+_MEAN_FILE_BYTES = 7000
 
 _Rows = list[dict[str, object]]
 
@@ -102,7 +103,10 @@ def posts_affordable(node: Node, address: str) -> int:
 
 
 def free_bytes(folder: Path) -> int:
+    """A bundle's files are small, so inodes can run out first."""
     with reporting(folder, "read"):
-        return shutil.disk_usage(
+        disk = os.statvfs(
             next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-        ).free
+        )
+    free = disk.f_bavail * disk.f_frsize
+    return min(free, disk.f_favail * _MEAN_FILE_BYTES) if disk.f_files else free

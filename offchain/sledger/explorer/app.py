@@ -242,7 +242,7 @@ async def _read_upload(request: web.Request) -> bytes:
             if request.content_type != "multipart/form-data":
                 return await request.read()
             file = (await request.post()).get("record")
-    except (ValueError, TimeoutError, ConnectionError):
+    except (ValueError, LookupError, RuntimeError, TimeoutError, ConnectionError):
         file = None
     if not isinstance(file, web.FileField):
         raise InputError("No file came. Choose a record's file, and send it again.")

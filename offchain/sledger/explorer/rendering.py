@@ -16,22 +16,23 @@ _MOST_HOURLY_BARS = 96
 
 
 class Chart(NamedTuple):
-    """Each bar has a label, and a value or None if there is no verified record."""
+    """Each bar has a label, a value or None if no record is verified, and the causes of any findings."""
 
     by: str
     top: Decimal
-    bars: list[tuple[str, Decimal | None]]
+    bars: list[tuple[str, Decimal | None, list[str]]]
 
 
 def chart(hours: Sequence[Fields], field: str) -> Chart:
     by, width = ("hour", 13) if len(hours) <= _MOST_HOURLY_BARS else ("day", 10)
-    bars: list[tuple[str, Decimal | None]] = []
+    bars: list[tuple[str, Decimal | None, list[str]]] = []
     for _, rows in groupby(hours, lambda row: row["hourStart"][:width]):
         first, *_ = group = list(rows)
         values = [row[field] for row in group if row["state"] in ("final", "not final")]
         value = sum(values, Decimal(0)) / (len(values) if field == "utilisation" else 1) if values else None
-        bars.append(((_time if by == "hour" else _day)(first["hourStart"]), value))
-    highest = max((value for _, value in bars if value), default=Decimal(1))
+        causes = sorted({cause for row in group for cause in row["causes"]})
+        bars.append(((_time if by == "hour" else _day)(first["hourStart"]), value, causes))
+    highest = max((value for _, value, _ in bars if value), default=Decimal(1))
     step = Decimal(10) ** floor(log10(highest))
     return Chart(by, Decimal(100) if field == "utilisation" else ceil(highest / step) * step, bars)
 

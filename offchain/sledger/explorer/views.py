@@ -10,10 +10,10 @@ from sqlalchemy import Connection, func, select
 from sledger.audit.site import schema
 from sledger.audit.site.auditor import QUICK
 from sledger.audit.site.history import site_events
-from sledger.audit.site.index import Indexed, SiteState, read_entries, read_machines, read_site
+from sledger.audit.site.index import Indexed, SiteState, read_bundles, read_entries, read_machines, read_site
 from sledger.audit.site.report import count_levels, in_range, of_machine, read_findings, read_tally
 from sledger.audit.site.results import Entry, Finding, Level, Standing
-from sledger.audit.statements import Period, gpu_hours, machine_statement, read_days
+from sledger.audit.statements import Period, gpu_hours, machine_statement, posted_by_day, read_days
 from sledger.errors import SledgerError
 from sledger.protocol.listings import Machine
 from sledger.protocol.units import HOUR, YEAR_10000, day_name, dollars, format_time, month_of
@@ -50,10 +50,13 @@ def site(db: Connection, name: str, month: tuple[int, int] | None, after: str) -
     shown, days = listed[:_MACHINES_ON_A_PAGE], read_days(db, name, since, until)
     counted = [each.posted for each in period.hours.values() if not each.posted.voided]
     unaudited = len(range(period.since, period.until, HOUR)) - len(period.hours)
+    # A day that was closed after the timeout lacks the hours that were posted later.
+    posted = posted_by_day(period.hours.values())
+    uncounted = {day.start: max(0, posted[day.start]["gross"] - day.gross) for day in days}
     return {
         **_standing(state),
         **_months(state.first_hour, state.next_hour, since),
-        "audit": _outcome(tally.levels, unaudited, period),
+        "audit": _outcome(db, tally.levels, unaudited, period),
         "hoursNotAudited": unaudited,
         "records": tally.records,
         "supplements": tally.supplements,
@@ -61,9 +64,9 @@ def site(db: Connection, name: str, month: tuple[int, int] | None, after: str) -
         "postedGrossUsd": dollars(sum(each.summary.gross_usdc for each in counted)),
         "postedGpuHours": gpu_hours(sum(each.summary.gpu_seconds for each in counted)),
         "receivedUsd": dollars(sum(day.received for day in days)) if days else None,
-        "gapUsd": dollars(sum(day.gap for day in days)) if days else None,
+        "gapUsd": dollars(sum(day.gap + uncounted[day.start] for day in days)) if days else None,
         "hours": [_post(start, each) for start, each in period.hours.items()],
-        "days": [day.fields() for day in days],
+        "days": [day.fields() | {"uncountedUsd": dollars(uncounted[day.start])} for day in days],
         "keys": [
             {
                 "address": key.address,
@@ -94,16 +97,22 @@ def machine(db: Connection, machine_id: str, month: tuple[int, int] | None) -> F
         schema.findings.c.level.in_(("failed", "unknown")),
     )
     found = sorted([*own, *of_bundles], key=lambda finding: list(Level).index(Level(finding.level)))
-    entries = read_entries(db, columns.machine_id == machine_id, columns.hour_start.between(since, until - 1))
+    entries = read_entries(
+        db,
+        columns.site == listed.site,
+        columns.machine_id == machine_id,
+        columns.hour_start.between(since, until - 1),
+    )
     history = site_events(db, schema.events.c.machine_id == machine_id, schema.events.c.name.in_(_HISTORY))
     served = range(max(period.since, listed.first_hour), min(period.until, end), HOUR)
+    failed = {(each.batch, each.hour_start) for each in own if each.level == Level.FAILED}
     levels = {level.value: sum(each.level == level for each in found) for level in Level}
     return {
         "machineId": machine_id,
         "site": listed.site,
         "checkedAt": format_time(state.checked_at),
         **_months(listed.first_hour, end, since),
-        "audit": _outcome(levels, sum(start not in period.hours for start in served), period),
+        "audit": _outcome(db, levels, sum(start not in period.hours for start in served), period),
         "gpus": listed.gpus,
         "model": listed.model,
         "serials": next((event["serials"] for event in history if "serials" in event), []),
@@ -112,9 +121,9 @@ def machine(db: Connection, machine_id: str, month: tuple[int, int] | None) -> F
         "statement": next(iter(machine_statement(db, period, [listed])[0]), None),
         "levels": levels,
         "findings": [each.fields() for each in found[:_MOST_FINDINGS]],
-        "hours": list(_hours(listed, served, period, entries, own)),
+        "hours": list(_hours(listed, served, period, entries, own, failed)),
         "supplements": [
-            _usage(each, listed) | {"batch": each.batch, "state": _state(each, period)}
+            _usage(each, listed) | {"batch": each.batch, "state": _state(each, period, failed)}
             for each in sorted(entries)
             if each.batch
         ],
@@ -133,12 +142,15 @@ def require_machine(db: Connection, machine_id: str) -> Machine:
     raise NotFoundError(f"This index has no machine {machine_id}. Ids are case-sensitive.")
 
 
-def _outcome(levels: Mapping[str, int], unaudited: int, period: Period) -> str:
+def _outcome(db: Connection, levels: Mapping[str, int], unaudited: int, period: Period) -> str:
     if levels[Level.FAILED]:
         return "invalid"
     if levels[Level.UNKNOWN] or unaudited or not period.hours:
         return "could not check"
-    return "valid without samples" if any(each.depth == QUICK for each in period.hours.values()) else "valid"
+    columns = schema.bundles.c
+    batches = read_bundles(db, period.state.site, columns.batch > 0, columns.posted_at >= period.since)
+    quick = QUICK in [each.depth for each in (*period.hours.values(), *batches)]
+    return "valid without samples" if quick else "valid"
 
 
 def _standing(state: SiteState) -> Fields:
@@ -179,19 +191,23 @@ def _post(start: int, indexed: Indexed) -> Fields:
 
 
 def _hours(
-    machine: Machine, served: range, period: Period, entries: list[Entry], findings: list[Finding]
+    machine: Machine,
+    served: range,
+    period: Period,
+    entries: list[Entry],
+    findings: list[Finding],
+    failed: set[tuple[int, int]],
 ) -> Iterator[Fields]:
     records, causes = {each.hour_start: each for each in entries if not each.batch}, defaultdict(list)
     for finding in findings:
         if not finding.batch:
             causes[finding.hour_start].append(finding.cause)
-    failed = {each.hour_start for each in findings if each.level == Level.FAILED and not each.batch}
     for start in served:
         if record := records.get(start):
-            row = _usage(record, machine) | {"state": _state(record, period)}
+            row = _usage(record, machine) | {"state": _state(record, period, failed)}
         else:
             void = start in period.hours and period.hours[start].posted.voided
-            state = "void" if void else "failed" if start in failed else "unverified"
+            state = "void" if void else "failed" if (0, start) in failed else "unverified"
             row = {"hourStart": format_time(start), **dict.fromkeys(_USAGE), "state": state}
         yield row | {"causes": causes.get(start, [])}
 
@@ -211,7 +227,9 @@ def _usage(entry: Entry, machine: Machine) -> Fields:
     return {"hourStart": format_time(entry.hour_start), **dict(zip(_USAGE, figures, strict=True))}
 
 
-def _state(entry: Entry, period: Period) -> str:
-    if entry.standing != Standing.GOOD:
-        return "void" if entry.standing == Standing.VOID else "failed"
+def _state(entry: Entry, period: Period, failed: set[tuple[int, int]]) -> str:
+    if entry.standing == Standing.VOID:
+        return "void"
+    if entry.standing == Standing.DISPUTED:
+        return "failed" if (entry.batch, entry.hour_start) in failed else "unverified"
     return "supplement" if entry.batch else "final" if entry.hour_start < period.final_before else "not final"

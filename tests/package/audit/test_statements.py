@@ -164,5 +164,9 @@ def test_tenant__invoice__fails_only_if_it_is_above_the_records(tenant, invoice,
     assert (result.code, words in result.err) == (code, True)
 
 
+def test_tenant__invoice_covers_hours_that_are_not_posted__could_not_be_checked(tenant):
+    assert tenant("tenant-b", "--invoice", "99", "--month", "2026-09").code == 2
+
+
 def test_tenant__another_document__says_that_nothing_matches(tenant):
     assert "byte for byte" in tenant("nobody").err

@@ -1,19 +1,21 @@
 import pytest
 
 from sledger.custodian.config import CustodianConfig
+from sledger.custodian.template import configuration
 from sledger.custodian.tenancies import read_tenancies
 from sledger.devices.holders import holder_id
 from sledger.system.config import read_toml
 from sledger.system.secrets import read_secret
 from sledger.system.typed import parse_hour
-from tests.support.docs import code_block
 
 
 @pytest.fixture
 def contract(sledger, tmp_path, monkeypatch):
-    """`sledger contract`, in a folder set up as the custodian's guide says."""
+    """`sledger contract`, beside the configuration that `init` writes."""
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "custodian.toml").write_text(code_block("custodian.md", "# custodian.toml"))
+    (tmp_path / "custodian.toml").write_text(
+        configuration("IAD-4", "deployment.json", "http://127.0.0.1:8545")
+    )
     (tmp_path / "lease.pdf").write_bytes(b"%PDF made up")
     sledger("keygen", "holders", "holders.key")
     return lambda *arguments: sledger("contract", *arguments, "--config", "custodian.toml")

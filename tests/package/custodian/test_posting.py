@@ -1,8 +1,11 @@
 import json
+import shutil
 
 import pytest
 
 from sledger.bundles.kubo import Kubo
+from sledger.chain.contracts import Contracts
+from sledger.chain.node import Node, NodeError
 from sledger.custodian import schema
 from sledger.custodian.posts import ForeignRootError
 from sledger.custodian.tenancies import end_tenancy
@@ -219,3 +222,62 @@ def test_prune__folder_damaged_meanwhile__writes_it_again_first(rig):
     rig.work(1, 1900)
 
     assert (rig.rows(schema.samples), rig.verify(0).valid) == (0, True)
+
+
+def lagging(site, block, only=None):
+    """The contracts, through a node that answers calls for the newest block as of an older one."""
+
+    class Lagging(Node):
+        def call(self, function, sender=None, **options):
+            lags = only in (None, function.fn_name) and not options.get("block")
+            return super().call(function, sender, block if lags else options.get("block"))
+
+        def last_block_time(self):
+            return self.web3.eth.get_block("latest" if only else block)["timestamp"]
+
+    return Contracts(Lagging(site.chain.node.web3, "a lagging node"), site.contracts.deployment)
+
+
+def test_look__node_from_before_a_rotation__is_refused_even_after_a_restart(rig, site):
+    site.advance_to(site.hour_start(1))
+    block = site.chain.node.height()
+    rig.name_next_key()
+    rig.work(1, 300)
+    rig.restart()
+
+    with pytest.raises(NodeError, match="is behind"):
+        rig.custodian.catch_up(lagging(site, block), site.now)
+    assert rig.verify(0).valid
+
+
+def test_look__one_url_answers_from_two_heights__keeps_no_stale_list_of_machines(rig, site):
+    block = site.chain.node.height()
+    rig.govern("retireMachine", pack_id("SIM-0002"), site.first_hour)
+
+    rig.custodian.look(lagging(site, block, only="getMachines"), site.now)
+
+    assert rig.work(2, 120) == 2
+
+
+def test_post__own_clock_stepped_back_a_day__does_not_wait_that_long_for_a_silent_sled(rig, site):
+    rig.meter(0, [0])
+    site.now += 86_400
+    rig.restart(drain_seconds=60)
+
+    assert [rig.work(1), rig.work(1, 70)] == [0, 1]
+
+
+def test_post__a_rivals_hour_is_adopted__builds_the_next_on_that_one(rig, site):
+    rig.meter(0)
+    rig.meter(1)
+    site.advance_to(site.hour_start(2))
+    for _ in range(2):
+        rig.custodian.post(rig.custodian.look(site.contracts, site.now))
+    rival = rig.rival()
+    rival.catch_up(site.contracts, site.hour_start(1) + 200)
+    with pytest.raises(ForeignRootError):
+        rig.work(2, 10)
+    shutil.copytree(rival.archive.folder(rig.hour(0)), rig.path(rig.hour(0)), dirs_exist_ok=True)
+
+    assert rig.work(2, 20) == 2
+    assert (rig.verify(1).valid, rig.verify_batch(1).valid) == (True, True)

@@ -6,6 +6,7 @@ from threading import Event
 import pytest
 
 from sledger.bundles.kubo import Kubo
+from sledger.bundles.sources import bundle_limits
 from sledger.custodian.keeping import Keeper
 from sledger.custodian.posts import ForeignRootError
 from sledger.demo.site import SITE
@@ -144,3 +145,15 @@ def test_publish__first_node_is_down__uses_the_second(rig, nodes):
         with pytest.raises(UnreachableError, match=f"{port} did not answer"):
             keep(rig)
     assert rig.summary(1).cid in nodes[0].pins()
+
+
+def test_keep__someone_pinned_a_thiefs_bundle_on_its_node__the_alarm_stands(rig, site, nodes):
+    site.advance_to(site.hour_start(1) + 130)
+    thief = rig.rival()
+    thief.catch_up(site.contracts, site.now)
+    nodes[0].publish(thief.archive.folder(rig.hour(0)), bundle_limits(2), "evidence")
+
+    with pytest.raises(UnreachableError, match="no Kubo node gave it"):
+        keep(rig)
+    with pytest.raises(ForeignRootError):
+        rig.work(2, 130)

@@ -159,3 +159,16 @@ def test_supplement__bundle_of_its_hour_is_gone__waits_and_delays_no_hour(rig):
     rig.work(2, 10)
 
     assert rig.verify_batch(1).valid
+
+
+def test_batch__reorg_drops_it_once_pruned__is_posted_again_from_its_folder(rig):
+    rig.cut_off()
+    rig.deliver()
+    snapshot = rig.anvil("evm_snapshot")
+    rig.work(1, 60)
+    rig.work(1, 2000)
+    rig.anvil("evm_revert", snapshot)
+
+    rig.work(1, 2100)
+
+    assert rig.verify_batch(1).valid

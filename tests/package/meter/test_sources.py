@@ -19,25 +19,41 @@ from sledger.system.config import read_toml
 from sledger.system.lock import exclusive
 from sledger.system.secrets import create_secret, read_secret
 from tests.support.devices import serve_folder, snmp_agent
-from tests.support.docs import code_block
 from tests.support.sites import START
 from tests.support.vectors import DOMAIN
 
 UUID = "gpu-c4529c8d-69c4-b61d-e0bc-7b2460096005"
 OID = "1.3.6.1.4.1.99999.1"
+METER = """
+version = 1
+machine = "CR-IAD4-07-04"
+deployment = "deployment.json"
+custodian = "{url}"
+key_file = "meter.key"
+data = "meter-data"
+
+[gpus]
+source = "DCGM"
+url = "{url}"
+uuids = ["{uuid}"]
+
+[holders]
+file = "holders.json"
+key_file = "holders.key"
+"""
 
 
 @pytest.fixture
 def config(tmp_path):
-    """The guide's meter, on an exporter that has no page and with no PDU."""
+    """A meter on an exporter that has no page and with no PDU."""
     create_secret(tmp_path / "meter.key"), create_secret(tmp_path / "holders.key")
     contracts = {"Registry": DOMAIN.ledger, "Ledger": DOMAIN.ledger}
     write_deployment(tmp_path / "deployment.json", Deployment(chain_id=1, block=0, contracts=contracts))
-    write_holders(tmp_path / "holders.json", code_block("custodian.md", '"holders"'))
+    write_holders(
+        tmp_path / "holders.json", json.dumps({"version": 1, "holders": {UUID.upper(): "research"}})
+    )
     with serve_folder(tmp_path / "exporter") as url:
-        text = code_block("custodian.md", "# meter.toml").split("[[pdu]]")[0]
-        text = text.replace('"nvml" ', f'"DCGM"\nurl = "{url}"').replace("http://127.0.0.1:8710", url)
-        (tmp_path / "meter.toml").write_text(text)
+        (tmp_path / "meter.toml").write_text(METER.format(url=url, uuid=UUID))
         yield tmp_path / "meter.toml"
 
 

@@ -224,3 +224,16 @@ def test_init_and_doctor__a_new_custodian__is_told_each_thing_to_mend(site, sled
     assert {name: cures[name] in detail for name, detail in failed.items()} == dict.fromkeys(cures, True)
     site.chain.fund(address)
     assert doctor(f'kubo = "{kubo.api}"\n') == {}
+
+
+def test_run__fee_cap_holds_a_post_with_two_nodes__goes_on_measuring(plant, site):
+    plant.custodian.configure(rpc=[site.rpc, plant.rpc.url], max_fee_gwei="0.000000001")
+    plant.start()
+    plant.meters.pop().stop()
+    meter_an_hour(plant, 0)
+    plant.set_time(site.hour_start(1) + 30)
+    wait_for(lambda: metric(plant.custodian, "fee_capped") == 1, "the cap")
+
+    plant.set_time(site.hour_start(1) + 630)
+
+    wait_for(lambda: metric(plant.custodian, "silent_meters") == 2, "the count of silent meters")

@@ -24,7 +24,7 @@ from sledger.bundles.layout import (
     record_file,
     samples_file,
 )
-from sledger.bundles.sources import Location, Source, bundle_limits, on_disk
+from sledger.bundles.sources import Folder, Location, Source, bundle_limits, on_disk
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.billing import Evidence, LateEvidence, Tally, bill, require_meter_signature
 from sledger.protocol.cids import format_cid
@@ -32,7 +32,7 @@ from sledger.protocol.codec import decode, decode_file, encode
 from sledger.protocol.leases import LeaseLine, lines_match
 from sledger.protocol.listings import Machine, PostedHour, summarise
 from sledger.protocol.records import Record, SignedRecord, SignedSupplement, record_hash, signed_values
-from sledger.protocol.samples import InvalidSampleError
+from sledger.protocol.samples import Head, InvalidSampleError, SampleChain
 from sledger.protocol.signing import Domain
 from sledger.protocol.tree import root_of
 from sledger.protocol.units import hour_name
@@ -77,7 +77,9 @@ def audit_bundle(setting: Setting, bundle: Bundle, posted: PostedHour) -> Audite
             audit.findings,
         )
     except SledgerError as error:
-        detail = f"its bundle {format_cid(posted.summary.cid)} could not be fetched: {error}"
+        detail = (
+            f"its bundle {format_cid(posted.summary.cid)} could not be fetched: {ascii(str(error))[1:-1]}"
+        )
         outcome, entries, findings = (
             Outcome.UNKNOWN,
             [],
@@ -105,11 +107,13 @@ class _Audit:
         if not any(folder.iterdir()):
             raise InputError("it is an empty folder")
         self._folder, summary = str(folder), self._posted.summary
-        if self._setting.models and (cid := folder_cid(folder)) != summary.cid:
-            self._fail(
-                "swapped",
-                f"these files are {format_cid(cid)}, and the Ledger holds {format_cid(summary.cid)}",
-            )
+        is_local = isinstance(self._setting.source, Folder)
+        if (self._setting.models or not is_local) and (cid := folder_cid(folder)) != summary.cid:
+            # What is asked for by its CID and is not that, says nothing of the custodian.
+            if not is_local:
+                raise InputError(f"the source swapped or cut it, and gave {format_cid(cid)}. Try another")
+            held = format_cid(summary.cid)
+            self._fail("swapped", f"these files are {format_cid(cid)}, and the Ledger holds {held}")
 
         bundle = self._bundle
         records = list(self._of_hour(bundle) if isinstance(bundle, Hour) else self._of_batch(folder))
@@ -199,7 +203,7 @@ class _Audit:
 
     def _recompute(
         self, record: SignedRecord, machine: Machine, leases: Sequence[LeaseLine], models: GpuModels
-    ) -> tuple[bytes, bool, bytes | None, int | None]:
+    ) -> tuple[bytes, bool, bytes, int]:
         shape = LateEvidence if self._batch else Evidence
         evidence = self._load(shape, samples_file(entry_name(record)), "samples", indent=None)
         if (evidence.machine_id, evidence.hour_start) != (record.machine_id, record.hour_start):
@@ -226,8 +230,15 @@ class _Audit:
         for cause, detail in raise_flags(evidence, machine, models):
             self._note(record.machine_id, record.hour_start, Level.FLAG, cause, detail)
         if isinstance(evidence, LateEvidence):
-            return pack_lines(lines), evidence.ended, evidence.after_head, evidence.samples[0].minute
-        return pack_lines(lines), evidence.ended, head.hash if head else None, head.minute if head else None
+            edge = Head(evidence.after_head, evidence.after_count, evidence.samples[0].minute)
+        else:
+            edge = (
+                head
+                or SampleChain(
+                    self._setting.domain, machine.machine_id, record.hour_start, machine.gpus
+                ).start()
+            )
+        return pack_lines(lines), evidence.ended, edge.hash + bytes([edge.length]), edge.minute
 
     def _load(self, shape: type[T], name: str, cause: str, indent: int | None = 2) -> T:
         try:

@@ -12,6 +12,7 @@ from sledger.audit.site.gpu_models import GpuModels
 from sledger.audit.site.history import forget_events, read_events, site_events
 from sledger.audit.site.index import Index, SiteState, drop, read_bundles, read_site, store_findings
 from sledger.audit.site.results import Finding, Level
+from sledger.audit.site.sealing import Sealer
 from sledger.audit.words import count
 from sledger.chain.contracts import Contracts
 from sledger.protocol.codec import encode
@@ -24,9 +25,12 @@ OF_THE_CHAIN = -1
 
 
 class ChainState:
-    def __init__(self, index: Index, contracts: Contracts, site: str, models: GpuModels | None) -> None:
+    def __init__(
+        self, index: Index, sealer: Sealer, contracts: Contracts, site: str, models: GpuModels | None
+    ) -> None:
         self._index, self._contracts, self._site, self._models = index, contracts, site, models
-        self._revision: tuple[int, int] | None = None
+        self._sealer = sealer
+        self._revision: int | None = None
         self.machines: Mapping[str, Machine] = {}
 
     def refresh(self) -> SiteState:
@@ -35,8 +39,8 @@ class ChainState:
         checked_at, next_batch = contracts.node.last_block_time(), contracts.ledger.next_batch(site)
         next_hour, listed = contracts.ledger.next_hour(site), contracts.registry.site(site)
         self._drop_changed_posts()
-        if self._revision != (revision := (listed.revision, listed.machine_count)):
-            self.machines, self._revision = contracts.registry.machines(site), revision
+        if self._revision != listed.revision:
+            self._revision, self.machines = contracts.registry.listing(site)
             rows = [
                 {"machine_id": name, "site": site, "body": encode(each).decode()}
                 for name, each in self.machines.items()
@@ -88,7 +92,7 @@ class ChainState:
         enrolments = (
             select(func.count()).select_from(schema.events).filter_by(site=self._site, name="MachineEnrolled")
         )
-        read_events(self._index, self._contracts, self._site)
+        read_events(self._index, self._sealer, self._contracts, self._site)
         with self._index.reading() as db:
             whole = (db.scalar(enrolments) or 0) >= len(self.machines)
         if not whole:

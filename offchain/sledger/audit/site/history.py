@@ -1,7 +1,7 @@
 """Copies a site's events into the index, whatever a node's limits, and through reorgs."""
 
 import json
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 from eth_typing import HexStr
@@ -12,6 +12,7 @@ from web3.types import FilterParams, LogReceipt
 
 from sledger.audit.site.index import Index
 from sledger.audit.site.schema import cursors, events
+from sledger.audit.site.sealing import Sealer
 from sledger.chain.contracts import Contracts
 from sledger.chain.events import describe
 from sledger.chain.node import Node, NodeError
@@ -25,10 +26,9 @@ _PAGES_BEFORE_GROWING = 8
 _KEPT_CURSORS = 256
 
 
-def read_events(index: Index, contracts: Contracts, site: str) -> None:
+def read_events(index: Index, sealer: Sealer, contracts: Contracts, site: str) -> None:
     node, size, streak = contracts.node, _FIRST_PAGE, 0
-    with node.talking() as web3:
-        head = web3.eth.block_number
+    head = node.height()
     while (last := _rewind(index, contracts, site)) < head:
         end = min(head, last + size)
         end_hash = _block_hash(node, end)
@@ -49,7 +49,9 @@ def read_events(index: Index, contracts: Contracts, site: str) -> None:
             db.execute(events.delete().where(events.c.site == site, events.c.block > last))
             if rows:
                 db.execute(events.insert(), rows)
-            db.execute(cursors.insert().values(site=site, block=end, hash=end_hash))
+            before = db.scalar(select(cursors.c.digest).filter_by(site=site, block=last)) or b""
+            digest = reduce(sealer.seal, (tuple(row.values()) for row in rows), before)
+            db.execute(cursors.insert().values((site, end, end_hash, digest, sealer.seal(site, end, digest))))
             kept = (
                 select(cursors.c.block)
                 .filter_by(site=site)
@@ -59,6 +61,15 @@ def read_events(index: Index, contracts: Contracts, site: str) -> None:
             db.execute(cursors.delete().where(cursors.c.site == site, cursors.c.block.not_in(kept)))
         if (streak := streak + 1) % _PAGES_BEFORE_GROWING == 0:
             size = min(2 * size, _LARGEST_PAGE)
+
+
+def is_sealed(index: Index, sealer: Sealer, site: str) -> bool:
+    """Whether the site's events are just those that were read."""
+    with index.reading() as db:
+        last = db.execute(select(cursors).filter_by(site=site).order_by(cursors.c.block.desc())).first()
+        rows = db.execute(select(events).filter_by(site=site).order_by(events.c.block, events.c.position))
+        digest = reduce(sealer.seal, map(tuple, rows), b"")
+    return bool(last and (last.digest, last.seal) == (digest, sealer.seal(site, last.block, digest)))
 
 
 def forget_events(index: Index, site: str, after: int = -1) -> None:

@@ -17,7 +17,7 @@ from sledger.errors import InputError
 from sledger.protocol.codec import decode
 from sledger.protocol.listings import Machine, PostedHour, Summary
 from sledger.protocol.signing import Domain
-from sledger.protocol.units import FINALITY
+from sledger.protocol.units import FINALITY, HOUR
 from sledger.system.sql import Store, parse_postgresql, upsert
 
 _POST = Struct(">32s32sQQQQQ42s??")
@@ -46,6 +46,7 @@ class Indexed(NamedTuple):
     posted: PostedHour
     outcome: Outcome
     depth: str
+    seal: bytes
 
 
 class Index(Store):
@@ -98,7 +99,9 @@ def read_bundles(db: Connection, site: str, *conditions: ColumnElement[bool]) ->
     for row in db.execute(query):
         *summary, posted_at, key, late, voided = _POST.unpack(row.post)
         posted = PostedHour(Summary(*summary), posted_at, key.decode(), late, voided)
-        yield Indexed(bundle_at(site, row.batch, row.hour_start), posted, Outcome(row.outcome), row.depth)
+        yield Indexed(
+            bundle_at(site, row.batch, row.hour_start), posted, Outcome(row.outcome), row.depth, row.seal
+        )
 
 
 def read_hours(db: Connection, site: str, since: int, until: int) -> dict[int, Indexed]:
@@ -119,14 +122,14 @@ def read_audited(db: Connection, indexed: Indexed) -> Audited:
     bundle = indexed.bundle
     found = db.execute(select(schema.findings).where(*_of(schema.findings, bundle)))
     findings = [Finding(*row[1:]) for row in found]
-    return Audited(*indexed[:3], sorted(read_entries(db, *_of(schema.entries, bundle))), findings)
+    return Audited(*indexed[:3], read_entries(db, *_of(schema.entries, bundle)), findings)
 
 
-def store(db: Connection, audited: Audited, depth: str) -> None:
+def store(db: Connection, audited: Audited, depth: str, seal: bytes) -> None:
     bundle, (summary, posted_at, key, late, voided) = audited.bundle, audited.posted
     drop(db, bundle)
     post = _POST.pack(*summary, posted_at, key.encode(), late, voided)
-    row = (bundle.site, *place(bundle), posted_at, post, audited.outcome.value, depth)
+    row = (bundle.site, *place(bundle), posted_at, post, audited.outcome.value, depth, seal)
     upsert(db, schema.bundles, [dict(zip(schema.bundles.c.keys(), row, strict=True))])
     _insert(db, schema.entries, audited.entries)
     store_findings(db, bundle.site, audited.findings)
@@ -139,6 +142,17 @@ def store_findings(db: Connection, site: str, findings: list[Finding]) -> None:
 def drop(db: Connection, bundle: Bundle) -> None:
     for table in (schema.bundles, schema.entries, schema.findings):
         db.execute(table.delete().where(*_of(table, bundle)))
+
+
+def drop_strays(db: Connection, site: str, since: int, until: int, hours: range, batches: range) -> None:
+    """Remove what claims to be of that time, and is in none of the bundles that were just checked."""
+    for table in (schema.bundles, schema.entries):
+        hour, batch = table.c.hour_start, table.c.batch
+        in_an_hour = (batch == 0) & hour.between(hours.start, hours.stop - 1) & (hour % HOUR == 0)
+        checked = in_an_hour | batch.between(batches.start, batches.stop - 1)
+        db.execute(
+            table.delete().where(table.c.site == site, hour.between(max(since, 1), until - 1), ~checked)
+        )
 
 
 def _of(table: Table, bundle: Bundle) -> list[ColumnElement[bool]]:

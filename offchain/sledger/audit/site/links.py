@@ -72,7 +72,10 @@ def _to_original(db: Connection, added: Entry, next_hour: int) -> _Link:
     if hour and hour.posted.voided:
         return _VOID
     same = (entries.c.machine_id == added.machine_id, entries.c.hour_start == added.hour_start)
-    earlier = {each.batch: each for each in read_entries(db, *same, entries.c.batch < added.batch)}
+    earlier = {
+        each.batch: each
+        for each in read_entries(db, *same, entries.c.site == added.site, entries.c.batch < added.batch)
+    }
     original = earlier.pop(0, None)
     if original is None or original.standing != Standing.GOOD:
         return Standing.DISPUTED, Level.UNKNOWN, "the record that it adds to is not verified"
@@ -83,7 +86,7 @@ def _to_original(db: Connection, added: Entry, next_hour: int) -> _Link:
     if original.samples + added.samples > SAMPLES_PER_HOUR:
         return _broken("with its record, it has more than 60 samples")
     if added.edge_minute is not None and not _goes_on(original, added.edge_head, added.edge_minute):
-        return _broken("its samples do not go on from its record's, so a minute may be billed twice")
+        return _broken("its samples do not go on from its record's, so a minute is billed twice or left out")
     return _GOOD
 
 

@@ -75,7 +75,7 @@ class Entry(NamedTuple):
     standing: str
     packed_lines: bytes | None
     ended: bool | None
-    # Where a record and its supplement meet: the head, and the one's last or the other's first minute.
+    # Where a record and its supplement meet: the head with its count, and the last or first minute.
     edge_head: bytes | None
     edge_minute: int | None
 

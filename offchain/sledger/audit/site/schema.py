@@ -34,9 +34,13 @@ events = Table(
     Column("machine_id", Text, index=True),
     *_columns(Text, "name body"),
 )
-# Blocks up to which the events were read.
+# Blocks up to which the events were read, with a digest of all the events so far.
 cursors = Table(
-    "audit_cursors", metadata, _key("site"), _key("block", BigInteger), Column("hash", LargeBinary)
+    "audit_cursors",
+    metadata,
+    _key("site"),
+    _key("block", BigInteger),
+    *_columns(LargeBinary, "hash digest seal"),
 )
 
 bundles = Table(
@@ -48,6 +52,7 @@ bundles = Table(
     Column("posted_at", BigInteger),
     Column("post", LargeBinary),
     *_columns(Text, "outcome depth"),
+    Column("seal", LargeBinary),
 )
 # The fields of `Entry`.
 entries = Table(

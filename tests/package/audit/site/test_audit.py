@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 import requests
 
+from sledger.audit.site.results import Entry
 from sledger.bundles.kubo import Kubo
 from sledger.demo.site import SITE
 from sledger.protocol.cids import format_cid
@@ -17,6 +18,9 @@ from sledger.protocol.ids import pack_id
 from tests.support.devices import serve, serve_folder
 from tests.support.forger import Draft, findings
 from tests.support.programs import BIN, running, wait_for
+
+REST = ", ".join(Entry._fields[3:])
+MOVED = ("hour_start, -1", "hour_start, 9", "hour_start + 1, 0")
 
 
 def answering(respond):
@@ -100,6 +104,43 @@ def test_audit__after_a_quick_one__reads_the_samples(rig, audit, tmp_path):
     assert [audit("--index", tmp_path / "index.db", *depth).code for depth in (["--quick"], [])] == [0, 1]
 
 
+def test_audit__a_failure__outlasts_a_quick_audit_a_removed_bundle_and_an_edited_index(rig, audit, tmp_path):
+    draft, index = Draft.of_hour(rig, 0), ("--index", tmp_path / "index.db")
+    draft.change_record(energy_wh=1)
+    draft.post()
+    assert [audit(*index).code, audit(*index, "--quick").code] == [1, 1]
+    with closing(sqlite3.connect(index[1])) as db, db:
+        db.executescript("DELETE FROM audit_findings; UPDATE audit_bundles SET outcome = 'valid'")
+    assert audit(*index).code == 1
+
+    shutil.rmtree(draft.folder)
+
+    assert findings(audit(*index), "failed") == {("SIM-0002", 12, "misstated")}
+
+
+@pytest.mark.parametrize("depth", [(), ("--quick",)], ids=["full", "quick"])
+def test_audit__gateway_leaves_a_file_out__does_not_blame_the_site(rig, audit, tmp_path, depth):
+    post_hours(rig, 1)
+    (rig.path(rig.hour(0)) / "SIM-0002.json").unlink()
+    (tmp_path / "gateway" / "ipfs").mkdir(parents=True)
+    with tarfile.open(tmp_path / "gateway" / "ipfs" / format_cid(rig.summary(0).cid), "w") as archive:
+        archive.add(rig.path(rig.hour(0)), "bundle")
+
+    with serve_folder(tmp_path / "gateway") as url:
+        result = audit(*depth, source=("--bundles", url))
+
+    assert (result.code, "the source swapped or cut it" in result.out) == (2, True)
+
+
+def test_audit__a_file_name_that_is_not_text__stops_only_its_own_hour(rig, audit):
+    post_hours(rig, 2)
+    (rig.path(rig.hour(1)) / os.fsdecode(b"\xff.json")).touch()
+
+    result = audit()
+
+    assert (result.code, result.json["records"]) == (2, 2)
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -107,6 +148,11 @@ def test_audit__after_a_quick_one__reads_the_samples(rig, audit, tmp_path):
         "UPDATE audit_entries SET gross = -1",
         "UPDATE audit_entries SET packed_lines = x'00'",
         "UPDATE audit_entries SET standing = 'void'",
+        "UPDATE audit_events SET body = replace(body, 'SIMULATED', 'FORGED')",
+        *(
+            f"INSERT INTO audit_entries SELECT machine_id, {moved}, {REST} FROM audit_entries"
+            for moved in MOVED
+        ),
         "DELETE FROM audit_entries WHERE machine_id = 'SIM-0001'",
         "UPDATE audit_machines SET body = replace(body, ':8,', ':1,')",
     ],

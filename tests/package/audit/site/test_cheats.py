@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from functools import reduce
 
 import pytest
 
@@ -11,7 +12,7 @@ from sledger.demo.site import SITE
 from sledger.protocol.codec import encode
 from sledger.protocol.listings import summarise
 from sledger.protocol.records import record_hash
-from sledger.protocol.samples import SampleChain
+from sledger.protocol.samples import Head, SampleChain
 from sledger.protocol.tree import root_of
 from tests.support.forger import Draft, findings
 
@@ -194,3 +195,13 @@ def test_audit__an_inflated_supplement__is_named(late, audit):
     late.post()
 
     assert findings(audit(), "failed") == {(VICTIM, 12, "inflated")}
+
+
+def test_audit__a_supplement_leaves_out_all_but_the_last_minute__is_named(late, site, audit):
+    whole = late.evidence[-1]
+    rules = SampleChain(late.domain, VICTIM, site.first_hour, 8)
+    head = reduce(rules.extend, whole.samples[:-1], Head(whole.after_head, 20, 19))
+    late.change_evidence(samples=whole.samples[-1:], after_count=59, after_head=head.hash)
+    late.post()
+
+    assert findings(audit(), "failed", "warning") == {(VICTIM, 12, "chain"), (VICTIM, 12, "unfinished")}

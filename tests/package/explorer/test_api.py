@@ -1,0 +1,157 @@
+import csv
+import io
+import sqlite3
+from contextlib import closing
+
+import pytest
+import requests
+
+from sledger.demo.site import SITE
+from sledger.protocol.ids import pack_id
+from sledger.protocol.listings import Summary
+from sledger.protocol.units import DAY, day_of
+from tests.support.forger import Draft
+from tests.support.settled import NOTE, SERIAL
+from tests.support.sites import simulated_site
+
+
+def get(url, path):
+    return requests.get(url + path, timeout=60)
+
+
+def api(url, path):
+    """Its page must render too."""
+    answer, page = get(url, f"/api/v1{path}"), get(url, path)
+    assert (answer.status_code, page.status_code) == (200, 200), answer.text
+    return answer.json()
+
+
+def test_site__gives_the_days_the_keys_and_each_hours_post(url):
+    site = api(url, f"/sites/{SITE}")
+
+    assert (site["audit"], site["month"], len(site["hours"])) == ("valid", "2026-09", 26)
+    assert [(day["closed"], day["gapUsd"]) for day in site["days"]] == [
+        (True, "0.00"),
+        (True, "2.736"),
+        (False, "0.00"),
+    ]
+    assert [bool(key["voidSince"]) for key in site["keys"]] == [True, False]
+    assert [hour["hourStart"] for hour in site["hours"] if hour["void"]] == ["2026-09-29T00:00:00Z"]
+    assert [each["machineId"] for each in api(url, f"/sites/{SITE}?after=SIM-0002")["machines"]] == ["odd"]
+
+
+def test_machine__has_the_statement_of_the_command_and_a_row_for_each_hour(url, settled, sledger):
+    machine = api(url, "/machines/SIM-0002?month=2026-09")
+
+    printed = sledger("statement", "machines", SITE, "--bundles", settled.bundles, *settled.options, "--json")
+    assert machine["statement"] == printed.json["machines"][1]
+    assert [hour["state"] for hour in machine["hours"][:4]] == ["not final", "not final", "void", "not final"]
+    assert [(each["samples"], each["batch"]) for each in machine["supplements"]] == [(40, 1)]
+    assert api(url, "/machines/SIM-0002?month=2026-01")["statement"] is None
+
+
+def test_record__a_supplement_and_a_void_hour__get_their_own_verdicts(url, settled):
+    path = "/records/SIM-0002/2026-09-28T22"
+
+    assert (api(url, path)["supplementBatches"], len(api(url, f"{path}?batch=1")["minutes"])) == ([1], 40)
+    assert api(url, "/records/SIM-0002/2026-09-29T00")["verdict"] == "HourVoid"
+    raw = get(url, f"{path}/record.json?batch=1").content
+    assert raw == (settled.bundles / SITE / "supplements-000001/SIM-0002@2026-09-28T22.json").read_bytes()
+    assert requests.post(f"{url}/api/v1/check", data=raw, timeout=60).json()["outcome"] == "valid"
+
+
+def test_csv__markup_and_formulas__stay_text(url):
+    statement, history = (
+        list(csv.DictReader(io.StringIO(get(url, f"/machines/odd/{name}.csv").content.decode("utf-8-sig"))))
+        for name in ("statement", "history")
+    )
+
+    assert (statement[0]["serials"], history[-1]["note"]) == (f"'{SERIAL}", f"'{NOTE}")
+
+
+def test_photos__a_page_among_them__is_only_ever_a_download(url):
+    cid = api(url, "/machines/odd")["history"][-1]["photos"]
+
+    image, page = (get(url, f"/machines/odd/photos/{cid}/{number}").headers for number in (0, 1))
+
+    assert (image["Content-Type"], page["Content-Type"]) == ("image/png", "application/octet-stream")
+    assert get(url, f"/machines/SIM-0001/photos/{cid}").status_code == 404
+
+
+@pytest.mark.parametrize(
+    ("path", "status"),
+    [
+        ("/sites/nowhere", 404),
+        ("/machines/%3Cscript%3E", 400),
+        ("/machines/odd?month=%00", 400),
+        ("/machines/odd?month=9999-12", 400),
+        ("/records/odd/2030-01-01T00", 404),
+        ("/records/odd/2026-09-28T22:30", 400),
+        ("/records/odd/2026-09-28T22?batch=99999999999", 400),
+        ("/records/odd/2026-09-28T22?batch=7", 404),
+        ("/static/..%2Fapp.py", 404),
+    ],
+)
+def test_address__wrong__says_so_as_a_page_and_as_json(url, path, status):
+    page, answer = get(url, path), get(url, f"/api/v1{path}")
+
+    assert (page.status_code, answer.status_code, list(answer.json())) == (status, status, ["error"])
+    assert "<script>" not in page.text
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [(b"", 400), (b"[" * 60_000, 400), (b"\xff\0" * 9, 400), (b" " * 70_000, 413)],
+    ids=range(4),
+)
+def test_check__not_a_record__is_refused(url, body, status):
+    assert requests.post(f"{url}/api/v1/check", data=body, timeout=60).status_code == status
+    assert requests.post(f"{url}/check", files={"record": ("r.json", body)}, timeout=60).status_code == status
+
+
+def test_pages__a_cheat_a_missing_bundle_and_an_edited_index__never_look_valid(rig, site, explore, tmp_path):
+    rig.meter(0)
+    rig.work(1)
+    draft = Draft.of_hour(rig, 1)
+    draft.change_record(energy_wh=9999)
+    draft.post()
+    site.advance_to(site.hour_start(3))
+    rig.ledger.post_hour(*rig.hour(2), rig.summary(0), site.keys[0])
+
+    with explore(site, tmp_path / "index.db", "--bundles", site.bundles) as url:
+        with closing(sqlite3.connect(tmp_path / "index.db")) as db, db:
+            db.execute("UPDATE audit_entries SET gross = 1 WHERE machine_id = 'SIM-0002'")
+        machine = api(url, "/machines/SIM-0002")
+        edited, cheat, missing = (api(url, f"/records/SIM-0002/2026-09-27T{hour}") for hour in (12, 13, 14))
+
+        assert api(url, f"/sites/{SITE}")["audit"] == machine["audit"] == "invalid"
+        assert api(url, "/machines/SIM-0001")["audit"] == "could not check"
+    assert [hour["state"] for hour in machine["hours"]] == ["not final", "failed", "unverified"]
+    assert edited["agreement"] == {"pageAndIpfs": False, "ipfsAndChain": True}
+    assert (cheat["outcome"], missing["outcome"]) == ("invalid", "could not check")
+
+
+def test_explorer__index_in_postgresql__gives_the_same(url, settled, explore, postgres):
+    with explore(settled, postgres.new_database(), "--bundles", settled.bundles) as other:
+        for path in (f"/sites/{SITE}", "/machines/SIM-0002", "/machines/odd"):
+            assert api(other, path) == api(url, path)
+
+
+def test_site__a_day_timed_out_before_its_hours_were_posted__is_not_shown_as_paid(explore, tmp_path):
+    with simulated_site(tmp_path, machines=1, hours=1, settles=True) as site:
+        site.advance_to(site.first_hour + 16 * DAY)
+        close = site.contracts.settlement.functions.closeDay(pack_id(SITE), day_of(site.first_hour))
+        site.chain.node.send(close, site.operator)
+        site.contracts.ledger.post_hour(
+            SITE, site.first_hour, Summary(bytes(32), bytes(32), 1, 0, 0, 5_000_000), site.keys[0]
+        )
+        site.bundles.mkdir()
+
+        with explore(site, tmp_path / "index.db", "--bundles", site.bundles) as url:
+            shown = api(url, f"/sites/{SITE}")
+
+    assert (shown["days"][0]["gapUsd"], shown["days"][0]["uncountedUsd"], shown["gapUsd"]) == (
+        "0.00",
+        "5.00",
+        "5.00",
+    )
