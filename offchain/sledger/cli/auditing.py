@@ -14,6 +14,7 @@ import click
 from sledger.cli.options import PATH, URL, F, chain_options, from_environment, stack
 from sledger.errors import InputError
 from sledger.protocol.units import HOUR, hour_name
+from sledger.system.memory import collect_rarely
 
 if TYPE_CHECKING:
     from sledger.audit.site.auditor import Auditor
@@ -69,6 +70,7 @@ def open_audit(
     source, thresholds = require_source(open_source(bundles, kubo)), None if quick else read_models(models)
     contracts = Contracts.open(deployment, rpc)
     contracts.registry.site(site)
+    collect_rarely()
     with (
         tempfile.TemporaryDirectory() as scratch,
         closing(Index.open(index or f"{scratch}/index.db", contracts.domain, create=True)) as opened,
@@ -86,7 +88,8 @@ def _read_key(path: Path | None) -> bytes:
 
 def run_audit(auditor: "Auditor", since: int, until: int, *, again: bool = False) -> "SiteState":
     """With a progress bar on a terminal."""
-    with click.progressbar(range(1), label="Auditing bundles", show_pos=True, file=sys.stderr) as bar:
+    label = "Auditing bundles" if sys.stderr.isatty() else None
+    with click.progressbar(range(1), label=label, show_pos=True, file=sys.stderr) as bar:
 
         def progress(_: int, total: int) -> None:
             bar.length = total

@@ -1,6 +1,5 @@
 """The custodian as a process: it stands by until it can lead, and then takes samples and keeps posting."""
 
-import gc
 import logging
 import socket
 from collections.abc import Callable, Sequence
@@ -33,6 +32,7 @@ from sledger.protocol.uplink import Receipt, Upload
 from sledger.system.clock import Clock
 from sledger.system.config import read_toml
 from sledger.system.lock import exclusive
+from sledger.system.memory import collect_rarely
 from sledger.system.monitoring import monitoring
 
 log = logging.getLogger(__name__)
@@ -67,8 +67,7 @@ class Service:
         config = self._config
         tls = server_context(config.tls) if config.tls else None
         self._refuse_a_wrong_chain()
-        # Samples make no cycles, and looking for them at the usual rate takes a third of intake's time.
-        gc.set_threshold(200_000)
+        collect_rarely()
         with ExitStack() as stack:
             stack.enter_context(exclusive(config.data))
             if config.database is None:

@@ -40,8 +40,13 @@ def decode(shape: type[T], data: bytes | str, origin: str) -> T:
     return value
 
 
-def decode_file(shape: type[T], data: bytes | str, origin: str) -> T:
-    """Also refuse a repeated key, which could show a reader one number and a program another."""
+def decode_file(
+    shape: type[T], data: bytes | str, origin: str, count_keys: Callable[[T], int | None] | None = None
+) -> T:
+    """Also refuse a repeated key, which could show a reader one number and a program another.
+
+    `count_keys` says how many keys gave the value, which spares parsing the text twice.
+    """
 
     def refuse_repeats(pairs: list[tuple[str, object]]) -> None:
         if len(dict(pairs)) < len(pairs):
@@ -49,8 +54,14 @@ def decode_file(shape: type[T], data: bytes | str, origin: str) -> T:
             raise InputError(f"{origin}: {key[:80]!r} appears {times} times in one object; keep one")
 
     value = decode(shape, data, origin)
-    json.loads(data, object_pairs_hook=refuse_repeats)
+    if not (count_keys and isinstance(data, bytes) and count_keys(value) == _most_keys(data)):
+        json.loads(data, object_pairs_hook=refuse_repeats)
     return value
+
+
+def _most_keys(data: bytes) -> int:
+    """No fewer than it has: without white space, every key ends in a quote and a colon."""
+    return data.translate(None, b" \t\r\n").count(b'":')
 
 
 def explain(error: ValidationError, origin: str) -> InputError:

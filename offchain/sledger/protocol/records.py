@@ -1,6 +1,7 @@
 """A record: what one machine did in one hour. A supplement: what arrived after that hour had closed."""
 
 from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Any, ClassVar
 
 from sledger.protocol.fields import (
@@ -70,12 +71,12 @@ class SignedSupplement(SignedRecord):
     batch: Uint32
 
 
-_FIELD_NAMES = tuple(field.name for field in fields(Record))
+_SIGNED = attrgetter(*(field.name for field in fields(Record)))
 
 
 def signed_values(record: Record) -> tuple[Any, ...]:
     """The signed fields, in their order."""
-    return tuple([getattr(record, name) for name in _FIELD_NAMES])
+    return tuple(_SIGNED(record))
 
 
 def record_hash(record: Record, domain: Domain) -> bytes:

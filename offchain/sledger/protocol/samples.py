@@ -23,7 +23,7 @@ _CHECKPOINT_TYPEHASH = keccak(
     b"Checkpoint(string machineId,uint64 hourStart,bytes32 head,uint8 count,bool ended)"
 )
 _SLED = Struct(">BIBB")
-_GPU = Struct(">32sBHBBH")
+_pack_gpu = Struct(">32sBHBBH").pack
 _NULL_8, _NULL_16, _NULL_32 = 0xFF, 0xFFFF, 0xFFFFFFFF
 _CODES: dict[object, int] = {
     None: _NULL_8,
@@ -117,7 +117,7 @@ def _pack(sample: Sample) -> bytes:
         _NULL_8 if sample.intrusion is None else sample.intrusion,
     )
     gpus = [
-        _GPU.pack(
+        _pack_gpu(
             holder,
             _NULL_8 if activity is None else activity,
             _NULL_16 if watts is None else watts,
@@ -126,19 +126,20 @@ def _pack(sample: Sample) -> bytes:
             _NULL_16 if ecc_errors is None else ecc_errors,
         )
         for holder, (activity, watts, celsius, health, ecc_errors) in zip(
-            _holder_of_each_gpu(sample), sample.gpus, strict=True
+            _holder_of_each_gpu(tuple(sample.holders.items()), len(sample.gpus)), sample.gpus, strict=True
         )
     ]
     return sled + b"".join(gpus)
 
 
-def _holder_of_each_gpu(sample: Sample) -> list[bytes]:
-    holders = [ZERO_HASH] * len(sample.gpus)
-    for holder, positions in sample.holders.items():
+@lru_cache(64)
+def _holder_of_each_gpu(held: tuple[tuple[bytes, tuple[int, ...]], ...], gpus: int) -> tuple[bytes, ...]:
+    holders = [ZERO_HASH] * gpus
+    for holder, positions in held:
         if holder == ZERO_HASH or not positions:
             raise InvalidSampleError("it names a holder that is zero or holds nothing")
         for position in positions:
             if position >= len(holders) or holders[position] != ZERO_HASH:
                 raise InvalidSampleError(f"GPU {position} does not exist or is held twice")
             holders[position] = holder
-    return holders
+    return tuple(holders)

@@ -17,15 +17,18 @@ _POSTGRESQL = {
     "keepalives_idle": 15,
     "options": "-c idle_in_transaction_session_timeout=120s",
 }
+_DURABLE = "PRAGMA synchronous = FULL; PRAGMA cache_size = -32000;"
+_QUICK = "PRAGMA synchronous = NORMAL; PRAGMA cache_size = -8000; PRAGMA wal_autocheckpoint = 20000;"
 
 
 class Store:
     """A change is on disk when its transaction ends, and errors are in words."""
 
-    def __init__(self, url: URL) -> None:
+    def __init__(self, url: URL, *, durable: bool = True) -> None:
+        """Unless it is `durable`, a power cut can take an SQLite file's last transactions."""
         is_file = url.get_backend_name() == "sqlite"
         self.name = str(url.database) if is_file else f"The database {url.database}"
-        self._engine = _sqlite(url) if is_file else _postgresql(url)
+        self._engine = _sqlite(url, durable) if is_file else _postgresql(url)
 
     def close(self) -> None:
         self._engine.dispose()
@@ -68,15 +71,13 @@ def upsert(db: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> N
     db.execute(insert.on_conflict_do_update(index_elements=table.primary_key, set_=changes), rows)
 
 
-def _sqlite(url: URL) -> Engine:
+def _sqlite(url: URL, durable: bool) -> Engine:
     # The driver's own transactions would leave out reads and changes of schema.
     engine = create_engine(url, connect_args={"timeout": 120, "isolation_level": None}, hide_parameters=True)
 
     @event.listens_for(engine, "connect")
-    def make_durable(connection: Any, _: object) -> None:
-        connection.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -32000;"
-        )
+    def configure(connection: Any, _: object) -> None:
+        connection.executescript("PRAGMA journal_mode = WAL;" + (_DURABLE if durable else _QUICK))
 
     @event.listens_for(engine, "begin")
     def begin(db: Connection) -> None:

@@ -28,11 +28,11 @@ from sledger.bundles.sources import Folder, Location, Source, bundle_limits, on_
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.billing import Evidence, LateEvidence, Tally, bill, require_meter_signature
 from sledger.protocol.cids import format_cid
-from sledger.protocol.codec import decode, decode_file, encode
+from sledger.protocol.codec import decode_file
 from sledger.protocol.leases import LeaseLine, lines_match
 from sledger.protocol.listings import Machine, PostedHour, summarise
 from sledger.protocol.records import Record, SignedRecord, SignedSupplement, record_hash, signed_values
-from sledger.protocol.samples import Head, InvalidSampleError, SampleChain
+from sledger.protocol.samples import Head, InvalidSampleError, Sample, SampleChain
 from sledger.protocol.signing import Domain
 from sledger.protocol.tree import root_of
 from sledger.protocol.units import hour_name
@@ -205,7 +205,7 @@ class _Audit:
         self, record: SignedRecord, machine: Machine, leases: Sequence[LeaseLine], models: GpuModels
     ) -> tuple[bytes, bool, bytes, int]:
         shape = LateEvidence if self._batch else Evidence
-        evidence = self._load(shape, samples_file(entry_name(record)), "samples", indent=None)
+        evidence = self._load(shape, samples_file(entry_name(record)), "samples")
         if (evidence.machine_id, evidence.hour_start) != (record.machine_id, record.hour_start):
             raise _FaultError("samples", "its samples are those of another machine or hour")
         try:
@@ -240,13 +240,11 @@ class _Audit:
             )
         return pack_lines(lines), evidence.ended, edge.hash + bytes([edge.length]), edge.minute
 
-    def _load(self, shape: type[T], name: str, cause: str, indent: int | None = 2) -> T:
+    def _load(self, shape: type[T], name: str, cause: str) -> T:
         try:
             with open(f"{self._folder}/{name}", "rb", buffering=0) as file:  # noqa: PTH123 (a Path is slow)
                 data = file.readall()
-            value = decode(shape, data, ascii(name)[1:-1])
-            # Spelled as a custodian spells it, it can repeat no key.
-            return value if encode(value, indent=indent) == data else decode_file(shape, data, name)
+            return decode_file(shape, data, ascii(name)[1:-1], _count_keys)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             raise _FaultError(cause, f"the bundle lacks {name!a}") from None
         except InputError as error:
@@ -259,6 +257,16 @@ class _Audit:
 
     def _note(self, machine_id: str, hour_start: int, level: Level, cause: str, detail: str) -> None:
         self.findings.append(Finding(self._batch, hour_start, machine_id, level, cause, detail))
+
+
+def _count_keys(value: object) -> int | None:
+    """Of the two kinds of file that take most of an audit's time."""
+    if isinstance(value, SignedRecord):
+        return len(vars(value))
+    if isinstance(value, Evidence):
+        in_samples = sum([len(Sample.__slots__) + len(sample.holders) for sample in value.samples])
+        return len(vars(value)) + 3 * len(value.contracts) + in_samples
+    return None
 
 
 def _amounts(record: Record) -> tuple[int, ...]:

@@ -1,7 +1,9 @@
 """Warnings about what the samples show, each with its evidence. None changes a bill."""
 
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
+from operator import itemgetter
 from statistics import median_low
 from typing import Any, NamedTuple
 
@@ -9,7 +11,7 @@ from sledger.audit.site.gpu_models import GpuModel, GpuModels
 from sledger.audit.words import count
 from sledger.protocol.billing import Evidence, LateEvidence
 from sledger.protocol.listings import Machine
-from sledger.protocol.samples import Sample
+from sledger.protocol.samples import GpuSample, Sample
 from sledger.protocol.units import SAMPLES_PER_HOUR
 
 # Loading a model or saving a checkpoint leaves a GPU idle for less.
@@ -17,6 +19,8 @@ _LASTING_MINUTES = 15
 _IDLE_ACTIVITY, _FULL_ACTIVITY = 5, 90
 # An outlet and a GPU are read at different instants, and neither is exact.
 _TOLERANCE_PERCENT = 10
+
+_WATTS = itemgetter(GpuSample._fields.index("watts"))
 
 Flag = tuple[str, str]
 
@@ -81,7 +85,11 @@ def _of_gpu(gpu: _Gpu, model: GpuModel | None) -> Iterator[Flag]:
         return
     if (hottest := max(filter(None, gpu.celsius), default=0)) >= model.hot_celsius:
         yield "heat", f"reached {hottest} °C"
-    if all(gpu.billed) and None not in gpu.watts and min(gpu.watts) > model.idle_watts:
+    if (
+        all(gpu.billed)
+        and None not in gpu.watts
+        and bisect(sorted(gpu.watts), model.idle_watts) < _LASTING_MINUTES
+    ):
         return
 
     states = [_state(*minute, model) for minute in zip(gpu.billed, gpu.activity, gpu.watts, strict=True)]
@@ -115,7 +123,7 @@ def _of_outlet(
     samples: Sequence[Sample], billed: Sequence[Sequence[bool]], machine: Machine, model: GpuModel | None
 ) -> Iterator[Flag]:
     metered = [
-        (sample.watts, sum(mask), sum([gpu[1] or 0 for gpu in sample.gpus]))
+        (sample.watts, mask.count(True), sum(filter(None, map(_WATTS, sample.gpus))))
         for sample, mask in zip(samples, billed, strict=True)
         if sample.watts is not None
     ]

@@ -59,7 +59,7 @@ class Index(Store):
             raise InputError(f"--index: give a file's name, or {error}.") from None
         if not create and "://" not in where and not Path(where).is_file():
             raise InputError(f"{where}: there is no such index. `sledger audit SITE --index` makes one.")
-        index = cls(url)
+        index = cls(url, durable=False)
         try:
             index._prepare(f"Ledger {domain.ledger} on chain {domain.chain_id}", create)
         except BaseException:

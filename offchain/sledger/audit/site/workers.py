@@ -15,6 +15,7 @@ from sledger.audit.site.results import Audited
 from sledger.bundles.layout import Bundle
 from sledger.errors import SledgerError
 from sledger.protocol.listings import PostedHour
+from sledger.system.memory import collect_rarely
 
 # Begins a bundle's audit, and gives a function that waits for it.
 Begin = Callable[[Bundle, PostedHour], Callable[[], Audited]]
@@ -39,6 +40,7 @@ def workers(setting: Setting, jobs: int) -> Iterator[Begin]:
 def _start(setting: Setting) -> None:
     global _setting
     _setting = setting
+    collect_rarely()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     Thread(target=_end_with_the_parent, daemon=True).start()
 

@@ -205,3 +205,12 @@ def test_audit__a_supplement_leaves_out_all_but_the_last_minute__is_named(late, 
     late.post()
 
     assert findings(audit(), "failed", "warning") == {(VICTIM, 12, "chain"), (VICTIM, 12, "unfinished")}
+
+
+@pytest.mark.parametrize(("part", "key"), [("", "samples"), ("samples", "watts"), ("proofs", "index")])
+def test_audit__a_key_twice_to_show_readers_another_number__is_named(draft, audit, part, key):
+    summary, path = draft.write(), draft.folder / part / f"{VICTIM}.json"
+    path.write_text(path.read_text().replace(f'"{key}":', f'"{key}"\n:1,"{key}":', 1))
+    draft.post(summary._replace(cid=folder_cid(draft.folder)))
+
+    assert f"'{key}' appears 2 times" in audit().out
