@@ -1,5 +1,6 @@
 """What the commands that audit a site share."""
 
+import io
 import os
 import secrets
 import sys
@@ -88,8 +89,8 @@ def _read_key(path: Path | None) -> bytes:
 
 def run_audit(auditor: "Auditor", since: int, until: int, *, again: bool = False) -> "SiteState":
     """With a progress bar on a terminal."""
-    label = "Auditing bundles" if sys.stderr.isatty() else None
-    with click.progressbar(range(1), label=label, show_pos=True, file=sys.stderr) as bar:
+    shown = sys.stderr if sys.stderr.isatty() else io.StringIO()
+    with click.progressbar(range(1), label="Auditing bundles", show_pos=True, file=shown) as bar:
 
         def progress(_: int, total: int) -> None:
             bar.length = total

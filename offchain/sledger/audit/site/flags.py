@@ -2,8 +2,7 @@
 
 from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
-from operator import itemgetter
+from itertools import compress, groupby
 from statistics import median_low
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from sledger.audit.site.gpu_models import GpuModel, GpuModels
 from sledger.audit.words import count
 from sledger.protocol.billing import Evidence, LateEvidence
 from sledger.protocol.listings import Machine
-from sledger.protocol.samples import GpuSample, Sample
+from sledger.protocol.samples import Sample
 from sledger.protocol.units import SAMPLES_PER_HOUR
 
 # Loading a model or saving a checkpoint leaves a GPU idle for less.
@@ -19,8 +18,6 @@ _LASTING_MINUTES = 15
 _IDLE_ACTIVITY, _FULL_ACTIVITY = 5, 90
 # An outlet and a GPU are read at different instants, and neither is exact.
 _TOLERANCE_PERCENT = 10
-
-_WATTS = itemgetter(GpuSample._fields.index("watts"))
 
 Flag = tuple[str, str]
 
@@ -57,17 +54,16 @@ def raise_flags(evidence: Evidence, machine: Machine, models: GpuModels) -> Iter
         return
 
     billed = list(billed_gpus(evidence, machine.gpus))
-    by_gpu = zip(
-        zip(*billed, strict=True), zip(*[sample.gpus for sample in samples], strict=True), strict=True
-    )
+    by_gpu = zip(zip(*billed, strict=True), zip(*[each.gpus for each in samples], strict=True), strict=True)
+    gpus = [_Gpu(mask, *zip(*readings, strict=True)) for mask, readings in by_gpu]
     found: dict[str, list[str]] = {}
-    for position, (mask, readings) in enumerate(by_gpu):
-        for cause, evidence_of_it in _of_gpu(_Gpu(mask, *zip(*readings, strict=True)), model):
+    for position, gpu in enumerate(gpus):
+        for cause, evidence_of_it in _of_gpu(gpu, model):
             found.setdefault(cause, []).append(f"GPU {position} {evidence_of_it}")
     for cause, each in found.items():
         more = f"; and {count(len(each) - 3, 'more GPU')}" if len(each) > 3 else ""
         yield cause, f"{_MEANINGS[cause]}: {'; '.join(each[:3])}{more}"
-    yield from _of_outlet(samples, billed, machine, model)
+    yield from _of_outlet(samples, gpus, machine, model)
 
 
 def billed_gpus(evidence: Evidence, gpus: int) -> Iterator[list[bool]]:
@@ -120,13 +116,10 @@ def _typical(values: Iterable[int | None]) -> int | str:
 
 
 def _of_outlet(
-    samples: Sequence[Sample], billed: Sequence[Sequence[bool]], machine: Machine, model: GpuModel | None
+    samples: Sequence[Sample], gpus: Sequence[_Gpu], machine: Machine, model: GpuModel | None
 ) -> Iterator[Flag]:
-    metered = [
-        (sample.watts, mask.count(True), sum(filter(None, map(_WATTS, sample.gpus))))
-        for sample, mask in zip(samples, billed, strict=True)
-        if sample.watts is not None
-    ]
+    is_metered = [sample.watts is not None for sample in samples]
+    metered = [sample.watts for sample in samples if sample.watts is not None]
     if len(samples) - len(metered) >= _LASTING_MINUTES:
         yield (
             "unmetered",
@@ -135,7 +128,8 @@ def _of_outlet(
     if len(metered) < _LASTING_MINUTES:
         return
 
-    outlet, gpu_minutes, own = map(sum, zip(*metered, strict=True))
+    outlet, gpu_minutes = sum(metered), sum(sum(compress(gpu.billed, is_metered)) for gpu in gpus)
+    own = sum(sum(filter(None, compress(gpu.watts, is_metered))) for gpu in gpus)
     mean = outlet // len(metered)
     if 100 * outlet < (100 - _TOLERANCE_PERCENT) * own:
         yield "outlet", f"the outlet gave {mean:,} W, and the GPUs alone drew {own // len(metered):,} W"
