@@ -5,6 +5,7 @@ import pytest
 
 from sledger.errors import InputError
 from sledger.meter.buffer import Buffer
+from sledger.protocol.samples import GpuSample
 from tests.package.meter.scripted import HOLDER, SEEN
 from tests.support.sites import START
 from tests.support.vectors import DOMAIN
@@ -24,7 +25,7 @@ def test_record__puts_gpus_in_the_configured_order(sampler, buffer):
         "pdu",
         {HOLDER: (1,)},
     )
-    assert [gpu.watts for gpu in sample.gpus] == [70, 300]
+    assert [GpuSample(*gpu).watts for gpu in sample.gpus] == [70, 300]
 
 
 @pytest.mark.parametrize("watts", [None, -1, 100_001, float("nan")])
