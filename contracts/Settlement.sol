@@ -9,7 +9,7 @@ import {ReentrancyGuardTransient} from "@openzeppelin/contracts/utils/Reentrancy
 import {ILedger} from "./interfaces/ILedger.sol";
 import {IRegistry} from "./interfaces/IRegistry.sol";
 import {ISettlement} from "./interfaces/ISettlement.sol";
-import {MAX_WATTS} from "./libraries/Limits.sol";
+import {BPS, MAX_WATTS} from "./libraries/Limits.sol";
 
 /// @title Sledger's daily settlement
 /// @notice See `ISettlement`. It has no owner of its own and cannot be upgraded.
@@ -31,7 +31,6 @@ contract Settlement is ISettlement, ReentrancyGuardTransient {
         uint128 received;
     }
 
-    uint256 private constant BPS = 10_000;
     uint256 private constant MAX_TARIFF = 100e6;
     // Twice the outage that a custodian is built to outlast.
     uint40 private constant CLOSING_TIMEOUT = 14 days;

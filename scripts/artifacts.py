@@ -6,6 +6,7 @@ import click
 from ape import project
 
 _FOLDER = project.path / "offchain" / "sledger" / "chain" / "artifacts"
+_SHIPPED = ("Registry", "Ledger", "Settlement", "Market", "Leases", "Rentals", "Challenges", "TestDollar")
 
 
 @click.command()
@@ -15,7 +16,7 @@ _FOLDER = project.path / "offchain" / "sledger" / "chain" / "artifacts"
 def cli(check: bool) -> None:
     """Copy the compiled contracts into the Python package."""
     contracts = project.load_contracts(use_cache=False)
-    for name in ("Registry", "Ledger", "Settlement", "TestDollar"):
+    for name in _SHIPPED:
         compiled = contracts[name].contract_type.model_dump(mode="json", by_alias=True)
         artifact = {
             "abi": compiled["abi"],

@@ -12,3 +12,9 @@ uint256 constant FINALITY = 7 days;
 
 // A post later than this after the hour's end reads as late.
 uint256 constant POSTING_WINDOW = 10 minutes;
+
+// How long after an hour's end the market takes its record as evidence.
+uint256 constant EVIDENCE_WINDOW = 24 hours;
+
+// The whole, in hundredths of a percent.
+uint256 constant BPS = 10_000;

@@ -2,16 +2,19 @@
 pragma solidity 0.8.39;
 
 import {ERC20} from "@openzeppelin/contracts/token/ERC20/ERC20.sol";
+import {ERC20Permit} from "@openzeppelin/contracts/token/ERC20/extensions/ERC20Permit.sol";
 
 /// @title A worthless stablecoin, for the tests and the demo
 /// @notice Anyone can mint it, and make it misbehave as real ones can.
-contract TestDollar is ERC20("Simulated dollar", "SIMUSD") {
+contract TestDollar is ERC20("Simulated dollar", "SIMUSD"), ERC20Permit("Simulated dollar") {
     uint8 private immutable DECIMALS;
 
     mapping(address account => bool) public frozen;
     uint256 public transferFee;
+    bool public paused;
 
     error Frozen();
+    error Paused();
 
     constructor(uint8 decimals_) {
         DECIMALS = decimals_;
@@ -25,6 +28,10 @@ contract TestDollar is ERC20("Simulated dollar", "SIMUSD") {
         frozen[account] = isFrozen;
     }
 
+    function setPaused(bool isPaused) external {
+        paused = isPaused;
+    }
+
     function setTransferFee(uint256 fee) external {
         transferFee = fee;
     }
@@ -34,6 +41,7 @@ contract TestDollar is ERC20("Simulated dollar", "SIMUSD") {
     }
 
     function _update(address from, address to, uint256 value) internal override {
+        if (paused) revert Paused();
         if (frozen[from] || frozen[to]) revert Frozen();
         super._update(from, to, value);
         if (transferFee != 0) super._update(to, address(0), transferFee);

@@ -1,0 +1,74 @@
+// SPDX-License-Identifier: MIT
+pragma solidity ^0.8.24;
+
+import {IVault} from "./IVault.sol";
+
+/// @title The providers' bonds
+/// @notice A site's operator becomes its provider by bonding. Every dollar that is locked in the site's
+/// bookings reserves a dollar of the bond, and a proved fault in the site's posts slashes it.
+interface IBonds is IVault {
+    /// @param provider The operator who put it up. It stays theirs if the site gets another operator.
+    /// @param since When they first did. Earlier posts cannot slash it.
+    /// @param leavesAt When `leaving` has cooled down.
+    /// @param agent A key that signs quotes, reports readiness and ends leases for the provider, or zero.
+    /// @param newestBooking The newest booking that it covers, or zero.
+    /// @param amount What can cover bookings.
+    /// @param reserved What does. It is above `amount` only between a slash and the shedding that follows.
+    /// @param leaving What is cooling down. It covers nothing, and can still be slashed.
+    struct Bond {
+        address provider;
+        uint40 since;
+        uint40 leavesAt;
+        address agent;
+        uint64 newestBooking;
+        uint128 amount;
+        uint128 reserved;
+        uint128 leaving;
+    }
+
+    /// @notice `provider` added `amount` to the site's bond.
+    event Bonded(bytes32 indexed site, address indexed provider, uint256 amount);
+    /// @notice `amount` more is leaving. All that is leaving can be collected from `leavesAt`.
+    event Unbonding(bytes32 indexed site, uint256 amount, uint40 leavesAt);
+    /// @notice `amount` went back to the provider's free balance.
+    event Unbonded(bytes32 indexed site, address indexed provider, uint256 amount);
+    /// @notice The provider named an agent, or with zero dismissed it.
+    event AgentSet(bytes32 indexed site, address indexed agent);
+    /// @notice The bond lost `amount`: `reward` to the challenger, and the rest to the treasury.
+    event Slashed(bytes32 indexed site, address indexed challenger, uint256 amount, uint256 reward);
+
+    /// @notice A figure given at deployment is out of its range.
+    error InvalidTerms();
+    /// @notice The caller is not the site's operator.
+    error NotOperator(bytes32 site, address caller);
+    /// @notice The caller is not the provider, nor, where that is enough, its agent.
+    error NotProvider(bytes32 site, address caller);
+    /// @notice A former operator's bond has not left yet.
+    error FormerBondRemains(bytes32 site, address provider);
+    /// @notice The part of the bond that no booking reserves is too small.
+    error BondTooLow(bytes32 site, uint256 freeUsdc, uint256 neededUsdc);
+    /// @notice What is leaving has not cooled down.
+    error CoolingDown(bytes32 site, uint40 leavesAt);
+    /// @notice The site has no bond, or had none of this provider's when the hour was posted.
+    error NothingToSlash(bytes32 site);
+
+    /// @notice Locks `amount` of the caller's free balance in the site's bond. The site's operator only.
+    function addBond(bytes32 site, uint128 amount) external;
+
+    /// @notice Starts the cool-down of a part that no booking reserves. The provider only.
+    /// @dev It starts anew for whatever was already leaving.
+    function unbond(bytes32 site, uint128 amount) external;
+
+    /// @notice Unbonds all that a former operator's bookings do not reserve. The site's operator only.
+    /// @dev The money stays the former operator's. This only makes room for the new one's bond.
+    function evictBond(bytes32 site) external;
+
+    /// @notice Moves what has cooled down to the provider's free balance. Anyone may.
+    function collectBond(bytes32 site) external;
+
+    /// @notice Names the provider's agent, or with zero dismisses it. The provider only.
+    function setAgent(bytes32 site, address agent) external;
+
+    /// @notice A site's bond. Every field is zero if it never had one.
+    function getBond(bytes32 site) external view returns (Bond memory);
+}

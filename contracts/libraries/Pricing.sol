@@ -1,0 +1,76 @@
+// SPDX-License-Identifier: MIT
+pragma solidity ^0.8.24;
+
+import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
+
+import {IMarket} from "../interfaces/IMarket.sol";
+import {BPS, MAX_RATE} from "./Limits.sol";
+
+/// @title A rate that follows utilisation, as EIP-1559's base fee follows gas
+/// @notice At each top of the hour, the signal moves a quarter of the way to that hour's utilisation. The rate
+/// then moves by up to one step, in proportion to how far the signal is from the target.
+library Pricing {
+    uint256 private constant FULL = 1e18;
+    // Below this, a step could round to nothing.
+    uint256 private constant MIN_RATE = 1000;
+    uint256 private constant MAX_DISCOUNT = 9000;
+    // A longer time without a booking or an ending counts as this long.
+    uint256 private constant MAX_STEPS = 168;
+
+    function isValid(IMarket.Policy memory policy) internal pure returns (bool) {
+        return MIN_RATE <= policy.floor && policy.floor <= policy.ceiling && policy.ceiling <= MAX_RATE
+            && policy.targetPercent != 0 && policy.targetPercent < 100
+            && policy.dayDiscountBps <= policy.weekDiscountBps && policy.weekDiscountBps <= MAX_DISCOUNT;
+    }
+
+    /// @notice Brings `price` up to `time`. Its `inUse` must have held since its `updatedAt`.
+    function advance(IMarket.Price memory price, IMarket.Policy memory policy, uint256 stepBps, uint256 time)
+        internal
+        pure
+    {
+        uint256 inUse = price.inUse;
+        uint256 steps = time / 1 hours - price.updatedAt / 1 hours;
+        if (steps != 0 && policy.floor != policy.ceiling && policy.capacity != 0) {
+            _step(price, policy, stepBps, price.gpuSeconds + inUse * (1 hours - price.updatedAt % 1 hours));
+            for (uint256 i = 1; i < Math.min(steps, MAX_STEPS); ++i) {
+                _step(price, policy, stepBps, inUse * 1 hours);
+            }
+        }
+        price.gpuSeconds = uint48(
+            steps == 0 ? price.gpuSeconds + inUse * (time - price.updatedAt) : inUse * (time % 1 hours)
+        );
+        price.updatedAt = uint40(time);
+    }
+
+    function target(IMarket.Policy memory policy) internal pure returns (uint64) {
+        return uint64(FULL * policy.targetPercent / 100);
+    }
+
+    function bounded(IMarket.Policy memory policy, uint256 rate) internal pure returns (uint64) {
+        return uint64(Math.min(Math.max(rate, policy.floor), policy.ceiling));
+    }
+
+    /// @notice The rate for a term of so many hours.
+    function discountedDown(IMarket.Policy memory policy, uint256 rate, uint256 epochs)
+        internal
+        pure
+        returns (uint64)
+    {
+        uint256 discount = epochs >= 168 ? policy.weekDiscountBps : epochs >= 24 ? policy.dayDiscountBps : 0;
+        return uint64(rate * (BPS - discount) / BPS);
+    }
+
+    function _step(
+        IMarket.Price memory price,
+        IMarket.Policy memory policy,
+        uint256 stepBps,
+        uint256 gpuSeconds
+    ) private pure {
+        uint256 utilisation = Math.min(FULL, FULL * gpuSeconds / (uint256(policy.capacity) * 1 hours));
+        uint256 signal = (3 * uint256(price.signal) + utilisation) / 4;
+        (uint256 rate, uint256 goal) = (price.rate, target(policy));
+        if (signal > goal) rate += rate * stepBps * (signal - goal) / (BPS * (FULL - goal));
+        else rate -= rate * stepBps * (goal - signal) / (BPS * goal);
+        (price.rate, price.signal) = (bounded(policy, rate), uint64(signal));
+    }
+}
