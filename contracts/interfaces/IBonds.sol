@@ -6,15 +6,17 @@ import {IVault} from "./IVault.sol";
 /// @title The providers' bonds
 /// @notice A site's operator becomes its provider by bonding. Every dollar that is locked in the site's
 /// bookings reserves a dollar of the bond, and a proved fault in the site's posts slashes it.
+/// @dev The provider answers for whichever key posts. Governance names that key, and so could have a bond slashed.
 interface IBonds is IVault {
     /// @param provider The operator who put it up. It stays theirs if the site gets another operator.
-    /// @param since When they first did. Earlier posts cannot slash it.
+    /// @param since When they took over from another provider, or from none. Earlier posts cannot slash it.
     /// @param leavesAt When `leaving` has cooled down.
     /// @param agent A key that signs quotes, reports readiness and ends leases for the provider, or zero.
     /// @param newestBooking The newest booking that it covers, or zero.
     /// @param amount What can cover bookings.
     /// @param reserved What does. It is above `amount` only between a slash and the shedding that follows.
     /// @param leaving What is cooling down. It covers nothing, and can still be slashed.
+    /// @param until When it was evicted, or zero. Later posts cannot slash it.
     struct Bond {
         address provider;
         uint40 since;
@@ -24,6 +26,7 @@ interface IBonds is IVault {
         uint128 amount;
         uint128 reserved;
         uint128 leaving;
+        uint40 until;
     }
 
     /// @notice `provider` added `amount` to the site's bond.
@@ -32,6 +35,8 @@ interface IBonds is IVault {
     event Unbonding(bytes32 indexed site, uint256 amount, uint40 leavesAt);
     /// @notice `amount` went back to the provider's free balance.
     event Unbonded(bytes32 indexed site, address indexed provider, uint256 amount);
+    /// @notice `provider` no longer operates the site, and does not answer for its later posts.
+    event Evicted(bytes32 indexed site, address indexed provider);
     /// @notice The provider named an agent, or with zero dismissed it.
     event AgentSet(bytes32 indexed site, address indexed agent);
     /// @notice The bond lost `amount`: `reward` to the challenger, and the rest to the treasury.
@@ -45,6 +50,8 @@ interface IBonds is IVault {
     error NotProvider(bytes32 site, address caller);
     /// @notice A former operator's bond has not left yet.
     error FormerBondRemains(bytes32 site, address provider);
+    /// @notice The site has no bond, or its provider is still its operator.
+    error NoFormerBond(bytes32 site);
     /// @notice The part of the bond that no booking reserves is too small.
     error BondTooLow(bytes32 site, uint256 freeUsdc, uint256 neededUsdc);
     /// @notice What is leaving has not cooled down.
@@ -59,8 +66,9 @@ interface IBonds is IVault {
     /// @dev It starts anew for whatever was already leaving.
     function unbond(bytes32 site, uint128 amount) external;
 
-    /// @notice Unbonds all that a former operator's bookings do not reserve. The site's operator only.
-    /// @dev The money stays the former operator's. This only makes room for the new one's bond.
+    /// @notice Ends a former operator's answering for new posts. Unless something is leaving already, it also
+    /// unbonds all that their bookings do not reserve. Anyone may.
+    /// @dev The money stays the former operator's. Once it has left, the new operator can bond.
     function evictBond(bytes32 site) external;
 
     /// @notice Moves what has cooled down to the provider's free balance. Anyone may.

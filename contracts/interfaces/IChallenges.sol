@@ -6,7 +6,7 @@ import {Record} from "./Types.sol";
 
 /// @title Challenges: proofs that a posted hour is faulty
 /// @notice Anyone may send one within seven days of the post. It slashes the site's bond, once for each hour,
-/// and credits a share to the caller in the vault.
+/// and credits a share to the caller in the vault. Whoever copies a pending challenge can take that share.
 /// @dev No signature is needed: the site's key committed to every leaf when it posted the root.
 interface IChallenges is IMarketPart {
     /// @notice A record, with its place in an hour's tree.
@@ -44,8 +44,8 @@ interface IChallenges is IMarketPart {
 
     /// @notice Proves that `leaf`'s `prevHash` is not the hash of `previous`, its machine's record in the hour
     /// before. Neither hour may be void.
-    /// @dev A zero `prevHash` is no fault if the hour before was already final: that is how a custodian that has
-    /// lost that bundle goes on, and such an hour is too old to be paid for.
+    /// @dev It is no fault if the hour before was already final when this one was posted. A custodian that has
+    /// lost that bundle must be able to go on, and such an hour is too old to be paid for.
     function challengeChain(bytes32 site, uint64 hourStart, Leaf calldata leaf, Leaf calldata previous)
         external;
 

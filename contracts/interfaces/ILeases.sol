@@ -6,8 +6,9 @@ import {IBillingRule} from "./IBillingRule.sol";
 /// @title Leases: GPUs by the second
 /// @notice A lease escrows its greatest cost, and is charged only for the seconds that records confirm.
 /// @dev Of its part of an hour, a record confirms every second, less 60 for each top of a minute in that part
-/// at which its line does not count all of its GPUs. With no line it confirms nothing. The charge and the fee
-/// are rounded down on the lease's running total.
+/// that its line lacks. The line's GPU-minutes are pooled, and shared evenly among its GPUs. With no line it
+/// confirms nothing, so a lease that holds no top of a minute is free. The charge and the fee are rounded down on
+/// the lease's running total.
 interface ILeases is IBillingRule {
     /// @notice What was fixed at deployment. Times are in seconds.
     /// @param maxEscrow The most that one lease can lock.
@@ -28,7 +29,7 @@ interface ILeases is IBillingRule {
     /// @param machineId The machine.
     /// @param gpus Its GPUs, as a mask. They are not reserved.
     /// @param image The keccak256 of the image's name. It is signed as that `string`, which stays off the chain.
-    /// @param rate For one GPU and one hour.
+    /// @param rate For one GPU and one hour. The offer's floor and ceiling do not bind it.
     /// @param duration The most seconds that it runs, from readiness.
     /// @param maxCost The escrow is no more than this.
     /// @param issuedAt When it starts to be good.
@@ -106,7 +107,7 @@ interface ILeases is IBillingRule {
     error NotParty(uint256 id, address caller);
     /// @notice The lease has been reported ready.
     error AlreadyReady(uint256 id);
-    /// @notice The lease has not been reported ready, so it can only be ended or expired.
+    /// @notice The lease has not been reported ready, so there is nothing to prove.
     error NotReady(uint256 id);
     /// @notice The time for readiness has passed.
     error ReadyTooLate(uint256 id, uint40 readyBy);

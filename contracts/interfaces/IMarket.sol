@@ -106,7 +106,8 @@ interface IMarket is IBonds {
     }
 
     /// @notice One GPU's row in the table. `ref` holds it in each minute from `start`, up to `end`.
-    /// @dev `ref` is the holder in samples and the `tenantRef` in records. All three are zero if it is free.
+    /// @dev `ref` is the holder in samples and the `tenantRef` in records. All three are zero if it is free,
+    /// or if its lease is not ready. A booking that has ended is shown until it is vacated.
     struct Holder {
         bytes32 ref;
         uint40 start;

@@ -5,10 +5,11 @@ import {IBillingRule} from "./IBillingRule.sol";
 
 /// @title Rentals: GPUs for a term, paid hour by hour
 /// @notice An epoch is a Ledger hour. Each gets one verdict, in order, and only one that met the SLA is paid.
-/// @dev Neither side can cancel a rental, and the treasury takes no fee of it.
+/// @dev Neither side can cancel a rental, and the treasury takes no fee of it. Misses in a row close it even if
+/// later epochs have evidence: hours are posted in order, so the earlier records were there to be proved first.
 interface IRentals is IBillingRule {
     /// @notice What was fixed at deployment.
-    /// @param slaMinutes An epoch meets the SLA if its line has this many minutes for each GPU.
+    /// @param slaMinutes An epoch meets the SLA if its line has this many minutes per GPU, all GPUs pooled.
     /// @param maxMisses This many misses in a row close a rental.
     struct Terms {
         uint8 slaMinutes;

@@ -38,7 +38,8 @@ abstract contract Bonds is IBonds, Vault {
 
     /// @inheritdoc IBonds
     function addBond(bytes32 site, uint128 amount) external {
-        Bond storage bond = _operatedBond(site);
+        if (msg.sender != _operator(site)) revert NotOperator(site, msg.sender);
+        Bond storage bond = _bonds[site];
         if (bond.provider != msg.sender) {
             if (bond.amount != 0 || bond.leaving != 0 || bond.newestBooking != 0) {
                 revert FormerBondRemains(site, bond.provider);
@@ -47,6 +48,7 @@ abstract contract Bonds is IBonds, Vault {
         }
         _lock(msg.sender, amount);
         bond.amount += amount;
+        bond.until = 0;
         emit Bonded(site, msg.sender, amount);
     }
 
@@ -57,8 +59,14 @@ abstract contract Bonds is IBonds, Vault {
 
     /// @inheritdoc IBonds
     function evictBond(bytes32 site) external {
-        Bond storage bond = _operatedBond(site);
-        _unbond(site, bond, _free(bond));
+        Bond storage bond = _bonds[site];
+        if (bond.provider == address(0) || bond.provider == _operator(site)) revert NoFormerBond(site);
+        if (bond.until == 0) {
+            bond.until = uint40(block.timestamp);
+            emit Evicted(site, bond.provider);
+        }
+        // Adding to what is leaving would put off its provider's collecting it.
+        if (bond.leaving == 0 && _free(bond) != 0) _unbond(site, bond, _free(bond));
     }
 
     /// @inheritdoc IBonds
@@ -93,7 +101,9 @@ abstract contract Bonds is IBonds, Vault {
     function _slash(bytes32 site, uint256 postedAt, address challenger) internal {
         Bond storage bond = _bonds[site];
         uint128 amount = uint128(Math.ceilDiv((uint256(bond.amount) + bond.leaving) * SLASH_BPS, BPS));
-        if (amount == 0 || postedAt < bond.since) revert NothingToSlash(site);
+        if (amount == 0 || postedAt < bond.since || (bond.until != 0 && postedAt > bond.until)) {
+            revert NothingToSlash(site);
+        }
 
         uint128 ofLeaving = uint128(Math.min(amount, bond.leaving));
         bond.leaving -= ofLeaving;
@@ -118,9 +128,8 @@ abstract contract Bonds is IBonds, Vault {
         emit Unbonding(site, amount, bond.leavesAt);
     }
 
-    function _operatedBond(bytes32 site) private view returns (Bond storage) {
-        if (msg.sender != REGISTRY.getSite(site).operator) revert NotOperator(site, msg.sender);
-        return _bonds[site];
+    function _operator(bytes32 site) private view returns (address) {
+        return REGISTRY.getSite(site).operator;
     }
 
     function _free(Bond storage bond) private view returns (uint128) {

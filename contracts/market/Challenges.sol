@@ -47,12 +47,10 @@ contract Challenges is IChallenges, MarketPart {
     {
         ILedger.PostedHour memory hour = _holding(site, hourStart, leaf);
         ILedger.PostedHour memory before = _holding(site, hourStart - 1 hours, previous);
-        bytes32 prevHash = leaf.record.prevHash;
-        bool excused =
-            hour.voided || before.voided || (prevHash == 0 && hour.postedAt > before.postedAt + FINALITY);
+        bool excused = hour.voided || before.voided || hour.postedAt > before.postedAt + FINALITY;
         if (
             excused || !_sameMachine(leaf.record, previous.record)
-                || prevHash == LEDGER.recordHash(previous.record)
+                || leaf.record.prevHash == LEDGER.recordHash(previous.record)
         ) {
             revert NoFault();
         }

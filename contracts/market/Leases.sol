@@ -78,13 +78,6 @@ contract Leases is ILeases, BillingRule, EIP712 {
     }
 
     /// @inheritdoc ILeases
-    function expire(uint256 id) external {
-        IMarket.Booking memory booking = _waiting(id);
-        if (block.timestamp < booking.end) revert NotExpired(id, booking.end);
-        _finish(id, booking, State.Expired);
-    }
-
-    /// @inheritdoc ILeases
     function end(uint256 id) external {
         IMarket.Booking memory booking = _openBooking(id);
         if (msg.sender != booking.renter && !MARKET.speaksFor(booking.offerId, msg.sender)) {
@@ -100,14 +93,15 @@ contract Leases is ILeases, BillingRule, EIP712 {
 
     /// @inheritdoc IBillingRule
     function prove(uint256 id, Claim calldata claim, LeaseLine[] calldata lines) external {
-        IMarket.Booking memory booking = _started(id);
+        IMarket.Booking memory booking = _openBooking(id);
+        Lease storage lease = _leases[id];
+        if (lease.state != State.Started) revert NotReady(id);
         uint256 gpuSeconds = _provedGpuSeconds(id, booking.machineId, claim, lines);
         // The hour is posted and so is over: the lease's part of it can no longer change.
         uint64 hourStart = claim.record.hourStart;
         (uint256 from, uint256 to) = LeaseTime.partIn(booking.start, booking.end, hourStart);
         if (from == to) revert HourNotBooked(id, hourStart);
 
-        Lease storage lease = _leases[id];
         uint32 bit = _bitOf(booking, hourStart);
         if (lease.hoursProved & bit != 0) revert AlreadyProved(id, hourStart);
         uint256 confirmed = LeaseTime.confirmed(from, to, gpuSeconds, booking.gpus.count());
@@ -119,7 +113,8 @@ contract Leases is ILeases, BillingRule, EIP712 {
 
     /// @inheritdoc IBillingRule
     function settle(uint256 id) external {
-        _settle(id, _started(id));
+        if (_leases[id].state == State.Waiting) expire(id);
+        else _settle(id, _openBooking(id));
     }
 
     /// @inheritdoc ILeases
@@ -130,6 +125,13 @@ contract Leases is ILeases, BillingRule, EIP712 {
     /// @inheritdoc ILeases
     function terms() external view returns (Terms memory) {
         return Terms(MAX_ESCROW, MAX_DURATION, QUOTE_LIFE, READY_TIMEOUT, FEE_BPS);
+    }
+
+    /// @inheritdoc ILeases
+    function expire(uint256 id) public {
+        IMarket.Booking memory booking = _waiting(id);
+        if (block.timestamp < booking.end) revert NotExpired(id, booking.end);
+        _finish(id, booking, State.Expired);
     }
 
     /// @inheritdoc ILeases
@@ -190,11 +192,6 @@ contract Leases is ILeases, BillingRule, EIP712 {
     function _waiting(uint256 id) private view returns (IMarket.Booking memory booking) {
         booking = _openBooking(id);
         if (_leases[id].state != State.Waiting) revert AlreadyReady(id);
-    }
-
-    function _started(uint256 id) private view returns (IMarket.Booking memory booking) {
-        booking = _openBooking(id);
-        if (_leases[id].state != State.Started) revert NotReady(id);
     }
 
     /// @dev It fits, since no more seconds are ever asked about than were escrowed.

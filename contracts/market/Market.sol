@@ -312,7 +312,8 @@ contract Market is IMarket, Bonds {
         IRegistry.Site memory site = REGISTRY.getSite(machine.site);
         if (SETTLEMENT.firstDayOf(machine.site) != 0) revert SiteInvoiced(machine.site);
         offerId = _offerIds[_class(machine.site, site.operator, machine.model)];
-        if (offerId == 0 || _bonds[machine.site].provider != site.operator) revert NotOffered(machineId);
+        Bond storage bond = _bonds[machine.site];
+        if (offerId == 0 || bond.provider != site.operator || bond.until != 0) revert NotOffered(machineId);
         if (site.key == address(0) || site.suspended) revert SiteNotPosting(machine.site);
         if (
             machine.status != IRegistry.Status.InService || block.timestamp < machine.firstHour
@@ -321,7 +322,7 @@ contract Market is IMarket, Bonds {
         return (offerId, machine.gpus);
     }
 
-    /// @dev A booking that has ended makes room at once, although it is in the table until it is vacated.
+    /// @dev An ended booking of this machine makes room at once. One of another machine does once it is vacated.
     function _room(bytes32 machineId, uint256 gpuCount, uint32 offerId)
         private
         view

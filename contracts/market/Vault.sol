@@ -31,9 +31,9 @@ abstract contract Vault is IVault, ReentrancyGuardTransient {
         external
         nonReentrant
     {
+        IERC20Permit permits = IERC20Permit(address(TOKEN));
         // solhint-disable-next-line no-empty-blocks
-        try IERC20Permit(address(TOKEN)).permit(msg.sender, address(this), amount, deadline, v, r, s) {}
-            catch {}
+        try permits.permit(msg.sender, address(this), amount, deadline, v, r, s) {} catch {}
         _deposit(amount);
     }
 
