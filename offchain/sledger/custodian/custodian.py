@@ -75,7 +75,7 @@ class Custodian:
     def look(self, contracts: Contracts, now: float) -> View:
         last_block_time, chain_time = contracts.node.last_block_time(), contracts.node.time()
         self._refuse_lagging(contracts.node, last_block_time, now)
-        site = self.roster.follow(contracts)
+        site = self.roster.follow(contracts, last_block_time)
         next_batch = contracts.ledger.next_batch(self.site)
         self.drain.looked(now)
         metrics.NEXT_HOUR.set(self.roster.next_hour)
@@ -188,6 +188,7 @@ class Custodian:
         with self.database.reading() as db:
             previous = frozen.read_links(db, hour.start - HOUR)
         links = self._links_before(view, hour) if previous is None else previous
+        self._publisher.forget(hour)
         if not self._thaw(hour, links, ask_every_node=previous is None):
             terms = read_tenancies(self._contracts_file).terms_at(hour.start)
             close_hour(self.database, self._domain, hour, meters, terms, links)

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from sqlalchemy import Connection
+
 from sledger.audit.reading import read_post
 from sledger.bundles.layout import Batch, Bundle, Hour
 from sledger.chain.contracts import Contracts
@@ -13,7 +15,7 @@ from sledger.custodian.archive import Archive
 from sledger.custodian.database import Database, Mark, read_mark, set_mark
 from sledger.custodian.intake import MAX_LATENESS
 from sledger.custodian.recovery import read_signed
-from sledger.custodian.schema import chains, links, supplemented
+from sledger.custodian.schema import chains, links, supplemented, transactions
 from sledger.errors import SledgerError
 from sledger.protocol.cids import format_cid
 from sledger.protocol.listings import PostedHour
@@ -127,16 +129,10 @@ class Witness:
             issued = read_signed(self.archive.restore(bundle, posted.summary), bundle, self.archive.domain)
         with self.database.writing() as db:
             # What was frozen under this name gives way to what was posted, with the hours built on it.
-            built = bundle
-            while frozen.is_frozen(db, built):
-                frozen.discard(db, built)
-                if isinstance(built, Hour):
-                    db.execute(links.delete().where(links.c.hour_start == built.start))
-                    built = Hour(built.site, built.start + HOUR)
             frozen.discard(db, bundle)
             frozen.note_build(db, bundle, posted.summary, posted.key)
             if isinstance(bundle, Hour):
-                db.execute(links.delete().where(links.c.hour_start == bundle.start))
+                _discard_from(db, bundle)
                 db.execute(chains.update().where(chains.c.hour_start == bundle.start).values(billed=None))
             else:
                 db.execute(supplemented.delete().where(supplemented.c.batch == bundle.number))
@@ -148,6 +144,15 @@ class Witness:
             bundle.name,
             extra={"event": "recognised", "bundle": bundle.name},
         )
+
+
+def _discard_from(db: Connection, hour: Hour) -> None:
+    db.execute(links.delete().where(links.c.hour_start == hour.start))
+    while frozen.is_frozen(db, hour := Hour(hour.site, hour.start + HOUR)):
+        frozen.discard(db, hour)
+        db.execute(links.delete().where(links.c.hour_start == hour.start))
+        # A signed post of it would now break the chain of prevHash, and must not be sent again.
+        db.execute(transactions.delete())
 
 
 def _oldest_batch_that_matters(view: View) -> int:

@@ -1,8 +1,14 @@
 """The site as the chain last showed it. Intake goes on from this while no node answers."""
 
+from math import inf
+
 from sledger.chain.contracts import Contracts
 from sledger.chain.registry import Site
 from sledger.protocol.listings import Machine
+from sledger.protocol.units import MINUTE
+
+# Longer than a reorg, and shorter than the time from a change to the close of the first hour that it affects.
+_SECOND_LOOK = 30 * MINUTE
 
 
 class Roster:
@@ -11,14 +17,18 @@ class Roster:
         self.machines: dict[str, Machine] | None = None
         self.next_hour = 0
         self._revision: int | None = None
+        self._second_look_at = inf
         self._serving: dict[int, dict[str, str]] = {}
 
-    def follow(self, contracts: Contracts) -> Site:
+    def follow(self, contracts: Contracts, block_time: int) -> Site:
         # In this order: the post before `next_hour` was mined once that hour's machines were fixed.
         self.next_hour = contracts.ledger.next_hour(self.site)
         site = contracts.registry.site(self.site)
-        if site.revision != self._revision:
-            (self._revision, self.machines), self._serving = contracts.registry.listing(self.site), {}
+        # A reorg can move a change to another hour, and leave the revision as it was.
+        if site.revision != self._revision or block_time >= self._second_look_at:
+            revision, self.machines = contracts.registry.listing(self.site)
+            self._second_look_at = inf if revision == self._revision else block_time + _SECOND_LOOK
+            self._revision, self._serving = revision, {}
         return site
 
     def meters_in(self, hour_start: int) -> dict[str, str]:

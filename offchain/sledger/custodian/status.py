@@ -57,7 +57,8 @@ def site_status(config: CustodianConfig, now: float) -> tuple[dict[str, object],
     for remaining in reversed(range(len(config.rpc))):
         try:
             with endpoints.connected() as contracts:
-                site, next_batch = roster.follow(contracts), contracts.ledger.next_batch(config.site)
+                site = roster.follow(contracts, contracts.node.last_block_time())
+                next_batch = contracts.ledger.next_batch(config.site)
                 nonce = next_nonce(contracts.node, site.key) if site.key else 0
                 break
         except UnreachableError:
