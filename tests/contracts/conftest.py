@@ -6,17 +6,17 @@ from sledger.protocol.units import HOUR, hour_of
 from tests.contracts.helpers import MACHINE_IDS, SITE, Enrolment, next_block_at, pack
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def governance(accounts):
     return accounts[0]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def custodian(accounts):
     return accounts[1]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def operator(accounts):
     return accounts[2]
 

@@ -1,0 +1,84 @@
+from sledger.protocol.units import HOUR
+from tests.contracts.helpers import MACHINE, SITE, logged, mine_at
+from tests.contracts.market.helpers import (
+    BOND,
+    FUNDS,
+    MODEL,
+    NO_LIMIT,
+    PENDING,
+    RATE,
+    Policy,
+    plain,
+    ref_of,
+    refusal,
+)
+
+
+def test_book__as_quoted__locks_the_whole_term_from_the_next_hour_and_pays_nothing(
+    rentals, open_lease, money, renter, hour
+):
+    mine_at(hour + HOUR - 1)
+    open_lease()
+    start, end, total = hour + HOUR, hour + 6 * HOUR, 10 * RATE
+    assert plain(rentals.quote(MACHINE, 2, 5)) == (start, end, RATE, 2 * RATE, total, 0b1111_1110, 7)
+
+    receipt = rentals.book(MACHINE, 0b1010, 5, total, start, sender=renter)
+
+    assert plain(logged(receipt)) == (
+        ("Booked", SITE, 2, rentals, ref_of(rentals, 2), (renter, MACHINE, 0b1010, RATE, total, start, end)),
+        ("RentalBooked", 2, start, 5, 2 * RATE),
+    )
+    assert [plain(rentals.getRental(number)) for number in (1, 2)] == [(0,) * 6, (5, 0, 0, 0, 0, 2 * RATE)]
+    pages = [rentals.getEpochs(2, first, count) for first, count in ((0, 2), (2, 99), (9, 1))]
+    assert pages == [[PENDING] * 2, [PENDING] * 3, []]
+    assert money() == (0, 0, RATE + total)
+
+
+def test_book__discounts__apply_from_a_day_and_from_a_week(market, rentals, book, money, operator):
+    assert rentals.quote(MACHINE, 1, 168).total == 168 * RATE
+    market.setOffer(SITE, MODEL, 0, Policy(day_discount_bps=1000, week_discount_bps=2501), sender=operator)
+
+    rates = [rentals.quote(MACHINE, 1, epochs).rate for epochs in (23, 24, 167, 168)]
+    book(168, gpus=0b11)
+
+    assert rates == [RATE, 719_280, 719_280, 599_320]
+    assert (market.getBooking(1).rate, money()) == (599_320, (0, 0, 2 * 168 * 599_320))
+
+
+def test_book__price_raised_or_hour_turned_since_the_quote__reverts(market, rentals, operator, renter, hour):
+    def booking(max_total):
+        return refusal(rentals.book, MACHINE, 1, 2, max_total, hour + HOUR, sender=renter)
+
+    assert booking(2 * RATE) is None
+    market.setOffer(SITE, MODEL, 0, Policy(floor=RATE + 1, ceiling=RATE + 1), sender=operator)
+    assert booking(2 * RATE + 1) == ("PriceAboveMaximum", 2 * RATE + 2, 2 * RATE + 1)
+    mine_at(hour + HOUR)
+    assert booking(FUNDS) == ("StartTooLate", hour + 2 * HOUR, hour + HOUR)
+
+
+def test_book__term_empty_or_too_long__reverts(market, rentals, leases, quoted, operator, renter):
+    def booking(epochs):
+        return refusal(rentals.book, MACHINE, 1, epochs, FUNDS, NO_LIMIT, sender=renter)
+
+    assert [booking(0), booking(336), booking(337)] == [
+        ("InvalidTerm", 0, 336),
+        None,
+        ("InvalidTerm", 337, 336),
+    ]
+    market.setOffer(SITE, MODEL, 0, Policy(max_epochs=0), sender=operator)
+    assert booking(1) == ("InvalidTerm", 1, 0)
+    assert refusal(leases.open, *quoted(), sender=renter) is None
+
+
+def test_book__bond_cannot_cover_it_on_top_of_the_others__reverts(
+    market, rentals, open_lease, book, operator, renter, stranger
+):
+    market.unbond(SITE, BOND - 6 * RATE, sender=operator)
+    open_lease()
+    book(2, gpus=2)
+
+    def booking(epochs, sender=renter):
+        return refusal(rentals.book, MACHINE, 4, epochs, FUNDS, NO_LIMIT, sender=sender)
+
+    assert [booking(3), booking(4)] == [None, ("BondTooLow", SITE, 3 * RATE, 4 * RATE)]
+    assert booking(3, stranger) == ("BalanceTooLow", stranger, 0, 3 * RATE)

@@ -1,0 +1,89 @@
+"""Eight slots, a target of half, and a rate that starts at a dollar.
+
+Each hour the signal moves a quarter of the way to the utilisation, and the rate by 12.5% times how far the
+signal is from the target, as a part of the way to empty or full.
+"""
+
+from itertools import pairwise
+
+import pytest
+
+from sledger.protocol.units import DAY, HOUR
+from tests.contracts.helpers import MACHINE, SITE, mine_at
+from tests.contracts.market.helpers import ALL_GPUS, MODEL, RATE, Policy
+
+DOLLAR, FLOOR, CEILING = 1_000_000, 250_000, 4_000_000
+POLICY = Policy(capacity=8, floor=FLOOR, ceiling=CEILING)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def floating(deployment, operator):
+    deployment.market.setOffer(SITE, MODEL, DOLLAR, POLICY, sender=operator)
+
+
+@pytest.fixture
+def rate_at(market):
+    def rate_at(time):
+        mine_at(time)
+        return market.getOffer(1).price.rate
+
+    return rate_at
+
+
+@pytest.mark.parametrize(
+    ("gpus", "rate"),
+    [(0b111, 992_188), (0b1111, DOLLAR), (0b1_1111, 1_007_812)],
+    ids=["three", "four", "five"],
+)
+def test_price__one_slot_from_the_target__moves_at_the_top_of_the_hour(book, rate_at, hour, gpus, rate):
+    book(2, gpus)
+
+    assert [rate_at(hour + HOUR - 1), rate_at(hour + HOUR)] == [DOLLAR, rate]
+
+
+def test_price__full_and_then_empty__climbs_to_the_ceiling_and_falls_to_the_floor(
+    market, book, rate_at, stranger, hour
+):
+    book(17, ALL_GPUS)
+    rising = [DOLLAR, *(rate_at(hour + n * HOUR) for n in range(1, 19))]
+    market.vacate(1, sender=stranger)
+    falling = [CEILING, *(rate_at(hour + n * HOUR) for n in range(19, 49))]
+
+    # The signal is 62.5% and then 71.875%, for steps of 3.125% and 5.46875%.
+    assert rising[:3] == [DOLLAR, 1_031_250, 1_087_646]
+    assert (rising, falling) == (sorted(rising), sorted(falling, reverse=True))
+    assert (rising[-2:], falling[-2:]) == ([CEILING] * 2, [FLOOR] * 2)
+    for rates in (rising, falling):
+        assert 0.12 < max(abs(after - before) / before for before, after in pairwise(rates)) <= 0.125
+
+
+def test_price__nothing_booked__falls_and_rests_on_the_floor(rentals, rate_at, hour):
+    assert [rate_at(hour + n * HOUR) for n in (1, 2)] == [968_750, 915_772]
+    assert rentals.quote(MACHINE, 2, 3).total == 6 * 915_772
+    assert rate_at(hour + 400 * DAY) == FLOOR
+
+
+def test_price__burst_across_the_top_of_an_hour__counts_for_its_seconds_only(
+    leases, start_lease, rate_at, renter, hour
+):
+    start_lease(hour + 45 * 60, gpus=ALL_GPUS)
+    mine_at(hour + 75 * 60)
+    leases.end(1, sender=renter)
+
+    # A quarter of each hour was used, so the signal is 43.75% and then 39.0625%.
+    assert [rate_at(hour + 2 * HOUR - 1), rate_at(hour + 2 * HOUR)] == [984_375, 957_459]
+
+
+def test_price__pledge_cut_below_its_use__counts_as_full(market, book, rate_at, operator, hour):
+    book(2, ALL_GPUS)
+    market.setOffer(SITE, MODEL, 0, POLICY._replace(capacity=1), sender=operator)
+
+    assert rate_at(hour + HOUR) == 1_031_250
+
+
+def test_price__fixed_or_nothing_pledged__stays(market, book, rate_at, operator, hour):
+    book(30, ALL_GPUS)
+    market.setOffer(SITE, MODEL, 0, POLICY._replace(capacity=0), sender=operator)
+    assert rate_at(hour + 5 * HOUR) == DOLLAR
+    market.setOffer(SITE, MODEL, 0, Policy(capacity=8), sender=operator)
+    assert rate_at(hour + DAY) == RATE
