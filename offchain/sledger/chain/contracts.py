@@ -10,6 +10,8 @@ from web3.contract.contract import Contract
 from sledger.chain.abi import artifact
 from sledger.chain.deployment import Deployment, read_deployment
 from sledger.chain.ledger import Ledger
+from sledger.chain.market.reader import Market
+from sledger.chain.market.terms import PARTS
 from sledger.chain.node import Node
 from sledger.chain.registry import Registry
 from sledger.chain.settlement import Settlement
@@ -43,6 +45,20 @@ class Contracts:
         if self.node.call(settlement.functions.ledger()) != self.ledger.contract.address:
             raise self._elsewhere("its Settlement follows another Ledger")
         return settlement
+
+    @property
+    def has_market(self) -> bool:
+        return self.deployment.contracts.keys() >= {*PARTS}
+
+    @cached_property
+    def market(self) -> Market:
+        if not self.has_market:
+            raise InputError("The deployment has no market. `ape run deploy --market` adds one.")
+        parts = {name: self._contract(name) for name in PARTS}
+        wired = [self.settlement.contract.address, *(parts[name].address for name in PARTS[:3])]
+        if self.node.call(parts["Market"].functions.parts()) != wired:
+            raise self._elsewhere("its Market works with other contracts")
+        return Market(self.node, parts)
 
     def _contract(self, name: str) -> Contract:
         with self.node.talking() as web3:

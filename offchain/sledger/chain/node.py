@@ -14,13 +14,14 @@ from web3.exceptions import BlockNotFound, ContractLogicError, TimeExhausted, We
 from web3.middleware import ExtraDataToPOAMiddleware
 from web3.types import BlockIdentifier, TxParams, TxReceipt
 
-from sledger.chain.abi import refusal
+from sledger.chain.refusals import refusal
 from sledger.errors import InputError, RefusedError, UnreachableError
 from sledger.protocol.signing import Key
 from sledger.system.http import origin, parse_url
 
 _REQUEST_SECONDS = 20
 _RECEIPT_SECONDS = 180
+_IDLE_SECONDS = 30
 
 
 class NodeError(UnreachableError):
@@ -60,7 +61,9 @@ class Node:
                 "Check the RPC address and that the node is up."
             ) from None
 
-    def call(self, function: ContractFunction, sender: str | None = None, block: int | None = None) -> Any:
+    def call(
+        self, function: ContractFunction, sender: str | None = None, block: BlockIdentifier | None = None
+    ) -> Any:
         with self.talking():
             return function.call({"from": to_checksum_address(sender)} if sender else None, block)
 
@@ -80,18 +83,25 @@ class Node:
         with self.talking() as web3:
             return web3.eth.get_block("latest")["timestamp"]
 
+    def present(self) -> tuple[BlockIdentifier, int]:
+        """The block that stands for now, and its time. A chain that mines on demand may be idle."""
+        last, coming = self.last_block_time(), self.time()
+        return ("pending", coming) if coming > last + _IDLE_SECONDS else ("latest", last)
+
     def balance(self, address: str) -> int:
         with self.talking() as web3:
             return web3.eth.get_balance(to_checksum_address(address))
 
-    def gas_limit(self, action: ContractFunction | ContractConstructor, sender: str) -> int:
+    def gas_limit(
+        self, action: ContractFunction | ContractConstructor, sender: str, block: BlockIdentifier = "latest"
+    ) -> int:
         def estimate(block: BlockIdentifier) -> int:
             with self.talking():
                 # What a call costs can change at the top of the hour, between the estimate and the block.
                 return action.estimate_gas({"from": to_checksum_address(sender)}, block) * 5 // 4
 
         try:
-            return estimate("latest")
+            return estimate(block)
         except RefusedError as error:
             if error.reason != "HourNotOver":
                 raise
@@ -104,7 +114,7 @@ class Node:
 
     def send(self, action: ContractFunction | ContractConstructor, key: Key) -> TxReceipt:
         """Send once, and wait for the receipt."""
-        gas = self.gas_limit(action, key.address)
+        gas = self.gas_limit(action, key.address, self.present()[0])
         with self.talking() as web3:
             sender = to_checksum_address(key.address)
             params: TxParams = {

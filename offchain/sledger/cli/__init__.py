@@ -13,6 +13,12 @@ from sledger.cli.explorer import explorer
 from sledger.cli.key import key
 from sledger.cli.keygen import keygen
 from sledger.cli.machine import machine
+from sledger.cli.market.bond import bond
+from sledger.cli.market.general import market
+from sledger.cli.market.lease import lease
+from sledger.cli.market.offer import offer
+from sledger.cli.market.rental import rental
+from sledger.cli.market.vault import vault
 from sledger.cli.meter import meter
 from sledger.cli.options import group_with_example
 from sledger.cli.output import printable
@@ -36,20 +42,26 @@ def sledger() -> None:
 
 for _command in (
     audit,
+    bond,
     contract,
     custodian,
     demo,
     explorer,
     key,
     keygen,
+    lease,
     machine,
+    market,
     meter,
+    offer,
     ownership,
     probe,
+    rental,
     settlement,
     site,
     slurm,
     statement,
+    vault,
     verify,
 ):
     sledger.add_command(_command)

@@ -2,14 +2,27 @@
 
 import json
 import time
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import groupby, islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from sledger.cli.auditing import audit_options, open_audit, require_hours, run_audit
-from sledger.cli.options import ID, URL, example, from_environment, json_option, range_options
+from sledger.cli.market.shared import print_steps
+from sledger.cli.options import (
+    ID,
+    PATH,
+    URL,
+    ask_password,
+    example,
+    from_environment,
+    json_option,
+    password_option,
+    range_options,
+)
 from sledger.cli.output import EXIT, print_check, printable
 from sledger.cli.services import start_service
 from sledger.errors import SledgerError
@@ -19,6 +32,7 @@ if TYPE_CHECKING:
     from sledger.audit.site.auditor import Auditor
     from sledger.audit.site.index import Index, SiteState
     from sledger.audit.site.results import Finding
+    from sledger.market.steps import Step
 
 _MOST_SHOWN = 20
 _RETRY_SECONDS = 600
@@ -42,6 +56,13 @@ _RETRY_SECONDS = 600
     "--every", type=click.FloatRange(0.1, 86_400), default=60, metavar="SECONDS", help="For --follow."
 )
 @from_environment("--webhook", URL, "POST each new finding here, as JSON.")
+@click.option(
+    "--challenge",
+    "keystore",
+    type=PATH,
+    help="Have the bond slashed for what can be proved, and pay with this keystore.",
+)
+@password_option
 @json_option
 def audit(
     site: str,
@@ -51,6 +72,8 @@ def audit(
     follow: bool,
     every: float,
     webhook: str | None,
+    keystore: Path | None,
+    password_file: Path | None,
     as_json: bool,
     **options: Any,
 ) -> int:
@@ -61,11 +84,17 @@ def audit(
     from sledger.audit.site.notices import WEBHOOK, post_findings, tell_news
 
     with open_audit(site, **options) as auditor:
+        challenge = _challenging(auditor, keystore, password_file, since, until)
         state = run_audit(auditor, since, until, again=again)
         if follow:
-            return _follow(auditor, state, since, until, every, webhook, as_json)
+            return _follow(auditor, state, since, until, every, webhook, challenge, as_json)
         require_hours(state, since, until)
-        outcome = print_audit(auditor.index, state, since, until, quick=options["quick"], as_json=as_json)
+        more = {"challenges": [step._asdict() for step in challenge()]} if keystore and as_json else {}
+        outcome = print_audit(
+            auditor.index, state, since, until, quick=options["quick"], as_json=as_json, **more
+        )
+        if not as_json:
+            print_steps(challenge(), as_json)
         try:
             if webhook:
                 tell_news(auditor.index, WEBHOOK, partial(post_findings, webhook, site), site, since, until)
@@ -75,8 +104,22 @@ def audit(
     return EXIT[outcome]
 
 
+def _challenging(
+    auditor: "Auditor", keystore: Path | None, password_file: Path | None, since: int, until: int
+) -> Callable[[], Iterable["Step"]]:
+    if keystore is None:
+        return list
+    from sledger.chain.keystore import open_keystore
+    from sledger.market.challenger import Challenger
+
+    key = open_keystore(keystore, ask_password(password_file))
+    return partial(
+        Challenger(auditor.contracts, key, auditor.site, auditor.source).round, auditor.index, since, until
+    )
+
+
 def print_audit(
-    index: "Index", state: "SiteState", since: int, until: int, *, quick: bool, as_json: bool
+    index: "Index", state: "SiteState", since: int, until: int, *, quick: bool, as_json: bool, **more: object
 ) -> str:
     """Print what was found, and return the outcome."""
     from sledger.audit.site.report import in_range, read_findings, read_tally
@@ -97,6 +140,7 @@ def print_audit(
                 "from": format_time(first),
                 "until": format_time(end),
                 **tally._asdict(),
+                **more,
             }
             # A line at a time, since a year's findings need not fit in memory.
             click.echo(json.dumps(head, indent=2).removesuffix("\n}") + ',\n  "findings": [', nl=False)
@@ -135,6 +179,7 @@ def _follow(
     until: int,
     every: float,
     webhook: str | None,
+    challenge: Callable[[], Iterable["Step"]],
     as_json: bool,
 ) -> int:
     from sledger.audit.site.notices import PRINTED, WEBHOOK, post_findings, tell_news
@@ -157,6 +202,7 @@ def _follow(
                 reached = state.next_hour
                 click.echo(f"Audited {state.site} up to {format_time(min(reached, until))}.", err=True)
             tell_news(auditor.index, PRINTED, show, state.site, since, until)
+            print_steps(challenge(), as_json)
             if webhook:
                 tell_news(
                     auditor.index,

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+from click.core import ParameterSource
 
 from sledger.cli.audit import print_audit
 from sledger.cli.explorer import LISTEN, serve_pages
@@ -20,90 +21,106 @@ from sledger.protocol.units import YEAR_10000, hour_name
 
 if TYPE_CHECKING:
     from sledger.audit import Report
+    from sledger.audit.site.auditor import Auditor
     from sledger.demo.cheats import Cheat
     from sledger.demo.site import SimulatedSite
 
 
-@click.command(epilog=example("sledger demo", "sledger demo --rpc http://127.0.0.1:8545 --machines 40"))
+@click.command(
+    epilog=example(
+        "sledger demo", "sledger demo --market", "sledger demo --rpc http://127.0.0.1:8545 --machines 40"
+    )
+)
 @click.option(
     "--out", type=PATH, default="demo-out", show_default=True, help="Gets the deployment and the bundles."
 )
 @click.option("--rpc", type=URL, help="Use a development chain that is running, and leave it so.")
 @click.option("--machines", type=click.IntRange(1, 9999), default=4, show_default=True)
 @click.option("--hours", type=click.IntRange(1, 744), default=4, show_default=True)
+@click.option("--market", is_flag=True, help="Run leases and rentals instead, from quote to withdrawal.")
 @click.option("--serve", is_flag=True, help="Then open the explorer on it, until stopped.")
 @LISTEN
 @json_option
 def demo(
-    out: Path, rpc: str | None, machines: int, hours: int, serve: bool, listen: str, as_json: bool
+    out: Path,
+    rpc: str | None,
+    machines: int,
+    hours: int,
+    market: bool,
+    serve: bool,
+    listen: str,
+    as_json: bool,
 ) -> int:
     """Run a simulated site, verify, settle and audit it, then cheat in five ways and see each caught."""
-    from sledger.audit import Verifier
     from sledger.audit.site.auditor import Auditor
     from sledger.audit.site.gpu_models import read_models
     from sledger.audit.site.index import Index
-    from sledger.audit.site.report import read_tally
-    from sledger.bundles.layout import hour_folder
     from sledger.bundles.sources import Folder
-    from sledger.demo.cheats import try_cheats
-    from sledger.demo.payments import settle
+    from sledger.cli.market.demo import show_market
+    from sledger.demo.market_story import WORKLOAD
     from sledger.demo.site import SITE, SimulatedSite, new_key
     from sledger.demo.stage import INDEX, open_chain
     from sledger.demo.workload import GPUS, Workload
     from sledger.explorer.app import Explorer
 
+    source_of = click.get_current_context().get_parameter_source
+    if market and {source_of("machines"), source_of("hours")} != {ParameterSource.DEFAULT}:
+        raise click.UsageError("--market has a site of its own size. Leave out --machines and --hours.")
+    workload = WORKLOAD if market else Workload(machines, hours)
     # The custodian's warning about the offline machine is told as part of the story instead.
     logging.getLogger("sledger").setLevel(logging.ERROR)
     with ExitStack() as stack:
-        chain, chain_name = stack.enter_context(open_chain(rpc, out, hours))
+        chain, chain_name = stack.enter_context(open_chain(rpc, out, workload.hours))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         if not as_json:
-            _heading(f"A simulated site, {SITE}: {machines} x {GPUS} GPUs for {hours} h, on {chain_name}")
-        site = SimulatedSite(chain, Workload(machines, hours), out, scratch, settles=True)
-        verifier, reports = Verifier(site.deployment, chain.node.web3), []
-        for hour_start in site.run():
-            reports.append(verifier.folder(hour_folder(site.bundles, SITE, hour_start)))
-            if not as_json:
-                _print_hour(site, reports[-1])
-        days, cheats = [day.fields() for day in settle(site)], list(try_cheats(site))
-
+            size = f"{workload.machines} x {GPUS} GPUs for {workload.hours} h"
+            _heading(f"A simulated site, {SITE}: {size}, on {chain_name}")
+        site = SimulatedSite(chain, workload, out, scratch, settles=not market, market=market)
         index = stack.enter_context(closing(Index.open(str(out / INDEX), site.contracts.domain, create=True)))
-        auditor = Auditor(
-            index, new_key().secret, site.contracts, SITE, Folder(site.bundles), read_models(), jobs=1
-        )
-        state = auditor.audit(0, YEAR_10000, lambda *_: None)
-        with index.reading() as db:
-            outcome = read_tally(db, SITE, 0, YEAR_10000).outcome
-
-        if as_json:
-            posted = [{"hour": hour_name(report.hour_start), "outcome": report.outcome} for report in reports]
-            paths = {
-                "deployment": str(site.deployment),
-                "bundles": str(site.bundles),
-                "index": str(out / INDEX),
-            }
-            results = {
-                "hours": posted,
-                "days": days,
-                "audit": outcome,
-                "cheats": [c._asdict() for c in cheats],
-            }
-            print_json({"simulated": True, "site": SITE, **paths, **results})
-        else:
-            _heading("\nOne record, check by check")
-            print_report(reports[min(1, hours - 1)].records[0])
-            _heading("\nDaily settlement: the last day is underpaid")
-            print_table(days)
-            click.echo("\nThe audit of ", nl=False)
-            print_audit(index, state, 0, YEAR_10000, quick=False, as_json=False)
-            _print_cheats(cheats)
+        source = Folder(site.bundles)
+        auditor = Auditor(index, new_key().secret, site.contracts, SITE, source, read_models(), jobs=1)
+        paths = {"deployment": str(site.deployment), "bundles": str(site.bundles), "index": str(out / INDEX)}
+        as_expected = (show_market if market else _show_invoiced)(site, auditor, paths, as_json)
         if serve:
             # One check at a time, since an EVM inside this process can do no more.
-            pages = Explorer(index, site.contracts, Folder(site.bundles), simulated=True, checks_at_once=1)
-            serve_pages(pages, listen, open_at=f"/sites/{SITE}")
+            pages = Explorer(index, site.contracts, source, simulated=True, checks_at_once=1)
+            serve_pages(pages, listen, open_at="/rentals" if market else f"/sites/{SITE}")
     if not (serve or as_json):
         _print_next_steps(site, out, rpc)
-    return 0 if outcome == "valid" and all(reports) and all(cheat.caught for cheat in cheats) else 1
+    return 0 if as_expected else 1
+
+
+def _show_invoiced(site: "SimulatedSite", auditor: "Auditor", paths: dict[str, str], as_json: bool) -> bool:
+    from sledger.audit import Verifier
+    from sledger.audit.site.report import read_tally
+    from sledger.bundles.layout import hour_folder
+    from sledger.demo.cheats import try_cheats
+    from sledger.demo.payments import settle
+    from sledger.demo.site import SITE
+
+    verifier, reports = Verifier(site.deployment, site.chain.node.web3), []
+    for hour_start in site.run():
+        reports.append(verifier.folder(hour_folder(site.bundles, SITE, hour_start)))
+        if not as_json:
+            _print_hour(site, reports[-1])
+    days, cheats = [day.fields() for day in settle(site)], list(try_cheats(site))
+    state = auditor.audit(0, YEAR_10000, lambda *_: None)
+    with auditor.index.reading() as db:
+        outcome = read_tally(db, SITE, 0, YEAR_10000).outcome
+
+    if as_json:
+        posted = [{"hour": hour_name(report.hour_start), "outcome": report.outcome} for report in reports]
+        results = {"hours": posted, "days": days, "audit": outcome, "cheats": [c._asdict() for c in cheats]}
+        print_json({"simulated": True, "site": SITE, **paths, **results})
+    else:
+        _heading("\nOne record, check by check")
+        print_report(reports[min(1, len(reports) - 1)].records[0])
+        _heading("\nDaily settlement: the last day is underpaid")
+        print_table(days)
+        click.echo("\nThe audit of ", nl=False)
+        print_audit(auditor.index, state, 0, YEAR_10000, quick=False, as_json=False)
+        _print_cheats(cheats)
+    return outcome == "valid" and all(reports) and all(cheat.caught for cheat in cheats)
 
 
 def _heading(text: str) -> None:
@@ -149,7 +166,10 @@ def _print_next_steps(site: "SimulatedSite", out: Path, rpc: str | None) -> None
     sledger, folder = _spelled(sys.argv[0]), hour_folder(site.bundles, SITE, site.first_hour)
     record = shlex.quote(str(folder / record_file(machine_id(0))))
     _heading("\nTry next")
-    click.echo(f"  {sledger} demo --serve")
+    on_market = site.contracts.has_market
+    click.echo(f"  {sledger} demo {'--market ' * on_market}--serve")
+    if not on_market:
+        click.echo(f"  {sledger} demo --market")
     click.echo(f"  cat {record}")
     if rpc is None and not (out / SAVED_CHAIN).exists():
         click.echo(
@@ -162,6 +182,8 @@ def _print_next_steps(site: "SimulatedSite", out: Path, rpc: str | None) -> None
         click.echo(f"  {anvil} --silent --load-state {shlex.quote(str(out / SAVED_CHAIN))} &")
     node = origin(rpc) if rpc else "http://127.0.0.1:8545"
     click.echo(f"  export SLEDGER_DEPLOYMENT={shlex.quote(str(site.deployment))} SLEDGER_RPC={node}")
+    if on_market:
+        click.echo(f"  {sledger} lease list\n  {sledger} rental show 1\n  {sledger} bond show {SITE}")
     click.echo(f"  {sledger} verify {record} --calldata")
     click.echo(f"  {sledger} verify {shlex.quote(str(folder))}")
     click.echo(f"  {sledger} statement machines {SITE} --bundles {shlex.quote(str(site.bundles))}")

@@ -48,6 +48,8 @@ RATE = _Parsed("dollars", "sledger.system.typed", "parse_rate")
 DOLLARS = _Parsed("dollars", "sledger.system.typed", "parse_dollars")
 PERCENT = _Parsed("percent", "sledger.system.typed", "parse_percent")
 DAY = _Parsed("day", "sledger.system.typed", "parse_day")
+DURATION = _Parsed("duration", "sledger.system.typed", "parse_duration")
+POSITIONS = _Parsed("positions", "sledger.system.typed", "parse_positions")
 MONTH = _Parsed("month", "sledger.system.typed", "parse_month")
 
 
@@ -66,6 +68,11 @@ def json_option(command: F) -> F:
 
 def kubo_option(command: F) -> F:
     return from_environment("--kubo", URL, "A Kubo node's API, like http://127.0.0.1:5001.")(command)
+
+
+def password_option(command: F) -> F:
+    text = "Holds the keystore's password. Without it, you are asked."
+    return from_environment("--password-file", PATH, text)(command)
 
 
 def chain_options(command: F) -> F:

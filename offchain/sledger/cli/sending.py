@@ -1,7 +1,7 @@
 """What every command that sends a transaction shares: send with a keystore, or write a file for a Safe."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,15 +13,17 @@ from sledger.cli.options import (
     PATH,
     ask_password,
     chain_options,
-    from_environment,
     json_option,
+    password_option,
     stack,
 )
-from sledger.cli.output import cell, print_json
+from sledger.cli.output import cell, print_fields, print_json
 
 if TYPE_CHECKING:
+    from web3.types import TxReceipt
+
+    from sledger.chain.actions import Action
     from sledger.chain.contracts import Contracts
-    from sledger.governance.actions import Action
     from sledger.protocol.signing import Key
 
 
@@ -29,10 +31,12 @@ class Plan(NamedTuple):
     actions: Sequence["Action"]
     # The account that the contract expects these from, and so the Safe's address.
     sender: str
+    # What stands on the chain afterwards, given the last receipt.
+    result: Callable[["TxReceipt"], Mapping[str, object]] | None = None
 
 
 def plan_one(description: str, call: Any, sender: str) -> Plan:
-    from sledger.governance.actions import Action
+    from sledger.chain.actions import Action
 
     return Plan([Action(description, call)], sender)
 
@@ -45,10 +49,20 @@ def sends(make_plan: Callable[..., Plan]) -> Callable[..., None]:
 def sends_as_anyone(make_plan: Callable[..., Plan]) -> Callable[..., None]:
     """The same, of a function that takes the contracts and the sender's address."""
 
-    def with_sender(contracts: "Contracts", signer: str | None, safe: str | None, **options: Any) -> Plan:
-        if (signer is None) == (safe is None):
+    @wraps(make_plan)
+    def with_address(contracts: "Contracts", sender: "Key | str", **options: Any) -> Plan:
+        return make_plan(contracts, sender if isinstance(sender, str) else sender.address, **options)
+
+    return sends_with_key(with_address)
+
+
+def sends_with_key(make_plan: Callable[..., Plan]) -> Callable[..., None]:
+    """The same, of a function that takes the contracts and the key, or else the Safe's address."""
+
+    def with_sender(contracts: "Contracts", key: "Key | None", safe: str | None, **options: Any) -> Plan:
+        if (key is None) == (safe is None):
             raise click.UsageError("--safe-file needs --safe, the Safe's address, and --keystore does not.")
-        return make_plan(contracts, signer or safe, **options)
+        return make_plan(contracts, key or safe, **options)
 
     safe = click.option("--safe", type=ADDRESS, help="With --safe-file, the Safe's address.")
     return safe(_command(make_plan, with_sender))
@@ -74,7 +88,7 @@ def _command(named_after: Callable[..., Plan], make_plan: Callable[..., Plan]) -
             )
         contracts = Contracts.open(deployment, rpc)
         key = open_keystore(keystore, ask_password(password_file)) if keystore else None
-        plan = make_plan(contracts, key.address if key else None, **options)
+        plan = make_plan(contracts, key, **options)
         if key:
             _send(contracts, plan, key, as_json)
         elif safe_file:
@@ -83,9 +97,7 @@ def _command(named_after: Callable[..., Plan], make_plan: Callable[..., Plan]) -
     return stack(
         chain_options,
         click.option("--keystore", type=PATH, help="Send now, signed with this keystore."),
-        from_environment(
-            "--password-file", PATH, "Holds the keystore's password. Without it, you are asked."
-        ),
+        password_option,
         click.option(
             "--safe-file", type=PATH, help="Send nothing, and write a Safe Transaction Builder file."
         ),
@@ -110,8 +122,11 @@ def _send(contracts: "Contracts", plan: Plan, key: "Key", as_json: bool) -> None
             for event in events:
                 (_, name), *fields = event.items()
                 click.echo(f"  {name}  " + "  ".join(f"{field}={cell(value)}" for field, value in fields))
+    result = plan.result(receipt) if plan.result and sent else {}
     if as_json:
-        print_json({"transactions": sent})
+        print_json({**result, "transactions": sent})
+    elif result:
+        print_fields(result, as_json=False)
     elif not sent:
         click.echo("Nothing to do: the chain already says so.")
 

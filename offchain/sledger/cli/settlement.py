@@ -105,6 +105,9 @@ def set_terms(
     """Say how a site's receipts are split, in place of any terms that have not begun. For governance."""
     if tariff > 100 * 10**6:
         raise InputError("--tariff is above the limit of $100. Give dollars per kWh, like 0.11.")
+    bond = contracts.market.bond(site) if contracts.has_market else None
+    if bond and (bond.amount or bond.newest_booking):
+        raise InputError(f"{site} is on the market, and would be paid twice. Its provider must unbond first.")
     call = contracts.settlement.functions.setTerms(
         pack_id(site), day or 0, (owner, tariff, max_wh, fee, power_payee, fee_payee)
     )

@@ -1,7 +1,7 @@
 """Closing an hour: turning its tallies into frozen records."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from sledger.bundles.layout import Hour
 from sledger.custodian import inbox
@@ -40,7 +40,7 @@ def close_hour(
     domain: Domain,
     hour: Hour,
     meters: Mapping[str, str],
-    terms: Mapping[bytes, Terms],
+    terms_of: Callable[[Collection[bytes]], Mapping[bytes, Terms]],
     previous: Mapping[str, bytes],
 ) -> None:
     """`meters` has the key of each machine that serves in the hour, and `previous` its last record's hash."""
@@ -48,6 +48,7 @@ def close_hour(
     unfinished: list[str] = []
 
     def content(held: Mapping[str, inbox.Chain]) -> Iterator[Entry]:
+        terms = terms_of({holder for chain in held.values() for holder in chain.tally.gpu_minutes})
         for machine_id in meters:
             chain = held.get(machine_id)
             tally, ended, signature = (

@@ -6,6 +6,7 @@ Each step starts from what the chain and the database say, so a crash or a reorg
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from web3.contract.contract import ContractFunction
@@ -23,6 +24,7 @@ from sledger.custodian.intake import Intake
 from sledger.custodian.posts import View, Witness
 from sledger.custodian.pruning import SETTLING_SECONDS, prune_samples, settle
 from sledger.custodian.publishing import Publisher
+from sledger.custodian.rates import terms_of
 from sledger.custodian.recovery import read_entries, read_signed
 from sledger.custodian.roster import Roster
 from sledger.custodian.sending import Sender
@@ -190,7 +192,7 @@ class Custodian:
         links = self._links_before(view, hour) if previous is None else previous
         self._publisher.forget(hour)
         if not self._thaw(hour, links, ask_every_node=previous is None):
-            terms = read_tenancies(self._contracts_file).terms_at(hour.start)
+            terms = partial(terms_of, view, read_tenancies(self._contracts_file), hour.start)
             close_hour(self.database, self._domain, hour, meters, terms, links)
         return True
 

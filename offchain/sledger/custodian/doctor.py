@@ -77,7 +77,7 @@ def examine_custodian(config: CustodianConfig, now: float) -> Iterator[Finding]:
         yield Finding("ipfs", "warning", "bundles are only in the folder. Set `kubo` to publish them")
     yield examine("database", partial(_database, config, deployment.domain))
     yield from (examine("disk", partial(_disk, folder)) for folder in (config.data, config.bundles))
-    yield examine("contracts", partial(_contracts, config.contracts, now))
+    yield examine("contracts", partial(_contracts, config, nodes[0] if nodes else None, now))
     if config.tls:
         yield examine("tls", partial(_certificate, config.tls))
     elif config.listen[0] not in ("127.0.0.1", "::1", "localhost"):
@@ -154,8 +154,11 @@ def _disk(folder: Path) -> str:
     return f"{folder} has {free:,.0f} GiB free"
 
 
-def _contracts(path: Path, now: float) -> str:
+def _contracts(config: CustodianConfig, chain: Contracts | None, now: float) -> str:
+    path = config.contracts
     billed = len(read_tenancies(path).terms_at(hour_of(now)))
+    if chain and chain.has_market and chain.market.bond(config.site).amount:
+        return f"it bills the market's bookings, and {billed:,} holders by {path}"
     if not billed:
         raise Caution(f"{path} bills nobody in this hour. Add a tenant with `sledger contract add`.")
     return f"{path} bills {billed:,} holders in this hour"

@@ -14,6 +14,7 @@ from sledger.custodian.database import Database, Mark, read_mark
 from sledger.custodian.frozen import Entry
 from sledger.custodian.inbox import Chain
 from sledger.custodian.posts import View
+from sledger.custodian.rates import terms_of
 from sledger.custodian.recovery import load
 from sledger.custodian.schema import chains, supplemented
 from sledger.custodian.tenancies import Tenancies
@@ -116,7 +117,7 @@ class Supplements:
     def _of_hour(
         self, view: View, hour: Hour, machines: Mapping[str, Machine], tenancies: Tenancies, most: int
     ) -> list[Entry]:
-        posted, terms = view.post(hour), tenancies.terms_at(hour.start)
+        posted = view.post(hour)
         lost = posted.voided or self.archive.is_written_off(hour, posted)
         with self.database.reading() as db:
             billable = not lost and hour.start >= read_mark(db, Mark.SUPPLEMENTS_FROM)
@@ -131,6 +132,8 @@ class Supplements:
                 hour.name,
                 extra={"event": "unbilled", "hour": hour.name},
             )
+        holders = {holder for chain in late[:most] for holder in chain.tally.gpu_minutes}
+        terms = terms_of(view, tenancies, hour.start, holders)
         made = {
             chain.machine_id: self._of_chain(hour, posted, machines[chain.machine_id], chain, terms)
             if billable

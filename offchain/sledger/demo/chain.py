@@ -11,13 +11,17 @@ from pathlib import Path
 
 from eth_tester import EthereumTester
 from eth_tester.exceptions import TransactionFailed
+from eth_utils.address import to_checksum_address
 from web3 import EthereumTesterProvider, Web3
 from web3.types import RPCEndpoint, Wei
 
-from sledger.chain.abi import artifact, refusal
+from sledger.chain.abi import artifact
+from sledger.chain.addresses import created_address
 from sledger.chain.contracts import Contracts
 from sledger.chain.deployment import Deployment
+from sledger.chain.market.terms import PARTS, MarketTerms
 from sledger.chain.node import Node
+from sledger.chain.refusals import refusal
 from sledger.errors import InputError, UnreachableError
 from sledger.protocol.signing import Key
 
@@ -54,7 +58,9 @@ class DevChain:
             if timestamp > self.node.time():
                 web3.manager.request_blocking(RPCEndpoint("evm_mine"), [timestamp])
 
-    def deploy(self, governance: Key, *, settles: bool = False) -> Contracts:
+    def deploy(self, governance: Key, *, settles: bool = False, market: bool = False) -> Contracts:
+        """A market has the default terms, and governance as its treasury."""
+
         def create(name: str, *arguments: object) -> tuple[str, int]:
             compiled = artifact(name)
             factory = self.node.web3.eth.contract(abi=compiled["abi"], bytecode=compiled["bytecode"])
@@ -64,9 +70,16 @@ class DevChain:
         registry, block = create("Registry", governance.address)
         ledger, _ = create("Ledger", registry)
         addresses = {"Registry": registry, "Ledger": ledger}
-        if settles:
+        if settles or market:
             addresses["Settlement"], _ = create("Settlement", ledger, create("TestDollar", 6)[0])
         with self.node.talking() as web3:
+            if market:
+                first = web3.eth.get_transaction_count(to_checksum_address(governance.address))
+                addresses |= {
+                    name: created_address(governance.address, first + n) for n, name in enumerate(PARTS)
+                }
+                for name, arguments in MarketTerms(governance.address).constructors(addresses).items():
+                    create(name, *arguments)
             return Contracts(
                 self.node, Deployment(chain_id=web3.eth.chain_id, block=block, contracts=addresses)
             )

@@ -45,7 +45,14 @@ class SimulatedSite:
     """Deploys the contracts and enrols the site. `out` gets what is public, and `scratch` the rest."""
 
     def __init__(
-        self, chain: DevChain, workload: Workload, out: Path, scratch: Path, *, settles: bool = False
+        self,
+        chain: DevChain,
+        workload: Workload,
+        out: Path,
+        scratch: Path,
+        *,
+        settles: bool = False,
+        market: bool = False,
     ) -> None:
         """If it `settles`, it is invoiced from its first hour, and its last hour ends a day."""
         self.chain, self.workload = chain, workload
@@ -54,7 +61,7 @@ class SimulatedSite:
         self.governance, self.operator = self.funded_key(), self.funded_key()
         self.keys = [self.funded_key(), self.funded_key()]
         self.meter_keys = [new_key() for _ in range(workload.machines)]
-        self.contracts = chain.deploy(self.governance, settles=settles)
+        self.contracts = chain.deploy(self.governance, settles=settles, market=market)
         write_deployment(self.deployment, self.contracts.deployment)
 
         # From just after the top of an hour, so that the site and its machines start together.
@@ -120,11 +127,15 @@ class SimulatedSite:
             if not self.workload.is_offline(number, hour):
                 self._meter(number, hour, custodian_url)
 
-    def _meter(self, number: int, hour: int, custodian_url: str) -> None:
+    @contextmanager
+    def meter(self, number: int, custodian_url: str) -> Iterator[tuple[Sampler, Courier]]:
         name, domain = machine_id(number), self.contracts.domain
         with closing(Buffer(self._scratch / f"{name}.db", domain, name)) as buffer:
             sampler = Sampler(buffer, domain, name, gpu_uuids(number), lambda _: self.meter_keys[number])
-            courier = Courier(buffer, custodian_url)
+            yield sampler, Courier(buffer, custodian_url)
+
+    def _meter(self, number: int, hour: int, custodian_url: str) -> None:
+        with self.meter(number, custodian_url) as (sampler, courier):
             for minute in range(SAMPLES_PER_HOUR):
                 self.now = self.hour_start(hour) + minute * MINUTE
                 sampler.record(self.now, self.workload.observe(number, hour, minute, self.holder_ids))

@@ -1,6 +1,6 @@
 """What the simulated machines do. Every number here is made up."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sledger.devices.gpus import GpuReading
@@ -21,6 +21,19 @@ def machine_id(number: int) -> str:
 
 def gpu_uuids(number: int) -> list[str]:
     return [f"gpu-simulated-{number}-{position}" for position in range(GPUS)]
+
+
+def gpu_readings(number: int, minute: int, working: Sequence[bool]) -> list[GpuReading]:
+    ripple = (7 * minute + 3 * number) % 9
+    watts = [(_BUSY_WATTS if works else _IDLE_WATTS) + ripple for works in working]
+    return [
+        GpuReading(uuid, draw, None, 91 + ripple if works else 0, 30 + draw // 10, 0, "ok")
+        for uuid, works, draw in zip(gpu_uuids(number), working, watts, strict=True)
+    ]
+
+
+def sled_watts(gpus: Sequence[GpuReading]) -> float:
+    return _CHASSIS_WATTS + sum(gpu.watts or 0 for gpu in gpus)
 
 
 @dataclass(frozen=True)
@@ -50,19 +63,14 @@ class Workload:
     def observe(self, number: int, hour: int, minute: int, holder_ids: Mapping[str, bytes]) -> Observation:
         uuids = gpu_uuids(number)
         accounts = [self._account(number, hour, minute, position) for position in range(GPUS)]
-        ripple = (7 * minute + 3 * number) % 9
         idle = _IDLE_GPU if self.has_idle_gpu(number, hour) else None
         working = [bool(account) and position != idle for position, account in enumerate(accounts)]
-        watts = [(_BUSY_WATTS if works else _IDLE_WATTS) + ripple for works in working]
-        gpus = [
-            GpuReading(uuid, draw, None, 91 + ripple if works else 0, 30 + draw // 10, 0, "ok")
-            for uuid, works, draw in zip(uuids, working, watts, strict=True)
-        ]
+        gpus = gpu_readings(number, minute, working)
         holders = {
             uuid: holder_ids[account] for uuid, account in zip(uuids, accounts, strict=True) if account
         }
         scheduler_silent = self.loses_minutes(number, hour) and 20 <= minute < 23
-        return Observation(None if scheduler_silent else holders, gpus, _CHASSIS_WATTS + sum(watts))
+        return Observation(None if scheduler_silent else holders, gpus, sled_watts(gpus))
 
     def _account(self, number: int, hour: int, minute: int, position: int) -> str | None:
         if self.is_mixed(number, hour) and position >= 4:

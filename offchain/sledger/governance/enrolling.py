@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from sledger.chain.actions import Action
 from sledger.chain.registry import Registry
 from sledger.errors import InputError
-from sledger.governance.actions import Action
 from sledger.governance.machines_file import Enrolment
 from sledger.protocol.ids import pack_id
 from sledger.protocol.units import HOUR, hour_name

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from sledger.chain.abi import calldata
+from sledger.chain.actions import Action
 from sledger.chain.contracts import Contracts
 from sledger.errors import InputError
-from sledger.governance.actions import Action
 from sledger.protocol.fields import keccak, to_hex
 from sledger.system.files import write_atomically
 

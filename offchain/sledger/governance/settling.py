@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from sledger.audit.words import count, money
+from sledger.chain.actions import Action
 from sledger.chain.contracts import Contracts
 from sledger.chain.settlement import Day
 from sledger.errors import InputError
-from sledger.governance.actions import Action
 from sledger.protocol.ids import pack_id
 from sledger.protocol.units import DAY, FINALITY, HOUR, day_name
 

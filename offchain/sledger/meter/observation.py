@@ -19,6 +19,8 @@ class Observation(NamedTuple):
     intrusion: bool | None = None
     # One for each GPU that may be in a VM, with whatever the BMC says of it.
     passed_through: Sequence[GpuReading] = ()
+    # The market pays without a person's review, so there a GPU that is faulty or gone has no holder.
+    bills_faults: bool = True
 
     def sample(self, now: float, tracker: GpuTracker) -> Sample | None:
         """None without the lease state. Call it every minute, since `tracker` keeps the GPUs' past."""
@@ -27,13 +29,18 @@ class Observation(NamedTuple):
             return None
         watts = round(self.watts) if self.watts is not None and 0 <= self.watts <= MAX_WATTS else None
         source = None if watts is None else self.power_source
-        holders = _positions(self.holders, tracker.uuids)
+        unfit = () if self.bills_faults else ("fault", "missing")
+        held = [
+            None if gpu.health in unfit else self.holders.get(uuid)
+            for uuid, gpu in zip(tracker.uuids, gpus, strict=True)
+        ]
+        holders = _positions(held)
         return Sample(int(now % HOUR // MINUTE), watts, source, self.intrusion, holders, gpus)
 
 
-def _positions(holders: Mapping[str, bytes], uuids: Sequence[str]) -> dict[bytes, tuple[int, ...]]:
+def _positions(holders: Sequence[bytes | None]) -> dict[bytes, tuple[int, ...]]:
     positions: dict[bytes, tuple[int, ...]] = {}
-    for position, uuid in enumerate(uuids):
-        if holder := holders.get(uuid):
+    for position, holder in enumerate(holders):
+        if holder:
             positions[holder] = (*positions.get(holder, ()), position)
     return positions

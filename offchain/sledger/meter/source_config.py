@@ -10,14 +10,15 @@ from sledger.devices.gpus import Uuid
 from sledger.devices.pdu import Pdu, outlet_ids
 from sledger.devices.redfish import Bmc, ResourcePath
 from sledger.protocol.units import MAX_GPUS
-from sledger.system.config import RelativePath, Section, Url
+from sledger.system.config import RelativePath, Section, Url, Urls
 
 # For each lease source, the keys of [holders] that it needs, and those that it may have.
 _HOLDER_KEYS = {
-    "file": ({"file"}, {"max_age_seconds"}),
-    "slurm": ({"url"}, {"node", "gpu_order"}),
-    "kubernetes": (set(), {"url", "trust_idle", "skip_shared"}),
-    "bmc": ({"property"}, {"resource", "free"}),
+    "file": ({"key_file", "file"}, {"max_age_seconds"}),
+    "slurm": ({"key_file", "url"}, {"node", "gpu_order"}),
+    "kubernetes": ({"key_file"}, {"url", "trust_idle", "skip_shared"}),
+    "bmc": ({"key_file", "property"}, {"resource", "free"}),
+    "market": ({"rpc"}, {"max_age_seconds"}),
 }
 
 _Text = Annotated[str, StringConstraints(strip_whitespace=True)]
@@ -62,10 +63,11 @@ class Gpus(Section):
 
 class Holders(Section):
     source: Annotated[str, one_of(*_HOLDER_KEYS)] = "file"
-    key_file: RelativePath
+    key_file: RelativePath | None = None
     file: RelativePath | None = None
     max_age_seconds: int = Field(default=180, ge=1, strict=True)
     url: Url | None = None
+    rpc: Urls | None = None
     node: Annotated[_Text, Field(min_length=1)] | None = None
     gpu_order: Annotated[_Uuids, _one_or_more, AfterValidator(_gpu_order)] | None = None
     trust_idle: StrictBool = False
@@ -81,7 +83,7 @@ class Holders(Section):
             raise ValueError(
                 f'`{key}` has no effect with source = "{self.source}"; remove it, or set `source`'
             )
-        for key in needed - self.model_fields_set:
+        for key in sorted(needed - self.model_fields_set):
             raise ValueError(f'`{key}` is missing, and source = "{self.source}" needs it; add it')
         return self
 

@@ -35,6 +35,10 @@ file = "holders.json"
 # resource = "/redfish/v1/Systems/1"
 # property = "Oem/Acme/Tenant"
 
+# Or the market's leases and rentals. It needs no key_file.
+# source = "market"
+# rpc = ["http://node-a:8545", "http://node-b:8545"]
+
 # One for each PDU that feeds the machine.
 # [[pdu]]
 # address = "pdu-a"

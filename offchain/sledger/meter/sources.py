@@ -5,17 +5,19 @@ A reader is imported where it is configured, to keep the meter small.
 
 import logging
 import socket
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from sledger.chain.deployment import read_deployment
 from sledger.devices.deadline import Device
 from sledger.devices.gpus import GpuReading, health_of
 from sledger.devices.holders import holder_id, read_holders
+from sledger.devices.market import MarketTable
 from sledger.devices.pdu import Pdu, read_pdu
-from sledger.errors import SledgerError, UnreachableError
+from sledger.errors import InputError, SledgerError, UnreachableError
+from sledger.meter.config import MeterConfig
 from sledger.meter.observation import Observation
-from sledger.meter.source_config import SourceConfig
 from sledger.system.findings import Caution, Finding, examine
 from sledger.system.secrets import read_secret
 
@@ -32,16 +34,16 @@ _READ_SECONDS = 20
 
 
 class Holder(NamedTuple):
-    """The Slurm relay gives no account."""
+    """The Slurm relay and the market give no account."""
 
     id: bytes
     account: str | None = None
 
 
 class Sources:
-    def __init__(self, config: SourceConfig) -> None:
+    def __init__(self, config: MeterConfig) -> None:
         self._config = config
-        self._holder_key = read_secret(config.holders.key_file)
+        self._holder_key = read_secret(config.holders.key_file) if config.holders.key_file else b""
         self._now = 0.0
         self._exporters: dict[str, Device[list[Sample]]] = {}
         self._bmc: BmcReader | None = None
@@ -64,12 +66,13 @@ class Sources:
         from_bmc = {gpu.uuid: gpu for gpu in _or_null(self._bmc_gpus) or ()}
         hidden = [from_bmc.get(uuid, GpuReading(uuid)) for uuid in self._config.gpus.may_be_hidden]
         intrusion = chassis.intrusion if chassis else None
+        rest = intrusion, hidden, self._config.holders.source != "market"
         if not self._pdus:
-            return Observation(holders, gpus, chassis.watts if chassis else None, "bmc", intrusion, hidden)
+            return Observation(holders, gpus, chassis.watts if chassis else None, "bmc", *rest)
         outlets = [watts for pdu in self._pdus if (watts := _or_null(pdu)) is not None]
         # A sum with an outlet missing would understate the sled.
         watts = sum(outlets) if len(outlets) == len(self._pdus) else None
-        return Observation(holders, gpus, watts, "pdu", intrusion, hidden)
+        return Observation(holders, gpus, watts, "pdu", *rest)
 
     def holders(self, now: float) -> Mapping[str, Holder]:
         """The holder of each held GPU, by UUID. It raises if the lease state is not known."""
@@ -133,6 +136,9 @@ class Sources:
         table, uuids, bmc = self._config.holders, self._config.gpus.uuids, self._bmc
         if path := table.file:
             return lambda: self._hashed(read_holders(path, self._now, table.max_age_seconds))
+        if table.rpc:
+            market = self._market_table(table.rpc)
+            return lambda: {uuid: Holder(ref) for uuid, ref in market.holders(self._now).items()}
         if bmc and (keys := table.property):
             return lambda: self._hashed(bmc.accounts(uuids, keys, table.resource))
         if table.source == "slurm" and table.url:
@@ -146,6 +152,15 @@ class Sources:
         exporter = self._exporter(table.url or self._config.gpus.url)
         read = partial(namespaces, uuids=uuids, trust_idle=table.trust_idle, skip_shared=table.skip_shared)
         return lambda: self._hashed(read(exporter.answer()))
+
+    def _market_table(self, urls: Sequence[str]) -> MarketTable:
+        config = self._config
+        market = read_deployment(config.deployment).contracts.get("Market")
+        if market is None:
+            raise InputError(
+                f"{config.deployment}: contracts.Market: it is missing; use the file that has the market"
+            )
+        return MarketTable(urls, market, config.machine, config.gpus.uuids, config.holders.max_age_seconds)
 
     def _hashed(self, accounts: Mapping[str, str]) -> dict[str, Holder]:
         return {

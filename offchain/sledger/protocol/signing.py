@@ -25,11 +25,19 @@ class Domain:
 
     chain_id: int
     ledger: str
+    # Lease quotes have another name, and the Leases in the Ledger's place.
+    name: str = "Sledger"
 
     @cached_property
     def separator(self) -> bytes:
         return keccak(
-            abi_words(_DOMAIN_TYPEHASH, keccak(b"Sledger"), keccak(b"1"), self.chain_id, int(self.ledger, 16))
+            abi_words(
+                _DOMAIN_TYPEHASH,
+                keccak(self.name.encode()),
+                keccak(b"1"),
+                self.chain_id,
+                int(self.ledger, 16),
+            )
         )
 
     def digest(self, *struct: int | bytes) -> bytes:

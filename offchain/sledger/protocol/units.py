@@ -10,6 +10,8 @@ DAY = 24 * HOUR
 SAMPLES_PER_HOUR = 60
 # How long after its post an hour can be voided.
 FINALITY = 7 * DAY
+# How long after its end the market takes an hour's record as evidence.
+EVIDENCE_WINDOW = DAY
 
 YEAR_10000 = 253_402_300_800
 MAX_GPUS = 64
@@ -51,3 +53,8 @@ def dollars(base_units: int) -> Decimal:
     """Exact, with two decimals or as many more as it needs."""
     whole, fraction = divmod(abs(base_units), 10**6)
     return Decimal(f"{'-' * (base_units < 0)}{whole}.{f'{fraction:06}'.rstrip('0'):0<2}")
+
+
+def micro_dollars(base_units: int) -> Decimal:
+    """With all six decimals, since the market bills by the second."""
+    return Decimal(f"{base_units}e-6")

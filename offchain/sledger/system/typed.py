@@ -7,7 +7,19 @@ from decimal import Decimal
 
 from dateutil import parser
 
-from sledger.protocol.units import DAY, HOUR, MAX_RATE, dollars, month_of
+from sledger.protocol.units import DAY, HOUR, MAX_GPUS, MAX_RATE, MINUTE, dollars, month_of
+
+_UNITS = {
+    spelling: seconds
+    for seconds, spellings in {
+        1: "s sec secs second seconds",
+        MINUTE: "m min mins minute minutes",
+        HOUR: "h hr hrs hour hours",
+        DAY: "d day days",
+        7 * DAY: "w wk week weeks",
+    }.items()
+    for spelling in spellings.split()
+}
 
 
 def parse_time(value: object) -> int:
@@ -97,3 +109,21 @@ def parse_host_port(text: str, default_port: int) -> tuple[str, int]:
     if not match or int(match[3] or 0) > 65535:
         raise ValueError(f"write it as HOST:PORT, like 127.0.0.1:{default_port} or [::1]:{default_port}")
     return match[1] or match[2], int(match[3] or default_port)
+
+
+def parse_duration(value: object) -> int:
+    """To seconds. A bare number is refused, since its unit would be a guess."""
+    text = str(value).strip().lower()
+    parts = re.findall(r"([0-9]{1,9}(?:\.[0-9]{1,3})?) *([a-z]+)", text)
+    whole = re.sub(r"[ ,]", "", text) == "".join(map("".join, parts))
+    seconds = sum(Decimal(number) * _UNITS.get(unit, 0) for number, unit in parts)
+    if not (whole and seconds and seconds % 1 == 0 and all(unit in _UNITS for _, unit in parts)):
+        raise ValueError(f"{value!r} is not a length of time; write it like 90s, 20m, 1h30m, 3d or 2w")
+    return int(seconds)
+
+
+def parse_positions(value: object) -> tuple[int, ...]:
+    numbers = re.split(r"[,; ]+", str(value).strip())
+    if not all(re.fullmatch("[0-9]{1,2}", number) and int(number) < MAX_GPUS for number in numbers):
+        raise ValueError(f"{value!r} is not a list of GPUs; write their positions from zero, like 0,1")
+    return tuple(sorted(set(map(int, numbers))))

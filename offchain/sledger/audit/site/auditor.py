@@ -54,7 +54,7 @@ class Auditor:
         models: GpuModels | None,
         jobs: int,
     ) -> None:
-        self.index, self._contracts, self._site, self._source = index, contracts, site, source
+        self.index, self.contracts, self.site, self.source = index, contracts, site, source
         self._models, self._jobs, self._sealer = models, jobs, Sealer(contracts.domain, index_key)
         # Other thresholds give other flags.
         self._depth = keccak(encode(models)).hex()[:16] if models else QUICK
@@ -62,19 +62,19 @@ class Auditor:
 
     def audit(self, since: int, until: int, progress: Progress, *, again: bool = False) -> SiteState:
         """With `again`, what the index holds is fetched and checked anew."""
-        if again or not is_sealed(self.index, self._sealer, self._site):
-            forget_events(self.index, self._site)
+        if again or not is_sealed(self.index, self._sealer, self.site):
+            forget_events(self.index, self.site)
         state = self._chain.refresh()
         hours, batches = _hours(state, since, until), self._batches(state, since)
         with self.index.changing() as db:
-            drop_strays(db, self._site, since, until, hours, batches)
+            drop_strays(db, self.site, since, until, hours, batches)
         self._walk(state, hours, batches, progress, again)
         return state
 
     def catch_up(self, since: int, until: int, *, retry: bool) -> SiteState:
         """After `audit`, do only what is new or changed and, with `retry`, what could not be fetched."""
         state, columns = self._chain.refresh(), schema.bundles.c
-        done = select(columns.batch, columns.hour_start).filter_by(site=self._site)
+        done = select(columns.batch, columns.hour_start).filter_by(site=self.site)
         if retry:
             done = done.where(columns.outcome != Outcome.UNKNOWN.value)
         with self.index.reading() as db:
@@ -91,9 +91,9 @@ class Auditor:
         total, machines = len(hours) + len(batches), self._chain.machines
         jobs = self._jobs if total * max(100, len(machines)) > _WORTH_WORKERS else 1
         bundles = chain[Bundle](
-            (Hour(self._site, start) for start in hours), (Batch(self._site, n) for n in batches)
+            (Hour(self.site, start) for start in hours), (Batch(self.site, n) for n in batches)
         )
-        with workers(Setting(self._contracts.domain, machines, self._source, self._models), jobs) as begin:
+        with workers(Setting(self.contracts.domain, machines, self.source, self._models), jobs) as begin:
             for done, (audited, depth, is_stored) in enumerate(
                 self._in_order(bundles, begin, 2 * jobs, again), 1
             ):
@@ -111,7 +111,7 @@ class Auditor:
         """Those that can add to an hour from then on."""
         numbers = range(1, state.next_batch)
         first = bisect_left(
-            numbers, since, key=lambda n: read_post(self._contracts, Batch(self._site, n)).posted_at
+            numbers, since, key=lambda n: read_post(self.contracts, Batch(self.site, n)).posted_at
         )
         return numbers[first:]
 
@@ -128,7 +128,7 @@ class Auditor:
             yield waiting.popleft()()
 
     def _start(self, bundle: Bundle, begin: Begin, again: bool) -> Callable[[], _Result]:
-        posted = read_post(self._contracts, bundle)
+        posted = read_post(self.contracts, bundle)
         known = None if again else self._recall(bundle, posted)
         outcome = known.audited.outcome if known else None
         if known and outcome is Outcome.VALID and self._depth in (QUICK, known.depth):

@@ -1,0 +1,1 @@
+"""The market's four contracts, as Python values. Money is in base units."""

@@ -1,0 +1,102 @@
+"""The contracts' custom errors, in words."""
+
+from typing import Any
+
+from eth_abi.abi import decode
+from eth_abi.exceptions import DecodingError
+
+from sledger.chain.abi import artifact, spell
+from sledger.errors import RefusedError
+from sledger.protocol.fields import keccak
+from sledger.protocol.quotes import positions_of
+from sledger.protocol.units import dollars
+from sledger.protocol.verdicts import Verdict
+
+_CONTRACTS = ("Registry", "Ledger", "Settlement", "Market", "Leases", "Rentals", "Challenges")
+_WORDS = {
+    "AlreadyProved": "Booking {id} already has its evidence for the hour from {hourStart}.",
+    "AlreadyReady": "Lease {id} has been reported ready. Either side can end it.",
+    "AlreadyRetired": "Machine {machineId} ended with the hour from {lastHour}, which cannot be changed now.",
+    "AlreadyRevoked": "{key} is already revoked from {voidSince}. Only an earlier time changes anything.",
+    "AlreadySlashed": "{site} has been slashed for the hour from {hourStart}, which happens only once.",
+    "BalanceTooLow": "{account} has {freeUsdc} free and needs {neededUsdc}. See `sledger vault --help`.",
+    "BatchOutOfOrder": "The next batch of supplements to post is number {expected}, not {given}.",
+    "BondTooLow": "The bond of {site} has {freeUsdc} that no booking reserves, and this needs {neededUsdc}.",
+    "CapacityReached": "The provider of {machineId} has pledged only {freeSlots} more GPUs of its class.",
+    "ChallengeTooLate": "The hour from {hourStart} could be challenged until {deadline}.",
+    "CoolingDown": "What is leaving the bond of {site} can be collected from {leavesAt}.",
+    "DayNotBegun": "The day from {day} has not begun, so it cannot be paid for yet.",
+    "DayNotPosted": "The day from {day} still lacks hours. It can be closed without them from {timeout}.",
+    "EmptyBatch": "Batch {batch} has no supplements, and a batch needs at least one.",
+    "EvidenceTooLate": "Evidence for the hour from {hourStart} was taken until {deadline}.",
+    "FormerBondRemains": "The bond of {provider} has not left {site} yet. See `sledger bond evict --help`.",
+    "GpusNotFree": "Of {machineId}, GPUs {wantedGpus} are wanted and {freeGpus} are free. Get a new quote.",
+    "HourNotOver": "The hour from {hourStart} has not ended by the chain's clock. Wait for it.",
+    "HourOutOfOrder": "The next hour to post starts at {expected}, not {given}.",
+    "IdTaken": "The id {id} has been used, and ids are never reused. Choose another.",
+    "InvalidDuration": "A lease lasts from 1 to {limit} seconds, not {duration}. For longer, book a rental.",
+    "InvalidEscrow": "The escrow is {escrowUsdc}. It must be above zero and at most {limitUsdc}.",
+    "InvalidPayee": "Money for {payee} would be lost. Give another address.",
+    "InvalidTerm": "This provider lets for at most {limit} hours, not {epochs}. Choose another term.",
+    "KeyAlreadyUsed": "{key} has served as a custodian key before. Make a new key.",
+    "NoFormerBond": "{site} has no bond of a former operator.",
+    "NoKeyToSuspend": "Site {site} has no key, or it is already suspended.",
+    "NoTerms": "{site} has no terms for the day from {day}. `sledger settlement show` lists its days.",
+    "NotExpired": "The provider has until {readyBy} to report lease {id} ready. Either side can end it now.",
+    "NotGovernance": "{caller} is not governance. Use that account.",
+    "NotInService": "{machineId} is not in service for all of that time. See `sledger machine list`.",
+    "NotNamedKey": "Governance has not named {caller} as the next key of {site}.",
+    "NotOffered": "{machineId} is not on the market. `sledger offer list` shows what is.",
+    "NotOpen": "Booking {id} is finished, is of the other kind, or never was.",
+    "NotOperator": "{caller} is not the operator of {site}. Send this from the operator's account.",
+    "NotParty": "{caller} may not do this to lease {id}. Use the account of the side that may.",
+    "NotPostingKey": "{caller} is not the key of {site}, or it is suspended.",
+    "NotProvider": "{caller} has not bonded {site}. Its operator does so with `sledger bond add`.",
+    "NotQuotedRenter": "The quote is for {renter}, not {caller}. Use that account, or get a new quote.",
+    "NotSuspended": "{key} is not the suspended key of {site}. See `sledger key list`.",
+    "NothingToSlash": "{site} has no bond that answers for that hour.",
+    "OwnableUnauthorizedAccount": "{account} is not governance, or was not offered it. Use that account.",
+    "PriceAboveMaximum": "The total is now {totalUsdc}, above your maximum of {maximumUsdc}.",
+    "QuoteNotCurrent": "The quote is good from {issuedAt} until {expiresAt}. Get a new one.",
+    "QuoteNotSigned": "The quote was changed, or not signed by the provider or its agent. Get a new one.",
+    "QuoteUsed": "The quote has opened lease {id}, and works only once. Get a new one.",
+    "ReadyTooLate": "Lease {id} had to be ready by {readyBy}. `sledger lease expire` refunds it.",
+    "RecordInvalid": "The Ledger does not verify the record: {verdict}. Check it with `sledger verify`.",
+    "RoleConflict": "{account} cannot be a custodian key and also governance or an operator. Use another.",
+    "SiteInvoiced": "{site} is invoiced through the Settlement, so it cannot be on the market.",
+    "SiteNotPosting": "{site} has no custodian key that may post, so it takes no bookings.",
+    "StartTooLate": "The term would now start at {start}, not by {latestStart}. Get a new quote.",
+    "TermsAboveLimit": "The tariff can be $100 at most, the cap 100,000 Wh and the fee 100%.",
+    "UnknownKey": "{key} never served as a custodian key. `sledger key list` shows those that did.",
+    "UnknownMachine": "The Registry lists no machine {machineId}. Ids are case-sensitive.",
+    "UnknownSite": "The Registry lists no site {site}. Ids are case-sensitive.",
+    "WrongCount": "The hour has {given} records and the Registry lists {expected} machines.",
+    "ZeroAddress": "The zero address cannot be an operator or a meter key.",
+}
+
+
+def refusal(revert_data: bytes) -> RefusedError:
+    for error in (entry for name in _CONTRACTS for entry in artifact(name)["abi"]):
+        types = [field["type"] for field in error.get("inputs", ())]
+        if (
+            error["type"] != "error"
+            or keccak(f"{error['name']}({','.join(types)})".encode())[:4] != revert_data[:4]
+        ):
+            continue
+        try:
+            values = zip(error["inputs"], decode(types, revert_data[4:]), strict=True)
+            fields = {field["name"]: _spell(field["name"], field["type"], value) for field, value in values}
+        except (DecodingError, ValueError, OverflowError):
+            break
+        words = _WORDS.get(error["name"])
+        message = words.format(**fields) if words else f"The contract refused: {error['name']} {fields}"
+        return RefusedError(message, error["name"])
+    return RefusedError(f"The contract refused, with the data 0x{revert_data[:100].hex()}.", "")
+
+
+def _spell(name: str, abi_type: str, value: Any) -> Any:
+    if name.endswith("Usdc"):
+        return f"${dollars(value):,}"
+    if name.endswith("Gpus"):
+        return list(positions_of(value))
+    return Verdict(value).name if name == "verdict" else spell(abi_type, value)

@@ -1,0 +1,139 @@
+"""What the market's commands share."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from functools import wraps
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import click
+
+from sledger.cli.options import ADDRESS, ID, POSITIONS, F, chain_options, from_environment, json_option, stack
+from sledger.cli.output import printable
+from sledger.cli.sending import Plan, sends_with_key
+from sledger.protocol.units import HOUR, MAX_GPUS
+
+if TYPE_CHECKING:
+    from web3.types import TxReceipt
+
+    from sledger.audit.site.prices import Price
+    from sledger.chain.actions import Action
+    from sledger.chain.contracts import Contracts
+    from sledger.chain.market.values import Booking
+    from sledger.market.steps import Step
+    from sledger.protocol.signing import Key
+
+# Reads what stands on the chain after a command's last transaction.
+Result = Callable[["TxReceipt"], Mapping[str, object]]
+
+site_argument = click.argument("site", type=ID)
+id_argument = click.argument("booking_id", metavar="ID", type=click.IntRange(1, 2**64 - 1))
+
+
+def acts_as(role: Literal["Renter", "Provider"]) -> Callable[[Callable[..., Result]], Callable[..., None]]:
+    """Make a command of a function that takes that client, and calls its steps."""
+
+    def decorate(act: Callable[..., Result]) -> Callable[..., None]:
+        @wraps(act)
+        def make_plan(contracts: "Contracts", sender: "Key | str", **options: Any) -> Plan:
+            from sledger import market
+
+            actions: list[Action] = []
+            party = getattr(market, role)(contracts, sender, plan=actions)
+            return Plan(actions, party.address, act(party, **options))
+
+        return sends_with_key(make_plan)
+
+    return decorate
+
+
+def reads(show: Callable[..., int | None]) -> Callable[..., int | None]:
+    """Make a command of a function that takes the contracts and `as_json`."""
+
+    @wraps(show)
+    def command(deployment: Path, rpc: str, **options: Any) -> int | None:
+        from sledger.chain.contracts import Contracts
+
+        return show(Contracts.open(deployment, rpc), **options)
+
+    return stack(chain_options, json_option)(command)
+
+
+def gpu_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives the command `gpus`: a number, or positions."""
+
+    @wraps(command)
+    def with_gpus(
+        *arguments: Any, gpus: int | None, positions: tuple[int, ...] | None, **options: Any
+    ) -> Any:
+        if gpus and positions:
+            raise click.UsageError("Give either --gpus or --positions.")
+        return command(*arguments, gpus=positions or gpus or 1, **options)
+
+    return stack(
+        click.option(
+            "--gpus", type=click.IntRange(1, MAX_GPUS), help="How many of the free GPUs. By default one."
+        ),
+        click.option("--positions", type=POSITIONS, help="Or which ones, counted from zero, like 0,1."),
+    )(with_gpus)
+
+
+def list_options(command: F) -> F:
+    return stack(
+        click.option("--renter", type=ADDRESS, help="Only this account's."),
+        click.option("--site", type=ID, help="Only this site's."),
+        click.option("--most", type=click.IntRange(1), default=50, show_default=True),
+    )(command)
+
+
+def newest(
+    contracts: "Contracts", is_lease: bool, renter: str | None, site: str | None, most: int
+) -> list["Booking"]:
+    wanted = (
+        each
+        for each in contracts.market.newest_first()
+        if each.is_lease == is_lease and renter in (None, each.renter) and site in (None, each.site)
+    )
+    return list(islice(wanted, most))
+
+
+def index_option(command: F) -> F:
+    return from_environment("--index", click.STRING, "An audit's index, from which to show the price index.")(
+        command
+    )
+
+
+def prices_in(index: str, contracts: "Contracts") -> dict[str, "Price"]:
+    from sledger.audit.site.index import Index
+    from sledger.audit.site.prices import read_prices
+
+    with closing(Index.open(index, contracts.domain, create=False)) as opened, opened.reading() as db:
+        return read_prices(db, contracts.node.time())
+
+
+def beside_the_index(contracts: "Contracts", machine_id: str, index: str | None) -> dict[str, object]:
+    model = contracts.registry.machine(machine_id).model
+    price = prices_in(index, contracts).get(model) if index else None
+    return {"model": model, "index": price and price.fields()["rate"], "indexSites": price and price.sites}
+
+
+def print_steps(steps: Iterable["Step"], as_json: bool) -> list["Step"]:
+    """A line for each, as it is done."""
+    done = []
+    for step in steps:
+        done.append(step)
+        if as_json:
+            click.echo(json.dumps(step._asdict()))
+        elif step.error:
+            click.echo(f"Error: {step.description}: {printable(step.error)}", err=True)
+        else:
+            click.echo(step.description + (f": done in {step.transaction}" if step.transaction else "."))
+    return done
+
+
+def whole_hours(seconds: int) -> int:
+    if seconds % HOUR or seconds // HOUR >= 2**16:
+        raise click.UsageError("A term is from 1 to 65,535 whole hours, like 12h, 3d or 2w.")
+    return seconds // HOUR
