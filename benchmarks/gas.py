@@ -31,6 +31,7 @@ from sledger.protocol.verdicts import Claim
 START = 1_790_503_200
 POST_TARGET, VERIFY_TARGET = 110_000, 35_000
 BATCH = 24
+MODEL = "NVIDIA L40S"
 
 # Deploys code that stores three words and does nothing else.
 THREE_SLOTS = HexStr("0x6e600160005560016001556001600255600052600f6011f3")
@@ -99,23 +100,32 @@ def supplement_figures(
     yield Figure(f"verifySupplement among {count:,}, execution only", dearest)
 
 
-def site_figures(chain: DevChain, contracts: Contracts, count: int) -> Iterator[Figure]:
-    site, custodian, send = f"IAD-{count}", key(f"custodian {count}"), chain.node.send
-    registry, ledger, governance = contracts.registry, contracts.ledger, key("governance")
+def add_site(chain: DevChain, contracts: Contracts, site: str, custodian: Key) -> int:
+    """Returns its first hour."""
+    functions, send = contracts.registry.functions, chain.node.send
     first_hour = (chain.node.time() // HOUR + 2) * HOUR
     chain.fund(custodian.address)
     send(
-        registry.functions.addSite(pack_id(site), first_hour, key("operator").address, custodian.address),
-        governance,
+        functions.addSite(pack_id(site), first_hour, key("operator").address, custodian.address),
+        key("governance"),
     )
-    send(registry.functions.acceptKey(pack_id(site)), custodian)
+    send(functions.acceptKey(pack_id(site)), custodian)
+    return first_hour
 
+
+def enrol(contracts: Contracts, site: str, ids: list[str]) -> int:
+    """Returns the gas that it took."""
+    machines = [Enrolment(name, 8, 0, key(name).address, MODEL, (f"SN-{name}",)) for name in ids]
+    actions = enrolment_actions(contracts.registry, site, machines)
+    return sum(contracts.node.send(action.call, key("governance"))["gasUsed"] for action in actions)
+
+
+def site_figures(chain: DevChain, contracts: Contracts, count: int) -> Iterator[Figure]:
+    site, custodian = f"IAD-{count}", key(f"custodian {count}")
+    ledger, send = contracts.ledger, chain.node.send
+    first_hour = add_site(chain, contracts, site, custodian)
     ids = [f"CR-{count}-{number:05}" for number in range(count)]
-    machines = [Enrolment(name, 8, 0, key(name).address, "NVIDIA L40S", (f"SN-{name}",)) for name in ids]
-    enrolling = sum(
-        send(action.call, governance)["gasUsed"] for action in enrolment_actions(registry, site, machines)
-    )
-    yield Figure(f"Enrol, for each of {count:,} machines", enrolling // count)
+    yield Figure(f"Enrol, for each of {count:,} machines", enrol(contracts, site, ids) // count)
 
     def hour(number: int) -> tuple[list[Record], Tree, Summary]:
         start, ref = first_hour + number * HOUR, keccak(b"tenant")
