@@ -60,10 +60,11 @@ interface IBonds is IVault {
     error NothingToSlash(bytes32 site);
 
     /// @notice Locks `amount` of the caller's free balance in the site's bond. The site's operator only.
+    /// @dev A provider that returns to its evicted bond answers again for every post since `since`.
     function addBond(bytes32 site, uint128 amount) external;
 
     /// @notice Starts the cool-down of a part that no booking reserves. The provider only.
-    /// @dev It starts anew for whatever was already leaving.
+    /// @dev It starts anew for whatever was already leaving. An evicted bond leaves by `evictBond` instead.
     function unbond(bytes32 site, uint128 amount) external;
 
     /// @notice Ends a former operator's answering for new posts. Unless something is leaving already, it also

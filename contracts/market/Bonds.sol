@@ -54,7 +54,10 @@ abstract contract Bonds is IBonds, Vault {
 
     /// @inheritdoc IBonds
     function unbond(bytes32 site, uint128 amount) external {
-        _unbond(site, _ownBond(site), amount);
+        Bond storage bond = _ownBond(site);
+        // By starting the cool-down again and again, it could keep its successor from ever bonding.
+        if (bond.until != 0 && msg.sender != _operator(site)) revert NotOperator(site, msg.sender);
+        _unbond(site, bond, amount);
     }
 
     /// @inheritdoc IBonds

@@ -26,6 +26,8 @@ class Provider(Party):
     def unbond(self, site: str, amount: int | None = None) -> None:
         """By default all that no booking reserves."""
         bond = self.market.bond(site)
+        if bond.until and bond.provider != self.contracts.registry.site(site).operator:
+            raise InputError(f"The bond of {site} is evicted, and leaves by `sledger bond evict`.")
         amount = bond.amount - bond.reserved if amount is None else amount
         if amount <= 0:
             raise InputError(f"There is nothing to unbond. See `sledger bond show {site}`.")
