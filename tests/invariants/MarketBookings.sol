@@ -152,7 +152,13 @@ abstract contract MarketBookings is MarketPrices {
             _collect(site, operators[site]);
             _addBond(site, operators[site], 1);
         }
-        if (listings[site].provider != stakes[site].provider) _setOffer(site, stakes[site].provider);
+        if (listings[site].provider == stakes[site].provider) return;
+        _setAgent(site, stakes[site].provider, HOLDERS);
+        require(
+            !market.speaksFor(listings[site].offerId, accounts[HOLDERS]),
+            "M10: an agent speaks for a former provider"
+        );
+        _setOffer(site, stakes[site].provider);
     }
 
     function _booked(Deal memory deal) private returns (uint256) {

@@ -30,12 +30,17 @@ abstract contract MarketExits is MarketEvidence {
             for (uint256 calls; calls < 2 && deals[ids[i]].open; ++calls) {
                 _settle(ids[i], who);
             }
+            require(!market.getBooking(ids[i]).isOpen, "M5: a booking did not time out");
         }
         for (uint256 site; site < 2; ++site) {
-            if (stakes[site].provider != who) continue;
-            _unbond(site, who, stakes[site].amount);
-            VM.warp(block.timestamp + 8 days);
-            _collect(site, who);
+            Stake storage stake = stakes[site];
+            // An evicted bond may need two cool-downs: one for what was leaving, and one for the rest.
+            for (uint256 i; i < 2 && stake.provider == who && stake.amount + stake.leaving != 0; ++i) {
+                if (operators[site] == who) _unbond(site, who, stake.amount);
+                else _evict(site, who);
+                VM.warp(block.timestamp + 8 days);
+                _collect(site, who);
+            }
         }
 
         // Nothing leaves a paused token. A frozen account stays frozen, and names another address.

@@ -47,11 +47,7 @@ abstract contract MarketMoney is MarketModel {
 
     function setAgent(uint256 seed) external step(seed) {
         uint256 site = _roll(2);
-        (uint256 who, uint256 agent) = (_mostly(stakes[site].provider), HOLDERS + _roll(3));
-        bool done =
-            _try(who, address(market), abi.encodeCall(market.setAgent, (_siteId(site), accounts[agent])));
-        require(done == (who == stakes[site].provider), "M10: setAgent");
-        if (done) stakes[site].agent = agent;
+        _setAgent(site, _mostly(stakes[site].provider), HOLDERS + _roll(3));
     }
 
     /// @dev A site takes no bookings between two providers, so the old one is often put back.
@@ -94,13 +90,19 @@ abstract contract MarketMoney is MarketModel {
         stake.until = 0;
     }
 
+    function _setAgent(uint256 site, uint256 who, uint256 agent) internal {
+        bool done =
+            _try(who, address(market), abi.encodeCall(market.setAgent, (_siteId(site), accounts[agent])));
+        require(done == (who == stakes[site].provider), "M10: setAgent");
+        if (done) stakes[site].agent = agent;
+    }
+
     function _unbond(uint256 site, uint256 who, uint256 amount) internal {
         bool done =
             _try(who, address(market), abi.encodeCall(market.unbond, (_siteId(site), uint128(amount))));
-        require(!done || who == stakes[site].provider, "M10: unbond");
-        require(
-            done == (who == stakes[site].provider && amount != 0 && amount <= _freeBond(site)), "M8: unbond"
-        );
+        bool allowed = who == stakes[site].provider && (stakes[site].until == 0 || who == operators[site]);
+        require(!done || allowed, "M10: unbond");
+        require(done == (allowed && amount != 0 && amount <= _freeBond(site)), "M8: unbond");
         if (done) _leave(stakes[site], amount);
     }
 
