@@ -48,6 +48,19 @@ artifacts: setup
 faults: setup
 	SLEDGER_KILLS=200 $(BIN)/pytest -p no:ape_test -s tests/package/unattended/test_faults.py
 
+.PHONY: invariants slither
+
+invariants: setup
+	FOUNDRY_PROFILE=long $(BIN)/forge test -vv --threads 1 --match-contract MarketInvariants
+
+# Fails unless docs/slither.md answers exactly the findings that there are.
+slither: setup
+	mkdir -p .cache
+	PATH="$(CURDIR)/$(BIN):$$PATH" FOUNDRY_PROFILE=slither $(BIN)/uv tool run --quiet --isolated --python $(BIN)/python \
+		--from slither-analyzer==0.11.6 slither . --checklist --fail-none > .cache/slither.md
+	sed -n 's/^ - \[\(.*\)\](.*) (\([0-9]*\) results) (\(.*\))$$/| `\1` | \3 | \2 |/p' .cache/slither.md | sort > .cache/slither.found
+	grep -oE '^\| `[a-z-]+` \| [A-Za-z]+ \| [0-9]+ \|' docs/slither.md | sort | diff - .cache/slither.found
+
 bench-gas: setup
 	$(BIN)/python benchmarks/gas.py
 
