@@ -5,7 +5,7 @@ PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 SOLIDITY := contracts/*.sol $(wildcard contracts/*/*.sol)
 
-.PHONY: setup demo test lint format artifacts faults bench bench-gas check-wheel lock
+.PHONY: setup demo test test-contracts test-services test-package lint format artifacts faults bench bench-gas check-wheel lock
 
 setup: .venv/ready
 
@@ -23,10 +23,20 @@ $(BIN)/uv:
 demo: setup
 	@$(BIN)/sledger demo
 
+# Compiled first, since the contracts' tests and the deployer's would both start to.
 test: setup
+	$(BIN)/ape compile
+	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-package test-services test-contracts
+
+test-contracts: setup
 	$(BIN)/forge test
 	$(BIN)/ape test tests/contracts
-	$(BIN)/pytest -p no:ape_test tests/package
+
+test-services: setup
+	$(BIN)/pytest -p no:ape_test tests/package/unattended
+
+test-package: setup
+	$(BIN)/pytest -p no:ape_test tests/package --ignore tests/package/unattended
 
 lint: setup
 	$(BIN)/ruff check

@@ -9,6 +9,7 @@ from hypothesis import settings
 from sqlalchemy import make_url
 
 from sledger.cli import main
+from tests.support.market import open_shop
 from tests.support.postgres import postgres_server
 from tests.support.programs import kubo_node
 from tests.support.rig import Rig
@@ -96,3 +97,9 @@ def site(tmp_path):
 def rig(site, tmp_path):
     with closing(Rig(site, tmp_path, make_url(f"sqlite:///{tmp_path}/custodian.db"))) as rig:
         yield rig
+
+
+@pytest.fixture
+def shop(tmp_path):
+    with open_shop(tmp_path) as shop:
+        yield shop

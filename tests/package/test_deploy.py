@@ -8,6 +8,7 @@ import pytest
 
 from sledger.chain.contracts import Contracts
 from sledger.chain.deployment import write_deployment
+from sledger.chain.market.terms import MarketTerms
 from sledger.chain.node import Node
 from sledger.demo.chain import DevChain, anvil
 from tests.support.programs import BIN, closed_port, running, wait_for
@@ -100,7 +101,7 @@ def test_deploy__no_node__exits_2_without_a_traceback(out):
     assert (code, "Traceback" in said, "Check --network" in said) == (2, False, True)
 
 
-def test_deploy__stablecoin_for_an_existing_deployment__adds_only_the_settlement(command, rpc, out):
+def test_deploy__existing_deployment__gets_only_the_settlement_and_then_only_the_market(command, rpc, out):
     chain = DevChain.running_at(rpc)
     contracts = chain.deploy(development_key(1), settles=True)
     token, core = (
@@ -118,3 +119,62 @@ def test_deploy__stablecoin_for_an_existing_deployment__adds_only_the_settlement
         token,
         1,
     )
+
+    code, said = run(command[:-2], "--market")
+
+    assert code == 0, said
+    added = Contracts.open(out, rpc)
+    assert (added.domain, added.settlement.token().address) == (contracts.domain, token)
+    assert (added.market.terms, chain.node.web3.eth.get_transaction_count(DEPLOYER)) == (
+        MarketTerms(DEPLOYER),
+        5,
+    )
+
+
+def test_deploy__market_interrupted_and_its_nonces_spoilt__starts_its_parts_again(command, rpc, out):
+    web3 = Node.at(rpc).web3
+    web3.manager.request_blocking("evm_setAutomine", [False])
+    with running([*command, "--market", "--fee", "5"], out.with_name("ape.log"), cwd=ROOT) as ape:
+        # The Registry, the Ledger, the token, the Settlement and the Leases.
+        for sent in range(5):
+            wait_for(
+                lambda sent=sent: (
+                    web3.eth.get_transaction_count(DEPLOYER, "pending") > sent or ape.popen.poll() is not None
+                ),
+                "a transaction",
+                300,
+            )
+            if sent < 4:
+                web3.manager.request_blocking("evm_mine", [])
+    web3.manager.request_blocking("evm_mine", [])
+    web3.manager.request_blocking("evm_setAutomine", [True])
+    web3.eth.send_transaction({"from": DEPLOYER, "to": SAFE})
+
+    code, said = run(command, "--market", "--fee", "5")
+
+    assert code == 0, said
+    contracts = Contracts.open(out, rpc)
+    assert (contracts.domain, contracts.market.terms) == (DOMAIN, MarketTerms(DEPLOYER, fee_bps=500))
+    assert (contracts.registry.pending_owner(), web3.eth.get_transaction_count(DEPLOYER)) == (SAFE, 11)
+
+
+def test_deploy__market_on_a_chain_that_is_not_local__takes_no_test_token(out):
+    with anvil(START, "--chain-id", "999999") as rpc:
+        token = DevChain.running_at(rpc).deploy(development_key(1), settles=True).settlement.token().address
+        command = [
+            BIN / "ape",
+            "run",
+            "deploy",
+            "--network",
+            rpc,
+            "--out",
+            out,
+            "--market",
+            "--treasury",
+            SAFE,
+        ]
+
+        (code, said), (other_code, other_said) = run(command), run(command, "--stablecoin", token)
+
+    assert (code, "only on a local chain" in said) == (2, True)
+    assert (other_code, "anyone can mint" in other_said) == (2, True)

@@ -16,12 +16,13 @@ from aiohttp import web
 from sledger.audit.site import schema
 from sledger.audit.site.history import site_events
 from sledger.audit.site.index import Index, read_entries
+from sledger.audit.site.prices import read_prices
 from sledger.audit.site.report import of_machine, read_findings
 from sledger.audit.statements import MACHINE_COLUMNS
 from sledger.bundles.sources import Source
 from sledger.chain.contracts import Contracts
 from sledger.errors import InputError, SledgerError
-from sledger.explorer import views
+from sledger.explorer import market, views
 from sledger.explorer.live import Live, image_type
 from sledger.explorer.rendering import render
 from sledger.explorer.views import Fields, NotFoundError
@@ -61,7 +62,7 @@ class Explorer:
         simulated: bool = False,
         checks_at_once: int = 8,
     ) -> None:
-        self._index, self._live = index, Live(contracts, source)
+        self._index, self._contracts, self._live = index, contracts, Live(contracts, source)
         # Apart, so that a slow gateway holds up no page that needs only the index.
         self._quick, self._slow = ThreadPoolExecutor(4), ThreadPoolExecutor(checks_at_once)
         self._waiting = {self._quick: 0, self._slow: 0}
@@ -70,6 +71,7 @@ class Explorer:
             "chainId": domain.chain_id,
             "ledger": domain.ledger,
             "simulated": simulated,
+            "market": contracts.has_market,
             "development": domain.chain_id in DEVELOPMENT_CHAINS,
         }
 
@@ -86,6 +88,12 @@ class Explorer:
             )
             app.router.add_get(prefix + record, self._route("record", self._record, slow))
             app.router.add_post(prefix + "/check", self._route("check", self._check, slow))
+            app.router.add_get(prefix + "/prices", self._route("prices", self._prices, slow))
+            app.router.add_get(prefix + "/receipts", self._route("receipts", self._receipts, slow))
+            app.router.add_get(prefix + "/rentals", self._route("rentals", self._rentals, slow))
+            app.router.add_get(
+                prefix + "/rentals/{id:[1-9][0-9]{0,17}}", self._route("rental", self._rental, slow)
+            )
         app.router.add_get("/check", self._route("check", lambda _: {}, quick))
         app.router.add_get("/machines/{id}/{table:statement|history}.csv", self._route("", self._csv, quick))
         app.router.add_get(
@@ -162,6 +170,20 @@ class Explorer:
     def _machine(self, request: web.Request) -> Fields:
         with self._index.reading() as db:
             return views.machine(db, _id(request), _month(request))
+
+    def _prices(self, _: web.Request) -> Fields:
+        now, offers = self._contracts.node.time(), market.offers(self._contracts)
+        with self._index.reading() as db:
+            return {"prices": [price.fields() for price in read_prices(db, now).values()], "offers": offers}
+
+    def _receipts(self, request: web.Request) -> Fields:
+        return market.receipts(self._contracts, _before(request))
+
+    def _rentals(self, request: web.Request) -> Fields:
+        return market.rentals(self._contracts, _before(request))
+
+    def _rental(self, request: web.Request) -> Fields:
+        return market.rental(self._contracts, int(request.match_info["id"]))
 
     def _csv(self, request: web.Request) -> web.Response:
         machine, table = self._machine(request), request.match_info["table"]
@@ -256,6 +278,13 @@ def _id(request: web.Request) -> str:
 
 def _month(request: web.Request) -> tuple[int, int] | None:
     return _parsed(parse_month, request.query["month"]) if "month" in request.query else None
+
+
+def _before(request: web.Request) -> int | None:
+    before = request.query.get("before")
+    if before is not None and not re.fullmatch("[0-9]{1,18}", before):
+        raise InputError("before: write the number of a lease or a rental.")
+    return None if before is None else int(before)
 
 
 def _parsed(parse: Callable[[str], T], text: str) -> T:

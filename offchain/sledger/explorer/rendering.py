@@ -82,6 +82,8 @@ _TEMPLATES.filters |= {
     "time": _time,
     "month": lambda month: f"{datetime.fromisoformat(f'{month}-01'):%B %Y}",
     "exact": lambda base_units: money(int(base_units)),
+    "unrounded": lambda amount: money(int(amount.scaleb(6))),
+    "runtime": lambda seconds: f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}",
     "by_day": by_day,
     "chart": chart,
 }

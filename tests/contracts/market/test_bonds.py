@@ -109,6 +109,20 @@ def test_evict_bond__operator_changed_mid_lease__leaves_the_former_its_pay_and_i
     assert market.getBond(SITE).until == hour
 
 
+def test_unbond__evicted__cannot_put_off_the_leaving_until_it_is_operator_again(
+    market, registry, governance, operator, newcomer
+):
+    market.unbond(SITE, 1, sender=operator)
+    registry.setOperator(SITE, newcomer, sender=governance)
+    market.evictBond(SITE, sender=newcomer)
+
+    assert refusal(market.unbond, SITE, 1, sender=operator) == ("NotOperator", SITE, operator)
+
+    registry.setOperator(SITE, operator, sender=governance)
+    market.unbond(SITE, 1, sender=operator)
+    assert market.getBond(SITE).leaving == 2
+
+
 def test_add_bond__new_operator__waits_for_the_former_bond_and_inherits_nothing(
     market, leases, registry, dollar, quoted, governance, operator, newcomer, renter, agent, hour
 ):

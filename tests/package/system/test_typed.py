@@ -1,7 +1,7 @@
 import pytest
 
 from sledger.protocol.units import dollars
-from sledger.system.typed import parse_host_port, parse_hour, parse_rate
+from sledger.system.typed import parse_duration, parse_host_port, parse_hour, parse_rate
 
 HOUR = 1_790_517_600
 
@@ -78,3 +78,14 @@ def test_dollars__keeps_every_base_unit():
 
 def test_parse_host_port__with_and_without_a_port():
     assert [parse_host_port(text, 161) for text in ("pdu-a", "[::1]:5")] == [("pdu-a", 161), ("::1", 5)]
+
+
+@pytest.mark.parametrize("text", ["90m", "1h30m", "1.5H", " 1 hour, 30 min ", "5400 seconds"])
+def test_parse_duration__spellings__give_the_same_time(text):
+    assert parse_duration(text) == 5400
+
+
+@pytest.mark.parametrize("text", ["90", "1,5h", "1h30", "-1h", "0m", "0.5s", "2 months", "1:30", ""])
+def test_parse_duration__unclear__is_refused(text):
+    with pytest.raises(ValueError, match="write it like"):
+        parse_duration(text)

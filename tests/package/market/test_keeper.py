@@ -1,0 +1,151 @@
+import json
+import shutil
+
+import pytest
+
+from sledger.bundles.kubo import Kubo
+from sledger.bundles.sources import Folder, bundle_limits
+from sledger.demo.site import SITE
+from sledger.demo.workload import gpu_uuids
+from sledger.errors import UnreachableError
+from sledger.market.keeper import Keeper
+from sledger.protocol.ids import pack_id
+from sledger.protocol.units import DAY, HOUR
+from tests.support.market import FIRST, FUNDS, RATE, SECOND
+from tests.support.programs import BIN, running
+
+
+def wait(shop, seconds):
+    shop.site.advance_to(shop.site.now + seconds)
+
+
+def test_round__never_ready__expires_the_lease_on_time_even_if_no_block_came(shop):
+    lease = shop.lease(600, ready=False)
+    wait(shop, 500)
+    assert shop.keep() == []
+    shop.node.web3.manager.request_blocking("evm_increaseTime", [160])
+
+    assert (shop.keep(), shop.keep()) == (["Expire lease 1"], [])
+    assert (shop.market.lease(lease).state, shop.market.balance(shop.renter.address)) == (
+        "expired",
+        (FUNDS, 0),
+    )
+
+
+def test_round__meter_saw_a_faulty_gpu_and_then_stopped__charges_only_the_good_minutes(shop):
+    lease = shop.lease(1200)
+    shop.metering.run_until(0, 5)
+    shop.metering.run_until(0, 8, faulty=gpu_uuids(0)[:1])
+    shop.meter(0, 13)
+
+    shop.keep()
+
+    assert shop.market.lease(lease)[1:4] == ("settled", 1200, 600)
+    assert shop.market.balance(shop.renter.address) == (FUNDS - RATE // 6, 0)
+
+
+def test_round__site_stops_posting__gives_everything_back_hour_by_hour(shop):
+    lease, rental = shop.lease(2 * HOUR), shop.renter.book(SECOND, 2, 10, FUNDS)
+    wait(shop, DAY + HOUR)
+    assert shop.keep() == ["Settle lease 1", "Free the GPUs of rental 2"]
+    assert shop.keep() == []
+    wait(shop, 3 * HOUR)
+
+    assert shop.keep() == ["Settle lease 1", "Settle rental 2"]
+
+    assert shop.market.lease(lease).charged == 0
+    assert shop.market.verdicts(shop.market.rental(rental)) == ["missed"] * 3 + ["closed"] * 7
+    assert shop.market.balance(shop.renter.address) == (FUNDS, 0)
+
+
+def test_round__key_revoked__sends_no_evidence_from_the_void_hour(shop):
+    lease = shop.lease(120)
+    shop.meter(0, 3)
+    shop.node.send(
+        shop.contracts.registry.functions.revokeKey(shop.site.keys[0].address, 0), shop.site.governance
+    )
+
+    assert shop.keep() == ["Free the GPUs of lease 1"]
+    wait(shop, DAY)
+    assert (shop.keep(), shop.market.lease(lease).charged) == (["Settle lease 1"], 0)
+
+
+def test_keep__one_record_is_missing_and_one_is_changed__proves_the_rest_and_those_once_mended(
+    sledger, shop, tmp_path
+):
+    shop.lease(120), shop.lease(120, SECOND)
+    shop.meter(0, 3)
+    copy = shutil.copytree(shop.site.bundles, tmp_path / "copy")
+    record = copy / SITE / "2026-09-27T12" / f"{FIRST}.json"
+    genuine, command = (
+        record.read_text(),
+        ("market", "keep", SITE, "--bundles", copy, *shop.signing("stranger")),
+    )
+
+    record.unlink()
+    missing = sledger(*command)
+    record.write_text(json.dumps(json.loads(genuine) | {"energyWh": 1}))
+    changed = sledger(*command)
+    record.write_text(genuine)
+
+    assert (missing.code, "Prove 2026-09-27T12 of lease 2: done" in missing.out) == (2, True)
+    assert (changed.code, "does not verify the record: WrongSigner" in changed.err) == (2, True)
+    assert (sledger(*command).code, sledger(*command).out) == (0, "Nothing to do.\n")
+    assert [shop.market.lease(number).seconds for number in (1, 2)] == [120, 120]
+
+
+def test_keep__following_through_a_gateway__proves_an_hour_once_it_is_posted(shop, kubo, tmp_path):
+    command = [BIN / "sledger", "market", "keep", SITE, "--bundles", kubo.gateway, *shop.signing("stranger")]
+    with running([*command, "--follow", "--every", "0.2"], tmp_path / "keeper.log") as keeper:
+        keeper.wait_for_log("until stopped")
+        shop.lease(120)
+        shop.meter(0, 3)
+        Kubo(kubo.api).publish(shop.site.bundles / SITE / "2026-09-27T12", bundle_limits(2))
+
+        keeper.wait_for_log("Prove 2026-09-27T12 of lease 1: done")
+
+        assert (keeper.stop(), shop.market.lease(1).state) == (0, "settled")
+
+
+def test_round__for_another_renter__sends_nothing(shop):
+    shop.lease(600, ready=False)
+    wait(shop, HOUR)
+    key = shop.keys["stranger"]
+
+    assert list(Keeper(shop.contracts, key, SITE, Folder(shop.site.bundles), key.address).round()) == []
+    assert shop.keep() == ["Expire lease 1"]
+
+
+def test_round__a_reorg_undoes_its_work__does_it_again(shop):
+    shop.lease(600, ready=False)
+    wait(shop, HOUR)
+    snapshot = shop.node.web3.manager.request_blocking("evm_snapshot", [])
+    assert (shop.keep(), shop.keep()) == (["Expire lease 1"], [])
+
+    shop.node.web3.manager.request_blocking("evm_revert", [snapshot])
+
+    assert shop.keep() == ["Expire lease 1"]
+
+
+def test_round__its_last_transaction_is_not_mined__sends_no_other(shop):
+    web3, address = shop.node.web3, shop.keys["stranger"].address
+    web3.manager.request_blocking("evm_setAutomine", [False])
+    web3.manager.request_blocking("anvil_impersonateAccount", [address])
+    web3.eth.send_transaction({"from": address, "to": address})
+
+    with pytest.raises(UnreachableError, match="is not mined yet"):
+        shop.keep()
+
+
+def test_round__operator_replaced__brings_the_former_bond_back_to_its_owner(shop):
+    replace = shop.contracts.registry.functions.setOperator(pack_id(SITE), shop.renter.address)
+    shop.node.send(replace, shop.site.governance)
+
+    assert (shop.keep(), shop.keep()) == (["Evict the former operator's bond"], [])
+    wait(shop, 8 * DAY + HOUR)
+    assert shop.keep() == ["Free what has left the bond"]
+
+    assert (shop.market.balance(shop.provider.address), list(shop.market.standing_offers())) == (
+        (FUNDS, 0),
+        [],
+    )

@@ -1,0 +1,139 @@
+"""The meter and the custodian, on the market."""
+
+import subprocess
+import sys
+
+import pytest
+
+from sledger.bundles.layout import ProofFile
+from sledger.chain.node import NodeError
+from sledger.custodian.posts import View
+from sledger.custodian.rates import terms_of
+from sledger.custodian.tenancies import Tenancies
+from sledger.demo.site import SITE
+from sledger.demo.workload import gpu_uuids
+from sledger.devices.gpus import GpuReading
+from sledger.devices.tracking import GpuTracker
+from sledger.meter.config import MeterConfig
+from sledger.meter.sources import Sources
+from sledger.protocol.fields import keccak
+from sledger.protocol.signing import abi_words
+from sledger.protocol.units import HOUR, MINUTE
+from sledger.system.config import read_toml
+from sledger.system.files import read_json
+from tests.support.market import FIRST, FUNDS, RATE
+from tests.support.programs import closed_port
+
+UUIDS = gpu_uuids(0)
+
+
+@pytest.fixture
+def configure(shop, tmp_path):
+    def configure(*urls, machine=FIRST, uuids=UUIDS):
+        path = tmp_path / "meter.toml"
+        path.write_text(
+            f"""version = 1
+            machine = "{machine}"
+            deployment = "deployment.json"
+            custodian = "{shop.site.rpc}"
+            key_file = "meter.key"
+            data = "data"
+            gpus = {{ source = "none", uuids = {uuids} }}
+            holders = {{ source = "Market", rpc = {[*urls, shop.site.rpc]} }}"""
+        )
+        return path
+
+    return configure
+
+
+@pytest.fixture
+def sources(configure):
+    return lambda *urls, **options: Sources(read_toml(MeterConfig, configure(*urls, **options)))
+
+
+def ref_of(shop, rule, number):
+    return keccak(abi_words(31337, int(rule.address, 16), number))
+
+
+def test_observe__bookings__hold_their_gpus_only_at_the_tops_of_minutes_within_them(shop, sources):
+    meter, start = sources(), shop.site.first_hour
+    (
+        shop.lease(90, gpus=[1, 2]),
+        shop.lease(600, gpus=[3], ready=False),
+        shop.renter.book(FIRST, [7], 1, FUNDS),
+    )
+    lease, rental = ref_of(shop, shop.market.leases, 1), ref_of(shop, shop.market.rentals, 3)
+
+    def held_at(seconds):
+        shop.site.advance_to(start + seconds)
+        return meter.observe(start + seconds).holders
+
+    assert held_at(59) == {}
+    assert held_at(MINUTE + 55) == {UUIDS[1]: lease, UUIDS[2]: lease}
+    assert (held_at(2 * MINUTE), held_at(HOUR - 1)) == ({}, {})
+    assert (held_at(HOUR), held_at(2 * HOUR)) == ({UUIDS[7]: rental}, {})
+
+
+def test_sample__a_gpu_is_faulty_or_gone__has_no_holder_there(shop, sources):
+    shop.lease(600, gpus=4)
+    shop.site.advance_to(now := shop.site.first_hour + MINUTE)
+    readings = [
+        GpuReading(UUIDS[0], health="fault"),
+        GpuReading(UUIDS[1], health="warning"),
+        GpuReading(UUIDS[2]),
+    ]
+
+    seen = sources().observe(now)._replace(gpus=readings, passed_through=())
+
+    assert list(seen.sample(now, GpuTracker(UUIDS)).holders.values()) == [(1, 2)]
+
+
+def test_observe__first_node_is_down__asks_the_next_and_believes_none_that_is_behind(shop, sources, caplog):
+    with closed_port() as port:
+        meter = sources(f"http://user:secret@127.0.0.1:{port}/secret")
+
+        assert meter.observe(shop.site.now).holders == {}
+        assert meter.observe(shop.site.now + 300).holders is None
+
+    assert ("Let it catch up" in caplog.text, "secret" in caplog.text) == (True, False)
+
+
+def test_probe__wrong_machine_or_too_few_gpus__names_the_cure(sledger, configure):
+    unlisted = sledger("probe", "holders", "--config", configure(machine="nobody"))
+    short = sledger("probe", "holders", "--config", configure(uuids=UUIDS[:4]))
+
+    assert (unlisted.code, "that the Registry lists nobody" in unlisted.err) == (2, True)
+    assert (short.code, "lists 8 GPUs, and gpus.uuids has 4" in short.err) == (2, True)
+
+
+def test_meter__does_not_load_web3():
+    check = "import sys, sledger.meter.service; sys.exit('web3' in sys.modules)"
+
+    assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
+
+
+def test_close__two_bookings_on_one_machine__bills_each_under_its_ref_at_its_rate(shop):
+    shop.lease(120)
+    shop.provider.report_ready(
+        shop.renter.open_lease(shop.provider.quote_lease(shop.renter.address, FIRST, 2, "", 60, 10**6))
+    )
+
+    shop.meter(0, 3)
+
+    lines = read_json(ProofFile, shop.site.bundles / SITE / f"2026-09-27T12/proofs/{FIRST}.json").leases
+    assert {(line.tenant_ref, line.gpu_seconds, line.rate_usdc_per_gpu_hour) for line in lines} == {
+        (ref_of(shop, shop.market.leases, 1), 120, RATE),
+        (ref_of(shop, shop.market.leases, 2), 120, 10**6),
+    }
+
+
+def test_terms__node_may_not_have_seen_a_booking__are_not_given_until_it_has_caught_up(shop):
+    hour, unseen = shop.site.first_hour, ref_of(shop, shop.market.leases, 1)
+
+    def terms(last_block_time):
+        view = View(shop.contracts, SITE, None, hour, 1, last_block_time, hour + HOUR, hour + HOUR)
+        return terms_of(view, Tenancies(version=1), hour, [unseen])
+
+    with pytest.raises(NodeError, match="may lack its bookings"):
+        terms(hour + 30 * MINUTE)
+    assert terms(hour + HOUR) == {}
