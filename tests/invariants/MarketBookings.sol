@@ -171,7 +171,7 @@ abstract contract MarketBookings is MarketPrices {
         return _add(deal);
     }
 
-    /// @dev The operator bonds no more than it must, so that a slash bites. Now and then it is one unit short.
+    /// @dev The operator bonds no more than it must, so that a slash bites. Rarely it is one unit short.
     function _prepare(Deal memory deal) private {
         uint256 site = deal.machine / 2;
         uint256 held = stakes[site].amount + (_oneIn(16) ? 1 : 0);

@@ -5,7 +5,7 @@ import {IChallenges} from "../../contracts/interfaces/IChallenges.sol";
 import {Claim, LeaseLine} from "../../contracts/interfaces/Types.sol";
 import {MarketCustodians} from "./MarketCustodians.sol";
 
-/// @dev Plays whoever brings posted records to the chain, as evidence or as a challenge, in good faith or not.
+/// @dev Plays whoever brings records to the chain, as evidence or as a challenge, in good faith or not.
 abstract contract MarketEvidence is MarketCustodians {
     /// @dev A few hours in a row, of one booking. They often start after an hour that has no evidence yet.
     function prove(uint256 seed) external step(seed) {
@@ -160,7 +160,7 @@ abstract contract MarketEvidence is MarketCustodians {
             && previous.hash != leaf.record.prevHash && !_isVoid(site, hour) && !_isExcused(site, hour);
     }
 
-    /// @dev Reserves the cheat's free bond, so that a slash has to shed. Rarely, more bookings follow than one
+    /// @dev Reserves the cheat's free bond, so that a slash has to shed. Rarely, more follow it than one
     /// call can shed.
     function _fillBond() private {
         Deal memory deal = _wish(2 + _roll(2));

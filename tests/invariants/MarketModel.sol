@@ -3,8 +3,8 @@ pragma solidity 0.8.39;
 
 import {MarketWorld} from "./MarketWorld.sol";
 
-/// @dev What the market should hold, worked out from what was agreed and posted. It calls no contract and shares
-/// no code with them.
+/// @dev What the market should hold, worked out from what was agreed and posted. It calls no contract,
+/// and shares no code with them.
 abstract contract MarketModel is MarketWorld {
     /// @dev A booking. `proved` and `met` have a bit for each hour that it touches.
     struct Deal {

@@ -4,7 +4,7 @@ pragma solidity 0.8.39;
 import {MarketWorld} from "./MarketWorld.sol";
 import {VM} from "./Vm.sol";
 
-/// @dev Fails a suite that no longer gets deep. Only the environment outlives a run, so the sums are kept there.
+/// @dev Fails a suite that no longer gets deep. Only the environment outlives a run, so it keeps the sums.
 abstract contract MarketReach is MarketWorld {
     event log_named_uint(string key, uint256 val);
 

@@ -141,7 +141,7 @@ abstract contract MarketWorld {
         _note("calls");
     }
 
-    /// @dev Importing a contract would compile it again, and with other settings than those that are deployed.
+    /// @dev Importing a contract would compile it again, and not as it is deployed.
     function _deploy(string memory name, bytes memory arguments) private returns (address made) {
         bytes memory code = bytes.concat(CHEATS.getCode(string.concat(name, ".sol:", name)), arguments);
         assembly ("memory-safe") {
