@@ -16,7 +16,7 @@ from sledger.chain.deployment import Deployment, read_deployment, write_deployme
 from sledger.chain.market.terms import MarketTerms
 from sledger.cli.options import ADDRESS, PATH, example
 from sledger.errors import SledgerError
-from sledger.protocol.fields import keccak
+from sledger.protocol.fields import keccak, to_hex
 from sledger.system.clock import DEVELOPMENT_CHAINS
 from sledger.system.files import write_atomically
 
@@ -81,8 +81,10 @@ def cli(
         raise DeployError(f"{path} is a folder. Give --out a file's name.")
     if (treasury or changed) and not market:
         raise DeployError("Those options are the market's. Add --market, or leave them out.")
-    if stablecoin and not chain.provider.get_code(stablecoin):
-        raise DeployError(f"--stablecoin: {stablecoin} is not a contract on this network. Check the address.")
+    if treasury and not int(treasury, 16):
+        raise DeployError("--treasury: money for the zero address would be lost. Give another.")
+    if stablecoin and not _has_six_decimals(stablecoin):
+        raise DeployError(f"--stablecoin: {stablecoin} is no token of 6 decimals on this network. Check it.")
     if governance and not is_dev and not chain.provider.get_code(governance):
         click.echo(
             f"Warning: {governance} is not a contract on this network, so it is not a multisig.", err=True
@@ -185,6 +187,14 @@ def _require_real_money(
         raise DeployError("Give --stablecoin. A test token is deployed only on a local chain.")
     if market and not treasury:
         raise DeployError("Give --treasury, the address that gets the market's fees for good.")
+
+
+def _has_six_decimals(token: str) -> bool:
+    call = {"to": token, "data": to_hex(keccak(b"decimals()")[:4])}
+    try:
+        return bool(chain.provider.make_request("eth_call", [call, "latest"]) == to_hex((6).to_bytes(32)))
+    except ApeException:
+        return False
 
 
 def _deployer(is_dev: bool, alias: str | None) -> AccountAPI:

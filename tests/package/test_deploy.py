@@ -92,6 +92,19 @@ def test_deploy__other_code_at_the_address__is_noticed(command, rpc, out):
     assert "is not this checkout's Registry" in said
 
 
+def test_deploy__stablecoin_that_is_no_token__sends_nothing(command, rpc):
+    chain = DevChain.running_at(rpc)
+    registry, sent = (
+        chain.deploy(development_key(1)).registry,
+        chain.node.web3.eth.get_transaction_count(DEPLOYER),
+    )
+
+    code, said = run(command, "--stablecoin", registry.contract.address)
+
+    assert (code, "no token of 6 decimals" in said) == (2, True)
+    assert chain.node.web3.eth.get_transaction_count(DEPLOYER) == sent
+
+
 def test_deploy__no_node__exits_2_without_a_traceback(out):
     with closed_port() as port:
         code, said = run(

@@ -71,6 +71,7 @@ _WORDS = {
     "UnknownMachine": "The Registry lists no machine {machineId}. Ids are case-sensitive.",
     "UnknownSite": "The Registry lists no site {site}. Ids are case-sensitive.",
     "WrongCount": "The hour has {given} records and the Registry lists {expected} machines.",
+    "ZeroAmount": "The amount must be above zero.",
     "ZeroAddress": "The zero address cannot be an operator or a meter key.",
 }
 

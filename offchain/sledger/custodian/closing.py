@@ -21,8 +21,16 @@ _MOST_NAMED = 10
 
 
 def is_due(
-    database: Database, hour_start: int, machines: int, now: float, grace: int, *, draining: bool
+    database: Database,
+    hour_start: int,
+    machines: int,
+    now: float,
+    grace: int,
+    *,
+    draining: bool,
+    patient: bool,
 ) -> bool:
+    """If it is `patient`, even meters that have fallen silent get the grace."""
     if now < hour_start + HOUR:
         return False
     with database.reading() as db:
@@ -31,7 +39,7 @@ def is_due(
             return True
         if draining:
             return False
-        only_silent_left = ended > 0 and not inbox.any_unended(db, hour_start, _LIVELY_MINUTE)
+        only_silent_left = not patient and ended > 0 and not inbox.any_unended(db, hour_start, _LIVELY_MINUTE)
     return only_silent_left or now >= hour_start + HOUR + grace
 
 

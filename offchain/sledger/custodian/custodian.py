@@ -183,8 +183,16 @@ class Custodian:
         ):
             return False
         meters, draining = self.roster.meters_in(hour.start), self.drain.is_on(view.own_time)
+        # The market does not pay for what comes later, in a supplement.
+        patient = view.contracts.has_market and bool(view.contracts.market.bond(self.site).newest_booking)
         if not is_due(
-            self.database, hour.start, len(meters), view.now, self._rules.grace_seconds, draining=draining
+            self.database,
+            hour.start,
+            len(meters),
+            view.now,
+            self._rules.grace_seconds,
+            draining=draining,
+            patient=patient,
         ):
             return False
         with self.database.reading() as db:

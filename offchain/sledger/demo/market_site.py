@@ -26,7 +26,7 @@ class MarketSite:
     def __init__(
         self, site: SimulatedSite, custodian: Custodian, meters: list[tuple[Sampler, Courier]]
     ) -> None:
-        self._site, self._custodian, self._meters = site, custodian, meters
+        self._site, self._custodian, self.meters = site, custodian, meters
         self._next_minute = site.first_hour
         site.advance_to(site.first_hour)
 
@@ -34,7 +34,7 @@ class MarketSite:
         """Meter up to and including that minute. `faulty` has the UUIDs of GPUs that fail meanwhile."""
         while self._next_minute <= self._site.hour_start(hour) + minute * MINUTE:
             self._site.advance_to(self._next_minute)
-            for number, (sampler, _) in enumerate(self._meters):
+            for number, (sampler, _) in enumerate(self.meters):
                 sampler.record(self._next_minute, self._observe(number, faulty))
             self._next_minute += MINUTE
         self._site.advance_to(self._next_minute - MINUTE + _ACTING_SECOND)
@@ -65,7 +65,7 @@ class MarketSite:
         )
 
     def _deliver(self) -> None:
-        for _, courier in self._meters:
+        for _, courier in self.meters:
             courier.deliver(self._site.now)
 
     def _observe(self, number: int, faulty: Collection[str]) -> Observation:

@@ -1,7 +1,9 @@
 """Who holds which GPU by the market's table. It speaks JSON-RPC itself, since web3 would double a meter."""
 
 import json
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import cycle
 
 from sledger.errors import InputError, SledgerError, UnreachableError
@@ -11,6 +13,7 @@ from sledger.protocol.units import MINUTE
 from sledger.system.http import fetch, origin
 
 _ANSWER_SECONDS = 6
+_BLOCK_ARRIVAL_SECONDS = 5
 _MAX_BYTES = 64 * 1024
 
 
@@ -55,10 +58,22 @@ class MarketTable:
         self._url = next(self._urls)
 
     def holders(self, now: float) -> dict[str, bytes]:
+        started = time.monotonic()
+        block_time, held = self._read(now)
+        # A block from the minute's last seconds may still be on its way, with a lease that it starts.
+        wait = _BLOCK_ARRIVAL_SECONDS - now % MINUTE - (time.monotonic() - started)
+        if block_time < now - now % MINUTE and len(held) < len(self._uuids) and wait > 0:
+            time.sleep(wait)
+            with suppress(SledgerError):
+                held |= held_in_minute(self._ask(), self._uuids, now, self._max_age)
+        return held
+
+    def _read(self, now: float) -> tuple[int, dict[str, bytes]]:
         failures = []
         for _ in range(self._node_count):
             try:
-                return held_in_minute(self._ask(), self._uuids, now, self._max_age)
+                answer = self._ask()
+                return int.from_bytes(answer[:32]), held_in_minute(answer, self._uuids, now, self._max_age)
             except SledgerError as error:
                 failures.append(str(error))
                 self._url = next(self._urls)

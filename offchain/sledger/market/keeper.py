@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from http import HTTPStatus
 
 from eth_utils.address import to_checksum_address
 from web3.contract.contract import Contract, ContractFunction
@@ -17,6 +18,7 @@ from sledger.protocol.ids import pack_id
 from sledger.protocol.records import SignedRecord, charge_down, signed_values
 from sledger.protocol.signing import Key
 from sledger.protocol.units import DAY, EVIDENCE_WINDOW, HOUR, hour_name, hour_of
+from sledger.system.http import StatusError
 
 # Another keeper was first, or a deadline passed between the look and the call.
 _OVERTAKEN = (
@@ -39,11 +41,13 @@ class Keeper:
         self._contracts, self._market, self._node = contracts, contracts.market, contracts.node
         self._key, self._site, self._source, self._renter = key, site, source, renter
         self._watched: list[int] = []
+        self._unreachable: dict[Location, UnreachableError] = {}
         self._counted = self._now = self._next_hour = 0
 
     def round(self) -> Iterator[Step]:
         """Does all that can be done now. A record that cannot be fetched or proved holds up no other."""
         self._require_nothing_pending()
+        self._unreachable.clear()
         self._now, self._next_hour = self._node.present()[1], self._contracts.ledger.next_hour(self._site)
         if not self._renter:
             yield from self._keep_bond()
@@ -96,12 +100,23 @@ class Keeper:
         posted = self._contracts.ledger.hour(self._site, hour)
         if posted is None or posted.voided:
             return None
-        read = partial(self._source.read, Location(Hour(self._site, hour), posted.summary.cid))
+        read = partial(self._read, Location(Hour(self._site, hour), posted.summary.cid))
         record = load(SignedRecord, read, record_file(booking.machine_id))
         proof = load(ProofFile, read, proof_file(booking.machine_id))
         claim = signed_values(record), record.signature, proof.index, list(proof.proof)
         lines = [(line.tenant_ref, line.gpu_seconds, line.rate_usdc_per_gpu_hour) for line in proof.leases]
         return rule.functions.prove(booking.id, claim, lines)
+
+    def _read(self, location: Location, name: str) -> bytes:
+        # A gateway takes a minute to find that it lacks a bundle.
+        if location in self._unreachable:
+            raise self._unreachable[location]
+        try:
+            return self._source.read(location, name)
+        except UnreachableError as error:
+            if not (isinstance(error, StatusError) and error.status == HTTPStatus.NOT_FOUND):
+                self._unreachable[location] = error
+            raise
 
     def _needs_settling(self, booking: Booking) -> bool:
         if booking.is_lease:

@@ -11,6 +11,7 @@ from sledger.market.party import Party, choose_gpus
 from sledger.protocol.ids import pack_id
 from sledger.protocol.quotes import Quote, mask_of
 from sledger.protocol.signing import recover
+from sledger.protocol.units import format_time
 
 
 class Renter(Party):
@@ -28,6 +29,7 @@ class Renter(Party):
             pack_id(machine_id), mask_of(chosen), hours, max_total, quote.start
         )
         what = f"{count(len(chosen), 'GPU')} of {machine_id} for {count(hours, 'hour')}"
+        what += f" from {format_time(quote.start)}"
         return self._booked(self._do(f"Book {what}, at up to {money(max_total)}", call))
 
     def _booked(self, receipt: TxReceipt | None) -> int:
@@ -36,6 +38,8 @@ class Renter(Party):
 
 def require_genuine(contracts: Contracts, quote: Quote) -> None:
     market = contracts.market
+    if len(set(quote.gpus)) < len(quote.gpus):
+        raise InputError("gpus: it names a GPU twice, so the quote was changed. Get a new one.")
     if (quote.chain_id, quote.leases) != (contracts.deployment.chain_id, market.leases.address):
         raise InputError(
             "The quote is for another deployment. Check the deployment file, or get a new quote."

@@ -20,7 +20,7 @@ version = 1
 # As the Registry lists it.
 machine = ""
 
-# Only its chain id and Ledger are used: a meter needs no node.
+# A meter takes the chain id and addresses from it, and needs a node only on the market.
 deployment = "deployment.json"
 
 # One address, or a list of a custodian and its standbys.

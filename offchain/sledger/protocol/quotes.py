@@ -54,7 +54,7 @@ class Quote:
 
     @property
     def escrow(self) -> int:
-        return charge_down(self.seconds * len(set(self.gpus)), self.rate_usdc_per_gpu_hour)
+        return charge_down(self.seconds * len(self.gpus), self.rate_usdc_per_gpu_hour)
 
     def signed_values(self) -> tuple[int | bytes, ...]:
         """All but the renter, which comes before them."""

@@ -4,8 +4,10 @@ from datetime import datetime
 import pytest
 from eth_account import Account
 
+from sledger.chain.abi import calldata
 from sledger.demo.site import SITE
 from sledger.demo.workload import MODEL
+from sledger.market import Policy
 from sledger.protocol.fields import to_hex
 from sledger.protocol.units import DAY, HOUR
 from tests.support.docs import code_block
@@ -91,6 +93,7 @@ def test_open__a_quote_that_is_changed_stale_or_for_another__is_refused_and_lock
     genuine = path.read_text()
     for changes, words in [
         ({"rateUsdcPerGpuHour": "1"}, "quote.json: The quote was changed"),
+        ({"gpus": [0, 0]}, "names a GPU twice"),
         ({"chainId": 1}, "another deployment"),
         ({"gpus": [64]}, "quote.json: gpus[0]"),
         ({"version": 2}, "quote.json: version"),
@@ -218,6 +221,18 @@ def test_offer__wrong_figures__name_the_cure(act, read):
         (16, "0.799200")
     ]
     assert has(read("market", "terms"), maxEscrow="50.000000", feePercent="10.00", maxStepPercent="12.50")
+
+
+def test_offers__a_model_that_is_not_text__does_not_hide_the_others(shop, read):
+    call = shop.market.functions.setOffer(SITE.encode().ljust(32, b"\0"), "ZZZZ", 0, Policy(1, 1000, 1000))
+    shop.node.web3.manager.request_blocking("anvil_impersonateAccount", [shop.provider.address])
+    data = calldata(call).replace(b"ZZZZ".hex(), "fffefdfc")
+    shop.node.web3.eth.send_transaction({"from": shop.provider.address, "to": call.address, "data": data})
+
+    assert [each["model"] for each in read("offer", "list").json["offers"]] == [
+        MODEL,
+        "\N{REPLACEMENT CHARACTER}" * 4,
+    ]
 
 
 def test_deposit__from_a_safe__writes_the_approval_and_the_deposit(sledger, shop, tmp_path):

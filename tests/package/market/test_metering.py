@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from threading import Timer
 
 import pytest
 
@@ -137,3 +138,30 @@ def test_terms__node_may_not_have_seen_a_booking__are_not_given_until_it_has_cau
     with pytest.raises(NodeError, match="may lack its bookings"):
         terms(hour + 30 * MINUTE)
     assert terms(hour + HOUR) == {}
+
+
+def test_observe__the_block_that_starts_a_lease_arrives_after_the_top_of_the_minute__still_counts_it(
+    shop, sources
+):
+    meter, top, lease = sources(), shop.site.first_hour + MINUTE, shop.lease(600, ready=False)
+    late_block = Timer(0.5, shop.provider.report_ready, [lease])
+
+    late_block.start()
+    held = meter.observe(top + 2).holders
+    late_block.join()
+
+    assert held == {UUIDS[0]: ref_of(shop, shop.market.leases, lease)}
+
+
+def test_close__a_meter_is_cut_off_before_the_hour_ends__waits_the_grace_for_it(shop):
+    shop.lease(HOUR)
+    shop.metering.run_until(0, 3)
+    other_meter, _ = shop.metering.meters[1]
+    other_meter.end_hours(shop.site.hour_start(1))
+
+    def next_hour_at(seconds):
+        shop.site.advance_to(shop.site.hour_start(1) + seconds)
+        shop.metering.post()
+        return shop.contracts.ledger.next_hour(SITE)
+
+    assert (next_hour_at(60), next_hour_at(120)) == (shop.site.hour_start(0), shop.site.hour_start(1))

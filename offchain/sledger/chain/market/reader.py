@@ -1,5 +1,6 @@
 """Reads the market."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any
@@ -34,6 +35,9 @@ class Market:
         self.node, self.contract = node, parts["Market"]
         self.functions = self.contract.functions
         self.leases, self.rentals, self.challenges = parts["Leases"], parts["Rentals"], parts["Challenges"]
+        # With text as bytes, since the contract does not check that a provider's model is UTF-8.
+        abi = json.loads(json.dumps(self.contract.abi).replace('"type": "string"', '"type": "bytes"'))
+        self._raw = node.web3.eth.contract(self.contract.address, abi=abi).functions
 
     @cached_property
     def terms(self) -> MarketTerms:
@@ -47,8 +51,9 @@ class Market:
         return Bond(*self.node.call(self.functions.getBond(pack_id(site))))
 
     def offer(self, offer_id: int) -> Offer:
-        site, provider, model, policy, (rate, _, in_use, *_) = self._now(self.functions.getOffer(offer_id))
-        return Offer(offer_id, unpack_id(site), provider, model, Policy(*policy), rate, in_use)
+        site, provider, model, policy, (rate, _, in_use, *_) = self._now(self._raw.getOffer(offer_id))
+        names = unpack_id(site), provider, model.decode(errors="replace")
+        return Offer(offer_id, *names, Policy(*policy), rate, in_use)
 
     def offers(self) -> Iterator[Offer]:
         return map(self.offer, range(1, self.node.call(self.functions.offerCount()) + 1))

@@ -30,8 +30,8 @@ def offer() -> None:
 @offer.command(
     "set",
     epilog=example(
-        "sledger offer set IAD-4 L40S --capacity 64 --rate 0.7992 --keystore operator.json",
-        "sledger offer set IAD-4 L40S --capacity 64 --floor 0.60 --ceiling 1.20 --keystore operator.json",
+        "sledger offer set IAD-4 'NVIDIA L40S' --capacity 64 --rate 0.7992 --keystore operator.json",
+        "sledger offer set IAD-4 H100 --capacity 64 --floor 1.60 --ceiling 3.20 --keystore operator.json",
     ),
 )
 @site_argument

@@ -62,6 +62,8 @@ def quote(
 ) -> None:
     """Show what a term from the next whole hour would cost, and which GPUs are free."""
     number = gpus if isinstance(gpus, int) else len(gpus)
+    if number > (listed := contracts.registry.machine(machine).gpus):
+        raise click.UsageError(f"{machine} has only {listed} GPUs.")
     price = contracts.market.quote_rental(machine, number, whole_hours(term))
     print_fields({"gpus": number, **price.fields(), **beside_the_index(contracts, machine, index)}, as_json)
 
