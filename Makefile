@@ -75,7 +75,7 @@ bench-gas: setup
 	$(BIN)/python benchmarks/gas.py
 
 bench: setup
-	status=0; for name in gas market_gas meter audit custodian; do PYTHONPATH=. $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+	status=0; for name in gas market_gas meter audit custodian allocations; do PYTHONPATH=. $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 check-wheel: setup
 	tools/check_wheel.sh

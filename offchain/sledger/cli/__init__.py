@@ -5,6 +5,7 @@ import traceback
 
 import click
 
+from sledger.cli.allocations import allocations
 from sledger.cli.audit import audit
 from sledger.cli.contract import contract
 from sledger.cli.custodian import custodian
@@ -41,6 +42,7 @@ def sledger() -> None:
 
 
 for _command in (
+    allocations,
     audit,
     bond,
     contract,

@@ -1,6 +1,5 @@
 """`sledger explorer`."""
 
-import sys
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,18 +8,13 @@ import click
 
 from sledger.cli.auditing import source_options
 from sledger.cli.options import example, from_environment
-from sledger.cli.services import start_service
+from sledger.cli.services import listen_option, serve_until_stopped
 
 if TYPE_CHECKING:
     from sledger.explorer.app import Explorer
 
-LISTEN = click.option(
-    "--listen",
-    default="127.0.0.1:8730",
-    show_default=True,
-    metavar="HOST:PORT",
-    help="Where to serve the pages.",
-)
+_PORT = 8730
+LISTEN = listen_option(_PORT)
 
 
 @click.command(epilog=example("sledger explorer --index index.db --bundles http://127.0.0.1:8080"))
@@ -46,17 +40,4 @@ def explorer(
 
 def serve_pages(pages: "Explorer", listen: str, *, open_at: str | None = None) -> None:
     """With `open_at`, that page is opened in a browser if this is a terminal."""
-    from sledger.system.typed import parse_host_port
-
-    try:
-        host, port = parse_host_port(listen, 8730)
-    except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="--listen") from None
-    stop = start_service("text")
-    with pages.serving(host, port) as bound:
-        url = f"http://{f'[{host}]' if ':' in host else host}:{bound}{open_at or '/'}"
-        click.echo(f"The explorer is at {url} until you press Ctrl-C.", err=True)
-        if open_at and sys.stdout.isatty():
-            click.launch(url)
-        while not stop.wait(0.5):
-            pass
+    serve_until_stopped(pages.serving, listen, _PORT, "The explorer is", open_at or "/", browse=bool(open_at))

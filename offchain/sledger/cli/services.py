@@ -1,7 +1,9 @@
 """What the commands of the meter and the custodian share."""
 
 import signal
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from threading import Event, Thread
 from typing import TYPE_CHECKING
@@ -52,6 +54,42 @@ def start_service(log_format: str) -> Event:
         # From another thread, since the handler may interrupt one that holds the event's lock.
         signal.signal(number, lambda *_: Thread(target=stop.set).start())
     return stop
+
+
+def listen_option(port: int) -> Callable[[F], F]:
+    return click.option(
+        "--listen",
+        default=f"127.0.0.1:{port}",
+        show_default=True,
+        metavar="HOST:PORT",
+        help="Where to serve.",
+    )
+
+
+def serve_until_stopped(
+    serving: Callable[[str, int], AbstractContextManager[int]],
+    listen: str,
+    default_port: int,
+    subject: str,
+    path: str,
+    *,
+    browse: bool = False,
+) -> None:
+    """With `browse`, the page at `path` is opened in a browser if this is a terminal."""
+    from sledger.system.typed import parse_host_port
+
+    try:
+        host, port = parse_host_port(listen, default_port)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--listen") from None
+    stop = start_service("text")
+    with serving(host, port) as bound:
+        url = f"http://{f'[{host}]' if ':' in host else host}:{bound}{path}"
+        click.echo(f"{subject} at {url} until you press Ctrl-C.", err=True)
+        if browse and sys.stdout.isatty():
+            click.launch(url)
+        while not stop.wait(0.5):
+            pass
 
 
 def report_findings(findings: Iterable["Finding"], as_json: bool) -> int:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import cycle
 
+from pydantic_core import from_json
+
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.fields import keccak, parse_hex, to_hex
 from sledger.protocol.ids import pack_id
@@ -82,8 +84,8 @@ class MarketTable:
     def _ask(self) -> bytes:
         answer = fetch(self._url, body=self._request, limit=_MAX_BYTES, seconds=_ANSWER_SECONDS)
         try:
-            return parse_hex(json.loads(answer)["result"])
-        except (ValueError, LookupError, TypeError, RecursionError):
+            return parse_hex(from_json(answer)["result"])
+        except (ValueError, LookupError, TypeError):
             raise UnreachableError(
                 f"{origin(self._url)} did not give the holders: {answer[:200].decode(errors='replace')!r}. "
                 f"Check holders.rpc, and that the Registry lists {self._machine_id}."

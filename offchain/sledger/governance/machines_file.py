@@ -1,17 +1,16 @@
 """The CSV file of machines to enrol, as a spreadsheet saves it."""
 
-import csv
-import io
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from sledger.errors import InputError
 from sledger.protocol.fields import parse_address, parse_id
 from sledger.protocol.units import MAX_GPUS
 from sledger.system.files import MIB, read_text
+from sledger.system.tables import column_key, find_table
 from sledger.system.typed import parse_hour
 
 T = TypeVar("T")
@@ -19,7 +18,6 @@ T = TypeVar("T")
 _MAX_BYTES = 64 * MIB
 _MAX_TEXT = 64
 _MAX_SERIALS = 80
-_MOST_TITLE_ROWS = 20
 _MOST_PROBLEMS_SHOWN = 10
 
 _REQUIRED = ("machine_id", "gpus", "model", "meter_key", "serials")
@@ -57,56 +55,25 @@ def read_enrolments(path: Path, site: str) -> list[Enrolment]:
 
 
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    text = read_text(path, _MAX_BYTES)
-    try:
-        for separator in ",;\t|":
-            if _find_header(_reader(text, separator, strict=False), path):
-                reader = _reader(text, separator, strict=True)
-                header = _find_header(reader, path) or []
-                for row in reader:
-                    cells = [cell.strip() for cell in row]
-                    if any(cells[len(header) :]):
-                        raise InputError(
-                            f"{path}: line {reader.line_num}: it has more cells than the header. "
-                            f"Put quotes around a cell that holds {separator!r}."
-                        )
-                    if any(cells) and _columns(cells) != header:
-                        yield reader.line_num, dict(zip(header, cells, strict=False))
-                return
-    except csv.Error as error:
-        raise InputError(f"{path}: it is not a CSV file ({error}). Look for an unclosed quote.") from None
-    raise InputError(f"{path}: no header row names machine_id. Start with: {','.join(_COLUMNS[:-1])}")
-
-
-def _reader(text: str, separator: str, *, strict: bool) -> Any:
-    return csv.reader(
-        io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict
-    )
-
-
-def _find_header(rows: Iterator[list[str]], path: Path) -> list[str] | None:
-    for _, row in zip(range(_MOST_TITLE_ROWS), filter(any, rows), strict=False):
-        header = _columns(row)
-        if "machine_id" not in header:
-            continue
-        absent = [column for column in _COLUMNS if column not in header]
-        for cell, column in zip(row, header, strict=True):
-            if not column and (meant := get_close_matches(cell.strip().lower(), absent, 1, cutoff=0.85)):
-                raise InputError(
-                    f"{path}: the header has {cell!r}. Spell it {meant[0]}, or rename it clearly."
-                )
-        if missing := [column for column in _REQUIRED if column not in header]:
-            raise InputError(f"{path}: the header has no column {', '.join(missing)}. Add it.")
-        if repeated := [column for column in _COLUMNS if header.count(column) > 1]:
-            raise InputError(f"{path}: the header has {repeated[0]} twice. Keep one.")
-        return header
-    return None
+    table = find_table(read_text(path, _MAX_BYTES), path, lambda row: "machine_id" in _columns(row))
+    if table is None:
+        raise InputError(f"{path}: no header row names machine_id. Start with: {','.join(_COLUMNS[:-1])}")
+    header = _columns(table.header)
+    absent = [column for column in _COLUMNS if column not in header]
+    for cell, column in zip(table.header, header, strict=True):
+        if not column and (meant := get_close_matches(cell.lower(), absent, 1, cutoff=0.85)):
+            raise InputError(f"{path}: the header has {cell!r}. Spell it {meant[0]}, or rename it clearly.")
+    if missing := [column for column in _REQUIRED if column not in header]:
+        raise InputError(f"{path}: the header has no column {', '.join(missing)}. Add it.")
+    if repeated := [column for column in _COLUMNS if header.count(column) > 1]:
+        raise InputError(f"{path}: the header has {repeated[0]} twice. Keep one.")
+    return ((line, dict(zip(header, cells, strict=False))) for line, cells in table.rows)
 
 
 def _columns(row: Sequence[str]) -> list[str]:
-    """ "Machine ID" and "machineId" are both machine_id. A column that is not known is ""."""
-    known = {column.replace("_", ""): column for column in _COLUMNS}
-    return [known.get(re.sub(r"[\W_]", "", cell).lower(), "") for cell in row]
+    """A column that is not known has no name."""
+    known = {column_key(column): column for column in _COLUMNS}
+    return [known.get(column_key(cell), "") for cell in row]
 
 
 def _enrolment(cells: Mapping[str, str], site: str) -> Enrolment:

@@ -71,6 +71,13 @@ def upsert(db: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> N
     db.execute(insert.on_conflict_do_update(index_elements=table.primary_key, set_=changes), rows)
 
 
+def insert_many(db: Connection, table: Table, rows: Sequence[tuple[object, ...]], clause: str = "") -> None:
+    """Straight to the driver, which is three times as fast."""
+    if rows:
+        marks = ", ".join(["?" if db.dialect.name == "sqlite" else "%s"] * len(table.c))
+        db.exec_driver_sql(f"INSERT INTO {table.name} VALUES ({marks}) {clause}", list(rows))
+
+
 def _sqlite(url: URL, durable: bool) -> Engine:
     # The driver's own transactions would leave out reads and changes of schema.
     engine = create_engine(url, connect_args={"timeout": 120, "isolation_level": None}, hide_parameters=True)

@@ -1,6 +1,6 @@
 """The index: where an audit keeps what it verified."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from struct import Struct
@@ -18,7 +18,7 @@ from sledger.protocol.codec import decode
 from sledger.protocol.listings import Machine, PostedHour, Summary
 from sledger.protocol.signing import Domain
 from sledger.protocol.units import FINALITY, HOUR
-from sledger.system.sql import Store, parse_postgresql, upsert
+from sledger.system.sql import Store, insert_many, parse_postgresql, upsert
 
 _POST = Struct(">32s32sQQQQQ42s??")
 
@@ -131,12 +131,12 @@ def store(db: Connection, audited: Audited, depth: str, seal: bytes) -> None:
     post = _POST.pack(*summary, posted_at, key.encode(), late, voided)
     row = (bundle.site, *place(bundle), posted_at, post, audited.outcome.value, depth, seal)
     upsert(db, schema.bundles, [dict(zip(schema.bundles.c.keys(), row, strict=True))])
-    _insert(db, schema.entries, audited.entries)
+    insert_many(db, schema.entries, audited.entries)
     store_findings(db, bundle.site, audited.findings)
 
 
 def store_findings(db: Connection, site: str, findings: list[Finding]) -> None:
-    _insert(db, schema.findings, [(site, *each[:3], str(each.level), *each[4:]) for each in findings])
+    insert_many(db, schema.findings, [(site, *each[:3], str(each.level), *each[4:]) for each in findings])
 
 
 def drop(db: Connection, bundle: Bundle) -> None:
@@ -159,10 +159,3 @@ def _of(table: Table, bundle: Bundle) -> list[ColumnElement[bool]]:
     batch, hour_start = place(bundle)
     hour = [table.c.hour_start == hour_start] if isinstance(bundle, Hour) else []
     return [table.c.site == bundle.site, table.c.batch == batch, *hour]
-
-
-def _insert(db: Connection, table: Table, rows: Sequence[tuple[object, ...]]) -> None:
-    """Straight to the driver, which is three times as fast."""
-    if rows:
-        marks = ", ".join(["?" if db.dialect.name == "sqlite" else "%s"] * len(table.c))
-        db.exec_driver_sql(f"INSERT INTO {table.name} VALUES ({marks})", list(rows))

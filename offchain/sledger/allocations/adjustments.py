@@ -1,0 +1,99 @@
+"""Corrections to closed periods. They never change a row."""
+
+from collections import defaultdict
+from decimal import Decimal
+from fractions import Fraction
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, func, select
+
+from sledger.allocations import schema
+from sledger.allocations.exact import format_time, number, rounded, spell
+from sledger.allocations.periods import Period
+from sledger.allocations.rows import Selection, levels_of, quantity_of
+from sledger.system.sql import insert_many
+
+ACCEPTED, DECLINED, MANUAL = "accepted", "declined", "manual"
+
+
+class Subject(NamedTuple):
+    period: str
+    tenant: str
+    resource_id: str
+    meter: str
+    profile: str
+    unit: str
+    basis: str
+
+
+class Adjustment(NamedTuple):
+    """A proposal has no id, author, reason or time."""
+
+    id: int | None
+    period: str
+    tenant: str
+    resource_id: str
+    meter: str
+    profile: str
+    unit: str
+    basis: str
+    quantity: Decimal
+    decision: str
+    author: str | None = None
+    reason: str | None = None
+    made_at: str | None = None
+
+
+def proposals(
+    db: Connection, period: Period, tenant: str | None, resource_id: str | None
+) -> dict[Subject, Fraction]:
+    """What the history now gives, less the frozen rows, less what has been accepted or declined."""
+    spans, made = schema.spans.c, schema.adjustments.c
+    if not db.scalar(select(schema.late.c.period).filter_by(period=period.name).limit(1)):
+        return {}
+    is_late = spans.resource_id.in_(select(schema.late.c.resource_id).filter_by(period=period.name))
+    described = spans.tenant, spans.resource_id, spans.basis, spans.shape
+    differences: dict[Subject, Fraction] = defaultdict(Fraction)
+
+    def add(owner: str, resource: str, basis: str, shape: str, length: int) -> None:
+        for level in levels_of(shape):
+            differences[Subject(period.name, owner, resource, *level[:3], basis)] += quantity_of(
+                level.amount, length
+            )
+
+    current = is_late, spans.reach.is_not(None), spans.since < period.until, spans.until > period.since
+    for row in db.execute(select(*described, spans.since, spans.until).where(*current)):
+        add(*row[:4], min(row.until, period.until) - max(row.since, period.since))
+    frozen = select(*described, func.sum(schema.pieces.c.length)).where(
+        is_late, *Selection(period.since, period.until).conditions()
+    )
+    for owner, resource, basis, shape, length in db.execute(frozen.group_by(*described)):
+        add(owner, resource, basis, shape, -int(length))
+    for decided in db.execute(
+        select(schema.adjustments).where(made.period == period.name, made.decision != MANUAL)
+    ):
+        differences[Subject(*decided[1:8])] -= number(decided.quantity)
+    return {
+        subject: quantity
+        for subject, quantity in sorted(differences.items())
+        if quantity and tenant in (None, subject.tenant) and resource_id in (None, subject.resource_id)
+    }
+
+
+def record(
+    db: Connection, changes: dict[Subject, Fraction], decision: str, author: str, reason: str, now: int
+) -> list[Adjustment]:
+    last = db.scalar(select(func.max(schema.adjustments.c.id))) or 0
+    rows = [
+        (serial, *subject, spell(quantity), decision, author, reason, now)
+        for serial, (subject, quantity) in enumerate(changes.items(), last + 1)
+    ]
+    insert_many(db, schema.adjustments, rows)
+    return read_adjustments(db, schema.adjustments.c.id > last)
+
+
+def read_adjustments(db: Connection, *conditions: ColumnElement[bool]) -> list[Adjustment]:
+    return [
+        Adjustment._make((*row[:8], rounded(number(row.quantity)), *row[9:12], format_time(row.made_at)))
+        for row in db.execute(select(schema.adjustments).where(*conditions).order_by("id"))
+    ]

@@ -1,0 +1,47 @@
+"""Rows as bytes. The same rows always give the same bytes."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import islice
+from json.encoder import encode_basestring_ascii
+
+from sledger.errors import InputError
+from sledger.system.spreadsheets import safe_cell
+
+MEDIA_TYPES = {"csv": "text/csv; charset=utf-8", "json": "application/json", "ndjson": "application/x-ndjson"}
+
+_ROWS_AT_ONCE = 1000
+
+_safe = lru_cache(maxsize=65_536)(safe_cell)
+
+
+def encode(form: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[bytes]:
+    """In JSON every value is a string. A period's NDJSON is what its digest is taken of."""
+    if form not in MEDIA_TYPES:
+        raise InputError(f"The format is one of {', '.join(MEDIA_TYPES)}, not {form[:40]!r}.")
+    remaining = iter(rows)
+    chunks = iter(lambda: list(islice(remaining, _ROWS_AT_ONCE)), [])
+    return _csv(columns, chunks) if form == "csv" else _json(columns, chunks, as_list=form == "json")
+
+
+def _csv(columns: Sequence[str], chunks: Iterable[list[Sequence[object]]]) -> Iterator[bytes]:
+    yield (",".join(columns) + "\n").encode()
+    for chunk in chunks:
+        text = io.StringIO()
+        writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+        writer.writerows([[_safe(cell) if type(cell) is str else cell for cell in row] for row in chunk])
+        yield text.getvalue().encode()
+
+
+def _json(
+    columns: Sequence[str], chunks: Iterable[list[Sequence[object]]], *, as_list: bool
+) -> Iterator[bytes]:
+    template, before = "{" + ",".join(f'"{name}":%s' for name in columns) + "}", "[\n"
+    for chunk in chunks:
+        objects = [template % tuple(map(encode_basestring_ascii, map(str, row))) for row in chunk]
+        yield (before + ",\n".join(objects) if as_list else "\n".join(objects) + "\n").encode()
+        before = ",\n"
+    if as_list:
+        yield b"\n]\n" if before == ",\n" else b"[]\n"

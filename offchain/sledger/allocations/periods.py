@@ -1,0 +1,87 @@
+"""Reporting periods, which start at midnight in the ledger's time zone."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import date, datetime, time, timedelta
+from typing import NamedTuple
+from zoneinfo import ZoneInfo, available_timezones
+
+from sqlalchemy import Connection, select
+
+from sledger.allocations import schema
+from sledger.allocations.exact import from_datetime, to_datetime
+from sledger.errors import InputError
+
+# How each kind of period is named.
+LENGTHS = {"month": "%Y-%m", "week": "%G-W%V", "day": "%Y-%m-%d"}
+
+
+class Period(NamedTuple):
+    name: str
+    since: int
+    until: int
+
+
+@dataclass(frozen=True)
+class Calendar:
+    zone: ZoneInfo
+    length: str
+
+    def at(self, instant: int) -> Period:
+        period = self._holding(to_datetime(instant).astimezone(self.zone).date())
+        # Clocks that go back over midnight show the day before once more.
+        return period if instant < period.until else self.at(period.until)
+
+    def named(self, name: str) -> Period:
+        spelled = name.strip().upper() + {"month": "-01", "week": "-1", "day": ""}[self.length]
+        try:
+            day = date.fromisoformat(re.sub(r"(?<=[-W])([0-9])(?=-)", r"0\1", spelled.replace("/", "-")))
+        except ValueError:
+            day = date.min
+        if not 1969 <= day.year <= 9000:
+            sample = date(2026, 9, 27).strftime(LENGTHS[self.length])
+            raise InputError(
+                f"{name[:40]!r} is not a period of this ledger. Write a {self.length}, like {sample}."
+            )
+        return self._holding(day)
+
+    def between(self, since: int, until: int) -> Iterator[Period]:
+        while since < until:
+            yield (period := self.at(since))
+            since = period.until
+
+    def _holding(self, day: date) -> Period:
+        if self.length == "month":
+            first = day.replace(day=1)
+            after = (first + timedelta(31)).replace(day=1)
+        else:
+            first = day - timedelta(day.weekday() if self.length == "week" else 0)
+            after = first + timedelta(7 if self.length == "week" else 1)
+        since, until = (from_datetime(datetime.combine(each, time(), self.zone)) for each in (first, after))
+        return Period(first.strftime(LENGTHS[self.length]), since, until)
+
+
+def parse_zone(name: str) -> ZoneInfo:
+    names = {each.lower(): each for each in available_timezones()}
+    # "localtime" is whatever this machine is set to.
+    if (wanted := name.strip().lower()) not in names or wanted == "localtime":
+        raise InputError(f"{name[:60]!r} is not a time zone. Write one like Europe/Berlin, or UTC.")
+    return ZoneInfo(names[wanted])
+
+
+def read_calendar(db: Connection) -> Calendar:
+    about = db.execute(select(schema.about)).one()
+    return Calendar(ZoneInfo(about.timezone), about.period)
+
+
+def closed_periods(db: Connection) -> dict[str, Period]:
+    """With the bounds that they were closed with, since a zone's rules can be revised."""
+    columns = schema.closed.c
+    found = db.execute(select(columns.period, columns.since, columns.until).order_by(columns.since))
+    return {row.period: Period(*row) for row in found}
+
+
+def find_period(db: Connection, name: str) -> Period:
+    period = read_calendar(db).named(name)
+    return closed_periods(db).get(period.name, period)

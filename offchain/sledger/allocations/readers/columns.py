@@ -1,0 +1,158 @@
+"""Which of a file's columns is which, and so what kind of file it is."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from fractions import Fraction
+
+from sledger.errors import InputError
+from sledger.system.tables import column_key
+
+METER_COLUMNS = {
+    "gpu": "gpu",
+    "vcpu": "vcpu",
+    "memory_gib": "memory",
+    "storage_gib": "storage",
+    "public_ips": "public_ip",
+}
+
+_SHAPE, _NAMES = (*METER_COLUMNS, "gpu_profile"), ("name", "machine")
+# For each kind, the columns that it needs and those that it may have.
+_KINDS = {
+    "events": (("event", "time"), ("resource_id", "tenant", *_NAMES, *_SHAPE)),
+    "intervals": (("resource_id", "tenant", "start", "end"), ("basis", *_NAMES, *_SHAPE)),
+    "quantities": (
+        ("resource_id", "tenant", "start", "end", "meter", "quantity", "basis"),
+        ("profile", "unit", *_NAMES),
+    ),
+    "sacct": (("job_id", "account", "start", "end", "alloc_tres"), ("state", "cluster", "node_list")),
+}
+_KNOWN = {column_key(name): name for needed, optional in _KINDS.values() for name in (*needed, *optional)}
+_ALIASES = {
+    "type": "event",
+    "timestamp": "time",
+    "gpus": "gpu",
+    "vcpus": "vcpu",
+    "publicip": "public_ips",
+    "resourcename": "name",
+    "machineid": "machine",
+    "jobidraw": "job_id",
+}
+# A column that starts so and is not read may well be the one that is lacking.
+_STEMS = {
+    "memory_gib": ("mem", "ram"),
+    "storage_gib": ("storage", "disk"),
+    "vcpu": ("cpu", "vcpu"),
+    "gpu": ("numgpu", "gpucount"),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    kind: str
+    positions: dict[str, int]
+    ignored: list[str]
+
+
+class Columns:
+    """`mapping` names or numbers a column, and may divide it: {"memory_gib": "mem_mib/1024"}."""
+
+    def __init__(self, mapping: Mapping[str, str], given: Sequence[str]) -> None:
+        self._given = given
+        self._sources: dict[str, str] = {}
+        self.divisors: dict[str, Fraction] = {}
+        for ours, theirs in mapping.items():
+            if column_key(ours) not in _KNOWN:
+                raise InputError(
+                    f"--map: there is no column {ours!r}. "
+                    f"Write OURS=YOURS, with one of {', '.join(_KNOWN.values())}."
+                )
+            name = _KNOWN[column_key(ours)]
+            if divided := name in (*METER_COLUMNS, "quantity") and re.fullmatch(
+                r"(.+)/([1-9][0-9]{0,17})", theirs
+            ):
+                theirs, self.divisors[name] = divided[1], Fraction(divided[2])
+            self._sources[name] = theirs.strip()
+        self.is_headless = bool(mapping) and all(source.isdecimal() for source in self._sources.values())
+
+    def is_header(self, cells: Sequence[str]) -> bool:
+        if self.is_headless:
+            return len(cells) >= max(2, *map(int, self._sources.values()))
+        return len(self._find(cells)) >= 2 and not any(
+            re.search(r"[0-9]:[0-9]{2}|^[0-9]+$", cell) for cell in cells
+        )
+
+    def layout(self, header: Sequence[str], *, exact: bool = True) -> Layout:
+        """Raises ValueError. Unless it is `exact`, as for a JSON object, columns may be left out."""
+        found = self._find(header)
+        if "job_id" in found and "resource_id" not in found:
+            kind = "sacct"
+        elif "start" not in found and found.keys() & {"event", "time"}:
+            kind = "events"
+        else:
+            kind = "quantities" if found.keys() >= {"meter", "quantity"} else "intervals"
+        needed, optional = _KINDS[kind]
+        if kind == "sacct" and "tenant" in self._sources:
+            found["account"] = found.get("tenant", [])
+        positions = {name: found[name][0] for name in (*needed, *optional) if found.get(name)}
+        ignored = (
+            []
+            if self.is_headless
+            else [cell for at, cell in enumerate(header) if cell and at not in positions.values()]
+        )
+
+        if exact and (lost := [source for name, source in self._sources.items() if name not in found]):
+            raise ValueError(
+                f"--map names {lost[0]!r}, and there is no such column; it has {list(header)[:30]}"
+            )
+        for name in positions:
+            if len(found[name]) > 1:
+                raise ValueError(f"it has the column {name} twice; keep one")
+        for name in (*needed, *optional):
+            if name not in positions and (near := _likely(name, ignored)) and kind != "sacct":
+                raise ValueError(
+                    f"{near!r} is not read, and there is no {name}; "
+                    f"give --map {name}={near}, with /N to divide it, or rename it"
+                )
+        excused = (
+            *self._given,
+            *(() if exact else ("end",)),
+            *(["account"] if "tenant" in self._given else []),
+        )
+        if missing := [name for name in needed if name not in positions and name not in excused]:
+            cure = (
+                "run sacct with -o JobID,Account,State,Start,End,NodeList,AllocTRES"
+                if kind == "sacct"
+                else f"add it, or give --map {missing[0]}=YOURS"
+            )
+            raise ValueError(f"it is read as {kind}, and has no column {', '.join(missing)}; {cure}")
+        return Layout(kind, positions, ignored)
+
+    def _find(self, header: Sequence[str]) -> dict[str, list[int]]:
+        if self.is_headless:
+            return {
+                name: [int(source) - 1]
+                for name, source in self._sources.items()
+                if 0 < int(source) <= len(header)
+            }
+        keys = list(map(column_key, header))
+        mapped = {name: column_key(source) for name, source in self._sources.items()}
+        found: dict[str, list[int]] = {}
+        for name, source in mapped.items():
+            if source in keys:
+                found[name] = [at for at, key in enumerate(keys) if key == source]
+        for names in (_KNOWN, _ALIASES):
+            taken = {*mapped, *found}
+            for at, key in enumerate(keys):
+                if key in names and names[key] not in taken and key not in mapped.values():
+                    found.setdefault(names[key], []).append(at)
+        return found
+
+
+def _likely(name: str, ignored: Sequence[str]) -> str | None:
+    for cell in ignored:
+        key = column_key(cell)
+        if key.startswith(_STEMS.get(name, ())) or get_close_matches(key, [column_key(name)], 1, cutoff=0.85):
+            return cell
+    return None

@@ -1,0 +1,172 @@
+"""From a file, or from objects in Python, to facts."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, Literal
+
+from sledger.allocations.facts import Fact
+from sledger.allocations.history import MOST_PROBLEMS_SHOWN, refusal
+from sledger.allocations.periods import parse_zone
+from sledger.allocations.readers.columns import Columns, Layout
+from sledger.allocations.readers.pods import is_kubernetes, read_pods
+from sledger.allocations.readers.records import Row, read_event, read_interval, read_quantity
+from sledger.allocations.readers.sacct import read_job
+from sledger.allocations.readers.values import Amounts, day_first_in
+from sledger.errors import InputError
+from sledger.system.files import MIB, read_text
+from sledger.system.tables import find_table
+
+_MAX_BYTES = 256 * MIB
+_MOST_NESTED = 100
+_READERS = {"events": read_event, "intervals": read_interval, "quantities": read_quantity, "sacct": read_job}
+
+_Lines = Iterator[tuple[int, Callable[[], Iterable[Fact]]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How files are read. Each is the option of `sledger allocations import` with that name."""
+
+    timezone: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    dates: Literal["dmy", "mdy"] | None = None
+    tenant: str | None = None
+    basis: str | None = None
+    tenant_label: str | None = None
+
+
+class Reader:
+    """Once its facts are read, it knows which columns it ignored and which pods a listing had."""
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading, self._zone = reading, parse_zone(reading.timezone) if reading.timezone else None
+        self._defaults = {name: value for name in ("tenant", "basis") if (value := getattr(reading, name))}
+        self._columns = Columns(reading.columns, list(self._defaults))
+        self.ignored: set[str] = set()
+        self.listed_pods: set[str] | None = None
+
+    def of_file(self, path: Path) -> Iterator[Fact]:
+        text = read_text(path, _MAX_BYTES)
+        if not text.strip():
+            raise InputError(f"{path}: it is empty. Check the command that wrote it.")
+        is_json = re.match(r"\s*(\{|\[\s*[{\]])", text)
+        return _facts(
+            str(path),
+            self._of_objects(_documents(text, path), text) if is_json else self._of_table(text, path),
+        )
+
+    def of_objects(self, objects: Iterable[Mapping[str, object]], source: str) -> Iterator[Fact]:
+        return _facts(source, self._of_objects(enumerate(objects, 1), ""))
+
+    def _of_table(self, text: str, path: Path) -> _Lines:
+        table = find_table(text, path, self._columns.is_header, headless=self._columns.is_headless)
+        if table is None:
+            raise InputError(
+                f"{path}: no header row was found. Start with resource_id,tenant,start,end, or name your "
+                "own columns, like --map start=scheduled. With no header, number each, like --map start=6."
+            )
+        try:
+            layout = self._columns.layout(table.header)
+        except ValueError as error:
+            raise InputError(f"{path}: {error}.") from None
+        self.ignored.update(layout.ignored if layout.kind != "sacct" else ())
+        row, least = (
+            self._row(text, table.separator),
+            max(layout.positions.get(name, 0) for name in ("end", "alloc_tres")),
+        )
+
+        def read(cells: list[str]) -> Iterable[Fact]:
+            if len(cells) <= least:
+                raise ValueError(f"it has {len(cells)} cells of {len(table.header)}; mend or remove it")
+            return _read(row, layout, cells)
+
+        return ((line, partial(read, cells)) for line, cells in table.rows)
+
+    def _of_objects(self, documents: Iterable[tuple[int, Any]], text: str) -> _Lines:
+        row, layout_of = self._row(text, ","), lru_cache(256)(partial(self._columns.layout, exact=False))
+
+        def read(document: Any) -> Iterable[Fact]:
+            if not isinstance(document, Mapping):
+                raise ValueError("it is not an object; write one {...} for each event")
+            if is_kubernetes(document):
+                facts = list(read_pods(document, self._reading.tenant_label))
+                if "items" in document:
+                    self.listed_pods = {*(self.listed_pods or ()), *(fact.resource_id for fact in facts)}
+                return facts
+            layout = layout_of(tuple(map(str, document)))
+            self.ignored.update(layout.ignored)
+            values = list(document.values())
+            for name, position in layout.positions.items():
+                if isinstance(values[position], dict | list | bool):
+                    raise ValueError(f"{name}: write it as text or a number")
+            return _read(row, layout, ["" if value is None else str(value).strip() for value in values])
+
+        return ((line, partial(read, document)) for line, document in documents)
+
+    def _row(self, text: str, separator: str) -> Row:
+        day_first = self._reading.dates == "dmy" if self._reading.dates else day_first_in(text)
+        return Row(self._zone, day_first, Amounts(separator), self._columns.divisors, self._defaults, {})
+
+
+def _read(row: Row, layout: Layout, cells: list[str]) -> Iterable[Fact]:
+    row.cells = {
+        name: cells[position] for name, position in layout.positions.items() if position < len(cells)
+    }
+    return _READERS[layout.kind](row)
+
+
+def _facts(source: str, lines: _Lines) -> Iterator[Fact]:
+    problems = []
+    for line, read in lines:
+        try:
+            for fact in read():
+                yield fact._replace(line=line)
+        except ValueError as error:
+            problems.append(f"{source}: line {line}: {error}.")
+            if len(problems) == MOST_PROBLEMS_SHOWN:
+                break
+    if problems:
+        raise refusal(problems)
+
+
+def _documents(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """JSON values one after another, or in one list, each with the line that it starts on."""
+    _require_shallow(text, path)
+    # Numbers stay text, so that none passes through a float.
+    decoder = json.JSONDecoder(
+        parse_float=str, parse_int=str, parse_constant=str, object_pairs_hook=_without_repeats
+    )
+    in_list = text.lstrip().startswith("[")
+    between = re.compile(r"[\s,\[\]]*" if in_list else r"\s*")
+    line, counted, position = 1, 0, 0
+    while (gap := between.match(text, position)) and (position := gap.end()) < len(text):
+        line, counted = line + text.count("\n", counted, position), position
+        try:
+            document, position = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            raise refusal(
+                [f"{path}: line {error.lineno}: it is not JSON ({error.msg}). Mend or remove it."]
+            ) from None
+        except ValueError as error:
+            raise refusal([f"{path}: line {line}: {error}. Mend or remove it."]) from None
+        yield line, document
+    if in_list and not text.rstrip().endswith("]"):
+        raise refusal([f"{path}: its list has no closing ]. Check that the file is whole."])
+
+
+def _require_shallow(text: str, path: Path) -> None:
+    """Python's own limit is no guard, since some libraries raise it beyond the stack."""
+    brackets = re.sub(r'"(?:[^"\\\n]++|\\.)*+"?|[^][{}"]++', "", text)
+    if max(accumulate(1 if bracket in "[{" else -1 for bracket in brackets), default=0) > _MOST_NESTED:
+        raise refusal([f"{path}: it is nested too deeply, past {_MOST_NESTED} levels. Check the file."])
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(document := dict(pairs)) < len(pairs):
+        raise ValueError("a key appears twice in one object")
+    return document

@@ -1,0 +1,208 @@
+"""Kubernetes pods, as kubectl lists or watches them in JSON. A pod counts from scheduling to termination."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic.alias_generators import to_camel
+
+from sledger.allocations.exact import spell
+from sledger.allocations.facts import SHARE, WHOLE, Fact, Kind, profile_named
+from sledger.allocations.readers.records import without_zeros
+from sledger.allocations.readers.values import parse_instant, parse_text
+from sledger.protocol.codec import explain
+
+_SUFFIXES = {"": Fraction(1)} | {
+    suffix: Fraction(1000) ** power for power, suffix in enumerate("num kMGTPE", -3)
+}
+_SUFFIXES |= {f"{letter}i": Fraction(1024) ** power for power, letter in enumerate("KMGTPE", 1)}
+_WHOLE_CARDS = ("nvidia.com/gpu", "amd.com/gpu", "gpu.intel.com/i915", "gpu.intel.com/xe")
+
+
+def _quantity(value: object) -> Fraction:
+    match = re.fullmatch(
+        r"\+?([0-9]{1,20}(?:\.[0-9]{0,9})?|\.[0-9]{1,9})(?:([eE][+-]?[0-9]{1,2})|([numkMGTPE]|[KMGTPE]i))?",
+        str(value),
+    )
+    if not match:
+        raise ValueError("write a quantity like 500m or 16Gi")
+    return Fraction(match[1] + (match[2] or "")) * _SUFFIXES[match[3] or ""]
+
+
+_Text = Annotated[str, AfterValidator(parse_text)]
+_Time = Annotated[int | None, BeforeValidator(lambda text: parse_instant(str(text), None) if text else None)]
+_Amounts = dict[str, Annotated[Fraction, BeforeValidator(_quantity)]]
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel)
+
+
+class _Resources(_Object):
+    requests: _Amounts = {}
+    limits: _Amounts = {}
+
+    def reserved(self) -> Counter[str]:
+        """A limit with no request is reserved too."""
+        return Counter(self.limits | self.requests)
+
+
+class _Container(_Object):
+    resources: _Resources = _Resources()
+    restart_policy: str = ""
+
+
+class _Spec(_Object):
+    node_name: str = ""
+    containers: list[_Container]
+    init_containers: list[_Container] = []
+    resources: _Resources = _Resources()
+    overhead: _Amounts = {}
+
+
+class _Condition(_Object):
+    type: str
+    status: str
+    last_transition_time: _Time = None
+
+
+class _Terminated(_Object):
+    finished_at: _Time = None
+
+
+class _ContainerStatus(_Object):
+    state: dict[str, _Terminated] = {}
+
+
+class _Status(_Object):
+    phase: str = ""
+    start_time: _Time = None
+    conditions: list[_Condition] = []
+    container_statuses: list[_ContainerStatus] = []
+    init_container_statuses: list[_ContainerStatus] = []
+
+
+class _Change(_Object):
+    subresource: str = ""
+    time: _Time = None
+
+
+class _Metadata(_Object):
+    uid: _Text
+    name: _Text
+    namespace: _Text
+    labels: dict[str, str] = {}
+    deletion_timestamp: _Time = None
+    managed_fields: list[_Change] = []
+
+
+class _Pod(_Object):
+    metadata: _Metadata
+    spec: _Spec
+    status: _Status = _Status()
+
+
+def is_kubernetes(document: Mapping[str, Any]) -> bool:
+    return "apiVersion" in document or any(
+        isinstance(document.get(key), dict | list) for key in ("items", "object", "spec")
+    )
+
+
+def read_pods(document: Mapping[str, Any], tenant_label: str | None) -> Iterator[Fact]:
+    """Of a pod, a list, or a watch's event. Raises ValueError."""
+    if document.get("type") == "ERROR":
+        raise ValueError("the watch failed here; remove this event, and import a new listing too")
+    items = document.get("items")
+    for item in items if isinstance(items, list) else [document.get("object", document)]:
+        if document.get("type") == "BOOKMARK" or (
+            isinstance(item, dict) and item.get("kind", "Pod") != "Pod"
+        ):
+            continue
+        try:
+            pod = _Pod.model_validate(item)
+        except ValidationError as error:
+            place = f"items[{items.index(item)}]" if isinstance(items, list) else "the pod"
+            raise ValueError(str(explain(error, place)).partition("\n")[0]) from None
+        yield from _facts(pod, tenant_label, is_deleted=document.get("type") == "DELETED")
+
+
+def _facts(pod: _Pod, tenant_label: str | None, *, is_deleted: bool) -> Iterator[Fact]:
+    about, status = pod.metadata, pod.status
+    scheduled = [
+        each.last_transition_time
+        for each in status.conditions
+        if (each.type, each.status) == ("PodScheduled", "True")
+    ]
+    # A pod that was refused by its node may have lost its conditions.
+    start = next(filter(None, (*scheduled, status.start_time)), None)
+    if start is None:
+        return
+    tenant = parse_text(about.labels.get(tenant_label or "") or about.namespace)
+    names = {"tenant": tenant, "name": about.name, "pod": True} | (
+        {"machine": parse_text(pod.spec.node_name)} if pod.spec.node_name else {}
+    )
+    shape = _shape(_reserved(pod.spec))
+    resized = max(
+        (each.time for each in about.managed_fields if each.subresource == "resize" and each.time), default=0
+    )
+    if resized > start:
+        yield Fact(about.uid, "", start, Kind.PRESUMED, names | without_zeros(shape) | {"resizedAt": resized})
+        yield Fact(about.uid, "", resized, Kind.RESIZE, shape)
+    else:
+        yield Fact(
+            about.uid,
+            "",
+            start,
+            Kind.INTERVAL if scheduled else Kind.PRESUMED,
+            names | without_zeros(shape) | ({} if scheduled else {"resizedAt": 0}),
+        )
+
+    containers = (*status.container_statuses, *status.init_container_statuses)
+    finished = [
+        each.state["terminated"].finished_at or 0 for each in containers if "terminated" in each.state
+    ]
+    is_over = status.phase in ("Succeeded", "Failed")
+    if any(finished) and (is_over or (is_deleted and len(finished) == len(containers))):
+        yield Fact(about.uid, "", max(start, *finished), Kind.TERMINATE, {})
+    elif is_over or is_deleted or about.deletion_timestamp:
+        last_seen = max([start, *(each.last_transition_time or 0 for each in status.conditions)])
+        yield Fact(
+            about.uid,
+            "",
+            max(start, about.deletion_timestamp if about.deletion_timestamp and not is_over else last_seen),
+            Kind.DEADLINE,
+            {},
+        )
+
+
+def _reserved(spec: _Spec) -> Counter[str]:
+    """As the scheduler counts it: init containers run one at a time, and sidecars go on running."""
+    sidecars: Counter[str] = Counter()
+    starting: Counter[str] = Counter()
+    for container in spec.init_containers:
+        if container.restart_policy == "Always":
+            sidecars += container.resources.reserved()
+        else:
+            starting |= sidecars + container.resources.reserved()
+    running = sum((container.resources.reserved() for container in spec.containers), sidecars)
+    return Counter({**(running | starting), **spec.resources.requests}) + Counter(spec.overhead)
+
+
+def _shape(reserved: Counter[str]) -> dict[str, Any]:
+    gpus: Counter[str] = Counter()
+    for name, amount in reserved.items():
+        if name in _WHOLE_CARDS:
+            gpus[WHOLE] += amount
+        elif name.startswith("nvidia.com/mig-") or name == "nvidia.com/gpu.shared":
+            gpus[
+                SHARE if name.endswith("gpu.shared") else profile_named(parse_text(name.partition("/")[2]))
+            ] += amount
+    return {
+        "gpu": {profile: spell(Fraction(amount)) for profile, amount in gpus.items()},
+        "vcpu": spell(Fraction(reserved["cpu"])),
+        "memory": spell(Fraction(reserved["memory"]) / 2**30),
+        "storage": spell(Fraction(reserved["ephemeral-storage"]) / 2**30),
+    }

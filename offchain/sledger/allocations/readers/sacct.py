@@ -1,0 +1,70 @@
+"""One row of `sacct -P`."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
+
+from sledger.allocations.exact import spell
+from sledger.allocations.facts import WHOLE, Fact, Kind, profile_named
+from sledger.allocations.readers.records import Row, without_zeros
+from sledger.allocations.readers.values import MAX_TEXT, parse_text
+
+_NO_TIME = ("", "unknown", "none")
+_SHARES = ("gres/shard", "gres/mps")
+
+
+def read_job(row: Row) -> Iterator[Fact]:
+    """A step repeats its job's resources, and a job that has not started holds none."""
+    job, state = row.text("job_id"), row.raw("state").upper()
+    if (
+        "." in job
+        or state.startswith("PENDING")
+        or row.raw("start").lower() in _NO_TIME
+        or not row.raw("alloc_tres")
+    ):
+        return
+    start, end = row.bounds(
+        row.raw("end").lower() not in _NO_TIME and not state.startswith(("RUNNING", "SUSPENDED"))
+    )
+    body = {
+        "tenant": row.text("account" if row.raw("account") else "tenant"),
+        **row.read("alloc_tres", _shape),
+    }
+    # sacct does not say how a job's GPUs are spread over several nodes.
+    if re.fullmatch(rf"[\w.-]{{1,{MAX_TEXT}}}", row.raw("node_list")):
+        body["machine"] = row.raw("node_list")
+    yield Fact(
+        f"{row.text('cluster')}/{job}" if row.raw("cluster") else job, "", start, Kind.INTERVAL, body, end
+    )
+
+
+def _shape(tres: str) -> dict[str, Any]:
+    stated = dict(item.strip().partition("=")[::2] for item in tres.lower().split(","))
+    if not all(stated.values()):
+        raise ValueError(
+            f"{tres[:60]!r} is not like cpu=8,gres/gpu=1,mem=64G; run sacct with -P, which cuts nothing off"
+        )
+    gpus: Counter[str] = Counter()
+    for name in stated:
+        if name.startswith("gres/gpu:"):
+            gpus[profile_named(parse_text(name.partition(":")[2]))] += int(_amount(stated[name]))
+    # The untyped count includes the typed ones.
+    gpus[WHOLE] += max(0, int(_amount(stated.get("gres/gpu", "0"))) - gpus.total())
+    for share in _SHARES:
+        typed = sum(int(_amount(value)) for name, value in stated.items() if name.startswith(f"{share}:"))
+        gpus[share.removeprefix("gres/")] += max(typed, int(_amount(stated.get(share, "0"))))
+    memory = stated.get("mem", "0")
+    gibibytes = _amount(memory if memory[-1].isalpha() else f"{memory}m") / 2**30
+    amounts = {"vcpu": spell(_amount(stated.get("cpu", "0"))), "memory": spell(gibibytes)}
+    return without_zeros(amounts | {"gpu": {profile: str(count) for profile, count in gpus.items()}})
+
+
+def _amount(text: str) -> Fraction:
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?)([kmgtp]?)", text)
+    if not match:
+        raise ValueError(
+            f"{text[:40]!r} is not an amount like 8 or 64G; run sacct with -P, which cuts nothing off"
+        )
+    return Fraction(match[1]) * Fraction(1024) ** " kmgtp".index(match[2] or " ")

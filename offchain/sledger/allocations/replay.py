@@ -1,0 +1,146 @@
+"""From a resource's facts to the spans in which it had one shape and one name."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, groupby
+from typing import Any, NamedTuple
+
+from sledger.allocations.contradictions import standing_intervals
+from sledger.allocations.exact import FOR_EVER, number
+from sledger.allocations.facts import (
+    KEPT_WHILE_STOPPED,
+    RESERVED,
+    SHARE,
+    UNITS,
+    WHOLE,
+    Fact,
+    Kind,
+    default_profile,
+    unit_of,
+)
+
+_RELEASE = "release"
+_ORDER = {kind: place for place, kind in enumerate((_RELEASE, *Kind))}
+
+
+class State(NamedTuple):
+    tenant: str
+    tenant_name: str
+    name: str
+    machine: str
+    basis: str
+    # JSON: for each thing held, its meter, profile, unit and amount.
+    shape: str
+
+
+class Span(NamedTuple):
+    since: int
+    until: int
+    state: State
+
+
+def replay(facts: Sequence[Fact], tenants: Mapping[str, Sequence[Fact]]) -> list[Span]:
+    """`facts` are of one series, consistent and in order of time. `tenants` has each tenant's own facts."""
+    spans: list[Span] = []
+    since, current = 0, None
+    for time, state in _changes(facts, tenants):
+        if state != current:
+            if current:
+                spans.append(Span(since, time, current))
+            since, current = time, state
+    return [*spans, Span(since, FOR_EVER, current)] if current else spans
+
+
+def differences(old: Iterable[Span], new: Iterable[Span]) -> Iterator[tuple[int, int]]:
+    """The times in which the two have another state, however each is cut into spans."""
+    edges: dict[State, set[int]] = defaultdict(set)
+    for since, until, state in chain(old, new):
+        edges[state] ^= {since, until}
+    for times in map(sorted, edges.values()):
+        yield from zip(times[::2], times[1::2], strict=True)
+
+
+def is_waiting(facts: Sequence[Fact]) -> bool:
+    """Its create has not arrived."""
+    return not any(fact.kind in (Kind.CREATE, Kind.INTERVAL, Kind.PRESUMED) for fact in facts)
+
+
+def _changes(
+    facts: Sequence[Fact], tenants: Mapping[str, Sequence[Fact]]
+) -> Iterator[tuple[int, State | None]]:
+    held: dict[str, Any] = {}
+    name, stopped, tenant_names = facts[0].resource_id, False, {}
+    for time, at_once in groupby(_steps(facts, tenants), lambda fact: fact.time):
+        switches = set()
+        for fact in at_once:
+            match fact.kind:
+                case Kind.RENAME if not fact.resource_id:
+                    tenant_names[fact.series] = fact.body["name"]
+                case Kind.OFFBOARD:
+                    if held.get("tenant") == fact.series and "observed" not in held:
+                        held = {}
+                case Kind.CREATE | Kind.INTERVAL | Kind.PRESUMED:
+                    held, stopped, name = fact.body, False, fact.body.get("name", name)
+                case Kind.RENAME:
+                    name = fact.body["name"]
+                case Kind.RESIZE:
+                    held = held and _resized(held, fact.body)
+                case Kind.STOP | Kind.START:
+                    switches.add(fact.kind)
+                    held = held and held | {key: fact.body[key] for key in fact.body.keys() & {"machine"}}
+                case _:
+                    held = {}
+        # Both at one instant are a restart, in whichever order.
+        if len(switches) == 1:
+            stopped = Kind.STOP in switches
+        yield time, _state(held, name, stopped, tenant_names) if held else None
+
+
+def _steps(facts: Sequence[Fact], tenants: Mapping[str, Sequence[Fact]]) -> list[Fact]:
+    intervals = standing_intervals(facts)
+    presumed = sorted(
+        (fact for fact in facts if fact.kind == Kind.PRESUMED),
+        key=lambda fact: (fact.body["resizedAt"], repr(fact.body)),
+    )
+    starts = intervals or presumed[:1]
+    ends = [fact for fact in facts if fact.kind == Kind.TERMINATE] or [
+        fact for fact in facts if fact.kind == Kind.DEADLINE
+    ]
+    events = [
+        fact
+        for fact in facts
+        if fact.kind not in (Kind.INTERVAL, Kind.PRESUMED, Kind.TERMINATE, Kind.DEADLINE)
+    ]
+    releases = [fact._replace(time=fact.until, kind=_RELEASE) for fact in starts if fact.until != FOR_EVER]
+    owners = {fact.body["tenant"] for fact in facts if "tenant" in fact.body}
+    steps = [
+        *starts,
+        *releases,
+        *events,
+        *ends[:1],
+        *(fact for owner in owners for fact in tenants.get(owner, ())),
+    ]
+    return sorted(steps, key=lambda fact: (fact.time, _ORDER[fact.kind]))
+
+
+def _resized(held: dict[str, Any], change: dict[str, Any]) -> dict[str, Any]:
+    if (gpus := change.get("gpu", {}).get("")) is not None:
+        named = sorted(held.get("gpu", {}).keys() - {WHOLE, SHARE})
+        change = change | {"gpu": {named[0] if named else default_profile(number(gpus)): gpus}}
+    return held | change | {"tenant": held["tenant"]}
+
+
+def _state(held: dict[str, Any], name: str, stopped: bool, tenant_names: Mapping[str, str]) -> State | None:
+    basis, *shape = held.get("observed", [RESERVED])
+    if basis == RESERVED:
+        shape = [
+            (meter, profile, unit_of(meter, profile), amount)
+            for meter in (KEPT_WHILE_STOPPED if stopped else UNITS)
+            if meter in held
+            for profile, amount in (sorted(held[meter].items()) if meter == "gpu" else [("", held[meter])])
+            if amount != "0"
+        ]
+    tenant = held["tenant"]
+    names = tenant, tenant_names.get(tenant, tenant), name, held.get("machine", "")
+    return State(*names, basis, json.dumps(shape)) if shape else None

@@ -1,0 +1,162 @@
+"""The ledger's rows, and their totals. Quantities are added exactly, and rounded as they leave."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from fractions import Fraction
+from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, func, select
+
+from sledger.allocations import schema
+from sledger.allocations.exact import FOR_EVER, HOUR, format_time, hour_of, number, rounded
+from sledger.allocations.periods import read_calendar
+from sledger.errors import InputError
+from sledger.system.tables import column_key
+
+_WHEN = ("hour", "period")
+_WHO = ("tenant", "tenant_name", "resource_id", "resource_name", "machine")
+# These are never added across, so a total always has them.
+_WHAT = ("meter", "profile", "unit", "basis")
+# A closed period's digest is of these, so they can never change.
+COLUMNS = (*_WHEN, *_WHO, "meter", "profile", "quantity", "unit", "basis")
+
+_ROWS_AT_ONCE = 5000
+
+Row = tuple[str | Decimal, ...]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Slots from `since` up to `until`. A field that is None selects all."""
+
+    since: int = -FOR_EVER
+    until: int = FOR_EVER
+    tenant: str | None = None
+    resource_id: str | None = None
+    meter: str | None = None
+    profile: str | None = None
+    basis: str | None = None
+
+    def conditions(self) -> list[ColumnElement[bool]]:
+        spans, pieces = schema.spans.c, schema.pieces.c
+        wanted = {"tenant": self.tenant, "resource_id": self.resource_id, "basis": self.basis}
+        return [
+            pieces.span_id == spans.id,
+            pieces.slot.between(self.since, self.until - 1),
+            *(spans[name] == value for name, value in wanted.items() if value is not None),
+        ]
+
+    def takes(self, level: "Level") -> bool:
+        return self.meter in (None, level.meter) and self.profile in (None, level.profile)
+
+
+class Level(NamedTuple):
+    """How much of one thing a span holds."""
+
+    meter: str
+    profile: str
+    unit: str
+    amount: str
+
+
+@lru_cache(maxsize=16_384)
+def levels_of(shape: str) -> list[Level]:
+    return [Level(*level) for level in json.loads(shape)]
+
+
+def quantity_of(amount: str, length: int) -> Fraction:
+    return number(amount) * length / HOUR
+
+
+def columns_for(group_by: Sequence[str] | None) -> tuple[str, ...]:
+    if group_by is None:
+        return COLUMNS
+    known = {column_key(name): name for name in (*_WHEN, *_WHO, *_WHAT)}
+    if wrong := [name for name in group_by if column_key(name) not in known]:
+        raise InputError(
+            f"Rows cannot be grouped by {wrong[0][:40]!r}. Choose from {', '.join(known.values())}."
+        )
+    chosen = dict.fromkeys(
+        (*(known[column_key(name)] for name in group_by), "meter", "profile", "quantity", "unit", "basis")
+    )
+    return tuple(chosen)
+
+
+def read_rows(db: Connection, selection: Selection, columns: Sequence[str]) -> Iterator[Row]:
+    """By time, and then by each column in turn, compared by code point."""
+    spans, pieces = schema.spans.c, schema.pieces.c
+    keys = [name for name in columns if name != "quantity"]
+    when, who = [name for name in _WHEN if name in keys], [name for name in _WHO if name in keys]
+    key_of, place = itemgetter(*map([*when, *who, *_WHAT].index, keys)), columns.index("quantity")
+    described = [
+        *(spans["name" if name == "resource_name" else name] for name in who),
+        spans.basis,
+        spans.shape,
+    ]
+    calendar = read_calendar(db)
+
+    def batch(time: tuple[str, ...], found: Iterator[Any]) -> Iterator[Row]:
+        lengths: dict[tuple[str, ...], dict[str, int]] = defaultdict(dict)
+        for *names, basis, shape, length, _ in found:
+            for level in filter(selection.takes, levels_of(shape)):
+                amounts = lengths[key_of((*time, *names, *level[:3], basis))]
+                amounts[level.amount] = amounts.get(level.amount, 0) + int(length)
+        for key in sorted(lengths):
+            yield (*key[:place], _total(*lengths[key].items()), *key[place:])
+
+    if "hour" in when:
+        query = (
+            select(*described, pieces.length, pieces.slot)
+            .where(*selection.conditions())
+            .order_by(pieces.slot)
+        )
+
+        def time_of(slot: int) -> tuple[str, ...]:
+            return (format_time(hour_of(slot)), calendar.at(slot).name)[: len(when)]
+
+        found = db.execute(query.execution_options(yield_per=_ROWS_AT_ONCE))
+        named = lru_cache(1)(time_of)
+        for time, rows in groupby(found, lambda row: named(row[-1])):
+            yield from batch(time, rows)
+        return
+
+    parts: list[tuple[tuple[str, ...], Selection]] = [((), selection)]
+    if when:
+        first, last = used_slots(db, selection)
+        parts = [
+            (
+                (period.name,),
+                replace(
+                    selection,
+                    since=max(period.since, selection.since),
+                    until=min(period.until, selection.until),
+                ),
+            )
+            for period in calendar.between(first, last + 1)
+        ]
+    for time, part in parts:
+        query = (
+            select(*described, func.sum(pieces.length), func.count())
+            .where(*part.conditions())
+            .group_by(*described)
+        )
+        yield from batch(time, iter(db.execute(query.execution_options(yield_per=_ROWS_AT_ONCE))))
+
+
+def used_slots(db: Connection, selection: Selection) -> tuple[int, int]:
+    """The first and the last in its time that have rows. With none, the first is after the last."""
+    slot = schema.pieces.c.slot
+    within = slot.between(selection.since, selection.until - 1)
+    first, last = (db.scalar(select(bound(slot)).where(within)) for bound in (func.min, func.max))
+    return (1, -1) if first is None or last is None else (first, last)
+
+
+@lru_cache(maxsize=16_384)
+def _total(*lengths: tuple[str, int]) -> Decimal:
+    return rounded(sum((quantity_of(amount, length) for amount, length in lengths), Fraction()))

@@ -1,0 +1,94 @@
+"""The allocation ledger's tables. Times are microseconds since 1970."""
+
+from typing import Any
+
+from sqlalchemy import BigInteger, Column, Index, Integer, LargeBinary, MetaData, Table, Text
+
+VERSION = 1
+
+metadata = MetaData()
+
+
+def _columns(kind: Any, names: str, *, key: bool = False) -> list[Column[Any]]:
+    return [Column(name, kind, primary_key=key, autoincrement=False) for name in names.split()]
+
+
+# One row. Nothing after `metered_until` has been asked for yet.
+about = Table(
+    "alloc_about",
+    metadata,
+    Column("version", Integer),
+    *_columns(Text, "timezone period"),
+    Column("metered_until", BigInteger),
+)
+
+# The history. Rows of these two are only ever added.
+imports = Table(
+    "alloc_imports",
+    metadata,
+    *_columns(BigInteger, "id", key=True),
+    Column("source", Text),
+    Column("imported_at", BigInteger),
+)
+facts = Table(
+    "alloc_facts",
+    metadata,
+    *_columns(Text, "resource_id series", key=True),
+    *_columns(BigInteger, "time", key=True),
+    *_columns(LargeBinary, "digest", key=True),
+    *_columns(Text, "kind body"),
+    *_columns(BigInteger, "until line import_id"),
+    Index("alloc_facts_by_import", "import_id"),
+    sqlite_with_rowid=False,
+)
+# Resources that have events and no create.
+waiting = Table("alloc_waiting", metadata, *_columns(Text, "resource_id", key=True))
+
+# What the history gives. A span that it no longer gives has no `reach`, and stays for its pieces.
+spans = Table(
+    "alloc_spans",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True, autoincrement=False),
+    *_columns(Text, "resource_id series"),
+    *_columns(BigInteger, "since until reach"),
+    *_columns(Text, "tenant tenant_name name machine basis shape"),
+    Index("alloc_spans_by_resource", "resource_id", "series"),
+    Index("alloc_spans_by_reach", "reach", "since"),
+)
+
+# What is metered: how long each span lasted in each slot. A slot is an hour, cut where a period ends.
+pieces = Table(
+    "alloc_pieces",
+    metadata,
+    *_columns(BigInteger, "slot span_id", key=True),
+    Column("length", BigInteger),
+    sqlite_with_rowid=False,
+)
+unfinished = Table(
+    "alloc_unfinished", metadata, *_columns(BigInteger, "since", key=True), Column("until", BigInteger)
+)
+
+closed = Table(
+    "alloc_closed",
+    metadata,
+    *_columns(Text, "period", key=True),
+    *_columns(BigInteger, "since until closed_at last_import row_count"),
+    Column("digest", Text),
+)
+# Resources whose history has changed within a closed period.
+late = Table("alloc_late", metadata, *_columns(Text, "period resource_id", key=True))
+adjustments = Table(
+    "alloc_adjustments",
+    metadata,
+    *_columns(BigInteger, "id", key=True),
+    *_columns(Text, "period tenant resource_id meter profile unit basis quantity decision author reason"),
+    Column("made_at", BigInteger),
+)
+
+tokens = Table(
+    "alloc_tokens",
+    metadata,
+    *_columns(Text, "digest", key=True),
+    Column("tenant", Text),
+    Column("made_at", BigInteger),
+)

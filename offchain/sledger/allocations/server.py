@@ -1,0 +1,117 @@
+"""Serves each tenant its own exports."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from aiohttp import web
+
+from sledger.allocations.formats import MEDIA_TYPES
+from sledger.allocations.ledger import Allocations
+from sledger.allocations.queries import Query
+from sledger.allocations.tokens import tenant_of
+from sledger.errors import InputError, SledgerError
+from sledger.system.web import in_background
+
+log = logging.getLogger(__name__)
+
+_MOST_AT_ONCE, _MOST_OF_A_TENANT = 8, 2
+_STALL_SECONDS = 60
+_PARAMETERS = {
+    "export": ("format", "period", "tenant", "from", "until", "group_by"),
+    "adjustments": ("format", "period", "tenant"),
+}
+_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+
+
+class _Exports:
+    def __init__(self, ledger: Allocations) -> None:
+        self._ledger = ledger
+        self._running: Counter[str] = Counter()
+
+    async def handle(self, request: web.Request) -> web.StreamResponse:
+        try:
+            return await self._answer(request)
+        except InputError as error:
+            return _failure(400, str(error))
+        except SledgerError as error:
+            log.error("%s", error)
+            return _failure(503, "The ledger cannot be read now. Try again later.")
+
+    async def _answer(self, request: web.Request) -> web.StreamResponse:
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        tenant = (
+            await asyncio.to_thread(self._tenant_of, token.strip()) if scheme.lower() == "bearer" else None
+        )
+        if tenant is None:
+            return _failure(
+                401, "Send a token, as `Authorization: Bearer TOKEN`.", {"WWW-Authenticate": "Bearer"}
+            )
+        if any(named != tenant for named in request.query.getall("tenant", ())):
+            return _failure(403, "This token reaches only its own tenant.")
+        known = _PARAMETERS[request.match_info["what"]]
+        if any(name not in known or len(request.query.getall(name)) > 1 for name in request.query):
+            return _failure(400, f"Give each of {', '.join(known)} at most once, and nothing else.")
+        if self._running.total() >= _MOST_AT_ONCE or self._running[tenant] >= _MOST_OF_A_TENANT:
+            return _failure(
+                429, "Too many exports are running. Try again when one has ended.", {"Retry-After": "10"}
+            )
+        self._running[tenant] += 1
+        try:
+            return await self._stream(request, tenant)
+        finally:
+            self._running[tenant] -= 1
+
+    async def _stream(self, request: web.Request, tenant: str) -> web.StreamResponse:
+        asked, what = request.query.get, request.match_info["what"]
+        form, group_by = asked("format", "csv").lower(), asked("group_by")
+        query = Query(period=asked("period"), since=asked("from"), until=asked("until"), tenant=tenant)
+        if what == "export":
+            chunks = self._ledger.export(form, query, None if group_by is None else group_by.split(","))
+        else:
+            chunks = self._ledger.export_adjustments(form, query.period, tenant)
+        # One thread for the whole export, since it holds a connection.
+        loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1)
+        try:
+            unfinished = await loop.run_in_executor(thread, self._ledger.unfinished_from, query)
+            chunk = await loop.run_in_executor(thread, next, chunks, b"")
+            headers = {
+                "Content-Type": MEDIA_TYPES[form],
+                "Content-Disposition": f'attachment; filename="{what}.{form}"',
+            }
+            response = web.StreamResponse(
+                headers=_HEADERS | headers | ({"Sledger-Unfinished-From": unfinished} if unfinished else {})
+            )
+            await response.prepare(request)
+            try:
+                while chunk:
+                    await asyncio.wait_for(response.write(chunk), _STALL_SECONDS)
+                    chunk = await loop.run_in_executor(thread, next, chunks, b"")
+            except (SledgerError, ConnectionError, TimeoutError) as error:
+                log.warning("An export was cut short: %s", error)
+                # Without its last chunk, no client takes it for whole.
+                if request.transport:
+                    request.transport.abort()
+            return response
+        finally:
+            thread.submit(chunks.close)
+            thread.shutdown(wait=False)
+
+    def _tenant_of(self, token: str) -> str | None:
+        with self._ledger.database.snapshot() as db:
+            return tenant_of(db, token)
+
+
+@contextmanager
+def serving(ledger: Allocations, host: str, port: int) -> Iterator[int]:
+    app = web.Application()
+    app.router.add_get("/v1/{what:export|adjustments}", _Exports(ledger).handle, allow_head=False)
+    with in_background(app, host, port, "--listen") as bound:
+        yield bound
+
+
+def _failure(status: int, message: str, headers: dict[str, str] | None = None) -> web.Response:
+    return web.json_response({"error": message}, status=status, headers=_HEADERS | (headers or {}))

@@ -1,0 +1,106 @@
+"""`sledger allocations reconcile`."""
+
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from sledger.cli.allocations.shared import pairs, period_option, warn, with_ledger
+from sledger.cli.auditing import audit_options, open_audit, require_hours, run_audit
+from sledger.cli.options import ID, example, json_option
+from sledger.cli.output import EXIT, print_json, print_table
+from sledger.protocol.units import YEAR_10000
+
+if TYPE_CHECKING:
+    from sledger.allocations import Allocations
+
+_FIGURES = ("allocated", "sampling", "missed", "unverified", "unexplained", "signed")
+
+
+@click.command(
+    epilog=example("sledger allocations reconcile IAD-4 --period 2026-09 --bundles bundles --db ledger.db")
+)
+@click.argument("site", type=ID)
+@period_option
+@click.option("--from", "since", help="The first hour.")
+@click.option("--until", help="The first hour that is left out.")
+@click.option(
+    "--machine",
+    "names",
+    multiple=True,
+    metavar="NAME=ID",
+    help="A machine that the history calls otherwise. Repeatable.",
+)
+@click.option(
+    "--tolerance",
+    type=click.IntRange(0),
+    default=0,
+    metavar="MINUTES",
+    help="Unexplained GPU-minutes that a machine may have.",
+)
+@audit_options
+@json_option
+@with_ledger()
+def reconcile(
+    ledger: "Allocations",
+    site: str,
+    period: str | None,
+    since: str | None,
+    until: str | None,
+    names: tuple[str, ...],
+    tolerance: int,
+    as_json: bool,
+    **options: Any,
+) -> int:
+    """Audit a site, and set each machine's allocated GPU-hours beside its signed ones.
+
+    Exits with 1 if something is unexplained or the audit fails, and with 2 if something could not be checked.
+    """
+    from sledger.allocations import Query, reconciling
+    from sledger.allocations.exact import SECOND, format_time, hour_after, rounded
+    from sledger.audit.site.report import read_tally
+
+    with ledger.database.snapshot() as db:
+        asked = Query(period=period, since=since, until=until).resolve(db)
+    # An hour that a period's end cuts in two goes with the period that it starts in.
+    first, end = (min(max(hour_after(time) // SECOND, 0), YEAR_10000) for time in (asked.since, asked.until))
+    with open_audit(site, **options) as auditor:
+        first, end = require_hours(run_audit(auditor, first, end), first, end)
+        with ledger.database.snapshot() as db, auditor.index.reading() as index:
+            found = reconciling.reconcile(
+                db, index, site, first * SECOND, end * SECOND, pairs("--machine", names)
+            )
+            audit = read_tally(index, site, first, end).outcome
+
+    rows = [
+        {"machine": name, **{figure: rounded(getattr(each, figure)) for figure in _FIGURES}}
+        | {"unexplained_hours": list(map(format_time, each.hours))}
+        for name, each in found.machines.items()
+    ]
+    elsewhere = {name: rounded(hours) for name, hours in found.elsewhere.items()}
+    span = {"from": format_time(first * SECOND), "until": format_time(end * SECOND)}
+    if as_json:
+        print_json({"site": site, **span, "audit": audit, "machines": rows, "elsewhere": elsewhere})
+    else:
+        click.secho(
+            f"{site}, {span['from']} to {span['until']}, in GPU-hours. The audit: {audit}.", bold=True
+        )
+        print_table(
+            [
+                row | {"unexplained_hours": len(each.hours)}
+                for row, each in zip(rows, found.machines.values(), strict=True)
+            ]
+        )
+        if elsewhere:
+            places = ", ".join(name or "(none)" for name in list(elsewhere)[:10])
+            warn(
+                f"{rounded(sum(found.elsewhere.values(), Fraction()))} GPU-hours are "
+                f"on no machine of {site}: {places}. See --machine."
+            )
+    balances = found.machines.values()
+    if audit == "invalid" or any(each.gross * 60 > tolerance for each in balances):
+        return 1
+    return 2 if any(each.unverified for each in balances) else EXIT[audit]
+
+
+COMMANDS = (reconcile,)
