@@ -21,6 +21,8 @@ def rounded(value: Fraction) -> Decimal:
 
 def spell(value: Fraction) -> str:
     """As a decimal if it has one, and else as a fraction."""
+    if value.denominator == 1:
+        return str(value.numerator)
     places = value.denominator.bit_length()
     digits, rest = divmod(value.numerator * 10**places, value.denominator)
     return str(value) if rest else f"{Decimal(f'{digits}e-{places}'):f}".rstrip("0").rstrip(".")

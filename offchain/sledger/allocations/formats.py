@@ -1,7 +1,5 @@
 """Rows as bytes. The same rows always give the same bytes."""
 
-import csv
-import io
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import islice
@@ -13,8 +11,6 @@ from sledger.system.spreadsheets import safe_cell
 MEDIA_TYPES = {"csv": "text/csv; charset=utf-8", "json": "application/json", "ndjson": "application/x-ndjson"}
 
 _ROWS_AT_ONCE = 1000
-
-_safe = lru_cache(maxsize=65_536)(safe_cell)
 
 
 def encode(form: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[bytes]:
@@ -29,10 +25,13 @@ def encode(form: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) 
 def _csv(columns: Sequence[str], chunks: Iterable[list[Sequence[object]]]) -> Iterator[bytes]:
     yield (",".join(columns) + "\n").encode()
     for chunk in chunks:
-        text = io.StringIO()
-        writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-        writer.writerows([[_safe(cell) if type(cell) is str else cell for cell in row] for row in chunk])
-        yield text.getvalue().encode()
+        yield "".join([",".join(map(_csv_cell, row)) + "\n" for row in chunk]).encode()
+
+
+@lru_cache(maxsize=65_536, typed=True)
+def _csv_cell(value: object) -> str:
+    """Text is always quoted, so that no other separator can make a formula of its middle."""
+    return '"' + str(safe_cell(value)).replace('"', '""') + '"' if isinstance(value, str) else str(value)
 
 
 def _json(

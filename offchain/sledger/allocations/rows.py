@@ -1,8 +1,8 @@
 """The ledger's rows, and their totals. Quantities are added exactly, and rounded as they leave."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from fractions import Fraction
@@ -23,8 +23,9 @@ _WHEN = ("hour", "period")
 _WHO = ("tenant", "tenant_name", "resource_id", "resource_name", "machine")
 # These are never added across, so a total always has them.
 _WHAT = ("meter", "profile", "unit", "basis")
+_FIGURE = ("meter", "profile", "quantity", "unit", "basis")
 # A closed period's digest is of these, so they can never change.
-COLUMNS = (*_WHEN, *_WHO, "meter", "profile", "quantity", "unit", "basis")
+COLUMNS = (*_WHEN, *_WHO, *_FIGURE)
 
 _ROWS_AT_ONCE = 5000
 
@@ -82,33 +83,31 @@ def columns_for(group_by: Sequence[str] | None) -> tuple[str, ...]:
         raise InputError(
             f"Rows cannot be grouped by {wrong[0][:40]!r}. Choose from {', '.join(known.values())}."
         )
-    chosen = dict.fromkeys(
-        (*(known[column_key(name)] for name in group_by), "meter", "profile", "quantity", "unit", "basis")
-    )
+    chosen = dict.fromkeys((*(known[column_key(name)] for name in group_by), *_FIGURE))
     return tuple(chosen)
 
 
 def read_rows(db: Connection, selection: Selection, columns: Sequence[str]) -> Iterator[Row]:
-    """By time, and then by each column in turn, compared by code point."""
+    """Sorted in the order of `COLUMNS`, with text compared by code point."""
     spans, pieces = schema.spans.c, schema.pieces.c
-    keys = [name for name in columns if name != "quantity"]
-    when, who = [name for name in _WHEN if name in keys], [name for name in _WHO if name in keys]
-    key_of, place = itemgetter(*map([*when, *who, *_WHAT].index, keys)), columns.index("quantity")
+    when, who = [name for name in _WHEN if name in columns], [name for name in _WHO if name in columns]
+    arranged = itemgetter(*map([*when, *who, *_FIGURE].index, columns))
     described = [
         *(spans["name" if name == "resource_name" else name] for name in who),
         spans.basis,
         spans.shape,
     ]
     calendar = read_calendar(db)
+    # Most spans fill most of their hours, and so give the same figures again and again.
+    figures_of_one = lru_cache(_ROWS_AT_ONCE * 10)(lambda piece: _figures([piece], selection))
 
-    def batch(time: tuple[str, ...], found: Iterator[Any]) -> Iterator[Row]:
-        lengths: dict[tuple[str, ...], dict[str, int]] = defaultdict(dict)
-        for *names, basis, shape, length, _ in found:
-            for level in filter(selection.takes, levels_of(shape)):
-                amounts = lengths[key_of((*time, *names, *level[:3], basis))]
-                amounts[level.amount] = amounts.get(level.amount, 0) + int(length)
-        for key in sorted(lengths):
-            yield (*key[:place], _total(*lengths[key].items()), *key[place:])
+    def batch(time: tuple[str, ...], found: Iterable[Any]) -> Iterator[Row]:
+        held = defaultdict(list)
+        for row in found:
+            held[row[:-4]].append(row[-4:-1])
+        for names, own in sorted(held.items()):
+            for figure in figures_of_one(own[0]) if len(own) == 1 else _figures(own, selection):
+                yield arranged(time + names + figure)
 
     if "hour" in when:
         query = (
@@ -146,7 +145,7 @@ def read_rows(db: Connection, selection: Selection, columns: Sequence[str]) -> I
             .where(*part.conditions())
             .group_by(*described)
         )
-        yield from batch(time, iter(db.execute(query.execution_options(yield_per=_ROWS_AT_ONCE))))
+        yield from batch(time, db.execute(query.execution_options(yield_per=_ROWS_AT_ONCE)))
 
 
 def used_slots(db: Connection, selection: Selection) -> tuple[int, int]:
@@ -157,6 +156,19 @@ def used_slots(db: Connection, selection: Selection) -> tuple[int, int]:
     return (1, -1) if first is None or last is None else (first, last)
 
 
+def _figures(pieces: Iterable[tuple[str, str, int]], selection: Selection) -> list[Row]:
+    """Of pieces that are each a basis, a shape and a length."""
+    # In whole numbers, by the amounts' denominators, since fractions are slow to add.
+    sums: dict[tuple[str, str, str, str], Counter[int]] = defaultdict(Counter)
+    for basis, shape, length in pieces:
+        for level in filter(selection.takes, levels_of(shape)):
+            amount = number(level.amount)
+            sums[level.meter, level.profile, level.unit, basis][amount.denominator] += amount.numerator * int(
+                length
+            )
+    return [(*what[:2], _total(*parts.items()), *what[2:]) for what, parts in sorted(sums.items())]
+
+
 @lru_cache(maxsize=16_384)
-def _total(*lengths: tuple[str, int]) -> Decimal:
-    return rounded(sum((quantity_of(amount, length) for amount, length in lengths), Fraction()))
+def _total(*parts: tuple[int, int]) -> Decimal:
+    return rounded(sum((Fraction(above, below * HOUR) for below, above in parts), Fraction()))

@@ -53,7 +53,7 @@ spans = Table(
     *_columns(BigInteger, "since until reach"),
     *_columns(Text, "tenant tenant_name name machine basis shape"),
     Index("alloc_spans_by_resource", "resource_id", "series"),
-    Index("alloc_spans_by_reach", "reach", "since"),
+    Index("alloc_spans_by_reach", "reach", "since", "until"),
 )
 
 # What is metered: how long each span lasted in each slot. A slot is an hour, cut where a period ends.

@@ -1,8 +1,8 @@
-"""For a process that handles samples in bulk."""
+"""For a process that handles samples or rows in bulk."""
 
 import gc
 
 
 def collect_rarely() -> None:
-    """Samples make no cycles, and looking for them at the usual rate takes a third of the time."""
+    """They make no cycles, and looking for them at the usual rate takes a third of the time."""
     gc.set_threshold(200_000)

@@ -1,7 +1,6 @@
 """CSV files as spreadsheets save them: with any separator, titles above the header, and empty rows."""
 
 import csv
-import io
 import re
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -55,9 +54,9 @@ def _under(
 
 
 def _rows(text: str, path: Path, separator: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
-    reader: Any = csv.reader(
-        io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict
-    )
+    # Not through StringIO, which would hold the text again at four bytes a character.
+    lines = (line[0] for line in re.finditer(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text))
+    reader: Any = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
     try:
         for row in reader:
             if any(cells := [cell.strip() for cell in row]):

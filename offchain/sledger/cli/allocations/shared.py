@@ -8,6 +8,7 @@ import click
 
 from sledger.cli.options import from_environment, stack
 from sledger.cli.output import printable
+from sledger.system.memory import collect_rarely
 
 Command = Callable[..., Any]
 
@@ -23,6 +24,7 @@ def with_ledger(*, create: bool = False) -> Callable[[Command], Command]:
         def opened(db: str, **options: Any) -> Any:
             from sledger.allocations import Allocations
 
+            collect_rarely()
             with Allocations(db, create=create) as ledger:
                 return command(ledger, **options)
 
