@@ -47,7 +47,7 @@ class Adjustment(NamedTuple):
 def proposals(
     db: Connection, period: Period, tenant: str | None, resource_id: str | None
 ) -> dict[Subject, Fraction]:
-    """What the history now gives, less the frozen rows, less what has been accepted or declined."""
+    """What the history now gives, less the frozen rows, less what was accepted, unless it is declined."""
     spans, made = schema.spans.c, schema.adjustments.c
     if not db.scalar(select(schema.late.c.period).filter_by(period=period.name).limit(1)):
         return {}
@@ -69,14 +69,19 @@ def proposals(
     )
     for owner, resource, basis, shape, length in db.execute(frozen.group_by(*described)):
         add(owner, resource, basis, shape, -int(length))
-    for decided in db.execute(
-        select(schema.adjustments).where(made.period == period.name, made.decision != MANUAL)
-    ):
-        differences[Subject(*decided[1:8])] -= number(decided.quantity)
+    declined: dict[Subject, Fraction] = {}
+    for decided in db.execute(select(schema.adjustments).where(made.period == period.name).order_by(made.id)):
+        if decided.decision == ACCEPTED:
+            differences[Subject(*decided[1:8])] -= number(decided.quantity)
+            declined.pop(Subject(*decided[1:8]), None)
+        elif decided.decision == DECLINED:
+            declined[Subject(*decided[1:8])] = number(decided.quantity)
     return {
         subject: quantity
         for subject, quantity in sorted(differences.items())
-        if quantity and tenant in (None, subject.tenant) and resource_id in (None, subject.resource_id)
+        if quantity not in (0, declined.get(subject))
+        and tenant in (None, subject.tenant)
+        and resource_id in (None, subject.resource_id)
     }
 
 

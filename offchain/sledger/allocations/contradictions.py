@@ -1,13 +1,13 @@
-"""What cannot all be true. No later arrival mends any of these, so their order does not matter."""
+"""What cannot all be true. Each is found whichever of its two facts came first."""
 
 from collections.abc import Sequence
 from itertools import groupby, pairwise
 
 from sledger.allocations.exact import FOR_EVER, format_time
-from sledger.allocations.facts import Fact, Kind
+from sledger.allocations.facts import UNITS, Fact, Kind
 
 # These may be given several times.
-_ESTIMATES = (Kind.PRESUMED, Kind.TERMINATE, Kind.DEADLINE)
+ESTIMATES = (Kind.SCHEDULE, Kind.TERMINATE, Kind.DEADLINE)
 
 
 class ContradictionError(Exception):
@@ -35,11 +35,14 @@ def require_consistent(facts: Sequence[Fact]) -> None:
     for one, other in pairwise(intervals):
         if one.time == other.time:
             raise ContradictionError(_two_shapes(one), one, other)
-        # What an earlier file saw running ends when its next shape starts. One file cannot mean both.
-        if one.until > other.time and (one.until != FOR_EVER or one.import_id == other.import_id):
-            raise ContradictionError(f"two of its intervals overlap at {format_time(other.time)}", one, other)
+        if one.until > other.time:
+            why = ", since the first has no end" if one.until == FOR_EVER else ""
+            raise ContradictionError(
+                f"two of its intervals overlap at {format_time(other.time)}{why}", one, other
+            )
+    _require_one_shape([fact for fact in facts if fact.kind == Kind.SCHEDULE])
 
-    events = [fact for fact in facts if fact.kind != Kind.INTERVAL and fact.kind not in _ESTIMATES]
+    events = [fact for fact in facts if fact.kind != Kind.INTERVAL and fact.kind not in ESTIMATES]
     for (time, kind), alike in groupby(sorted(events, key=_instant), _instant):
         for one, other in pairwise(alike):
             if _said(one) != _said(other):
@@ -50,6 +53,22 @@ def require_consistent(facts: Sequence[Fact]) -> None:
         if bound.kind in (Kind.CREATE, Kind.DELETE):
             for fact in (*events, *intervals):
                 _require_within(bound, fact)
+        for interval in intervals if "tenant" in bound.body else ():
+            if (
+                interval.time < bound.time <= interval.until
+                and interval.body["tenant"] != bound.body["tenant"]
+            ):
+                raise ContradictionError("it has two tenants", interval, bound)
+
+
+def _require_one_shape(sightings: Sequence[Fact]) -> None:
+    for one, other in pairwise(sorted(sightings, key=lambda fact: fact.body["resizedAt"])):
+        if one.body["resizedAt"] == other.body["resizedAt"] and any(
+            one.body.get(meter) != other.body.get(meter) for meter in UNITS
+        ):
+            raise ContradictionError(
+                "it was resized, and only kubectl's --show-managed-fields says when", one, other
+            )
 
 
 def _require_within(bound: Fact, fact: Fact) -> None:
@@ -69,8 +88,7 @@ def _require_within(bound: Fact, fact: Fact) -> None:
 
 
 def _two_shapes(fact: Fact) -> str:
-    hint = " (a resized pod needs kubectl's --show-managed-fields)" if fact.body.get("pod") else ""
-    return f"it has two different intervals from {format_time(fact.time)}{hint}"
+    return f"it has two different intervals from {format_time(fact.time)}"
 
 
 def _instant(fact: Fact) -> tuple[int, str]:

@@ -99,7 +99,9 @@ def _events(db: Connection, series: set[tuple[str, str]], selection: Selection) 
 
 
 def _said(fact: Fact) -> Fields:
-    said = {key: value for key, value in fact.body.items() if key not in ("pod", "resizedAt", "observed")}
+    said = {
+        key: value for key, value in fact.body.items() if key not in ("unlabelled", "resizedAt", "observed")
+    }
     if "observed" in fact.body:
         basis, (meter, _, _, amount) = fact.body["observed"]
         said |= {meter: amount, "basis": basis}

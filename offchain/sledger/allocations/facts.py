@@ -30,8 +30,8 @@ class Kind(StrEnum):
     OFFBOARD = "offboard"
     CREATE = "create"
     INTERVAL = "interval"
-    # A pod that was first seen after a resize. Its later shape stands in until the first is known.
-    PRESUMED = "presumed"
+    # A pod as one listing saw it. If that was after a resize, its later shape stands in for the first.
+    SCHEDULE = "schedule"
     RENAME = "rename"
     RESIZE = "resize"
     STOP = "stop"

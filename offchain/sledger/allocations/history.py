@@ -12,7 +12,7 @@ from sqlalchemy import ColumnElement, Connection, bindparam, exists, func, selec
 from sledger.allocations import schema
 from sledger.allocations.contradictions import ContradictionError, require_consistent
 from sledger.allocations.exact import FOR_EVER, hour_after, hour_of
-from sledger.allocations.facts import Fact
+from sledger.allocations.facts import Fact, Kind
 from sledger.allocations.metering import Range, mark_unfinished, merged, reach_of
 from sledger.allocations.periods import closed_periods
 from sledger.allocations.replay import Span, State, differences, is_waiting, replay
@@ -63,7 +63,7 @@ def last_import(db: Connection) -> int:
 def running_pods(db: Connection, but_for: Container[str]) -> list[tuple[str, int]]:
     """Each with the start of its present shape."""
     spans, facts = schema.spans.c, schema.facts.c
-    is_pod = exists().where(facts.resource_id == spans.resource_id, facts.body.contains('"pod":true'))
+    is_pod = exists().where(facts.resource_id == spans.resource_id, facts.kind == Kind.SCHEDULE.value)
     query = select(spans.resource_id, spans.since).where(
         spans.reach == FOR_EVER, spans.until == FOR_EVER, is_pod
     )

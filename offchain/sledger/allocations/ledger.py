@@ -1,5 +1,6 @@
 """The allocation ledger, as the commands and Python use it."""
 
+import re
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
@@ -44,6 +45,7 @@ class Imported(NamedTuple):
     closed_periods: list[str]
     ignored_columns: list[str]
     unlisted_pods: int
+    read_as_windows_1252: list[str]
 
 
 class Allocations:
@@ -90,7 +92,9 @@ class Allocations:
     ) -> Imported:
         """The same, of objects such as the lines of an NDJSON file."""
         reader = Reader(reading)
-        return self._import(reader, [(source, reader.of_objects(records, source))], None)
+        return self._import(
+            reader, [(checked_text(source, "source"), reader.of_objects(records, source))], None
+        )
 
     def run(self, until: When | None = None, *, recompute: str | None = None) -> Metered:
         """Meters all that is due, by default up to now. `recompute` names an open period to meter anew."""
@@ -195,8 +199,10 @@ class Allocations:
         resource_id: str = "",
     ) -> Adjustment:
         """Corrects a reservation by an amount that no event gives."""
-        if meter not in UNITS or not quantity or (profile and meter != "gpu"):
-            raise InputError(f"Give a quantity, a meter of {', '.join(UNITS)}, and a profile only for gpu.")
+        if not re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]{1,6})?", str(quantity)) or not quantity:
+            raise InputError("quantity: write one that is not zero, with at most six decimals, like -2.5.")
+        if meter not in UNITS or (profile and meter != "gpu"):
+            raise InputError(f"Give a meter of {', '.join(UNITS)}, and a profile only for gpu.")
         profile = profile_named(checked_text(profile or WHOLE, "profile")) if meter == "gpu" else ""
         who = checked_text(tenant, "tenant"), resource_id and checked_text(resource_id, "resource")
         with self.database.writing() as db:
@@ -243,7 +249,7 @@ class Allocations:
                     new=added.new + ended.new,
                     closed_periods=sorted({*added.closed_periods, *ended.closed_periods}),
                 )
-        return Imported(*added, sorted(reader.ignored), len(unlisted))
+        return Imported(*added, sorted(reader.ignored), len(unlisted), reader.read_as_windows)
 
 
 def _now() -> int:

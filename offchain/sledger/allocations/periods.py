@@ -1,7 +1,7 @@
 """Reporting periods, which start at midnight in the ledger's time zone."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from typing import NamedTuple
@@ -27,8 +27,13 @@ class Period(NamedTuple):
 class Calendar:
     zone: ZoneInfo
     length: str
+    # These keep the bounds that they were closed with, since a zone's rules can be revised.
+    closed: Mapping[str, Period]
 
     def at(self, instant: int) -> Period:
+        for period in self.closed.values():
+            if period.since <= instant < period.until:
+                return period
         period = self._holding(to_datetime(instant).astimezone(self.zone).date())
         # Clocks that go back over midnight show the day before once more.
         return period if instant < period.until else self.at(period.until)
@@ -44,7 +49,8 @@ class Calendar:
             raise InputError(
                 f"{name[:40]!r} is not a period of this ledger. Write a {self.length}, like {sample}."
             )
-        return self._holding(day)
+        period = self._holding(day)
+        return self.closed.get(period.name, period)
 
     def between(self, since: int, until: int) -> Iterator[Period]:
         while since < until:
@@ -72,16 +78,14 @@ def parse_zone(name: str) -> ZoneInfo:
 
 def read_calendar(db: Connection) -> Calendar:
     about = db.execute(select(schema.about)).one()
-    return Calendar(ZoneInfo(about.timezone), about.period)
+    return Calendar(ZoneInfo(about.timezone), about.period, closed_periods(db))
 
 
 def closed_periods(db: Connection) -> dict[str, Period]:
-    """With the bounds that they were closed with, since a zone's rules can be revised."""
     columns = schema.closed.c
     found = db.execute(select(columns.period, columns.since, columns.until).order_by(columns.since))
     return {row.period: Period(*row) for row in found}
 
 
 def find_period(db: Connection, name: str) -> Period:
-    period = read_calendar(db).named(name)
-    return closed_periods(db).get(period.name, period)
+    return read_calendar(db).named(name)

@@ -6,12 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, groupby
 from typing import Any, NamedTuple
 
-from sledger.allocations.contradictions import standing_intervals
+from sledger.allocations.contradictions import ESTIMATES, standing_intervals
 from sledger.allocations.exact import FOR_EVER, number
 from sledger.allocations.facts import (
     KEPT_WHILE_STOPPED,
     RESERVED,
-    SHARE,
     UNITS,
     WHOLE,
     Fact,
@@ -63,7 +62,7 @@ def differences(old: Iterable[Span], new: Iterable[Span]) -> Iterator[tuple[int,
 
 def is_waiting(facts: Sequence[Fact]) -> bool:
     """Its create has not arrived."""
-    return not any(fact.kind in (Kind.CREATE, Kind.INTERVAL, Kind.PRESUMED) for fact in facts)
+    return not any(fact.kind in (Kind.CREATE, Kind.INTERVAL, Kind.SCHEDULE) for fact in facts)
 
 
 def _changes(
@@ -80,7 +79,7 @@ def _changes(
                 case Kind.OFFBOARD:
                     if held.get("tenant") == fact.series and "observed" not in held:
                         held = {}
-                case Kind.CREATE | Kind.INTERVAL | Kind.PRESUMED:
+                case Kind.CREATE | Kind.INTERVAL | Kind.SCHEDULE:
                     held, stopped, name = fact.body, False, fact.body.get("name", name)
                 case Kind.RENAME:
                     name = fact.body["name"]
@@ -98,20 +97,13 @@ def _changes(
 
 
 def _steps(facts: Sequence[Fact], tenants: Mapping[str, Sequence[Fact]]) -> list[Fact]:
-    intervals = standing_intervals(facts)
-    presumed = sorted(
-        (fact for fact in facts if fact.kind == Kind.PRESUMED),
-        key=lambda fact: (fact.body["resizedAt"], repr(fact.body)),
-    )
-    starts = intervals or presumed[:1]
-    ends = [fact for fact in facts if fact.kind == Kind.TERMINATE] or [
-        fact for fact in facts if fact.kind == Kind.DEADLINE
-    ]
-    events = [
-        fact
-        for fact in facts
-        if fact.kind not in (Kind.INTERVAL, Kind.PRESUMED, Kind.TERMINATE, Kind.DEADLINE)
-    ]
+    starts = standing_intervals(facts)
+    if sightings := [fact for fact in facts if fact.kind == Kind.SCHEDULE]:
+        first_shape = min(sightings, key=lambda fact: fact.body["resizedAt"])
+        _, tenant = min((fact.body["unlabelled"], fact.body["tenant"]) for fact in sightings)
+        starts.append(sightings[0]._replace(body=first_shape.body | {"tenant": tenant}))
+    ends = [fact for kind in (Kind.TERMINATE, Kind.DEADLINE) for fact in facts if fact.kind == kind]
+    events = [fact for fact in facts if fact.kind not in (Kind.INTERVAL, *ESTIMATES)]
     releases = [fact._replace(time=fact.until, kind=_RELEASE) for fact in starts if fact.until != FOR_EVER]
     owners = {fact.body["tenant"] for fact in facts if "tenant" in fact.body}
     steps = [
@@ -126,7 +118,7 @@ def _steps(facts: Sequence[Fact], tenants: Mapping[str, Sequence[Fact]]) -> list
 
 def _resized(held: dict[str, Any], change: dict[str, Any]) -> dict[str, Any]:
     if (gpus := change.get("gpu", {}).get("")) is not None:
-        named = sorted(held.get("gpu", {}).keys() - {WHOLE, SHARE})
+        named = sorted(held.get("gpu", {}).keys() - {WHOLE})
         change = change | {"gpu": {named[0] if named else default_profile(number(gpus)): gpus}}
     return held | change | {"tenant": held["tenant"]}
 

@@ -109,8 +109,13 @@ class _Exports:
 def serving(ledger: Allocations, host: str, port: int) -> Iterator[int]:
     app = web.Application()
     app.router.add_get("/v1/{what:export|adjustments}", _Exports(ledger).handle, allow_head=False)
+    app.router.add_route("*", "/{path:.*}", _no_such_route)
     with in_background(app, host, port, "--listen") as bound:
         yield bound
+
+
+async def _no_such_route(_: web.Request) -> web.Response:
+    return _failure(404, "There is only GET /v1/export and GET /v1/adjustments.")
 
 
 def _failure(status: int, message: str, headers: dict[str, str] | None = None) -> web.Response:

@@ -67,7 +67,7 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
         raise InputError(f"{path}: the header has no column {', '.join(missing)}. Add it.")
     if repeated := [column for column in _COLUMNS if header.count(column) > 1]:
         raise InputError(f"{path}: the header has {repeated[0]} twice. Keep one.")
-    return ((line, dict(zip(header, cells, strict=False))) for line, cells in table.rows)
+    return ((line, dict(zip(header, cells, strict=False))) for line, cells in table.rows())
 
 
 def _columns(row: Sequence[str]) -> list[str]:

@@ -13,11 +13,27 @@ _MOST_TITLE_ROWS = 20
 
 
 class Table(NamedTuple):
-    """Each row comes with its line. Cells are stripped, and a row may be shorter than the header."""
-
+    text: str
+    path: Path
     separator: str
+    header_line: int
     header: list[str]
-    rows: Iterator[tuple[int, list[str]]]
+
+    def rows(self, *, headless: bool = False, quoted: bool = True) -> Iterator[tuple[int, list[str]]]:
+        """Each with its line. If it is `headless`, the header is one of them. A row may be short."""
+        keys = list(map(column_key, self.header))
+        for line, cells in _rows(self.text, self.path, self.separator, strict=True, quoted=quoted):
+            # Files that were joined repeat their header.
+            is_header = column_key(cells[0]) == keys[0] and list(map(column_key, cells)) == keys
+            if not headless and (line < self.header_line or is_header):
+                continue
+            if any(cells[len(keys) :]):
+                cure = "Put quotes around a cell" if quoted else "Leave out the column"
+                raise InputError(
+                    f"{self.path}: line {line}: it has more cells than the header. "
+                    f"{cure} that holds {self.separator!r}."
+                )
+            yield line, cells
 
 
 def column_key(name: str) -> str:
@@ -25,38 +41,23 @@ def column_key(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
 
 
-def find_table(
-    text: str, path: Path, is_header: Callable[[list[str]], bool], *, headless: bool = False
-) -> Table | None:
-    """If it is `headless`, the row that `is_header` accepts is also the first of the rows."""
+def find_table(text: str, path: Path, is_header: Callable[[list[str]], bool]) -> Table | None:
     for separator in ",;\t|":
         for line, header in islice(_rows(text[: 2**20], path, separator, strict=False), _MOST_TITLE_ROWS):
             if is_header(header):
-                return Table(separator, header, _under(header, line, headless, text, path, separator))
+                return Table(text, path, separator, line, header)
     return None
 
 
-def _under(
-    header: list[str], first: int, headless: bool, text: str, path: Path, separator: str
+def _rows(
+    text: str, path: Path, separator: str, *, strict: bool, quoted: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
-    keys, width = list(map(column_key, header)), len(header)
-    for line, cells in _rows(text, path, separator, strict=True):
-        # Files that were joined repeat their header.
-        is_header = column_key(cells[0]) == keys[0] and list(map(column_key, cells)) == keys
-        if line < first or (is_header and not headless):
-            continue
-        if any(cells[width:]):
-            raise InputError(
-                f"{path}: line {line}: it has more cells than the header. "
-                f"Put quotes around a cell that holds {separator!r}."
-            )
-        yield line, cells
-
-
-def _rows(text: str, path: Path, separator: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
     # Not through StringIO, which would hold the text again at four bytes a character.
     lines = (line[0] for line in re.finditer(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text))
-    reader: Any = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader: Any = csv.reader(
+        lines, delimiter=separator, skipinitialspace=True, strict=strict, quoting=quoting
+    )
     try:
         for row in reader:
             if any(cells := [cell.strip() for cell in row]):

@@ -118,6 +118,9 @@ def test_import__as_people_save_it__is_the_same_as_the_clean_file(load, command,
         ("vm,a,1.79E+09,,1", (), "a spreadsheet rounded it"),
         ("vm,a,46292.5,,1", (), "spreadsheet's day number"),
         ("vm,a,1790503200000,,1", (), "may be milliseconds"),
+        ("vm,a,2026-01-01 99999999999999999999999999999999h,,1", BERLIN, "is not a time"),
+        ("vm,a,09/13/2026,,1", (*BERLIN, "--dates", "dmy"), "does not have the day first"),
+        ("1.23457E+17,a,100,200,1", (), "resource_id: a spreadsheet rounded it"),
         ("vm,a,200,100,1", (), "end: it is before the start"),
         ('vm,a,100,200,"1,024"', (), "gpu: the comma in '1,024' may mark decimals or thousands"),
         ("vm,a,100,200,-1", (), "gpu: '-1' is not a number"),
@@ -147,6 +150,11 @@ def test_import__a_wrong_row__names_the_file_the_line_and_the_cure_and_keeps_not
         ("resource_id,tenant,start\n", "has no column end"),
         ("resource_id,tenant,start,end,memory_mib\n", "give --map memory_gib=memory_mib"),
         ("resource_id,tenant,start,end,gpu,GPU\n", "the column gpu twice"),
+        ("resource_id,tenant,start,end,gpu,gpu_type\n", "or --map gpu_profile=- if it has none"),
+        ("resource_id;tenant;start;end;vcpu\nvm;a;1;2;1.024\n", "'1.024' may be for decimals or thousands"),
+        ("resource_id,tenant,start,end\nvm,a,46292,46294\n", "spreadsheet's day numbers"),
+        ('{"resource_id": "vm", "tenant": "a", "start": 1, "end_time": 2}', "give --map end=end_time"),
+        ('{"event": "stop", "time": 1, "resource_id": "a", "basis": "measured"}', "only be a reservation"),
         ('{"event": "create"}', "has no column time"),
         ('{"event": "boot", "time": 1}', "event: 'boot' is not one of create"),
         ('{"event": "stop", "time": 1, "resource_id": "a"}\n{"event"', "line 2: it is not JSON"),
@@ -159,6 +167,37 @@ def test_import__a_wrong_file__says_why(load, text, words):
     result = load(text)
 
     assert (result.code, words in result.err) == (2, True), result.err
+
+
+@pytest.mark.parametrize("rows", [1, 20, 500])
+@pytest.mark.parametrize(
+    ("tenant", "encoding", "options"),
+    [
+        *((name, encoding, ()) for name in ("São Paulo", "Müller") for encoding in ("cp1252", "utf-8")),
+        ("É€", "utf-8", ()),
+        ("研究所 👩‍🔬", "utf-8", ()),
+        ("Отдел", "cp1251", ("--encoding", "Windows-1251")),
+    ],
+)
+def test_import__any_length_of_file__spells_a_tenant_the_same(
+    command, ledger, tmp_path, rows, tenant, encoding, options
+):
+    text = HEADER + "".join(f"vm{n},{tenant},0,60,1\n" for n in range(rows))
+    (tmp_path / "file.csv").write_bytes(text.encode(encoding))
+
+    said = command("import", tmp_path / "file.csv", *options)
+
+    ledger.run()
+    assert ({row["tenant"] for row in ledger.rows()}, "Windows-1252" in said.err) == (
+        {tenant},
+        encoding == "cp1252",
+    )
+
+
+def test_import__a_column_that_only_looks_like_one_of_ours__can_be_waved_through(load):
+    text = "resource_id,tenant,start,end,gpu,cpu_arch\nvm,a,0,60,1,arm\n"
+
+    assert (load(text).code, load(text, "--map", "vcpu=-").code) == (2, 0)
 
 
 def test_import__twice__changes_nothing(load, command, tmp_path):

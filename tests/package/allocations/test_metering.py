@@ -178,6 +178,8 @@ def test_add__a_running_interval_and_its_later_version__count_once(ledger, order
         (event("delete", "10:00"), event("resize", "11:00", gpu=1), "after it is deleted"),
         (event("delete", "10:00"), interval("09:00", "11:00"), "after it is deleted"),
         (event("create", "10:00"), event("stop", "11:00", tenant="b"), "two tenants"),
+        (interval("10:00", None), event("delete", "11:00", tenant="b"), "two tenants"),
+        (interval("10:00", None), interval("11:00", "12:00"), "the first has no end"),
         (event("resize", "10:00", gpu=1), event("resize", "10:00", gpu=2), "two different resize events"),
         (interval("09:00", "11:00"), interval("10:00", "12:00"), "overlap at 2026-09-27T10:00"),
         (interval("09:00", "11:00"), interval("09:00", "12:00"), "two different intervals"),
@@ -199,6 +201,10 @@ def test_add__a_contradiction__names_both_lines_and_adds_nothing(ledger, one, ot
     assert ledger.add([innocent, first])[:2] == (2, 1)
 
 
-def test_add__one_file_has_an_interval_running_and_a_later_one__is_a_contradiction(ledger):
-    with pytest.raises(InputError, match="overlap"):
-        ledger.add([interval("10:00", None, gpu=1), interval("11:00", "12:00", gpu=2)])
+@pytest.mark.parametrize(("gpus", "profile"), [(1, "share"), (0, "1g.10gb")])
+def test_run__a_start_or_a_resize_gives_only_a_number__keeps_the_profile(ledger, gpus, profile):
+    ledger.add([event("create", "10:00", gpu=gpus, gpu_profile=profile), event("stop", "10:00")])
+    ledger.add([event("start", "11:00", gpu=2), event("resize", "12:00", gpu=3)])
+    ledger.run(at("13:00"))
+
+    assert totals(ledger) == {f"gpu {profile}": "5"}

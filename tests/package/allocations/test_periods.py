@@ -130,6 +130,18 @@ def test_late_event__closed_period__proposes_the_difference_and_leaves_the_rows(
         True,
     )
     assert b"".join(ledger.export_adjustments("ndjson")).count(b"\n") == 1
+    ledger.add([event("stop", "2026-09-30T23:45Z")])
+    assert [each.quantity for each in ledger.proposals()] == [Decimal("0.5")]
+
+
+def test_verify__the_zones_rules_are_revised_after_the_close__still_holds(ledger):
+    ledger.add([interval("2026-08-31T20:00Z", "2026-10-01T05:00Z", gpu=1)])
+    ledger.run(END), ledger.close_period("2026-09")
+
+    with ledger.database.writing() as db:
+        db.exec_driver_sql("UPDATE alloc_about SET timezone = 'Etc/GMT+1'")
+
+    assert ledger.verify("2026-09")
 
 
 def test_adjust__by_hand__needs_a_closed_period_an_author_and_a_reason(ledger, command):

@@ -56,6 +56,14 @@ def test_sacct__a_job_ends_and_is_requeued_between_two_imports__has_both_runs(lo
     }
 
 
+def test_sacct__quotes_in_job_names__are_only_characters(load, exported):
+    jobs = [f"{n}|{name}|lab|1790503200|1790506800|cpu=1\n" for n, name in enumerate(('"a', "b", 'c"'))]
+
+    assert load("JobID|JobName|Account|Start|End|AllocTRES\n" + "".join(jobs)).code == 0
+
+    assert list(exported("resource_id")) == ["0", "1", "2"]
+
+
 def test_sacct__without_the_needed_fields__says_which_to_ask_for(load):
     assert "-o JobID,Account" in load("JobID|JobName|Partition|Account|AllocCPUS|State|ExitCode\n").err
 
@@ -156,6 +164,34 @@ def test_pods__one_is_gone_from_the_next_listing__is_warned_of_until_it_is_ended
     assert exported("resource_id") == {"u1": "1.000000", "u2": "2.000000"}
 
 
+def test_pods__evicted_with_no_finish_time__count_until_the_eviction_and_not_the_init_container(
+    load, exported
+):
+    evicted = pod()
+    evicted["status"] |= {
+        "phase": "Failed",
+        "containerStatuses": [
+            {"state": {"terminated": {"reason": "ContainerStatusUnknown", "finishedAt": None}}}
+        ],
+        "initContainerStatuses": [{"state": {"terminated": {"finishedAt": at("10:01")}}}],
+    }
+    evicted["status"]["conditions"] += [
+        {"type": "DisruptionTarget", "status": "True", "lastTransitionTime": at("15:00")}
+    ]
+
+    load(listing(evicted))
+
+    assert exported("meter") == {"gpu": "5.000000"}
+
+
+def test_pods__labelled_in_mid_life_and_its_start_restated__is_one_pod_of_the_label(load, exported):
+    later = pod(scheduled="10:05", finished="11:00", labels={"team": "vision"})
+
+    assert load(listing(pod(), later), "--tenant-label", "team").code == 0
+
+    assert exported("tenant") == {"vision": "1.000000"}
+
+
 def test_pods__a_wrong_quantity_or_a_resize_with_no_time__names_the_cure(load):
     wrong = pod(spec={"containers": [container(cpu="lots")]})
     assert (
@@ -163,3 +199,4 @@ def test_pods__a_wrong_quantity_or_a_resize_with_no_time__names_the_cure(load):
         in load(listing(pod(), wrong)).err
     )
     assert "--show-managed-fields" in load(listing(pod(), pod(spec={"containers": [container(cpu="1")]}))).err
+    assert "list only pods" in load(listing({"kind": "Node"}), "--end-unlisted", at("12:00")).err

@@ -20,7 +20,7 @@ METER_COLUMNS = {
 _SHAPE, _NAMES = (*METER_COLUMNS, "gpu_profile"), ("name", "machine")
 # For each kind, the columns that it needs and those that it may have.
 _KINDS = {
-    "events": (("event", "time"), ("resource_id", "tenant", *_NAMES, *_SHAPE)),
+    "events": (("event", "time"), ("resource_id", "basis", "tenant", *_NAMES, *_SHAPE)),
     "intervals": (("resource_id", "tenant", "start", "end"), ("basis", *_NAMES, *_SHAPE)),
     "quantities": (
         ("resource_id", "tenant", "start", "end", "meter", "quantity", "basis"),
@@ -45,6 +45,8 @@ _STEMS = {
     "storage_gib": ("storage", "disk"),
     "vcpu": ("cpu", "vcpu"),
     "gpu": ("numgpu", "gpucount"),
+    "gpu_profile": ("profile", "gputype", "gpumodel", "migprofile"),
+    "end": ("end", "finish", "stop", "delet"),
 }
 
 
@@ -56,11 +58,15 @@ class Layout:
 
 
 class Columns:
-    """`mapping` names or numbers a column, and may divide it: {"memory_gib": "mem_mib/1024"}."""
+    """`mapping` names or numbers a column, and may divide it: {"memory_gib": "mem_mib/1024"}.
+
+    With "-", it says that the file has no such column.
+    """
 
     def __init__(self, mapping: Mapping[str, str], given: Sequence[str]) -> None:
         self._given = given
-        self._sources: dict[str, str] = {}
+        self.sources: dict[str, str] = {}
+        self._absent: set[str] = set()
         self.divisors: dict[str, Fraction] = {}
         for ours, theirs in mapping.items():
             if column_key(ours) not in _KNOWN:
@@ -73,12 +79,15 @@ class Columns:
                 r"(.+)/([1-9][0-9]{0,17})", theirs
             ):
                 theirs, self.divisors[name] = divided[1], Fraction(divided[2])
-            self._sources[name] = theirs.strip()
-        self.is_headless = bool(mapping) and all(source.isdecimal() for source in self._sources.values())
+            if theirs.strip() == "-":
+                self._absent.add(name)
+            else:
+                self.sources[name] = theirs.strip()
+        self.is_headless = bool(self.sources) and all(source.isdecimal() for source in self.sources.values())
 
     def is_header(self, cells: Sequence[str]) -> bool:
         if self.is_headless:
-            return len(cells) >= max(2, *map(int, self._sources.values()))
+            return len(cells) >= max(2, *map(int, self.sources.values()))
         return len(self._find(cells)) >= 2 and not any(
             re.search(r"[0-9]:[0-9]{2}|^[0-9]+$", cell) for cell in cells
         )
@@ -93,7 +102,7 @@ class Columns:
         else:
             kind = "quantities" if found.keys() >= {"meter", "quantity"} else "intervals"
         needed, optional = _KINDS[kind]
-        if kind == "sacct" and "tenant" in self._sources:
+        if kind == "sacct" and "tenant" in self.sources:
             found["account"] = found.get("tenant", [])
         positions = {name: found[name][0] for name in (*needed, *optional) if found.get(name)}
         ignored = (
@@ -102,7 +111,7 @@ class Columns:
             else [cell for at, cell in enumerate(header) if cell and at not in positions.values()]
         )
 
-        if exact and (lost := [source for name, source in self._sources.items() if name not in found]):
+        if exact and (lost := [source for name, source in self.sources.items() if name not in found]):
             raise ValueError(
                 f"--map names {lost[0]!r}, and there is no such column; it has {list(header)[:30]}"
             )
@@ -110,13 +119,18 @@ class Columns:
             if len(found[name]) > 1:
                 raise ValueError(f"it has the column {name} twice; keep one")
         for name in (*needed, *optional):
-            if name not in positions and (near := _likely(name, ignored)) and kind != "sacct":
+            if (
+                name not in (*positions, *self._absent)
+                and kind != "sacct"
+                and (near := _likely(name, ignored))
+            ):
                 raise ValueError(
                     f"{near!r} is not read, and there is no {name}; "
-                    f"give --map {name}={near}, with /N to divide it, or rename it"
+                    f"give --map {name}={near}, with /N to divide it, or --map {name}=- if it has none"
                 )
         excused = (
             *self._given,
+            *self._absent,
             *(() if exact else ("end",)),
             *(["account"] if "tenant" in self._given else []),
         )
@@ -133,17 +147,17 @@ class Columns:
         if self.is_headless:
             return {
                 name: [int(source) - 1]
-                for name, source in self._sources.items()
+                for name, source in self.sources.items()
                 if 0 < int(source) <= len(header)
             }
         keys = list(map(column_key, header))
-        mapped = {name: column_key(source) for name, source in self._sources.items()}
+        mapped = {name: column_key(source) for name, source in self.sources.items()}
         found: dict[str, list[int]] = {}
         for name, source in mapped.items():
             if source in keys:
                 found[name] = [at for at, key in enumerate(keys) if key == source]
         for names in (_KNOWN, _ALIASES):
-            taken = {*mapped, *found}
+            taken = {*mapped, *found, *self._absent}
             for at, key in enumerate(keys):
                 if key in names and names[key] not in taken and key not in mapped.values():
                     found.setdefault(names[key], []).append(at)

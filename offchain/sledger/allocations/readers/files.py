@@ -1,31 +1,33 @@
 """From a file, or from objects in Python, to facts."""
 
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from itertools import accumulate
+from math import inf
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
+
+from charset_normalizer import from_bytes
 
 from sledger.allocations.facts import Fact
 from sledger.allocations.history import MOST_PROBLEMS_SHOWN, refusal
 from sledger.allocations.periods import parse_zone
 from sledger.allocations.readers.columns import Columns, Layout
+from sledger.allocations.readers.documents import documents_in
 from sledger.allocations.readers.pods import is_kubernetes, read_pods
 from sledger.allocations.readers.records import Row, read_event, read_interval, read_quantity
 from sledger.allocations.readers.sacct import read_job
-from sledger.allocations.readers.values import Amounts, day_first_in
+from sledger.allocations.readers.values import Amounts, Times, day_first_in
 from sledger.errors import InputError
-from sledger.system.files import MIB, read_text
+from sledger.system.files import MIB, read_bytes
 from sledger.system.tables import find_table
 
-_MAX_BYTES = 256 * MIB
-_MOST_NESTED = 100
-_READERS = {"events": read_event, "intervals": read_interval, "quantities": read_quantity, "sacct": read_job}
+T = TypeVar("T")
 
-_Lines = Iterator[tuple[int, Callable[[], Iterable[Fact]]]]
+_MAX_BYTES = 256 * MIB
+_USUAL_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_READERS = {"events": read_event, "intervals": read_interval, "quantities": read_quantity, "sacct": read_job}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,7 @@ class Reading:
     tenant: str | None = None
     basis: str | None = None
     tenant_label: str | None = None
+    encoding: str | None = None
 
 
 class Reader:
@@ -48,23 +51,35 @@ class Reader:
         self._defaults = {name: value for name in ("tenant", "basis") if (value := getattr(reading, name))}
         self._columns = Columns(reading.columns, list(self._defaults))
         self.ignored: set[str] = set()
+        self.read_as_windows: list[str] = []
         self.listed_pods: set[str] | None = None
 
     def of_file(self, path: Path) -> Iterator[Fact]:
-        text = read_text(path, _MAX_BYTES)
+        text = self._text_of(path)
         if not text.strip():
             raise InputError(f"{path}: it is empty. Check the command that wrote it.")
-        is_json = re.match(r"\s*(\{|\[\s*[{\]])", text)
-        return _facts(
-            str(path),
-            self._of_objects(_documents(text, path), text) if is_json else self._of_table(text, path),
-        )
+        if re.match(r"\s*(\{|\[\s*[{\]])", text):
+            return self._of_objects(documents_in(text, path), str(path), text)
+        return self._of_table(text, path)
 
     def of_objects(self, objects: Iterable[Mapping[str, object]], source: str) -> Iterator[Fact]:
-        return _facts(source, self._of_objects(enumerate(objects, 1), ""))
+        return self._of_objects(enumerate(objects, 1), source, "")
 
-    def _of_table(self, text: str, path: Path) -> _Lines:
-        table = find_table(text, path, self._columns.is_header, headless=self._columns.is_headless)
+    def _text_of(self, path: Path) -> str:
+        # A free guess among all code pages would spell one tenant in several ways, for good.
+        encodings = [self._reading.encoding] if self._reading.encoding else _USUAL_ENCODINGS
+        readings = from_bytes(read_bytes(path, _MAX_BYTES), cp_isolation=encodings, threshold=inf)
+        text = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
+        if text is None:
+            raise InputError(
+                f"{path}: it is not text in {', '.join(encodings)}. Save it as UTF-8, or give --encoding."
+            )
+        if text.encoding == "cp1252" and not self._reading.encoding:
+            self.read_as_windows.append(str(path))
+        return str(text)
+
+    def _of_table(self, text: str, path: Path) -> Iterator[Fact]:
+        table = find_table(text, path, self._columns.is_header)
         if table is None:
             raise InputError(
                 f"{path}: no header row was found. Start with resource_id,tenant,start,end, or name your "
@@ -74,57 +89,77 @@ class Reader:
             layout = self._columns.layout(table.header)
         except ValueError as error:
             raise InputError(f"{path}: {error}.") from None
-        self.ignored.update(layout.ignored if layout.kind != "sacct" else ())
-        row, least = (
-            self._row(text, table.separator),
-            max(layout.positions.get(name, 0) for name in ("end", "alloc_tres")),
-        )
+        is_sacct, row = layout.kind == "sacct", self._row(text, table.separator)
+        self.ignored.update(() if is_sacct else layout.ignored)
+        least = max(layout.positions.get(name, 0) for name in ("end", "alloc_tres"))
 
         def read(cells: list[str]) -> Iterable[Fact]:
             if len(cells) <= least:
                 raise ValueError(f"it has {len(cells)} cells of {len(table.header)}; mend or remove it")
             return _read(row, layout, cells)
 
-        return ((line, partial(read, cells)) for line, cells in table.rows)
+        # sacct quotes nothing, so a quote in a job's name is only a character.
+        rows = table.rows(
+            headless=self._columns.is_headless, quoted=not (is_sacct and table.separator == "|")
+        )
+        return _facts(str(path), rows, read, row.require_clear)
 
-    def _of_objects(self, documents: Iterable[tuple[int, Any]], text: str) -> _Lines:
+    def _of_objects(self, documents: Iterable[tuple[int, Any]], source: str, text: str) -> Iterator[Fact]:
         row, layout_of = self._row(text, ","), lru_cache(256)(partial(self._columns.layout, exact=False))
+        unused = set(self._columns.sources)
 
         def read(document: Any) -> Iterable[Fact]:
             if not isinstance(document, Mapping):
                 raise ValueError("it is not an object; write one {...} for each event")
             if is_kubernetes(document):
+                row.require_reserved()
                 facts = list(read_pods(document, self._reading.tenant_label))
                 if "items" in document:
                     self.listed_pods = {*(self.listed_pods or ()), *(fact.resource_id for fact in facts)}
                 return facts
-            layout = layout_of(tuple(map(str, document)))
+            layout, values = layout_of(tuple(map(str, document))), list(document.values())
             self.ignored.update(layout.ignored)
-            values = list(document.values())
+            unused.difference_update(layout.positions)
             for name, position in layout.positions.items():
                 if isinstance(values[position], dict | list | bool):
                     raise ValueError(f"{name}: write it as text or a number")
             return _read(row, layout, ["" if value is None else str(value).strip() for value in values])
 
-        return ((line, partial(read, document)) for line, document in documents)
+        def at_the_end() -> None:
+            row.require_clear()
+            if unused:
+                raise ValueError(
+                    f"--map names {self._columns.sources[min(unused)]!r}, and nothing in it has that key"
+                )
+
+        return _facts(source, documents, read, at_the_end)
 
     def _row(self, text: str, separator: str) -> Row:
         day_first = self._reading.dates == "dmy" if self._reading.dates else day_first_in(text)
-        return Row(self._zone, day_first, Amounts(separator), self._columns.divisors, self._defaults, {})
+        return Row(
+            Times(self._zone, day_first), Amounts(separator), self._columns.divisors, self._defaults, {}
+        )
 
 
 def _read(row: Row, layout: Layout, cells: list[str]) -> Iterable[Fact]:
     row.cells = {
         name: cells[position] for name, position in layout.positions.items() if position < len(cells)
     }
+    if layout.kind in ("events", "sacct"):
+        row.require_reserved()
     return _READERS[layout.kind](row)
 
 
-def _facts(source: str, lines: _Lines) -> Iterator[Fact]:
+def _facts(
+    source: str,
+    entries: Iterable[tuple[int, T]],
+    read: Callable[[T], Iterable[Fact]],
+    at_the_end: Callable[[], None],
+) -> Iterator[Fact]:
     problems = []
-    for line, read in lines:
+    for line, entry in entries:
         try:
-            for fact in read():
+            for fact in read(entry):
                 yield fact._replace(line=line)
         except ValueError as error:
             problems.append(f"{source}: line {line}: {error}.")
@@ -132,41 +167,7 @@ def _facts(source: str, lines: _Lines) -> Iterator[Fact]:
                 break
     if problems:
         raise refusal(problems)
-
-
-def _documents(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """JSON values one after another, or in one list, each with the line that it starts on."""
-    _require_shallow(text, path)
-    # Numbers stay text, so that none passes through a float.
-    decoder = json.JSONDecoder(
-        parse_float=str, parse_int=str, parse_constant=str, object_pairs_hook=_without_repeats
-    )
-    in_list = text.lstrip().startswith("[")
-    between = re.compile(r"[\s,\[\]]*" if in_list else r"\s*")
-    line, counted, position = 1, 0, 0
-    while (gap := between.match(text, position)) and (position := gap.end()) < len(text):
-        line, counted = line + text.count("\n", counted, position), position
-        try:
-            document, position = decoder.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            raise refusal(
-                [f"{path}: line {error.lineno}: it is not JSON ({error.msg}). Mend or remove it."]
-            ) from None
-        except ValueError as error:
-            raise refusal([f"{path}: line {line}: {error}. Mend or remove it."]) from None
-        yield line, document
-    if in_list and not text.rstrip().endswith("]"):
-        raise refusal([f"{path}: its list has no closing ]. Check that the file is whole."])
-
-
-def _require_shallow(text: str, path: Path) -> None:
-    """Python's own limit is no guard, since some libraries raise it beyond the stack."""
-    brackets = re.sub(r'"(?:[^"\\\n]++|\\.)*+"?|[^][{}"]++', "", text)
-    if max(accumulate(1 if bracket in "[{" else -1 for bracket in brackets), default=0) > _MOST_NESTED:
-        raise refusal([f"{path}: it is nested too deeply, past {_MOST_NESTED} levels. Check the file."])
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(document := dict(pairs)) < len(pairs):
-        raise ValueError("a key appears twice in one object")
-    return document
+    try:
+        at_the_end()
+    except ValueError as error:
+        raise refusal([f"{source}: {error}."]) from None

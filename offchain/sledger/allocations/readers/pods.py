@@ -12,7 +12,7 @@ from pydantic.alias_generators import to_camel
 from sledger.allocations.exact import spell
 from sledger.allocations.facts import SHARE, WHOLE, Fact, Kind, profile_named
 from sledger.allocations.readers.records import without_zeros
-from sledger.allocations.readers.values import parse_instant, parse_text
+from sledger.allocations.readers.values import MAX_AMOUNT, parse_instant, parse_text
 from sledger.protocol.codec import explain
 
 _SUFFIXES = {"": Fraction(1)} | {
@@ -29,7 +29,9 @@ def _quantity(value: object) -> Fraction:
     )
     if not match:
         raise ValueError("write a quantity like 500m or 16Gi")
-    return Fraction(match[1] + (match[2] or "")) * _SUFFIXES[match[3] or ""]
+    if (amount := Fraction(match[1] + (match[2] or "")) * _SUFFIXES[match[3] or ""]) > MAX_AMOUNT:
+        raise ValueError("it is above the limit of 10^18")
+    return amount
 
 
 _Text = Annotated[str, AfterValidator(parse_text)]
@@ -117,10 +119,10 @@ def read_pods(document: Mapping[str, Any], tenant_label: str | None) -> Iterator
         raise ValueError("the watch failed here; remove this event, and import a new listing too")
     items = document.get("items")
     for item in items if isinstance(items, list) else [document.get("object", document)]:
-        if document.get("type") == "BOOKMARK" or (
-            isinstance(item, dict) and item.get("kind", "Pod") != "Pod"
-        ):
+        if document.get("type") == "BOOKMARK":
             continue
+        if isinstance(item, dict) and item.get("kind", "Pod") != "Pod":
+            raise ValueError(f"it has a {str(item['kind'])[:40]!r}; list only pods")
         try:
             pod = _Pod.model_validate(item)
         except ValidationError as error:
@@ -136,46 +138,39 @@ def _facts(pod: _Pod, tenant_label: str | None, *, is_deleted: bool) -> Iterator
         for each in status.conditions
         if (each.type, each.status) == ("PodScheduled", "True")
     ]
-    # A pod that was refused by its node may have lost its conditions.
+    # A pod that its node refused may have lost its conditions.
     start = next(filter(None, (*scheduled, status.start_time)), None)
     if start is None:
         return
-    tenant = parse_text(about.labels.get(tenant_label or "") or about.namespace)
-    names = {"tenant": tenant, "name": about.name, "pod": True} | (
-        {"machine": parse_text(pod.spec.node_name)} if pod.spec.node_name else {}
+    label, node, shape = about.labels.get(tenant_label or ""), pod.spec.node_name, _shape(_reserved(pod.spec))
+    names = {"tenant": parse_text(label or about.namespace), "name": about.name} | (
+        {"machine": parse_text(node)} if node else {}
     )
-    shape = _shape(_reserved(pod.spec))
     resized = max(
-        (each.time for each in about.managed_fields if each.subresource == "resize" and each.time), default=0
+        (each.time or 0 for each in about.managed_fields if each.subresource == "resize"), default=0
     )
+    seen = {"resizedAt": resized if resized > start else 0, "unlabelled": not label}
+    yield Fact(about.uid, "", start, Kind.SCHEDULE, names | without_zeros(shape) | seen)
     if resized > start:
-        yield Fact(about.uid, "", start, Kind.PRESUMED, names | without_zeros(shape) | {"resizedAt": resized})
         yield Fact(about.uid, "", resized, Kind.RESIZE, shape)
-    else:
-        yield Fact(
-            about.uid,
-            "",
-            start,
-            Kind.INTERVAL if scheduled else Kind.PRESUMED,
-            names | without_zeros(shape) | ({} if scheduled else {"resizedAt": 0}),
-        )
+    if ending := _ending(pod, is_deleted=is_deleted):
+        yield Fact(about.uid, "", max(start, ending[0]), ending[1], {})
 
-    containers = (*status.container_statuses, *status.init_container_statuses)
+
+def _ending(pod: _Pod, *, is_deleted: bool) -> tuple[int, Kind] | None:
+    status, deadline = pod.status, pod.metadata.deletion_timestamp
+    states = [each.state for each in (*status.container_statuses, *status.init_container_statuses)]
+    # One that is running, or that an eviction lost track of, has no time.
     finished = [
-        each.state["terminated"].finished_at or 0 for each in containers if "terminated" in each.state
+        state.get("terminated", _Terminated()).finished_at or 0 for state in states if "waiting" not in state
     ]
     is_over = status.phase in ("Succeeded", "Failed")
-    if any(finished) and (is_over or (is_deleted and len(finished) == len(containers))):
-        yield Fact(about.uid, "", max(start, *finished), Kind.TERMINATE, {})
-    elif is_over or is_deleted or about.deletion_timestamp:
-        last_seen = max([start, *(each.last_transition_time or 0 for each in status.conditions)])
-        yield Fact(
-            about.uid,
-            "",
-            max(start, about.deletion_timestamp if about.deletion_timestamp and not is_over else last_seen),
-            Kind.DEADLINE,
-            {},
-        )
+    if finished and all(finished) and (is_over or (is_deleted and len(finished) == len(states))):
+        return max(finished), Kind.TERMINATE
+    if deadline and not is_over:
+        return deadline, Kind.DEADLINE
+    last_seen = max([0, *finished, *(each.last_transition_time or 0 for each in status.conditions)])
+    return (last_seen, Kind.DEADLINE) if is_over or is_deleted else None
 
 
 def _reserved(spec: _Spec) -> Counter[str]:

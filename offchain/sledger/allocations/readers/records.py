@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from datetime import tzinfo
 from fractions import Fraction
 from typing import Any, TypeVar
 
@@ -19,11 +18,12 @@ from sledger.allocations.facts import (
     unit_of,
 )
 from sledger.allocations.readers.columns import METER_COLUMNS
-from sledger.allocations.readers.values import Amounts, parse_instant, parse_text
+from sledger.allocations.readers.values import Amounts, Times, parse_id, parse_text
 from sledger.system.tables import column_key
 
 T = TypeVar("T")
 
+_MAX_LABEL = 64
 _EVENTS = (Kind.CREATE, Kind.RESIZE, Kind.STOP, Kind.START, Kind.RENAME, Kind.DELETE, Kind.OFFBOARD)
 
 
@@ -31,8 +31,7 @@ _EVENTS = (Kind.CREATE, Kind.RESIZE, Kind.STOP, Kind.START, Kind.RENAME, Kind.DE
 class Row:
     """One file's way of reading, and the cells of the row at hand."""
 
-    zone: tzinfo | None
-    day_first: bool | None
+    times: Times
     amounts: Amounts
     divisors: Mapping[str, Fraction]
     defaults: Mapping[str, str]
@@ -48,14 +47,17 @@ class Row:
             raise ValueError(f"{column}: {error}") from None
 
     def text(self, column: str) -> str:
-        return self.read(column, parse_text)
+        return self.read(column, parse_id if column in ("resource_id", "tenant") else parse_text)
+
+    def label(self, column: str) -> str:
+        return self.read(column, lambda text: parse_text(text, _MAX_LABEL))
 
     def texts(self, *columns: str) -> dict[str, Any]:
         """Those that are filled in."""
         return {column: self.text(column) for column in columns if self.cells.get(column)}
 
     def time(self, column: str) -> int:
-        return self.read(column, lambda text: parse_instant(text, self.zone, self.day_first))
+        return self.read(column, self.times.parse)
 
     def amount(self, column: str) -> Fraction:
         amount = self.read(column, self.amounts.parse)
@@ -65,6 +67,15 @@ class Row:
         if (word := self.raw(column).lower()) not in choices:
             raise ValueError(f"{column}: {word[:40]!r} is not one of {', '.join(choices)}")
         return word
+
+    def require_reserved(self) -> None:
+        if self.raw("basis").lower() not in ("", RESERVED):
+            raise ValueError("basis: this can only be a reservation; give what was measured as intervals")
+
+    def require_clear(self) -> None:
+        """Of what shows only in the whole file."""
+        self.times.require_clear()
+        self.amounts.require_clear()
 
     def bounds(self, has_end: bool) -> tuple[int, int]:
         start, end = self.time("start"), self.time("end") if has_end else FOR_EVER
@@ -93,6 +104,8 @@ def read_event(row: Row) -> Iterator[Fact]:
         body["name"] = row.text("name")
     elif kind == Kind.START:
         body |= row.texts("machine")
+        if change := _shape(row, lambda _: ""):
+            yield Fact(row.text("resource_id"), "", time, Kind.RESIZE, body | change)
     yield Fact(row.text("resource_id"), "", time, kind, body)
 
 
@@ -112,9 +125,9 @@ def read_quantity(row: Row) -> Iterator[Fact]:
     basis, (start, end) = row.choice("basis", BASES[1:]), row.bounds(has_end=True)
     if start == end:
         raise ValueError("end: it is the same as the start; give the time in which the quantity was used")
-    meter = row.text("meter").lower()
-    profile = profile_named(row.text("profile")) if row.raw("profile") else WHOLE if meter == "gpu" else ""
-    unit = unit_of(meter, profile) if meter in UNITS else row.text("unit")
+    meter = row.label("meter").lower()
+    profile = profile_named(row.label("profile")) if row.raw("profile") else WHOLE if meter == "gpu" else ""
+    unit = unit_of(meter, profile) if meter in UNITS else row.label("unit")
     if row.raw("unit") and column_key(row.raw("unit")).rstrip("s") != column_key(unit).rstrip("s"):
         raise ValueError(f"unit: {meter} is counted in {unit}; convert the quantity, or name another meter")
     yield _observation(
@@ -138,7 +151,9 @@ def _names(row: Row) -> dict[str, Any]:
 
 
 def _held(row: Row) -> dict[str, Any]:
-    return without_zeros(_shape(row, default_profile))
+    shape = _shape(row, default_profile)
+    # A profile with no GPUs yet is kept for the resize that adds some.
+    return without_zeros(shape) | ({"gpu": shape["gpu"]} if shape.get("gpu", {}).keys() - {WHOLE} else {})
 
 
 def _shape(row: Row, unnamed: Callable[[Fraction], str]) -> dict[str, Any]:
@@ -146,7 +161,7 @@ def _shape(row: Row, unnamed: Callable[[Fraction], str]) -> dict[str, Any]:
     shape: dict[str, Any] = {
         meter: spell(row.amount(column)) for column, meter in METER_COLUMNS.items() if row.cells.get(column)
     }
-    profile = profile_named(row.text("gpu_profile")) if row.cells.get("gpu_profile") else None
+    profile = profile_named(row.label("gpu_profile")) if row.cells.get("gpu_profile") else None
     if "gpu" in shape:
         shape["gpu"] = {profile or unnamed(number(shape["gpu"])): shape["gpu"]}
     elif profile:

@@ -13,9 +13,11 @@ from sledger.allocations.exact import SECOND, from_datetime
 
 MAX_TEXT = 256
 
-_MAX_AMOUNT = 10**18
+MAX_AMOUNT = 10**18
+# How a spreadsheet counts the days of this century.
+_DAY_NUMBERS = range(36_526, 73_051)
 _YEAR_3000 = 32_503_680_000
-_DAY_AND_MONTH = re.compile(r"(?<![0-9./-])([0-9]{1,2})([./-])([0-9]{1,2})\2[0-9]{4}(?![0-9])")
+_DAY_AND_MONTH = re.compile(r'(?<![^,;\t|"\n]) ?([0-9]{1,2})([./-])([0-9]{1,2})\2[0-9]{4}(?![0-9])')
 _PLAIN_NUMBER = re.compile(r"\+?([0-9]{1,20}(\.[0-9]{0,40})?|\.[0-9]{1,40})([eE][+-]?[0-9]{1,2})?")
 _LIKE = "write it like 2026-09-27T14:00:00Z, or as Unix seconds"
 
@@ -27,6 +29,12 @@ def parse_text(value: str, most: int = MAX_TEXT) -> str:
     if not text.isprintable() and any(unicodedata.category(char) in ("Cc", "Cs") for char in text):
         raise ValueError("it has a line break or a control character; remove that")
     return text
+
+
+def parse_id(value: str) -> str:
+    if re.fullmatch(r"[0-9][.,][0-9]+E\+[0-9]+", value):
+        raise ValueError(f"a spreadsheet rounded it to {value}; format the column as text, and fill it again")
+    return parse_text(value)
 
 
 def day_first_in(text: str) -> bool | None:
@@ -57,7 +65,7 @@ def parse_instant(text: str, zone: tzinfo | None, day_first: bool | None = None)
 def _from_unix(seconds: int, decimals: str) -> int:
     if seconds >= _YEAR_3000:
         raise ValueError(f"{seconds} is too large for Unix seconds, and may be milliseconds; {_LIKE}")
-    is_day_number = 36_500 < seconds < 73_000 and decimals.strip("0")
+    is_day_number = seconds in _DAY_NUMBERS and decimals.strip("0")
     if is_day_number or re.fullmatch(r"20[0-9]{2}(0[1-9]|1[0-2])(0[1-9]|[12][0-9]|3[01])", str(seconds)):
         raise ValueError(f"{seconds} may be a date or a spreadsheet's day number, and not seconds; {_LIKE}")
     return seconds * SECOND + int(decimals[:6].ljust(6, "0"))
@@ -72,6 +80,8 @@ def _spelled_otherwise(text: str, day_first: bool | None) -> datetime:
         )
     if len(text) > 60 or not re.search(r"[0-9]{4}", text) or re.search(r"(?i)(UTC|GMT) ?[+-] ?0*[1-9]", text):
         raise ValueError(f"{text[:40]!r} is not a time with a four-digit year and a clear zone; {_LIKE}")
+    if day_first is not None and day_first_in(text.replace(".", "/")) == (not day_first):
+        raise ValueError(f"{text!r} does not have the {'day' if day_first else 'month'} first; check --dates")
     orders = [False] if re.match("[0-9]{4}", text) else [False, True] if day_first is None else [day_first]
     try:
         with warnings.catch_warnings(action="error"):
@@ -86,7 +96,7 @@ def _spelled_otherwise(text: str, day_first: bool | None) -> datetime:
                 for default in ("2000-01-01", "2004-03-03")
                 for order in orders
             }
-    except (ValueError, OverflowError):
+    except (ValueError, ArithmeticError):
         raise ValueError(f"{text!r} is not a time; {_LIKE}") from None
     if len(readings) > 1:
         raise ValueError(f"{text!r} can be read as more than one date; give --dates dmy or mdy, or {_LIKE}")
@@ -113,28 +123,52 @@ def _in_zone(time: datetime, text: str, zone: tzinfo | None) -> datetime:
     return early
 
 
+class Times:
+    """Reads one file's times."""
+
+    def __init__(self, zone: tzinfo | None, day_first: bool | None) -> None:
+        self._zone, self._day_first = zone, day_first
+        self._all_like_days, self._all_on_minutes = True, True
+
+    def parse(self, text: str) -> int:
+        instant = parse_instant(text, self._zone, self._day_first)
+        self._all_like_days &= instant // SECOND in _DAY_NUMBERS
+        self._all_on_minutes &= instant % (60 * SECOND) == 0
+        return instant
+
+    def require_clear(self) -> None:
+        if self._all_like_days and not self._all_on_minutes:
+            raise ValueError("its times look like a spreadsheet's day numbers; format those columns as dates")
+
+
 class Amounts:
-    """Reads one file's amounts. Where semicolons part the cells, a comma marks the decimals."""
+    """Reads one file's amounts. Its other amounts, or its separator, may show what 1.024 or 1,024 means."""
 
     def __init__(self, separator: str = ",") -> None:
-        self._comma_is_decimal = separator == ";"
-        self._marks: set[str] = set()
+        self._has_semicolons = separator == ";"
+        # An example of each way of writing that was seen.
+        self._marks: dict[str, str] = {}
 
     def parse(self, text: str) -> Fraction:
-        amount, mark = _amount(text, self._comma_is_decimal)
-        if mark:
-            self._marks.add(mark)
-            if len(self._marks) > 1:
-                raise ValueError(
-                    "this file has both decimal commas and points that may mark thousands; "
-                    "save it without thousands separators"
-                )
+        amount, mark = _amount(text, self._has_semicolons)
+        self._marks.setdefault(mark, text)
         return amount
+
+    def require_clear(self) -> None:
+        marks = self._marks
+        unclear_point = ".?" in marks and (
+            marks.keys() & {",", ",?"} or (self._has_semicolons and "." not in marks)
+        )
+        if unclear_point or marks.keys() >= {",?", "."}:
+            raise ValueError(
+                f"the mark in {marks['.?' if unclear_point else ',?']!r} may be for decimals or thousands; "
+                "save the file with commas between cells, decimal points, and no thousands separators"
+            )
 
 
 @lru_cache(maxsize=4096)
 def _amount(text: str, comma_is_decimal: bool) -> tuple[Fraction, str]:
-    """With "," if it has a decimal comma, or "." if its point could mark thousands."""
+    """With its decimal mark, and a question mark after one that could be for thousands."""
     plain, mark = re.sub(r"(?<=[0-9])[\s'\u2019](?=[0-9]{3}(?![0-9]))", "", text), ""
     if re.fullmatch(r"[1-9][0-9]{0,2}(,[0-9]{3})+\.[0-9]+|[1-9][0-9]{0,2}(,[0-9]{3}){2,}", plain):
         plain = plain.replace(",", "")
@@ -142,11 +176,10 @@ def _amount(text: str, comma_is_decimal: bool) -> tuple[Fraction, str]:
         plain, mark = plain.replace(".", "").replace(",", "."), ","
     elif re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", plain) and not comma_is_decimal:
         raise ValueError(f"the comma in {text!r} may mark decimals or thousands; use a point, or no comma")
-    elif "," in plain:
-        plain, mark = plain.replace(",", "."), ","
-    elif re.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{3}", plain):
-        mark = "."
-    if not _PLAIN_NUMBER.fullmatch(plain) or Fraction(plain) > _MAX_AMOUNT:
+    elif decimal := re.search("[.,]", plain):
+        mark = decimal[0] + "?" * bool(re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", plain))
+        plain = plain.replace(",", ".")
+    if not _PLAIN_NUMBER.fullmatch(plain) or Fraction(plain) > MAX_AMOUNT:
         raise ValueError(
             f"{text[:40]!r} is not a number from 0 to 10^18; write it like 4 or 0.5, with no unit"
         )

@@ -50,6 +50,7 @@ def configure(ledger: "Allocations", timezone: str | None, period: str | None, a
     type=click.Choice(["dmy", "mdy"], case_sensitive=False),
     help="How to read 03/04/2026, if the file does not show it.",
 )
+@click.option("--encoding", help="Such as cp1251, if it is not Unicode or Windows-1252.")
 @click.option("--tenant", help="The tenant of rows that name none.")
 @click.option(
     "--basis",
@@ -83,6 +84,8 @@ def import_files(
     click.echo(f"Read {done.read:,} entries, of which {done.new:,} are new.")
     if done.ignored_columns:
         click.echo(printable(f"Ignored the columns {', '.join(done.ignored_columns[:30])}."))
+    for path in done.read_as_windows_1252:
+        warn(f"{path} is not Unicode, and was read as Windows-1252. For another code page, give --encoding.")
     if done.waiting:
         warn(f"{done.waiting:,} resources have events and no create. They count once it is imported.")
     if done.unlisted_pods:
