@@ -69,7 +69,9 @@ def test_meter__cut_off_for_seven_days__its_supplements_add_up_to_what_it_saw(si
             batches = range(1, plant.ledger.next_batch(SITE))
             return sum(plant.ledger.batch(SITE, each).summary.record_count for each in batches) == WEEK + 1
 
-        wait_for(lambda: cut_off.events("receipt")[-1]["hour"] == site.hour_start(WEEK), "its week")
+        wait_for(
+            lambda: site.hour_start(WEEK) in [line["hour"] for line in cut_off.events("receipt")], "its week"
+        )
         wait_for(all_anchored, "the supplements")
 
     _, batches = plant.verified()
