@@ -1,6 +1,6 @@
 """A loopback custodian whose receipts a test scripts, and the machine that the meter's tests share."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
@@ -60,6 +60,11 @@ def scripted_custodian(tls=None):
         def setup(self):
             super().setup()
             custodian.connections += 1
+
+        def handle(self):
+            # A test ends by killing its meter, perhaps in mid-answer.
+            with suppress(ConnectionError):
+                super().handle()
 
         def do_POST(self):
             upload = decode(Upload, self.rfile.read(int(self.headers["Content-Length"])), "The upload")
