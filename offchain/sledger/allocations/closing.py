@@ -64,7 +64,6 @@ def status_of(db: Connection, period: Period) -> PeriodStatus:
 def list_periods(db: Connection) -> list[PeriodStatus]:
     """Those from the first row to the last, and any other that is closed."""
     first, last = used_slots(db, Selection())
-    periods = {period.name: period for period in read_calendar(db).between(first, last + 1)} | closed_periods(
-        db
-    )
+    calendar = read_calendar(db)
+    periods = {**{period.name: period for period in calendar.between(first, last + 1)}, **calendar.closed}
     return [status_of(db, period) for _, period in sorted(periods.items())]

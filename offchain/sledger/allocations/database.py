@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sqlalchemy import URL, Connection, inspect, select
+from sqlalchemy import Connection, inspect, select
 
 from sledger.allocations import schema
 from sledger.errors import InputError
-from sledger.system.sql import Store, parse_postgresql
+from sledger.system.sql import Store, parse_location
 
 # Any number that no other program uses for a lock of PostgreSQL's.
 _WRITERS_LOCK = 0x736C6564_616C6C6F
@@ -19,10 +19,7 @@ class Database(Store):
     def open(cls, where: str, *, create: bool) -> "Database":
         """`where` is a file, `sqlite:///FILE`, or a PostgreSQL URL."""
         where = where.removeprefix("sqlite:///")
-        try:
-            url = parse_postgresql(where) if "://" in where else URL.create("sqlite", database=where)
-        except ValueError as error:
-            raise InputError(f"--db: give a file's name, or {error}.") from None
+        url = parse_location(where, "--db")
         if "://" not in where and not Path(where).is_file() and (not create or where in ("", ":memory:")):
             raise InputError(f"{where}: there is no such ledger. `sledger allocations import` makes one.")
         database = cls(url)

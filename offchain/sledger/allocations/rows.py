@@ -21,8 +21,7 @@ from sledger.system.tables import column_key
 
 _WHEN = ("hour", "period")
 _WHO = ("tenant", "tenant_name", "resource_id", "resource_name", "machine")
-# These are never added across, so a total always has them.
-_WHAT = ("meter", "profile", "unit", "basis")
+# A quantity is never added across the other four, so a total always has them.
 _FIGURE = ("meter", "profile", "quantity", "unit", "basis")
 # A closed period's digest is of these, so they can never change.
 COLUMNS = (*_WHEN, *_WHO, *_FIGURE)
@@ -78,7 +77,7 @@ def quantity_of(amount: str, length: int) -> Fraction:
 def columns_for(group_by: Sequence[str] | None) -> tuple[str, ...]:
     if group_by is None:
         return COLUMNS
-    known = {column_key(name): name for name in (*_WHEN, *_WHO, *_WHAT)}
+    known = {column_key(name): name for name in COLUMNS if name != "quantity"}
     if wrong := [name for name in group_by if column_key(name) not in known]:
         raise InputError(
             f"Rows cannot be grouped by {wrong[0][:40]!r}. Choose from {', '.join(known.values())}."

@@ -11,7 +11,7 @@ from sledger.chain.contracts import Contracts
 from sledger.errors import InputError, RefusedError
 from sledger.protocol.fields import keccak
 from sledger.protocol.quotes import positions_of
-from sledger.protocol.signing import Key, abi_words
+from sledger.protocol.signing import Key, typed_digest
 from sledger.protocol.units import HOUR
 
 _PERMIT_TYPEHASH = keccak(
@@ -87,8 +87,8 @@ class Party:
         except RefusedError:
             raise InputError("The stablecoin has no permit. Deposit without one.") from None
         deadline, parties = node.time() + HOUR, (int(self.address, 16), int(self.market.contract.address, 16))
-        struct = keccak(abi_words(_PERMIT_TYPEHASH, *parties, amount, nonce, deadline))
-        signature = self._own_key().sign(keccak(b"\x19\x01" + separator + struct))
+        digest = typed_digest(separator, _PERMIT_TYPEHASH, *parties, amount, nonce, deadline)
+        signature = self._own_key().sign(digest)
         return deadline, signature[64], signature[:32], signature[32:64]
 
 

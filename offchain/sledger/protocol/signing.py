@@ -19,6 +19,10 @@ def abi_words(*values: int | bytes) -> bytes:
     return b"".join([value if isinstance(value, bytes) else value.to_bytes(32) for value in values])
 
 
+def typed_digest(separator: bytes, *struct: int | bytes) -> bytes:
+    return keccak(b"\x19\x01" + separator + keccak(abi_words(*struct)))
+
+
 @dataclass(frozen=True)
 class Domain:
     """Binds a signature to one Ledger on one chain."""
@@ -42,7 +46,7 @@ class Domain:
 
     def digest(self, *struct: int | bytes) -> bytes:
         """The digest of a struct, given as its type hash and then its encoded fields."""
-        return keccak(b"\x19\x01" + self.separator + keccak(abi_words(*struct)))
+        return typed_digest(self.separator, *struct)
 
 
 class Key:

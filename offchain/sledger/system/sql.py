@@ -63,6 +63,14 @@ def parse_postgresql(url: str) -> URL:
     raise ValueError("write it like postgresql://USER@HOST/DATABASE")
 
 
+def parse_location(where: str, flag: str) -> URL:
+    """A file's name, or a PostgreSQL URL."""
+    try:
+        return parse_postgresql(where) if "://" in where else URL.create("sqlite", database=where)
+    except ValueError as error:
+        raise InputError(f"{flag}: give a file's name, or {error}.") from None
+
+
 def upsert(db: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
     if not rows:
         return

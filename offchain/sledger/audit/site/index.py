@@ -6,7 +6,7 @@ from pathlib import Path
 from struct import Struct
 from typing import NamedTuple
 
-from sqlalchemy import URL, ColumnElement, Connection, Table, inspect, select
+from sqlalchemy import ColumnElement, Connection, Table, inspect, select
 
 from sledger.audit.report import Outcome
 from sledger.audit.site import schema
@@ -18,7 +18,7 @@ from sledger.protocol.codec import decode
 from sledger.protocol.listings import Machine, PostedHour, Summary
 from sledger.protocol.signing import Domain
 from sledger.protocol.units import FINALITY, HOUR
-from sledger.system.sql import Store, insert_many, parse_postgresql, upsert
+from sledger.system.sql import Store, insert_many, parse_location, upsert
 
 _POST = Struct(">32s32sQQQQQ42s??")
 
@@ -53,10 +53,7 @@ class Index(Store):
     @classmethod
     def open(cls, where: str, domain: Domain, *, create: bool) -> "Index":
         """`where` is a file, or a PostgreSQL URL."""
-        try:
-            url = parse_postgresql(where) if "://" in where else URL.create("sqlite", database=where)
-        except ValueError as error:
-            raise InputError(f"--index: give a file's name, or {error}.") from None
+        url = parse_location(where, "--index")
         if not create and "://" not in where and not Path(where).is_file():
             raise InputError(f"{where}: there is no such index. `sledger audit SITE --index` makes one.")
         index = cls(url, durable=False)

@@ -1,7 +1,7 @@
 """`sledger lease`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,7 +13,7 @@ from sledger.cli.market.shared import (
     id_argument,
     index_option,
     list_options,
-    newest,
+    print_newest,
     reads,
 )
 from sledger.cli.options import (
@@ -27,7 +27,7 @@ from sledger.cli.options import (
     group_with_example,
     password_option,
 )
-from sledger.cli.output import print_fields, print_list
+from sledger.cli.output import print_fields
 from sledger.errors import InputError
 from sledger.protocol.units import format_time, micro_dollars
 
@@ -144,14 +144,9 @@ def show(contracts: "Contracts", booking_id: int, as_json: bool) -> None:
 @lease.command("list", epilog=example("sledger lease list --site IAD-4"))
 @list_options
 @reads
-def list_leases(
-    contracts: "Contracts", renter: str | None, site: str | None, most: int, as_json: bool
-) -> None:
+def list_leases(contracts: "Contracts", **options: Any) -> None:
     """Show the newest leases."""
-    rows = [contracts.market.lease(each).fields() for each in newest(contracts, True, renter, site, most)]
-    print_list(
-        "leases", rows if as_json else [{name: row[name] for name in _LISTED} for row in rows], as_json
-    )
+    print_newest(contracts, "leases", _LISTED, **options)
 
 
 def _read_quote(contracts: "Contracts", path: Path) -> "Quote":

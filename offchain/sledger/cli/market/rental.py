@@ -1,6 +1,6 @@
 """`sledger rental`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,12 +12,12 @@ from sledger.cli.market.shared import (
     id_argument,
     index_option,
     list_options,
-    newest,
+    print_newest,
     reads,
     whole_hours,
 )
 from sledger.cli.options import DOLLARS, DURATION, ID, example, group_with_example
-from sledger.cli.output import print_fields, print_json, print_list, print_table
+from sledger.cli.output import print_fields, print_json, print_table
 from sledger.protocol.units import hour_name
 
 if TYPE_CHECKING:
@@ -107,11 +107,6 @@ def show(contracts: "Contracts", booking_id: int, as_json: bool) -> None:
 @rental.command("list", epilog=example("sledger rental list --renter 0xRENTER"))
 @list_options
 @reads
-def list_rentals(
-    contracts: "Contracts", renter: str | None, site: str | None, most: int, as_json: bool
-) -> None:
+def list_rentals(contracts: "Contracts", **options: Any) -> None:
     """Show the newest rentals."""
-    rows = [contracts.market.rental(each).fields() for each in newest(contracts, False, renter, site, most)]
-    print_list(
-        "rentals", rows if as_json else [{name: row[name] for name in _LISTED} for row in rows], as_json
-    )
+    print_newest(contracts, "rentals", _LISTED, **options)

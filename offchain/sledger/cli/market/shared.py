@@ -1,7 +1,7 @@
 """What the market's commands share."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import wraps
 from itertools import islice
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 
 from sledger.cli.options import ADDRESS, ID, POSITIONS, F, chain_options, from_environment, json_option, stack
-from sledger.cli.output import printable
+from sledger.cli.output import print_list, printable
 from sledger.cli.sending import Plan, sends_with_key
 from sledger.protocol.units import HOUR, MAX_GPUS
 
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from sledger.audit.site.prices import Price
     from sledger.chain.actions import Action
     from sledger.chain.contracts import Contracts
-    from sledger.chain.market.values import Booking
     from sledger.market.steps import Step
     from sledger.protocol.signing import Key
 
@@ -88,15 +87,26 @@ def list_options(command: F) -> F:
     )(command)
 
 
-def newest(
-    contracts: "Contracts", is_lease: bool, renter: str | None, site: str | None, most: int
-) -> list["Booking"]:
+def print_newest(
+    contracts: "Contracts",
+    kind: Literal["leases", "rentals"],
+    columns: Sequence[str],
+    *,
+    renter: str | None,
+    site: str | None,
+    most: int,
+    as_json: bool,
+) -> None:
+    """A table has only these columns, and JSON has every field."""
+    market, is_lease = contracts.market, kind == "leases"
     wanted = (
         each
-        for each in contracts.market.newest_first()
+        for each in market.newest_first()
         if each.is_lease == is_lease and renter in (None, each.renter) and site in (None, each.site)
     )
-    return list(islice(wanted, most))
+    read = market.lease if is_lease else market.rental
+    rows = [read(each).fields() for each in islice(wanted, most)]
+    print_list(kind, rows if as_json else [{name: row[name] for name in columns} for row in rows], as_json)
 
 
 def index_option(command: F) -> F:
