@@ -1,6 +1,7 @@
 """A TCP relay on loopback that can be made to fail."""
 
 import asyncio
+import socket
 from contextlib import contextmanager, suppress
 from threading import Thread
 from urllib.parse import urlsplit
@@ -34,13 +35,13 @@ class Link:
 
 @contextmanager
 def link(url=None):
-    made, loop = Link(url), asyncio.new_event_loop()
-    server = loop.run_until_complete(asyncio.start_server(made.relay, "127.0.0.1", 0))
-    made.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    made, loop, listener = Link(url), asyncio.new_event_loop(), socket.create_server(("127.0.0.1", 0))
+    made.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     stop = asyncio.Event()
 
     def serve():
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            server = runner.run(asyncio.start_server(made.relay, sock=listener))
             runner.run(stop.wait())
             server.close()
 

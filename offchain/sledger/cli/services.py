@@ -1,4 +1,4 @@
-"""What the commands of the meter and the custodian share."""
+"""What the commands of the services share."""
 
 import signal
 import sys
@@ -27,14 +27,13 @@ def clock_option(command: F) -> F:
     return click.option("--clock-file", type=PATH, help=text)(command)
 
 
+def log_option(command: F) -> F:
+    formats = click.Choice(["text", "json"], case_sensitive=False)
+    return click.option("--log-format", type=formats, default="text", show_default=True)(command)
+
+
 def run_options(command: F) -> F:
-    log_format = click.option(
-        "--log-format",
-        type=click.Choice(["text", "json"], case_sensitive=False),
-        default="text",
-        show_default=True,
-    )
-    return stack(config_option, clock_option, log_format)(command)
+    return stack(config_option, clock_option, log_option)(command)
 
 
 def open_clock(clock_file: Path | None, deployment: Path) -> "Clock":

@@ -9,6 +9,7 @@ from sqlalchemy import URL
 from sledger.protocol.fields import Address, Id
 from sledger.system.config import RelativePath, Section, Url, Urls, host_and_port
 from sledger.system.sql import parse_postgresql
+from sledger.system.tls import Tls
 from sledger.system.typed import parse_time
 
 
@@ -30,11 +31,6 @@ class KeySource(Section):
         ):
             raise ValueError("give either keystore and password_file, or signer and address")
         return self
-
-
-class Tls(Section):
-    certificate: RelativePath
-    key_file: RelativePath
 
 
 class CustodianConfig(Section):

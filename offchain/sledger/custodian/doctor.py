@@ -14,14 +14,13 @@ from sledger.bundles.kubo import Kubo
 from sledger.chain.contracts import Contracts
 from sledger.chain.deployment import read_deployment
 from sledger.chain.node import Node
-from sledger.custodian.config import CustodianConfig, Tls
+from sledger.custodian.config import CustodianConfig
 from sledger.custodian.database import Database
 from sledger.custodian.keyring import Keyring
 from sledger.custodian.schema import identity
 from sledger.custodian.sending import gwei, market_fees
 from sledger.custodian.status import free_bytes, posts_affordable
 from sledger.custodian.tenancies import read_tenancies
-from sledger.custodian.tls import server_context
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.fields import ZERO_HASH
 from sledger.protocol.records import Record
@@ -30,6 +29,7 @@ from sledger.protocol.units import MINUTE, hour_of
 from sledger.system.files import read_bytes, reporting
 from sledger.system.findings import Caution, Finding, examine
 from sledger.system.http import origin
+from sledger.system.tls import Tls, server_context
 
 _GIB = 1024**3
 _WEEK_OF_POSTS = 168

@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import ssl
-import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from sledger.custodian import metrics
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.uplink import MAX_UPLOAD_BYTES, UPLOAD_PATH, Receipt, Upload
-from sledger.system.web import in_background
+from sledger.system.web import RateLimit, in_background
 
 log = logging.getLogger(__name__)
 
@@ -40,15 +39,14 @@ class _Endpoint:
 
     def __init__(self, take: Take, uploads_per_second: int) -> None:
         self._take = take
-        self._uploads_per_second = uploads_per_second
-        self._second, self._uploads_by_address = 0, Counter[str | None]()
+        self._rate = RateLimit(uploads_per_second)
         self._waiting = deque[_Waiting]()
         self._waiting_bytes = 0
         self._working: asyncio.Task[None] | None = None
         self.worker = ThreadPoolExecutor(max_workers=1)
 
     async def receive(self, request: web.Request) -> web.Response:
-        if self._is_too_much(request.remote):
+        if self._rate.is_exceeded_by(request) or self._waiting_bytes > _MAX_WAITING_BYTES:
             metrics.UPLOADS_REFUSED.labels("busy").inc()
             raise web.HTTPTooManyRequests(
                 text="Too many uploads. Send it again.", headers={"Retry-After": "5"}
@@ -71,15 +69,6 @@ class _Endpoint:
             return web.Response(body=encode(receipt), content_type="application/json")
         metrics.UPLOADS_REFUSED.labels("unavailable").inc()
         raise web.HTTPServiceUnavailable(text="This custodian takes no samples now.")
-
-    def _is_too_much(self, address: str | None) -> bool:
-        if (second := int(time.monotonic())) != self._second:
-            self._second, self._uploads_by_address = second, Counter()
-        self._uploads_by_address[address] += 1
-        return (
-            self._uploads_by_address[address] > self._uploads_per_second
-            or self._waiting_bytes > _MAX_WAITING_BYTES
-        )
 
     async def _work(self) -> None:
         while self._waiting:

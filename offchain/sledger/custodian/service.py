@@ -17,23 +17,23 @@ from sledger.custodian.archive import Archive
 from sledger.custodian.config import CustodianConfig
 from sledger.custodian.custodian import Custodian, Rules
 from sledger.custodian.database import Database, DeposedError
-from sledger.custodian.health import Health
 from sledger.custodian.keeping import Keeper
 from sledger.custodian.keyring import Keyring
 from sledger.custodian.lease import Lease
-from sledger.custodian.posts import View
+from sledger.custodian.posts import ForeignRootError, View
 from sledger.custodian.server import serving
 from sledger.custodian.status import free_bytes, meter_states, posts_affordable
 from sledger.custodian.tenancies import read_tenancies
-from sledger.custodian.tls import server_context
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.units import HOUR, MINUTE, hour_name, hour_of
 from sledger.protocol.uplink import Receipt, Upload
 from sledger.system.clock import Clock
 from sledger.system.config import read_toml
+from sledger.system.health import Health
 from sledger.system.lock import exclusive
 from sledger.system.memory import collect_rarely
 from sledger.system.monitoring import monitoring
+from sledger.system.tls import server_context
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Service:
         self._lease = Lease(
             self._database, f"{socket.gethostname()}:{config.data.resolve()}", config.takeover_seconds
         )
-        self._health = Health()
+        self._health = Health(metrics.FAILING, passes=(DeposedError,), alarms=(ForeignRootError,))
         self._leader: Custodian | None = None
         self._measured_at = 0.0
 

@@ -6,7 +6,15 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Annotated
 
-from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator, with_config
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    WithJsonSchema,
+    with_config,
+)
 from pydantic.alias_generators import to_camel
 from sha3 import keccak_256
 
@@ -83,14 +91,31 @@ def _parse_amount(text: object) -> int:
     return int(text)
 
 
+def _text(pattern: str, description: str) -> WithJsonSchema:
+    return WithJsonSchema({"type": "string", "pattern": f"^(?:{pattern})$", "description": description})
+
+
 Uint8 = Annotated[int, Field(strict=True, ge=0, lt=2**8)]
 Uint32 = Annotated[int, Field(strict=True, ge=0, lt=2**32)]
 Uint64 = Annotated[int, Field(strict=True, ge=0, lt=2**64)]
-Amount = Annotated[int, PlainValidator(_parse_amount), PlainSerializer(str)]
-Time = Annotated[int, PlainValidator(_parse_time), PlainSerializer(format_time)]
-Hash = Annotated[bytes, PlainValidator(parse_hash), PlainSerializer(to_hex)]
-Signature = Annotated[bytes, PlainValidator(parse_hex), PlainSerializer(to_hex)]
-Address = Annotated[str, BeforeValidator(parse_address)]
+Amount = Annotated[
+    int,
+    PlainValidator(_parse_amount),
+    PlainSerializer(str),
+    _text(_DECIMAL.pattern, "Millionths of a dollar"),
+]
+Time = Annotated[
+    int,
+    PlainValidator(_parse_time),
+    PlainSerializer(format_time),
+    WithJsonSchema({"type": "string", "format": "date-time"}),
+]
+Hash = Annotated[
+    bytes, PlainValidator(parse_hash), PlainSerializer(to_hex), _text("0x[0-9a-fA-F]{64}", "32 bytes")
+]
+Hex = Annotated[bytes, PlainValidator(parse_hex), PlainSerializer(to_hex), _text("0x[0-9a-fA-F]*", "Bytes")]
+Signature = Hex
+Address = Annotated[str, BeforeValidator(parse_address), _text("0x[0-9a-fA-F]{40}", "An address")]
 Id = Annotated[str, BeforeValidator(parse_id)]
 
 # Marks a dataclass as a JSON object with exactly its fields as keys, in camel case.

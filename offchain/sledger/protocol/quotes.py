@@ -30,7 +30,8 @@ _TYPEHASH = keccak(
     b"uint64 maxCost,uint40 issuedAt,bytes32 salt)"
 )
 
-_Position = Annotated[int, Field(strict=True, ge=0, lt=MAX_GPUS)]
+Position = Annotated[int, Field(strict=True, ge=0, lt=MAX_GPUS)]
+Image = Annotated[str, Field(max_length=MAX_IMAGE_LENGTH)]
 
 
 @json_object
@@ -43,8 +44,8 @@ class Quote:
     leases: Address
     renter: Address
     machine_id: Id
-    gpus: Annotated[tuple[_Position, ...], Field(min_length=1, max_length=MAX_GPUS)]
-    image: Annotated[str, Field(max_length=MAX_IMAGE_LENGTH)]
+    gpus: Annotated[tuple[Position, ...], Field(min_length=1, max_length=MAX_GPUS)]
+    image: Image
     rate_usdc_per_gpu_hour: Amount
     seconds: Uint32
     max_cost_usdc: Amount

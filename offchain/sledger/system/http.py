@@ -1,5 +1,6 @@
 """HTTP requests that are bounded in size and time, and whose errors hold no secret."""
 
+import re
 import ssl
 import time
 from collections.abc import Iterator
@@ -17,9 +18,9 @@ _CHUNK = 64 * 1024
 class StatusError(UnreachableError):
     """The server answered, and not with 200."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int, body: bytes = b"") -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.body = status, body
 
 
 def parse_url(url: str) -> str:
@@ -36,6 +37,21 @@ def parse_url(url: str) -> str:
     return url
 
 
+def parse_node_url(url: str) -> str:
+    """A provider's node, spelled as a browser spells its origin."""
+    parts = urlsplit(parse_url(url.strip()))
+    host, usual_port = str(parts.hostname), 443 if parts.scheme == "https" else 80
+    if parts.path.strip("/") or parts.query or parts.fragment or parts.username:
+        raise ValueError("write only the scheme, the host and the port, like https://gpus.example.com")
+    if not re.fullmatch(r"([a-z0-9-]+\.)*[a-z][a-z0-9-]*", host):
+        raise ValueError(
+            "passkeys need a host's name in ASCII, and not an IP address; for a trial, use localhost"
+        )
+    if parts.scheme == "http" and host != "localhost":
+        raise ValueError("passkeys need https://, except on localhost")
+    return f"{parts.scheme}://{host}" + ("" if parts.port in (None, usual_port) else f":{parts.port}")
+
+
 def origin(url: str) -> str:
     """A URL without its password, path and query, any of which may hold a key."""
     parts = urlsplit(url)
@@ -50,28 +66,31 @@ def stream(
     body: bytes | None = None,
     ca_file: Path | None = None,
     session: requests.Session | None = None,
+    method: str | None = None,
 ) -> Iterator[bytes]:
-    """GET `url`, or POST `body` to it as JSON. Redirects are followed only for GET.
+    """GET `url`, or POST `body` to it as JSON, unless there is a `method`. Only a plain GET is redirected.
 
     `ca_file` replaces the public certificate authorities. A `session` keeps the connection for the next call.
     """
     deadline, size = time.monotonic() + seconds, 0
     try:
         with (session or requests).request(
-            "GET" if body is None else "POST",
+            method or ("GET" if body is None else "POST"),
             url,
             data=body,
             headers=None if body is None else {"Content-Type": "application/json"},
             timeout=min(seconds, 60),
-            allow_redirects=body is None,
+            allow_redirects=body is None and not method,
             stream=True,
             verify=str(ca_file) if ca_file else True,
         ) as response:
             if response.status_code != 200:
-                reason = response.raw.read1(300, decode_content=True).decode(errors="replace").strip()
+                said = response.raw.read1(_CHUNK, decode_content=True)
+                reason = said[:300].decode(errors="replace").strip()
                 raise StatusError(
                     f"{origin(url)} answered HTTP {response.status_code}: {reason!r}. Check the address.",
                     response.status_code,
+                    said,
                 )
             while chunk := response.raw.read1(_CHUNK, decode_content=True):
                 size += len(chunk)

@@ -1,6 +1,7 @@
-"""Keeps two services off one data folder."""
+"""Keeps two processes off one folder."""
 
 import fcntl
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,3 +21,15 @@ def exclusive(folder: Path) -> Iterator[None]:
         except BlockingIOError:
             raise InputError(f"{folder}: another process is using it. Stop that one first.") from None
         yield
+
+
+@contextmanager
+def waiting_for(path: Path) -> Iterator[None]:
+    """Takes turns with other processes on a file or folder that exists."""
+    with reporting(path, "read"):
+        descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

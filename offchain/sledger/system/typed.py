@@ -127,3 +127,10 @@ def parse_positions(value: object) -> tuple[int, ...]:
     if not all(re.fullmatch("[0-9]{1,2}", number) and int(number) < MAX_GPUS for number in numbers):
         raise ValueError(f"{value!r} is not a list of GPUs; write their positions from zero, like 0,1")
     return tuple(sorted(set(map(int, numbers))))
+
+
+def parse_gibibytes(value: object) -> int:
+    """A GPU's memory, which its makers call GB."""
+    if not (match := re.fullmatch(r"([0-9]{1,4}) *(?:g|gb|gib)?", str(value).strip().lower())):
+        raise ValueError(f"{value!r} is not a GPU's memory in whole gigabytes; write it like 48GB")
+    return int(match[1])

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import ssl
+import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import Thread
@@ -10,6 +12,19 @@ from threading import Thread
 from aiohttp import web
 
 from sledger.errors import InputError
+
+
+class RateLimit:
+    """For each network address."""
+
+    def __init__(self, per_second: int) -> None:
+        self._per_second, self._second, self._counts = per_second, 0, Counter[str | None]()
+
+    def is_exceeded_by(self, request: web.Request) -> bool:
+        if (second := int(time.monotonic())) != self._second:
+            self._second, self._counts = second, Counter()
+        self._counts[request.remote] += 1
+        return self._counts[request.remote] > self._per_second
 
 
 @contextmanager

@@ -1,13 +1,12 @@
-"""What is wrong with the running custodian: for its log, its metrics and /health."""
+"""What is wrong with a running service: for its log, its metrics and /health."""
 
 import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sledger.custodian import metrics
-from sledger.custodian.database import DeposedError
-from sledger.custodian.posts import ForeignRootError
+from prometheus_client import Gauge
+
 from sledger.errors import SledgerError
 
 log = logging.getLogger(__name__)
@@ -16,7 +15,16 @@ _REPEAT_SECONDS = 60
 
 
 class Health:
-    def __init__(self) -> None:
+    """An error that `passes` is not a failure, and is raised. One of the `alarms` is logged as critical."""
+
+    def __init__(
+        self,
+        failing: Gauge,
+        *,
+        passes: tuple[type[Exception], ...] = (),
+        alarms: tuple[type[Exception], ...] = (),
+    ) -> None:
+        self._failing, self._passes, self._alarms = failing, passes, alarms
         self._failures: dict[str, str] = {}
         self._logged_at: dict[tuple[str, str], float] = {}
 
@@ -32,7 +40,7 @@ class Health:
         """A failure is noted and goes no further, since every task is tried again."""
         try:
             yield
-        except DeposedError:
+        except self._passes:
             raise
         except SledgerError as error:
             self._fail(task, str(error), error)
@@ -45,10 +53,10 @@ class Health:
 
     def _succeed(self, task: str) -> None:
         self._failures.pop(task, None)
-        metrics.FAILING.labels(task).set(0)
+        self._failing.labels(task).set(0)
 
     def _fail(self, task: str, failure: str, error: Exception) -> None:
-        metrics.FAILING.labels(task).set(1)
+        self._failing.labels(task).set(1)
         now = time.monotonic()
         self._logged_at = {
             said: at for said, at in list(self._logged_at.items()) if now < at + _REPEAT_SECONDS
@@ -56,9 +64,7 @@ class Health:
         if task not in self._failures or (task, failure) not in self._logged_at:
             self._logged_at[task, failure] = now
             level, event = (
-                (logging.CRITICAL, "alarm")
-                if isinstance(error, ForeignRootError)
-                else (logging.ERROR, "failed")
+                (logging.CRITICAL, "alarm") if isinstance(error, self._alarms) else (logging.ERROR, "failed")
             )
             traceback = None if isinstance(error, SledgerError) else error
             log.log(level, "%s", failure, exc_info=traceback, extra={"event": event, "task": task})

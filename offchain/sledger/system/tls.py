@@ -1,9 +1,14 @@
-"""The certificate that meters are shown."""
+"""The certificate that a server shows."""
 
 import ssl
 
-from sledger.custodian.config import Tls
 from sledger.errors import InputError
+from sledger.system.config import RelativePath, Section
+
+
+class Tls(Section):
+    certificate: RelativePath
+    key_file: RelativePath
 
 
 def server_context(tls: Tls) -> ssl.SSLContext:
