@@ -1,0 +1,84 @@
+"""`sledger qemu`."""
+
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from sledger.cli.options import PATH, example, group_with_example
+
+if TYPE_CHECKING:
+    from sledger.qemu.config import QemuConfig
+
+
+def _checked(_: click.Context, __: click.Parameter, name: str) -> str:
+    from sledger.protocol.launching import WORKSPACE_NAME
+
+    if not re.fullmatch(WORKSPACE_NAME, name):
+        raise click.BadParameter("give a name that `sledger qemu status` shows")
+    return name
+
+
+_name = click.argument("name", callback=_checked)
+
+
+@group_with_example("sledger qemu status")
+@click.option(
+    "--config", type=PATH, default="/etc/sledger/qemu.toml", show_default=True, help="Its TOML file."
+)
+@click.pass_context
+def qemu(context: click.Context, config: Path) -> None:
+    """The launcher that a provider's node runs, as root. GPU passthrough has not been run on hardware."""
+    context.obj = config
+
+
+@qemu.command(epilog=example("sledger qemu status"))
+@click.pass_obj
+def status(config: Path) -> None:
+    """Print the images, the GPUs that can be passed through, the workspaces and what is wrong, as JSON."""
+    from sledger.protocol.codec import encode
+    from sledger.qemu import guests
+
+    click.echo(encode(guests.status(_read(config)), indent=2), nl=False)
+
+
+@qemu.command(epilog=example("sledger qemu start 7-3fa9c1d2e4b5 < specification.json"))
+@_name
+@click.pass_obj
+def start(config: Path, name: str) -> None:
+    """Boot the guest that standard input specifies, and print what it sees."""
+    from sledger.protocol.codec import decode, encode
+    from sledger.protocol.launching import Specification
+    from sledger.qemu import guests
+
+    wanted = decode(Specification, sys.stdin.buffer.read(64 * 1024), "Standard input")
+    click.echo(encode(guests.start(_read(config), name, wanted)), nl=False)
+
+
+@qemu.command(epilog=example("sledger qemu shell 7-3fa9c1d2e4b5"))
+@_name
+@click.pass_obj
+def shell(config: Path, name: str) -> None:
+    """Run a shell in the guest."""
+    from sledger.qemu import guests
+
+    guests.shell(_read(config), name)
+
+
+@qemu.command(epilog=example("sledger qemu stop 7-3fa9c1d2e4b5"))
+@_name
+@click.pass_obj
+def stop(config: Path, name: str) -> None:
+    """Destroy the guest and its disk."""
+    from sledger.qemu import guests
+
+    guests.stop(_read(config), name)
+
+
+def _read(path: Path) -> "QemuConfig":
+    from sledger.qemu.config import QemuConfig
+    from sledger.system.config import read_toml
+
+    return read_toml(QemuConfig, path.absolute())

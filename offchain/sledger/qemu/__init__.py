@@ -1,0 +1,1 @@
+"""A launcher that runs each workspace in a QEMU guest."""
