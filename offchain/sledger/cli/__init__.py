@@ -21,9 +21,15 @@ from sledger.cli.market.offer import offer
 from sledger.cli.market.rental import rental
 from sledger.cli.market.vault import vault
 from sledger.cli.meter import meter
+from sledger.cli.node import node
 from sledger.cli.options import group_with_example
 from sledger.cli.output import printable
 from sledger.cli.probe import probe
+from sledger.cli.qemu import qemu
+from sledger.cli.renting.access import access
+from sledger.cli.renting.passkey import passkey
+from sledger.cli.renting.rent import rent
+from sledger.cli.renting.shell import offers, shell
 from sledger.cli.settlement import settlement
 from sledger.cli.site import ownership, site
 from sledger.cli.slurm import slurm
@@ -42,6 +48,7 @@ def sledger() -> None:
 
 
 for _command in (
+    access,
     allocations,
     audit,
     bond,
@@ -55,11 +62,17 @@ for _command in (
     machine,
     market,
     meter,
+    node,
     offer,
+    offers,
     ownership,
+    passkey,
     probe,
+    qemu,
+    rent,
     rental,
     settlement,
+    shell,
     site,
     slurm,
     statement,

@@ -41,7 +41,10 @@ class _Parsed(click.ParamType):
 
 ID = _Parsed("id", "sledger.protocol.fields", "parse_id")
 ADDRESS = _Parsed("address", "sledger.protocol.fields", "parse_address")
+HASH = _Parsed("hash", "sledger.protocol.fields", "parse_hash")
 URL = _Parsed("url", "sledger.system.http", "parse_url")
+NODE_URL = _Parsed("url", "sledger.system.http", "parse_node_url")
+GIBIBYTES = _Parsed("size", "sledger.system.typed", "parse_gibibytes")
 TIME = _Parsed("time", "sledger.system.typed", "parse_time")
 HOUR = _Parsed("hour", "sledger.system.typed", "parse_hour")
 RATE = _Parsed("dollars", "sledger.system.typed", "parse_rate")

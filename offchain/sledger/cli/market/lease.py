@@ -1,5 +1,6 @@
 """`sledger lease`."""
 
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from sledger.protocol.quotes import Quote
 
 _quote_file = click.argument("quote_file", metavar="QUOTE", type=PATH)
+_WAIT_SECONDS = 2
 _LISTED = ("id", "machineId", "gpus", "state", "start", "seconds", "charged", "refunded", "held")
 
 
@@ -135,9 +137,12 @@ def expire(party: "Renter", booking_id: int) -> Result:
 
 @lease.command(epilog=example("sledger lease show 7"))
 @id_argument
+@click.option("--wait", is_flag=True, help="Wait until it is finished, and so show its receipt.")
 @reads
-def show(contracts: "Contracts", booking_id: int, as_json: bool) -> None:
+def show(contracts: "Contracts", booking_id: int, wait: bool, as_json: bool) -> None:
     """Show a lease, and where its escrow has gone."""
+    while wait and contracts.market.lease(booking_id).booking.is_open:
+        time.sleep(_WAIT_SECONDS)
     print_fields(contracts.market.lease(booking_id).fields(), as_json)
 
 

@@ -1,0 +1,1 @@
+"""A provider's node: quotes, workspaces, and the shells in them."""

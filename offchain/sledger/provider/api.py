@@ -1,0 +1,191 @@
+"""The node's JSON routes. Each has one class, and its annotations are its description."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from sledger.chain.endpoints import Endpoints
+from sledger.chain.market.values import Booking
+from sledger.protocol import node_api as shapes
+from sledger.protocol.fields import Address, Hash
+from sledger.provider.callers import Callers
+from sledger.provider.database import read_access, read_shells
+from sledger.provider.errors import DeniedError, NotFoundError
+from sledger.provider.gate import Gate
+from sledger.provider.machines import Machine
+from sledger.provider.passkeys import Passkeys
+from sledger.provider.sales import Sales
+from sledger.provider.supervisor import Supervisor
+from sledger.provider.watch import Watch, workspace_name
+from sledger.system.health import Health
+from sledger.system.sql import Store
+
+F = TypeVar("F", bound=Callable[..., Any])
+RouteClass = Literal["open", "owner", "admin"]
+
+
+class Route(NamedTuple):
+    """An owner's route names a `booking`, whose renter must sign, or the `wallet` that must."""
+
+    route_class: RouteClass
+    method: str
+    path: str
+    handler: Callable[..., Any]
+
+
+ROUTES: list[Route] = []
+
+
+def _route(route_class: RouteClass, method: str, path: str) -> Callable[[F], F]:
+    def register(handler: F) -> F:
+        ROUTES.append(Route(route_class, method, path, handler))
+        return handler
+
+    return register
+
+
+@dataclass
+class Api:
+    about: shapes.NodeStatus
+    store: Store
+    endpoints: Endpoints
+    machines: Mapping[str, Machine]
+    watch: Watch
+    sales: Sales
+    supervisor: Supervisor
+    passkeys: Passkeys
+    gate: Gate
+    callers: Callers
+    health: Health
+
+    def booking(self, number: int) -> Booking:
+        """From the chain, since its renter may be quicker than the watch."""
+        with self.endpoints.connected() as contracts:
+            (booking,) = contracts.market.bookings([number])
+        if booking.machine_id not in self.machines:
+            raise NotFoundError(f"There is no booking {number} of this node's machines.")
+        return booking
+
+    @_route("open", "GET", "/v1/status")
+    def get_status(self) -> shapes.NodeStatus:
+        """Which node this is."""
+        return replace(self.about, sees_chain=self.watch.is_current)
+
+    @_route("open", "GET", "/v1/offers")
+    def list_offers(self) -> shapes.Offers:
+        """What each machine has free now."""
+        with self.endpoints.connected() as contracts:
+            return shapes.Offers(self.sales.offers(contracts))
+
+    @_route("open", "POST", "/v1/quotes")
+    def get_quote(self, body: shapes.QuoteRequest) -> shapes.Quoted:
+        """A signed quote for a lease. It reserves nothing."""
+        with self.endpoints.connected() as contracts:
+            return self.sales.quote(contracts, body)
+
+    @_route("open", "GET", "/v1/balances/{wallet}")
+    def get_balance(self, wallet: Address) -> shapes.VaultBalance:
+        """An account's balance in the vault."""
+        with self.endpoints.connected() as contracts:
+            return shapes.VaultBalance(*contracts.market.balance(wallet))
+
+    @_route("open", "GET", "/v1/bookings/{booking}")
+    def get_workspace(self, booking: shapes.BookingId) -> shapes.WorkspaceStatus:
+        """How a booking's workspace stands."""
+        found = self.watch.find(booking) or self.booking(booking)
+        return shapes.WorkspaceStatus(booking, found.machine_id, *self.supervisor.describe(found))
+
+    @_route("open", "POST", "/v1/nonces")
+    def get_nonce(self) -> shapes.Nonce:
+        """A nonce for one signed request, within two minutes."""
+        return shapes.Nonce(self.callers.new_nonce())
+
+    @_route("open", "POST", "/v1/sign-ins")
+    def begin_sign_in(self, body: shapes.SignInRequest) -> shapes.SignIn:
+        """Begin a sign-in, which a browser finishes at /passkey#CEREMONY."""
+        return self.gate.begin_sign_in(body)
+
+    @_route("open", "GET", "/v1/ceremonies/{ceremony}")
+    def get_ceremony(self, ceremony: shapes.Token) -> shapes.Ceremony:
+        """How a ceremony stands. It lasts five minutes."""
+        return self.passkeys.ceremony(ceremony).shown()
+
+    @_route("open", "POST", "/v1/ceremonies/{ceremony}")
+    def answer_ceremony(self, ceremony: shapes.Token, body: shapes.CeremonyAnswer) -> shapes.Ceremony:
+        """Give the authenticator's answer. A ceremony takes only one."""
+        return self.passkeys.answer(ceremony, body.credential).shown()
+
+    @_route("owner", "PUT", "/v1/bookings/{booking}/access")
+    def open_access(self, booking: shapes.BookingId, body: shapes.AccessRequest) -> shapes.OpenedAccess:
+        """Set the list of wallets, and get a new service key. Live shells are closed."""
+        return self._open(booking, body, "renter")
+
+    @_route("owner", "DELETE", "/v1/bookings/{booking}/access")
+    def revoke_access(self, booking: shapes.BookingId) -> shapes.Access:
+        """Void the service key, and close live shells. The booking goes on."""
+        return self.gate.revoke(booking, "renter")
+
+    @_route("owner", "GET", "/v1/bookings/{booking}/shells")
+    def list_shells(self, booking: shapes.BookingId) -> shapes.ShellReceipts:
+        """The receipts of a booking's newest 1,000 shells."""
+        return shapes.ShellReceipts(read_shells(self.store, name=workspace_name(self.booking(booking))))
+
+    @_route("owner", "POST", "/v1/wallets/{wallet}/enrolments")
+    def begin_enrolment(self, wallet: Address) -> shapes.Enrolment:
+        """Begin to make a passkey. A browser goes on at /passkey#CEREMONY."""
+        with self.endpoints.connected() as contracts:
+            is_customer = self.gate.is_listed(wallet) or any(contracts.market.balance(wallet))
+        if not is_customer:
+            raise DeniedError(
+                f"{wallet} has nothing in the vault, and is on no booking's list. Do either first."
+            )
+        return shapes.Enrolment(self.passkeys.begin_enrolment(wallet).id)
+
+    @_route("owner", "POST", "/v1/wallets/{wallet}/passkeys")
+    def bind_passkey(self, wallet: Address, body: shapes.Binding) -> shapes.Passkey:
+        """Bind the passkey that a ceremony made to the wallet."""
+        return self.passkeys.bind(wallet, body)
+
+    @_route("owner", "GET", "/v1/wallets/{wallet}/passkeys")
+    def list_passkeys(self, wallet: Address) -> shapes.Passkeys:
+        """The wallet's passkeys."""
+        return shapes.Passkeys(self.passkeys.of(wallet))
+
+    @_route("owner", "DELETE", "/v1/wallets/{wallet}/passkeys/{passkey}")
+    def remove_passkey(self, wallet: Address, passkey: Hash) -> shapes.Passkeys:
+        """Remove a passkey, and close the shells that it opened."""
+        self.gate.remove_passkey(wallet, passkey)
+        return self.list_passkeys(wallet)
+
+    @_route("admin", "GET", "/v1/admin/problems")
+    def list_problems(self) -> shapes.Problems:
+        """The tasks whose last try failed."""
+        return shapes.Problems(tuple(self.health.problems()))
+
+    @_route("admin", "GET", "/v1/admin/access")
+    def list_access(self) -> shapes.AccessList:
+        """The access to the 1,000 bookings for which it was last opened."""
+        return shapes.AccessList(read_access(self.store))
+
+    @_route("admin", "PUT", "/v1/admin/bookings/{booking}/access")
+    def open_access_as_operator(
+        self, booking: shapes.BookingId, body: shapes.AccessRequest
+    ) -> shapes.OpenedAccess:
+        """Set the list of wallets, and get a new service key. It takes on a lease quoted by hand too."""
+        return self._open(booking, body, "operator")
+
+    @_route("admin", "DELETE", "/v1/admin/bookings/{booking}/access")
+    def revoke_access_as_operator(self, booking: shapes.BookingId) -> shapes.Access:
+        """Void the service key, and close live shells. The renter cannot open it again."""
+        return self.gate.revoke(booking, "operator")
+
+    @_route("admin", "GET", "/v1/admin/bookings/{booking}/shells")
+    def list_shells_as_operator(self, booking: shapes.BookingId) -> shapes.ShellReceipts:
+        """The receipts of a booking's newest 1,000 shells."""
+        return shapes.ShellReceipts(read_shells(self.store, booking_id=booking))
+
+    def _open(self, number: int, asked: shapes.AccessRequest, by: shapes.Party) -> shapes.OpenedAccess:
+        booking = self.booking(number)
+        with self.endpoints.connected() as contracts:
+            self.sales.take_on(contracts, booking)
+        return self.gate.open(booking, asked, by)

@@ -1,0 +1,111 @@
+"""What the node keeps. It holds no secret, and nothing that was typed in a shell."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from sqlalchemy import JSON, URL, Column, Integer, LargeBinary, MetaData, Table, Text, select, text
+
+from sledger.errors import InputError
+from sledger.protocol.node_api import Access, ShellReceipt
+from sledger.system.sql import Store
+
+T = TypeVar("T")
+
+MOST_LISTED = 1000
+_VERSION = 1
+_tables = MetaData()
+
+identity = Table("identity", _tables, Column("owner", Text, nullable=False))
+
+quotes = Table(
+    "quotes",
+    _tables,
+    Column("digest", LargeBinary, primary_key=True),
+    Column("renter", Text, nullable=False, index=True),
+    Column("issued_at", Integer, nullable=False, index=True),
+    Column("quote", LargeBinary, nullable=False),
+)
+
+# One for each booking that the node has taken on.
+workspaces = Table(
+    "workspaces",
+    _tables,
+    Column("name", Text, primary_key=True),
+    Column("image", Text, nullable=False),
+    # Null for a rental, and for a lease that the operator took on.
+    Column("quote", LargeBinary),
+    Column("failed_at", Integer),
+)
+
+access = Table(
+    "access",
+    _tables,
+    Column("name", Text, primary_key=True),
+    Column("booking_id", Integer, nullable=False),
+    # SHA-256 will do, since the node draws 256 random bits for each key.
+    Column("key_hash", LargeBinary, nullable=False),
+    Column("wallets", JSON, nullable=False),
+    Column("opened_at", Integer, nullable=False),
+    Column("opened_by", Text, nullable=False),
+    Column("revoked_at", Integer),
+    Column("revoked_by", Text),
+)
+
+passkeys = Table(
+    "passkeys",
+    _tables,
+    Column("wallet", Text, primary_key=True),
+    Column("id", LargeBinary, primary_key=True),
+    Column("credential_id", LargeBinary, nullable=False),
+    Column("public_key", LargeBinary, nullable=False),
+    Column("sign_count", Integer, nullable=False),
+    Column("signature", LargeBinary, nullable=False),
+    Column("added_at", Integer, nullable=False),
+)
+
+shells = Table(
+    "shells",
+    _tables,
+    Column("id", Integer, primary_key=True),
+    Column("name", Text, nullable=False, index=True),
+    Column("booking_id", Integer, nullable=False),
+    Column("wallet", Text, nullable=False),
+    Column("passkey", LargeBinary, nullable=False),
+    Column("opened_at", Integer, nullable=False),
+    Column("closed_at", Integer),
+    Column("ending", Text),
+)
+
+
+def open_database(path: Path, owner: str) -> Store:
+    store = Store(URL.create("sqlite", database=str(path)))
+    with store.changing() as db:
+        version = db.exec_driver_sql("PRAGMA user_version").scalar_one()
+        if version > _VERSION:
+            raise InputError(f"{path}: a newer Sledger wrote it. Upgrade Sledger.")
+        if not version:
+            _tables.create_all(db)
+            db.execute(identity.insert().values(owner=owner))
+            db.exec_driver_sql(f"PRAGMA user_version = {_VERSION}")
+        if (found := db.scalar(select(identity.c.owner))) != owner:
+            raise InputError(f"{path}: it belongs to {found}. Give each node a `data` folder of its own.")
+        db.execute(shells.update().filter_by(ending=None).values(ending="node stopped"))
+    return store
+
+
+def read_access(store: Store, **equal: object) -> tuple[Access, ...]:
+    return _newest(store, Access, access, equal)
+
+
+def read_shells(store: Store, **equal: object) -> tuple[ShellReceipt, ...]:
+    return _newest(store, ShellReceipt, shells, equal)
+
+
+def _newest(store: Store, shape: type[T], table: Table, equal: Mapping[str, object]) -> tuple[T, ...]:
+    query = select(*(table.c[name] for name in shape.__annotations__)).filter_by(**equal)
+    with store.reading() as db:
+        rows = db.execute(query.order_by(table.c.opened_at.desc(), text("rowid DESC")).limit(MOST_LISTED))
+        return tuple(
+            shape(*(tuple(each) if isinstance(each, list) else each for each in row)) for row in rows
+        )

@@ -1,0 +1,90 @@
+"""Checks all that a node depends on. It changes nothing, and can run beside the service."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from sledger.audit.words import count
+from sledger.chain.contracts import Contracts
+from sledger.chain.deployment import read_deployment
+from sledger.chain.node import Node
+from sledger.errors import InputError, SledgerError
+from sledger.protocol.signing import Key
+from sledger.provider.config import NodeConfig
+from sledger.provider.machines import Machine
+from sledger.provider.parts import (
+    bundle_source,
+    open_keys,
+    open_machines,
+    read_admin_token,
+    require_ours,
+    status_at,
+)
+from sledger.system.findings import Caution, Finding, examine
+from sledger.system.http import origin
+
+# Enough for a hundred of the dearest things that either key sends.
+_GAS = 100 * 200_000
+
+
+def examine_node(path: Path, config: NodeConfig) -> Iterator[Finding]:
+    deployment = read_deployment(config.deployment)
+    chains: list[Contracts] = []
+    keys: list[Key] = []
+
+    def chain(url: str) -> str:
+        contracts = Contracts(Node.at(url), deployment)
+        require_ours(contracts, config, path)
+        contracts.market.booking_count()
+        chains.append(contracts)
+        return f"{origin(url)} holds the market, and lists every machine"
+
+    def files() -> str:
+        keys.extend(open_keys(config))
+        read_admin_token(config)
+        bundle_source(config)
+        return f"the agent is {keys[0].address}, and the keeper {keys[1].address}"
+
+    yield from (examine("rpc", partial(chain, url)) for url in config.rpc)
+    yield examine("files", files)
+    if chains and keys:
+        yield from (examine("gas", partial(_gas, chains[0].node, key.address)) for key in keys)
+        yield from (examine("offer", partial(_offer, chains[0], each.id, keys[0])) for each in config.machine)
+    else:
+        yield Finding("offer", "skipped", "the offers and the gas need the chain and the keys")
+    for machine in open_machines(path, config, deployment.chain_id).values():
+        yield examine("launcher", partial(_launcher, machine))
+    yield examine("url", partial(_url, config))
+
+
+def _gas(node: Node, address: str) -> str:
+    with node.talking() as web3:
+        node.require_funds(address, _GAS * web3.eth.gas_price)
+    return f"{address} can pay for a hundred transactions"
+
+
+def _offer(contracts: Contracts, machine_id: str, agent: Key) -> str:
+    offer, _, slots = contracts.market.availability(machine_id, 0)
+    if not contracts.node.call(contracts.market.functions.speaksFor(offer.id, agent.address)):
+        raise InputError(f"The agent cannot quote. Run `sledger bond agent {offer.site} {agent.address}`.")
+    return f"{machine_id} has {count(slots, 'GPU')} to let"
+
+
+def _launcher(machine: Machine) -> str:
+    inventory = machine.look() if machine.config.launcher else None
+    if machine.refusal or not inventory:
+        raise Caution(str(machine.refusal))
+    if inventory.problems:
+        raise InputError(f"{machine.id}: {' '.join(inventory.problems)}")
+    gpus = count(len(inventory.gpus), "simulated GPU" if inventory.simulated else "GPU")
+    return f"{machine.id} can give {gpus} to guests of {', '.join(inventory.images)}"
+
+
+def _url(config: NodeConfig) -> str:
+    try:
+        status = status_at(config)
+    except SledgerError as error:
+        raise Caution(f"{error} No lease is reported ready until the node can reach itself there.") from None
+    if (status.url, status.site) != (config.url, config.site):
+        raise InputError(f"{config.url} leads to another node. Check `url` and the proxy.")
+    return f"{config.url} leads to this site's node"

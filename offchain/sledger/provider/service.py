@@ -1,0 +1,159 @@
+"""The node as a process."""
+
+import logging
+import secrets
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from threading import Event, Thread
+
+from sledger.audit.site.index import Index
+from sledger.audit.site.prices import read_prices
+from sledger.chain.contracts import Contracts
+from sledger.chain.deployment import read_deployment
+from sledger.chain.endpoints import Endpoints
+from sledger.errors import InputError, UnreachableError
+from sledger.market.keeper import Keeper
+from sledger.protocol.node_api import NodeStatus
+from sledger.protocol.node_signing import NodeIdentity
+from sledger.provider import metrics
+from sledger.provider.api import Api
+from sledger.provider.callers import Callers
+from sledger.provider.config import NodeConfig
+from sledger.provider.database import open_database
+from sledger.provider.gate import Gate
+from sledger.provider.parts import (
+    bundle_source,
+    open_keys,
+    open_machines,
+    read_admin_token,
+    require_ours,
+    status_at,
+)
+from sledger.provider.passkeys import Passkeys
+from sledger.provider.sales import Sales
+from sledger.provider.server import application
+from sledger.provider.supervisor import Supervisor
+from sledger.provider.watch import Watch
+from sledger.system.health import Health
+from sledger.system.lock import exclusive
+from sledger.system.monitoring import monitoring
+from sledger.system.sql import Store
+from sledger.system.tls import server_context
+from sledger.system.web import in_background
+
+log = logging.getLogger(__name__)
+
+_RPC_SECONDS, _STEP_SECONDS, _INDEX_SECONDS = 10, 0.1, 300
+
+
+class Service:
+    def __init__(self, path: Path, config: NodeConfig, stop: Event) -> None:
+        self._path, self._config, self._stop = path, config, stop
+        self._deployment = deployment = read_deployment(config.deployment)
+        if "Market" not in deployment.contracts:
+            raise InputError(f"{config.deployment}: it has no market. `ape run deploy --market` adds one.")
+        self._node = NodeIdentity(config.url, deployment.chain_id, deployment.contracts["Market"])
+        self._agent, self._keeper_key = open_keys(config)
+        self._callers, self._source = Callers(self._node, read_admin_token(config)), bundle_source(config)
+        self._machines = open_machines(path, config, deployment.chain_id)
+        self._health, self._watch = Health(metrics.FAILING), Watch(self._machines)
+        self._instance = secrets.token_urlsafe()
+        self._keepers: dict[Contracts, Keeper] = {}
+        self._prices: dict[str, int] = {}
+
+    def run(self) -> None:
+        config = self._config
+        tls = server_context(config.tls) if config.tls else None
+        # A chain that is down at the start is waited for. One that lacks the machines is a mistake.
+        with suppress(UnreachableError), self._endpoints().connected() as contracts:
+            require_ours(contracts, config, self._path)
+        with ExitStack() as stack:
+            stack.enter_context(exclusive(config.data))
+            owner = f"site {config.site} of Market {self._node.market} on chain {self._node.chain_id}"
+            api = self._assemble(stack.enter_context(closing(open_database(config.data / "node.db", owner))))
+            if config.monitor:
+                port = stack.enter_context(
+                    monitoring(config.monitor, metrics.REGISTRY, self._health.problems)
+                )
+                log.info("Monitoring on %s:%d.", config.monitor[0], port, extra={"event": "monitoring"})
+            app = application(api, config.requests_per_second)
+            stack.enter_context(in_background(app, *config.listen, "`listen`", tls))
+            self._repeat("chain", config.poll_seconds, lambda contracts: self._look(contracts, api.sales))
+            self._repeat("keeper", config.keeper_seconds, self._keep)
+            if config.index:
+                self._repeat("index", _INDEX_SECONDS, self._read_prices)
+            log.info("Serving %s at %s.", config.site, config.url, extra={"event": "started"})
+            while not self._stop.wait(_STEP_SECONDS):
+                with self._health.trying("supervisor"):
+                    api.gate.close_ended()
+                    api.supervisor.step()
+        log.info("Stopped. Workspaces keep running.", extra={"event": "stopped"})
+
+    def _assemble(self, store: Store) -> Api:
+        config, machines, watch, endpoints = self._config, self._machines, self._watch, self._endpoints()
+        passkeys = Passkeys(store, self._node)
+        return Api(
+            NodeStatus(
+                config.url, config.site, self._node.chain_id, self._node.market, self._instance, False
+            ),
+            store,
+            endpoints,
+            machines,
+            watch,
+            Sales(store, machines, self._agent, lambda: self._prices),
+            Supervisor(store, machines, watch, endpoints, self._agent, self._health, self._try_url),
+            passkeys,
+            Gate(store, machines, watch, passkeys),
+            self._callers,
+            self._health,
+        )
+
+    def _endpoints(self) -> Endpoints:
+        return Endpoints(self._deployment, self._config.rpc, _RPC_SECONDS)
+
+    def _repeat(self, task: str, seconds: float, work: Callable[[Contracts], None]) -> None:
+        def loop() -> None:
+            endpoints = self._endpoints()
+            while True:
+                with self._health.trying(task), endpoints.connected() as contracts:
+                    work(contracts)
+                if self._stop.wait(seconds):
+                    return
+
+        Thread(target=loop, daemon=True).start()
+
+    def _look(self, contracts: Contracts, sales: Sales) -> None:
+        self._watch.look(
+            contracts, [each.name for machine in self._machines.values() for each in machine.workspaces]
+        )
+        for booking in self._watch.live().values():
+            if not booking.start:
+                sales.take_on(contracts, booking)
+
+    def _keep(self, contracts: Contracts) -> None:
+        keeper = self._keepers.setdefault(
+            contracts, Keeper(contracts, self._keeper_key, self._config.site, self._source)
+        )
+        failures = []
+        for step in keeper.round():
+            if step.error:
+                failures.append(f"{step.description}: {step.error}")
+            else:
+                log.info("%s: done in %s", step.description, step.transaction, extra={"event": "kept"})
+        if failures:
+            raise UnreachableError(failures[0])
+
+    def _read_prices(self, contracts: Contracts) -> None:
+        where = str(self._config.index)
+        where = where if "://" in where else str(self._path.parent / where)
+        prices = {}
+        try:
+            with closing(Index.open(where, contracts.domain, create=False)) as index, index.reading() as db:
+                prices = read_prices(db, contracts.node.time())
+        finally:
+            self._prices = {model: price.rate for model, price in prices.items()}
+
+    def _try_url(self) -> None:
+        if status_at(self._config).instance != self._instance:
+            raise UnreachableError(f"{self._config.url} leads to another node. Check `url` and the proxy.")

@@ -1,0 +1,201 @@
+"""Makes the workspaces match the bookings. All that it knows is on the chain, the disk or in the launcher."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from threading import Lock
+from typing import Any
+
+from sqlalchemy import Row, select
+
+from sledger.chain.endpoints import Endpoints
+from sledger.chain.market.values import Booking
+from sledger.errors import SledgerError, UnreachableError
+from sledger.market import Provider
+from sledger.protocol.codec import decode
+from sledger.protocol.launching import Launched
+from sledger.protocol.node_api import WorkspaceState
+from sledger.protocol.quotes import Quote, mask_of, positions_of
+from sledger.protocol.signing import Key
+from sledger.protocol.units import format_time
+from sledger.provider import metrics
+from sledger.provider.database import access, workspaces
+from sledger.provider.jobs import Jobs
+from sledger.provider.machines import Machine
+from sledger.provider.watch import BELIEVED_SECONDS, Watch, workspace_name
+from sledger.system.health import Health
+from sledger.system.sql import Store
+
+log = logging.getLogger(__name__)
+
+# A lease that has started has the renter's work in it.
+_RESTARTS = 3
+
+
+class Supervisor:
+    """`try_url` raises unless renters' requests reach this node."""
+
+    def __init__(
+        self,
+        store: Store,
+        machines: Mapping[str, Machine],
+        watch: Watch,
+        endpoints: Endpoints,
+        agent: Key,
+        health: Health,
+        try_url: Callable[[], None],
+    ) -> None:
+        self._store, self._machines, self._watch, self._endpoints = store, machines, watch, endpoints
+        self._agent, self._try_url = agent, try_url
+        self._one_transaction = Lock()
+        self._jobs = Jobs(health)
+        self._unknown_since: dict[str, float] = {}
+        self._failed_starts = Counter[str]()
+
+    def step(self) -> None:
+        """It waits for nothing: each slow job has a thread of its own."""
+        self._jobs.collect()
+        for machine in self._machines.values():
+            if machine.config.launcher and time.monotonic() > machine.next_look:
+                self._jobs.begin(machine.id, f"launcher {machine.id}", partial(_require_no_problem, machine))
+        live = self._watch.live()
+        taken = self._taken(list(live))
+        for machine in self._machines.values():
+            for launched in machine.workspaces:
+                if self._must_go(machine, launched, live):
+                    self._jobs.begin(
+                        f"stop {launched.name}",
+                        f"stop {machine.id}",
+                        partial(self._stop, machine, launched.name),
+                    )
+        for name, row in taken.items() if self._watch.is_current else ():
+            self._advance(self._machines[live[name].machine_id], live[name], row)
+
+    def describe(self, booking: Booking) -> tuple[WorkspaceState, str]:
+        name, machine = workspace_name(booking), self._machines[booking.machine_id]
+        row = self._taken([name]).get(name)
+        if machine.refusal:
+            return "failed", machine.refusal
+        if row and row.failed_at:
+            return "failed", "The workspace failed its checks, so the node ended the lease."
+        if self._watch.is_over(booking):
+            return "ended", "The booking is over."
+        if not row:
+            return "waiting", "The workspace is made once access is opened."
+        if not machine.is_running(name):
+            return "preparing", "The workspace is starting."
+        if not row.has_access:
+            return "waiting", "Access is not open."
+        if not booking.start or name not in self._watch.bookings:
+            return "preparing", "The workspace is being checked."
+        if self._watch.now() < booking.start:
+            return "waiting", f"The term starts at {format_time(booking.start)}."
+        return "ready", "The workspace is ready."
+
+    def _taken(self, names: list[str]) -> dict[str, Row[Any]]:
+        has_access = access.c.name.is_not(None) & access.c.revoked_at.is_(None)
+        query = select(workspaces, has_access.label("has_access")).outerjoin(
+            access, access.c.name == workspaces.c.name
+        )
+        with self._store.reading() as db:
+            return {row.name: row for row in db.execute(query.where(workspaces.c.name.in_(names)))}
+
+    def _must_go(self, machine: Machine, launched: Launched, live: Mapping[str, Booking]) -> bool:
+        if launched.name in self._watch.bookings or not self._watch.is_current:
+            self._unknown_since.pop(launched.name, None)
+            is_over = launched.name in self._watch.bookings and launched.name not in live
+            return is_over or bool(machine.refusal)
+        # A reorg, or a node that lags, may only be hiding its booking. It is spared for a while if it can be.
+        since = self._unknown_since.setdefault(launched.name, time.monotonic())
+        in_the_way = any(
+            each.machine_id == machine.id and each.gpus & mask_of(launched.gpus) for each in live.values()
+        )
+        return in_the_way or time.monotonic() > since + BELIEVED_SECONDS
+
+    def _advance(self, machine: Machine, booking: Booking, row: Row[Any]) -> None:
+        name = row.name
+        others = mask_of(gpu for each in machine.workspaces if each.name != name for gpu in each.gpus)
+        if row.failed_at or machine.refusal:
+            if booking.is_lease:
+                self._jobs.begin(f"end {name}", "agent", partial(self._end, booking))
+        elif not machine.inventory or others & booking.gpus:
+            return
+        elif not machine.is_running(name):
+            self._jobs.begin(name, f"start {machine.id}", partial(self._start, machine, booking, row.image))
+        elif booking.is_lease and not booking.start and row.has_access:
+            self._jobs.begin(name, f"ready {machine.id}", partial(self._report, machine, booking, row))
+
+    def _start(self, machine: Machine, booking: Booking, image: str) -> None:
+        name = workspace_name(booking)
+        try:
+            machine.start(name, image, positions_of(booking.gpus))
+        except SledgerError:
+            # Its booking ended meanwhile, and the guest was destroyed in mid-boot.
+            if name not in self._watch.live():
+                return
+            self._failed_starts[name] += 1
+            if booking.is_lease and (not booking.start or self._failed_starts[name] >= _RESTARTS):
+                self._give_up(name)
+            raise
+        finally:
+            with suppress(SledgerError):
+                machine.look()
+        del self._failed_starts[name]
+        log.info("Started the workspace of booking %d.", booking.id, extra=_about("started", booking))
+
+    def _report(self, machine: Machine, booking: Booking, row: Row[Any]) -> None:
+        with self._endpoints.connected() as contracts:
+            lease = contracts.market.lease(booking.id)
+        if lease.state != "waiting":
+            return
+        try:
+            # Again, since a node that was restarted has not seen what the guest has.
+            machine.start(row.name, row.image, positions_of(booking.gpus))
+            if row.quote:
+                quote = decode(Quote, row.quote, self._store.name)
+                quoted = quote.rate_usdc_per_gpu_hour, quote.seconds, quote.escrow
+                if (lease.booking.rate, lease.duration, lease.escrow) != quoted:
+                    raise UnreachableError(f"Lease {booking.id} is not at the price that was quoted.")
+            machine.try_shell(row.name)
+            self._try_url()
+        except SledgerError:
+            if row.name not in self._watch.live():
+                return
+            self._give_up(row.name)
+            raise
+        with self._one_transaction, self._endpoints.connected() as contracts:
+            Provider(contracts, self._agent).report_ready(booking.id)
+        log.info("Reported lease %d ready.", booking.id, extra=_about("ready", booking))
+
+    def _give_up(self, name: str) -> None:
+        with self._store.changing() as db:
+            db.execute(workspaces.update().filter_by(name=name).values(failed_at=int(time.time())))
+        del self._failed_starts[name]
+        metrics.FAILED_WORKSPACES.inc()
+
+    def _end(self, booking: Booking) -> None:
+        with self._one_transaction, self._endpoints.connected() as contracts:
+            (booking,) = contracts.market.bookings([booking.id])
+            if booking.is_open and contracts.node.present()[1] < booking.end:
+                Provider(contracts, self._agent).end_lease(booking.id)
+                log.warning(
+                    "Ended lease %d, which has no workspace.", booking.id, extra=_about("ended", booking)
+                )
+
+    def _stop(self, machine: Machine, name: str) -> None:
+        machine.stop(name)
+        log.info("Destroyed the workspace %s.", name, extra={"event": "destroyed", "workspace": name})
+        machine.look()
+        self._unknown_since.pop(name, None)
+
+
+def _require_no_problem(machine: Machine) -> None:
+    if problems := machine.look().problems:
+        raise UnreachableError(f"The launcher of {machine.id} says: {' '.join(problems)}")
+
+
+def _about(event: str, booking: Booking) -> dict[str, object]:
+    return {"event": event, "booking": booking.id, "machine": booking.machine_id}

@@ -1,0 +1,91 @@
+"""The bookings of the node's machines, as the chain last showed them."""
+
+import time
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from sledger.chain.contracts import Contracts
+from sledger.chain.market.values import Booking
+from sledger.chain.node import NodeError
+from sledger.protocol.fields import keccak
+from sledger.protocol.units import MINUTE
+from sledger.system.clock import DEVELOPMENT_CHAINS
+
+BELIEVED_SECONDS = 3 * MINUTE
+# A reorg can give these numbers to other bookings.
+_NEWEST = 100
+
+
+def workspace_name(booking: Booking) -> str:
+    """From the chain alone, so that a node that has lost its database still knows its workspaces."""
+    terms = f"{booking.renter} {booking.machine_id} {booking.gpus} {booking.rate} {booking.is_lease}"
+    return f"{booking.id}-{keccak(terms.encode()).hex()[:12]}"
+
+
+def booking_id_of(name: str) -> int:
+    return int(name.partition("-")[0])
+
+
+class _View(NamedTuple):
+    bookings: dict[str, Booking]
+    chain_time: int
+    # By the monotonic clock.
+    chain_time_since: float
+    looked_at: float
+
+
+class Watch:
+    def __init__(self, machine_ids: Collection[str]) -> None:
+        self._machine_ids = machine_ids
+        self._view = _View({}, 0, time.monotonic(), float("-inf"))
+        self._counted = 0
+
+    @property
+    def is_current(self) -> bool:
+        return time.monotonic() < self._view.looked_at + BELIEVED_SECONDS
+
+    @property
+    def bookings(self) -> dict[str, Booking]:
+        """By their workspace's name. Some are over."""
+        return self._view.bookings
+
+    def find(self, booking_id: int) -> Booking | None:
+        return next((each for each in self.bookings.values() if each.id == booking_id), None)
+
+    def live(self) -> dict[str, Booking]:
+        return {name: each for name, each in self.bookings.items() if not self.is_over(each)}
+
+    def now(self) -> float:
+        """It runs on between blocks, so that a booking ends on time even if the chain cannot be reached."""
+        view = self._view
+        return view.chain_time + time.monotonic() - view.chain_time_since
+
+    def is_over(self, booking: Booking) -> bool:
+        return not booking.is_open or self.now() >= booking.end
+
+    def look(self, contracts: Contracts, workspaces: Iterable[str]) -> None:
+        node, market, before = contracts.node, contracts.market, self._view
+        is_development = contracts.deployment.chain_id in DEVELOPMENT_CHAINS
+        chain_time = node.present()[1] if is_development else node.last_block_time()
+        if not is_development and time.time() > chain_time + BELIEVED_SECONDS:
+            raise NodeError(f"The node at {node.name} is minutes behind, or this clock is ahead.")
+        # A node that lags could show a lease that has started as one that was never ready.
+        if chain_time < before.chain_time:
+            if time.monotonic() < before.looked_at + MINUTE:
+                return
+            raise NodeError(f"The node at {node.name} is behind a block that was seen before.")
+        since = before.chain_time_since if chain_time == before.chain_time else time.monotonic()
+
+        count = market.booking_count()
+        ids = {
+            *range(max(1, min(count, self._counted) - _NEWEST + 1), count + 1),
+            *(
+                each.id
+                for each in before.bookings.values()
+                if each.is_open and chain_time < each.end + BELIEVED_SECONDS
+            ),
+            *map(booking_id_of, workspaces),
+        }
+        ours = (each for each in market.bookings(sorted(ids)) if each.machine_id in self._machine_ids)
+        self._view = _View({workspace_name(each): each for each in ours}, chain_time, since, time.monotonic())
+        self._counted = count

@@ -1,0 +1,82 @@
+"""Calls a provider's node. Nothing that it says about money is believed without the chain."""
+
+from functools import cached_property
+from http import HTTPStatus
+from pathlib import Path
+from typing import TypeVar
+
+import requests
+
+from sledger.errors import InputError, SledgerError, UnreachableError
+from sledger.protocol.codec import decode, encode
+from sledger.protocol.fields import to_hex
+from sledger.protocol.node_api import Failure, NodeStatus, Nonce
+from sledger.protocol.node_signing import SCHEME, NodeIdentity
+from sledger.protocol.signing import Key
+from sledger.system.files import MIB
+from sledger.system.http import StatusError, stream
+
+T = TypeVar("T")
+
+_ANSWER_SECONDS = 60
+
+
+class UnknownToNodeError(InputError):
+    """The node has not seen what was named."""
+
+
+class NodeClient:
+    def __init__(self, url: str, ca_file: Path | None = None) -> None:
+        self.url, self.ca_file = url, ca_file
+
+    @cached_property
+    def identity(self) -> NodeIdentity:
+        status = self.ask(NodeStatus, "GET", "/v1/status")
+        if status.url != self.url:
+            raise InputError(
+                f"The node at {self.url} calls itself {status.url!r}. Use that, if you trust it."
+            )
+        return NodeIdentity(self.url, status.chain_id, status.market)
+
+    def ask(
+        self, shape: type[T], method: str, path: str, body: object = None, by: Key | str | None = None
+    ) -> T:
+        """`by` is the wallet that signs, or the operator's token."""
+        data = None if body is None else encode(body)
+        with requests.Session() as session:
+            if by:
+                authorization = (
+                    self._signed(by, method, path, data) if isinstance(by, Key) else f"Bearer {by}"
+                )
+                # Not as a header, which an entry in ~/.netrc would replace.
+                session.auth = lambda request: request.headers.update(Authorization=authorization) or request
+            try:
+                answer = b"".join(
+                    stream(
+                        self.url + path,
+                        method=method,
+                        body=data,
+                        limit=4 * MIB,
+                        seconds=_ANSWER_SECONDS,
+                        ca_file=self.ca_file,
+                        session=session,
+                    )
+                )
+            except StatusError as error:
+                raise self._refusal(error) from None
+        return decode(shape, answer, f"The answer of {self.url}")
+
+    def _refusal(self, error: StatusError) -> SledgerError:
+        """An UnreachableError if it is worth trying again."""
+        try:
+            said = decode(Failure, error.body, self.url).error[:1000]
+        except InputError:
+            return error
+        if error.status == HTTPStatus.TOO_MANY_REQUESTS or error.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            return UnreachableError(said)
+        return (UnknownToNodeError if error.status == HTTPStatus.NOT_FOUND else InputError)(said)
+
+    def _signed(self, key: Key, method: str, path: str, data: bytes | None) -> str:
+        identity, nonce = self.identity, self.ask(Nonce, "POST", "/v1/nonces").nonce
+        signature = key.sign(identity.request_digest(method, path, data or b"", nonce))
+        return f"{SCHEME} {to_hex(nonce)} {to_hex(signature)}"
