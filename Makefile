@@ -5,7 +5,7 @@ PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 BIN := .venv/bin
 SOLIDITY := contracts/*.sol $(wildcard contracts/*/*.sol)
 
-.PHONY: setup demo test test-contracts test-services test-package lint format artifacts faults bench bench-gas check-wheel lock
+.PHONY: setup demo test test-access test-contracts test-services test-package lint format artifacts faults bench bench-gas check-wheel lock
 
 setup: .venv/ready
 
@@ -26,7 +26,7 @@ demo: setup
 # Compiled first, since the contracts' tests and the deployer's would both start to.
 test: setup
 	$(BIN)/ape compile
-	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-package test-services test-contracts
+	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-package test-services test-access test-contracts
 
 test-contracts: setup
 	$(BIN)/forge test
@@ -35,8 +35,11 @@ test-contracts: setup
 test-services: setup
 	$(BIN)/pytest -p no:ape_test tests/package/unattended
 
+test-access: setup
+	$(BIN)/pytest -p no:ape_test tests/package/access
+
 test-package: setup
-	$(BIN)/pytest -p no:ape_test tests/package --ignore tests/package/unattended
+	$(BIN)/pytest -p no:ape_test tests/package --ignore tests/package/unattended --ignore tests/package/access
 
 lint: setup
 	$(BIN)/ruff check

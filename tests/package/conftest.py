@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pytest
 from hypothesis import settings
+from playwright.sync_api import sync_playwright
 from sqlalchemy import make_url
 
 from sledger.cli import main
@@ -103,3 +104,12 @@ def rig(site, tmp_path):
 def shop(tmp_path):
     with open_shop(tmp_path) as shop:
         yield shop
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium") or pytest.skip(
+        "Chromium is not installed: there is no `chromium` on PATH"
+    )
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])

@@ -25,7 +25,7 @@ def unknown_words(line):
         if words[0] not in command.commands:
             return words[:1]
         command = command.commands[words.pop(0)]
-    flags = {flag for parameter in command.params for flag in parameter.opts} | {"--help"}
+    flags = {flag for parameter in command.params for flag in parameter.opts} | {"--help", "--"}
     return [word for word in words if word.startswith("--") and word not in flags]
 
 

@@ -1,10 +1,8 @@
 import os
-import shutil
 import subprocess
 from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from sledger.demo.site import SITE
 from tests.support.programs import BIN, running
@@ -39,15 +37,6 @@ def explore():
 def url(settled, kubo, tmp_path_factory):
     with exploring(settled, tmp_path_factory.mktemp("index") / "index.db", "--bundles", kubo.gateway) as url:
         yield url
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or pytest.skip(
-        "Chromium is not installed: there is no `chromium` on PATH"
-    )
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
 
 
 @pytest.fixture

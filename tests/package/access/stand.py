@@ -1,0 +1,163 @@
+"""A simulated site with a provider's node, whose launcher boots real guests with simulated GPUs."""
+
+import json
+import subprocess
+from contextlib import contextmanager
+from threading import Event, Thread
+
+import requests
+import tomlkit
+
+from sledger.demo.site import SITE
+from sledger.protocol.node_api import WorkspaceStatus
+from sledger.provider.config import NodeConfig
+from sledger.provider.service import Service
+from sledger.renter.client import NodeClient
+from sledger.system.config import read_toml
+from tests.support.market import FIRST, SECOND, open_shop
+from tests.support.programs import BIN, closed_port, running, wait_for
+from tests.support.sites import write_keystore
+
+TOKEN = "a-token-for-tests-only-0123456789"
+CORES, MEMORY_MIB = 1, 192
+
+
+class Launcher:
+    def __init__(self, folder, image, prefix=(), **settings):
+        busybox = {name: str(image / name) for name in ("kernel", "initrd", "disk")} | {"disk_format": "raw"}
+        self.data, self.config = folder / "workspaces", folder / "qemu.toml"
+        self.settings = {
+            "version": 1,
+            "data": "workspaces",
+            "simulated_gpus": 4,
+            "accelerator": "tcg",
+            "boot_seconds": 120,
+            "image": {"busybox": busybox, "driverless": busybox | {"check": "nvidia-smi"}},
+        }
+        self.configure(**settings)
+        self.command = [*prefix, str(BIN / "sledger"), "qemu", "--config", str(self.config)]
+
+    def configure(self, **changes):
+        self.config.write_text(tomlkit.dumps(self.settings | changes))
+
+    def run(self, *arguments, given=""):
+        return subprocess.run(
+            [*self.command, *arguments], input=given, capture_output=True, text=True, timeout=180
+        )
+
+    def start(self, name, **changes):
+        wanted = {
+            "version": 1,
+            "image": "busybox",
+            "gpus": [0],
+            "cores": 1,
+            "memoryMib": MEMORY_MIB,
+            "internet": False,
+        }
+        return self.run("start", name, given=json.dumps(wanted | changes))
+
+    def workspaces(self):
+        return sorted(folder.name for folder in self.data.glob("*"))
+
+    def close(self):
+        self.configure()
+        for name in self.workspaces():
+            self.run("stop", name)
+
+
+class Stand:
+    def __init__(self, shop, launcher):
+        self.shop, self.launcher, self.folder = shop, launcher, shop.folder
+        self.agent, self.config = shop.site.funded_key(), shop.folder / "node.toml"
+        shop.provider.set_agent(SITE, self.agent.address)
+        write_keystore(self.folder / "agent.json", self.agent)
+        write_keystore(self.folder / "keeper.json", shop.site.funded_key())
+        (self.folder / "token.txt").write_text(TOKEN)
+        with closed_port() as self.port:
+            self.url = f"http://localhost:{self.port}"
+        self.client = NodeClient(self.url)
+        self.as_operator = ["--node", self.url, "--token-file", self.folder / "token.txt"]
+        self.configure()
+
+    def configure(self, first=(), **changes):
+        """The second machine has no launcher."""
+        machine = {"gpu_memory_gib": 48, "cores_per_gpu": CORES, "memory_mib_per_gpu": MEMORY_MIB}
+        settings = {
+            "version": 1,
+            "site": SITE,
+            "deployment": "deployment.json",
+            "rpc": self.shop.site.rpc,
+            "url": self.url,
+            "listen": f"127.0.0.1:{self.port}",
+            "data": "node-data",
+            "agent_keystore": "agent.json",
+            "keeper_keystore": "keeper.json",
+            "password_file": "password.txt",
+            "admin_token_file": "token.txt",
+            "bundles": "bundles",
+            "poll_seconds": 0.3,
+            "keeper_seconds": 2,
+            "requests_per_second": 1000,
+            "machine": [
+                {"id": FIRST, **machine, "launcher": self.launcher.command, **dict(first)},
+                {"id": SECOND, **machine},
+            ],
+        }
+        self.shop.site.bundles.mkdir(exist_ok=True)
+        self.config.write_text(tomlkit.dumps(settings | changes))
+
+    @contextmanager
+    def process(self):
+        with running(
+            [BIN / "sledger", "node", "run", "--config", self.config], self.folder / "node.log"
+        ) as node:
+            node.wait_for_log("Serving")
+            self._wait_until_it_sees()
+            yield node
+            assert "Traceback" not in node.log, node.log
+
+    @contextmanager
+    def in_this_process(self):
+        stop = Event()
+        thread = Thread(target=Service(self.config, read_toml(NodeConfig, self.config), stop).run)
+        thread.start()
+        try:
+            self._wait_until_it_sees()
+            yield
+        finally:
+            stop.set()
+            thread.join()
+
+    def request(self, method, path, **options):
+        return requests.request(method, self.url + path, timeout=60, **options)
+
+    def offers(self):
+        return self.request("GET", "/v1/offers").json()["offers"]
+
+    def wait_for_free_gpus(self, count):
+        wait_for(lambda: [each["freeGpus"] for each in self.offers()] == [count], f"{count} free GPUs")
+
+    def workspace(self, booking):
+        return self.client.ask(WorkspaceStatus, "GET", f"/v1/bookings/{booking}")
+
+    def wait_for_state(self, booking, state):
+        wait_for(lambda: self.workspace(booking).state == state, f"booking {booking} to be {state}", 180)
+
+    def _wait_until_it_sees(self):
+        def sees():
+            try:
+                return self.request("GET", "/v1/status").json().get("seesChain")
+            except requests.ConnectionError:
+                return False
+
+        wait_for(sees, "the node to see the chain")
+
+
+@contextmanager
+def open_stand(folder, image):
+    launcher = Launcher(folder, image)
+    try:
+        with open_shop(folder) as shop:
+            yield Stand(shop, launcher)
+    finally:
+        launcher.close()

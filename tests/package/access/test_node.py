@@ -1,0 +1,234 @@
+"""What a node refuses, and how it stands up to the chain."""
+
+import json
+import re
+import shutil
+import sqlite3
+import subprocess
+from contextlib import closing
+
+import pytest
+
+from sledger.errors import InputError
+from sledger.protocol.codec import decode
+from sledger.protocol.node_api import AccessRequest, OpenedAccess, Quoted
+from sledger.provider.config import MachineConfig
+from sledger.provider.database import open_database
+from sledger.provider.machines import Machine
+from sledger.renter import leasing
+from tests.package.access.people import ask, shell
+from tests.package.access.stand import TOKEN
+from tests.support.link import link
+from tests.support.market import FIRST, SECOND
+from tests.support.programs import BIN, closed_port, wait_for
+
+
+@pytest.fixture(autouse=True)
+def as_configured(stand):
+    stand.configure()
+
+
+def open_as_operator(stand, booking):
+    path = f"/v1/admin/bookings/{booking}/access"
+    return stand.client.ask(OpenedAccess, "PUT", path, AccessRequest(image="busybox"), by=TOKEN).service_key
+
+
+def wait_for_lease(stand, number, state):
+    wait_for(lambda: stand.shop.market.lease(number).state == state, f"lease {number} to be {state}", 180)
+
+
+def test_machine__no_launcher__gives_no_quote_and_no_shell(stand, renter):
+    number = stand.shop.lease(600, SECOND)
+    with stand.in_this_process():
+        stand.wait_for_free_gpus(4)
+
+        assert [offer["machineId"] for offer in stand.offers()] == [FIRST]
+        for attempt in (lambda: open_as_operator(stand, number), lambda: renter.begin_sign_in(number, "key")):
+            with pytest.raises(InputError, match="has no launcher"):
+                attempt()
+        assert stand.shop.market.lease(number).booking.end > stand.shop.node.time()
+
+
+def test_machine__given_a_trusted_execution_role__refuses_all_three_factors_and_ends_the_lease(stand, renter):
+    with stand.in_this_process():
+        stand.wait_for_free_gpus(4)
+        renter.add_passkey()
+        number, service_key = renter.lease()
+        assert renter.sign_in(number, service_key)
+    stand.configure(first={"trusted_execution": True})
+    stand.shop.provider.set_agent("SIM-1", None)
+
+    with stand.in_this_process():
+        with pytest.raises(InputError, match="trusted-execution role"):
+            renter.sign_in(number, service_key)
+        with pytest.raises(InputError, match="no machine on offer"):
+            renter.fund_lease()
+        stand.shop.provider.set_agent("SIM-1", stand.agent.address)
+        wait_for(lambda: stand.shop.market.lease(number).booking.end <= stand.shop.node.time(), "its end")
+        wait_for(lambda: not stand.launcher.workspaces(), "the workspace to go")
+
+
+def test_machine__simulated_gpus_on_a_real_chain__is_refused(stand):
+    config = MachineConfig(
+        id=FIRST, gpu_memory_gib=1, cores_per_gpu=1, memory_mib_per_gpu=128, launcher=stand.launcher.command
+    )
+    machine = Machine(config, stand.folder, may_be_simulated=False)
+    machine.look()
+
+    assert "only on a development chain" in machine.refusal
+
+
+def test_lease__not_quoted_here__gets_a_workspace_only_from_the_operator(stand, renter):
+    number = stand.shop.lease(600, ready=False)
+    with stand.in_this_process():
+        stand.wait_for_free_gpus(3)
+        with pytest.raises(InputError, match="did not quote"):
+            leasing.open_access(stand.client, renter.key, number)
+        assert stand.launcher.workspaces() == []
+
+        open_as_operator(stand, number)
+        wait_for_lease(stand, number, "started")
+        renter.party.end_lease(number)
+        stand.wait_for_free_gpus(4)
+
+
+def test_lease__no_access_or_no_way_to_the_node__is_never_ready(stand, renter):
+    with link(stand.url) as proxy:
+        stand.configure(url=proxy.url.replace("127.0.0.1", "localhost"))
+        proxy.state = "down"
+        with stand.process() as node:
+            stand.wait_for_free_gpus(4)
+            asked = {"renter": renter.address, "image": "busybox", "seconds": 600}
+            number = renter.party.open_lease(
+                decode(Quoted, stand.request("POST", "/v1/quotes", json=asked).content, "").quote
+            )
+            wait_for(lambda: stand.workspace(number).detail == "Access is not open.", "the guest", 180)
+            assert stand.shop.market.lease(number).state == "waiting"
+
+            open_as_operator(stand, number)
+            wait_for_lease(stand, number, "cancelled")
+            node.wait_for_log("did not answer")
+            stand.wait_for_free_gpus(4)
+
+
+def test_lease__guest_has_less_than_was_sold__is_never_ready(stand, renter):
+    stand.launcher.configure(arguments=["-m", "128M"])
+    with stand.process() as node:
+        stand.wait_for_free_gpus(4)
+        wait_for_lease(stand, renter.fund_lease(), "cancelled")
+
+        node.wait_for_log("and should have 1, 1 and 192")
+        stand.wait_for_free_gpus(4)
+    stand.launcher.configure()
+
+
+def test_workspace__outlasts_an_outage_and_a_lost_database_but_not_a_reorg_that_lets_its_gpu_again(
+    stand, renter, stranger
+):
+    chain = stand.shop.node.web3.manager
+    stranger.party.deposit(10**6)
+    snapshot = chain.request_blocking("evm_snapshot", [])
+    with link(stand.shop.site.rpc) as rpc:
+        stand.configure(rpc=rpc.url)
+        with stand.process() as node:
+            stand.wait_for_free_gpus(4)
+            renter.add_passkey()
+            number, service_key = renter.lease()
+            with shell(stand, renter.sign_in(number, service_key)) as socket:
+                rpc.state = "down"
+                node.wait_for_log("gave no usable answer")
+                ask(socket, "echo work >/root/work")
+                refused = stand.request("GET", "/v1/balances/" + renter.address)
+                assert (refused.status_code, "127.0.0.1" in refused.text) == (503, False)
+    shutil.rmtree(stand.folder / "node-data")
+    stand.configure()
+
+    with stand.process():
+        stand.wait_for_free_gpus(3)
+        renter.add_passkey()
+        service_key = open_as_operator(stand, number)
+        with shell(stand, renter.sign_in(number, service_key)) as socket:
+            assert ask(socket, "cat /root/work") == "work"
+            (before,), now = stand.launcher.workspaces(), stand.shop.node.time()
+            chain.request_blocking("evm_revert", [snapshot])
+            stand.shop.site.advance_to(now + 5)
+            assert "booking ended" in socket.recv(timeout=60)
+        assert stand.launcher.workspaces() == [before]
+
+        quote = stand.shop.provider.quote_lease(stranger.address, FIRST, [0], "busybox", 600)
+        assert stranger.party.open_lease(quote) == number
+        wait_for(lambda: not stand.launcher.workspaces(), "the workspace to go")
+        stranger.party.end_lease(number)
+
+
+def test_requests__too_many__are_refused_but_not_the_operators(stand):
+    stand.configure(requests_per_second=1)
+    with stand.process():
+        operator = {"Authorization": f"Bearer {TOKEN}"}
+
+        assert 429 in {stand.request("GET", "/v1/status").status_code for _ in range(50)}
+        assert {
+            stand.request("GET", "/v1/admin/access", headers=operator).status_code for _ in range(20)
+        } == {200}
+
+
+def test_init__writes_a_node_that_the_doctor_leads_to_health(stand, sledger, tmp_path):
+    config = tmp_path / "node.toml"
+    with closed_port() as port:
+        init = (
+            "node",
+            "init",
+            "--config",
+            config,
+            "--site",
+            "SIM-1",
+            "--machine",
+            FIRST,
+            "--url",
+            f"http://localhost:{port}",
+        )
+        made = sledger(*init, *stand.shop.site.options, "--json").json
+        first = sledger("node", "doctor", "--config", config)
+        for role in ("agent", "keeper"):
+            stand.shop.site.chain.fund(made[role])
+        stand.shop.provider.set_agent("SIM-1", made["agent"])
+        config.write_text(
+            re.sub("# launcher = .*", f"launcher = {json.dumps(stand.launcher.command)}", config.read_text())
+        )
+        second = sledger("node", "doctor", "--config", config)
+    stand.shop.provider.set_agent("SIM-1", stand.agent.address)
+
+    assert (first.code, second.code, sledger(*init, *stand.shop.site.options).code) == (1, 0, 2)
+    assert all(cure in first.out for cure in ("Fund it", "sledger bond agent", "has no launcher"))
+    assert "4 simulated GPUs" in second.out
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"url": "https://gpus.example.com/rent"}, "url: write only the scheme"),
+        ({"kubo": "http://127.0.0.1:1"}, "give one of bundles"),
+        ({"first": {"id": "SIM-0404"}}, "machine[0].id: SIM-1 has no SIM-0404"),
+        ({"first": {"launcher": "sledger qemu"}}, "machine[0].launcher"),
+        ({"admin_token_file": "password.txt"}, "password.txt: it should hold one token"),
+    ],
+)
+def test_run__wrong_configuration__names_the_field(stand, change, words):
+    stand.configure(**change)
+
+    result = subprocess.run(
+        [BIN / "sledger", "node", "run", "--config", stand.config], capture_output=True, text=True, timeout=60
+    )
+
+    assert (result.returncode, words in result.stderr) == (2, True), result.stderr
+
+
+def test_database__of_another_site_or_a_newer_release__is_refused(tmp_path):
+    open_database(tmp_path / "node.db", "one").close()
+    with pytest.raises(InputError, match="belongs to one"):
+        open_database(tmp_path / "node.db", "another")
+    with closing(sqlite3.connect(tmp_path / "node.db")) as db:
+        db.execute("PRAGMA user_version = 2")
+    with pytest.raises(InputError, match="newer Sledger"):
+        open_database(tmp_path / "node.db", "one")
