@@ -4,6 +4,7 @@ import os
 import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 import click
 
@@ -66,9 +67,15 @@ def init(
         addresses[role] = (open_keystore if keystore.exists() else create_keystore)(
             keystore, password
         ).address
+    port = urlsplit(url).port if url.startswith("http://") else None
     relative = os.path.relpath(deployment.resolve(), config.resolve().parent)
     text = configuration(
-        site=site, machine=machine, url=url, deployment=relative, rpc=rpc or "http://127.0.0.1:8545"
+        site=site,
+        machine=machine,
+        url=url,
+        listen=f"127.0.0.1:{port or 8740}",
+        deployment=relative,
+        rpc=rpc or "http://127.0.0.1:8545",
     )
     write_atomically(config, text.encode(), mode=0o600, replace=False)
     print_fields({"file": str(config), **addresses}, as_json)

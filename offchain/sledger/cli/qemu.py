@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 import click
 
 from sledger.cli.options import PATH, example, group_with_example
+from sledger.cli.output import printable
+from sledger.errors import SledgerError
 
 if TYPE_CHECKING:
     from sledger.qemu.config import QemuConfig
@@ -60,11 +62,16 @@ def start(config: Path, name: str) -> None:
 @qemu.command(epilog=example("sledger qemu shell 7-3fa9c1d2e4b5"))
 @_name
 @click.pass_obj
-def shell(config: Path, name: str) -> None:
-    """Run a shell in the guest."""
+def shell(config: Path, name: str) -> int:
+    """Run a shell in the guest. It exits with the shell's status, or 255 if the guest is out of reach."""
+    from sledger.protocol.launching import NO_GUEST
     from sledger.qemu import guests
 
-    guests.shell(_read(config), name)
+    try:
+        return guests.shell(_read(config), name)
+    except SledgerError as error:
+        click.echo(f"Error: {printable(str(error))}", err=True)
+        return NO_GUEST
 
 
 @qemu.command(epilog=example("sledger qemu stop 7-3fa9c1d2e4b5"))
@@ -78,7 +85,6 @@ def stop(config: Path, name: str) -> None:
 
 
 def _read(path: Path) -> "QemuConfig":
-    from sledger.qemu.config import QemuConfig
-    from sledger.system.config import read_toml
+    from sledger.qemu.config import read_config
 
-    return read_toml(QemuConfig, path.absolute())
+    return read_config(path)

@@ -16,6 +16,7 @@ T = TypeVar("T")
 _MOST_PROBLEMS_SHOWN = 5
 _CURES = {
     "missing": "it is missing; add it",
+    "tuple_type": "write it as a list, in square brackets",
     "extra_forbidden": "there is no such field; check its spelling or remove it",
     "unexpected_keyword_argument": "there is no such field; check its spelling or remove it",
 }
@@ -66,7 +67,12 @@ def _most_keys(data: bytes) -> int:
 
 def explain(error: ValidationError, origin: str) -> InputError:
     """Name each wrong field. Values are left out, since one may be a secret."""
-    problems = error.errors(include_input=False)[:_MOST_PROBLEMS_SHOWN]
+    found = error.errors(include_input=False)
+    # A list whose only item is wrong is reported as too short as well.
+    parents = {problem["loc"][:depth] for problem in found for depth in range(len(problem["loc"]))}
+    problems = [each for each in found if each["type"] != "too_short" or each["loc"] not in parents][
+        :_MOST_PROBLEMS_SHOWN
+    ]
     return InputError("\n".join(f"{origin}: {_describe(problem)}" for problem in problems))
 
 

@@ -10,6 +10,8 @@ from sledger.protocol.quotes import Image, Position
 from sledger.protocol.units import MAX_GPUS
 
 WORKSPACE_NAME = "[1-9][0-9]{0,19}-[0-9a-f]{12}"
+# The status of `shell` when it has lost its guest, as ssh's is.
+NO_GUEST = 255
 
 _Count = Annotated[int, Field(strict=True, ge=0)]
 

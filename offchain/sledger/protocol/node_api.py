@@ -117,9 +117,10 @@ class Nonce:
 @json_object
 @dataclass(frozen=True)
 class AccessRequest:
-    """With no `wallets`, the list is the renter alone. `image` is for a booking that has no quote here."""
+    """With no `wallets`, the list is the renter alone. At first it needs a `quote` or an `image`."""
 
     wallets: Annotated[tuple[Address, ...], Field(max_length=MAX_WALLETS)] = ()
+    quote: Quote | None = None
     image: Image | None = None
 
 

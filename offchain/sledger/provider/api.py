@@ -186,6 +186,7 @@ class Api:
 
     def _open(self, number: int, asked: shapes.AccessRequest, by: shapes.Party) -> shapes.OpenedAccess:
         booking = self.booking(number)
-        with self.endpoints.connected() as contracts:
-            self.sales.take_on(contracts, booking)
+        if asked.quote:
+            with self.endpoints.connected() as contracts:
+                self.sales.require_own(contracts, booking, asked.quote)
         return self.gate.open(booking, asked, by)

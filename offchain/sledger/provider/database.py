@@ -18,15 +18,6 @@ _tables = MetaData()
 
 identity = Table("identity", _tables, Column("owner", Text, nullable=False))
 
-quotes = Table(
-    "quotes",
-    _tables,
-    Column("digest", LargeBinary, primary_key=True),
-    Column("renter", Text, nullable=False, index=True),
-    Column("issued_at", Integer, nullable=False, index=True),
-    Column("quote", LargeBinary, nullable=False),
-)
-
 # One for each booking that the node has taken on.
 workspaces = Table(
     "workspaces",
@@ -35,6 +26,8 @@ workspaces = Table(
     Column("image", Text, nullable=False),
     # Null for a rental, and for a lease that the operator took on.
     Column("quote", LargeBinary),
+    # When the guest was seen to have what was sold.
+    Column("checked_at", Integer),
     Column("failed_at", Integer),
 )
 

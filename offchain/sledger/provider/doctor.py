@@ -11,8 +11,10 @@ from sledger.chain.node import Node
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.signing import Key
 from sledger.provider.config import NodeConfig
+from sledger.provider.gas import require_gas
 from sledger.provider.machines import Machine
 from sledger.provider.parts import (
+    ROLES,
     bundle_source,
     open_keys,
     open_machines,
@@ -21,10 +23,8 @@ from sledger.provider.parts import (
     status_at,
 )
 from sledger.system.findings import Caution, Finding, examine
-from sledger.system.http import origin
-
-# Enough for a hundred of the dearest things that either key sends.
-_GAS = 100 * 200_000
+from sledger.system.http import TlsError, origin
+from sledger.system.tls import client_context
 
 
 def examine_node(path: Path, config: NodeConfig) -> Iterator[Finding]:
@@ -43,24 +43,23 @@ def examine_node(path: Path, config: NodeConfig) -> Iterator[Finding]:
         keys.extend(open_keys(config))
         read_admin_token(config)
         bundle_source(config)
+        if config.ca_file:
+            client_context(config.ca_file)
         return f"the agent is {keys[0].address}, and the keeper {keys[1].address}"
 
     yield from (examine("rpc", partial(chain, url)) for url in config.rpc)
     yield examine("files", files)
     if chains and keys:
-        yield from (examine("gas", partial(_gas, chains[0].node, key.address)) for key in keys)
+        yield from (
+            examine("gas", partial(require_gas, chains[0].node, role, key.address))
+            for role, key in zip(ROLES, keys, strict=True)
+        )
         yield from (examine("offer", partial(_offer, chains[0], each.id, keys[0])) for each in config.machine)
     else:
         yield Finding("offer", "skipped", "the offers and the gas need the chain and the keys")
     for machine in open_machines(path, config, deployment.chain_id).values():
         yield examine("launcher", partial(_launcher, machine))
     yield examine("url", partial(_url, config))
-
-
-def _gas(node: Node, address: str) -> str:
-    with node.talking() as web3:
-        node.require_funds(address, _GAS * web3.eth.gas_price)
-    return f"{address} can pay for a hundred transactions"
 
 
 def _offer(contracts: Contracts, machine_id: str, agent: Key) -> str:
@@ -83,6 +82,8 @@ def _launcher(machine: Machine) -> str:
 def _url(config: NodeConfig) -> str:
     try:
         status = status_at(config)
+    except TlsError:
+        raise
     except SledgerError as error:
         raise Caution(f"{error} No lease is reported ready until the node can reach itself there.") from None
     if (status.url, status.site) != (config.url, config.site):

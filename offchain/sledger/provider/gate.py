@@ -12,6 +12,7 @@ from typing import Any
 from sqlalchemy import Row, select
 
 from sledger.chain.market.values import Booking
+from sledger.protocol.codec import encode
 from sledger.protocol.node_api import (
     Access,
     AccessRequest,
@@ -64,7 +65,7 @@ class Gate:
         self._lock = RLock()
 
     def open(self, booking: Booking, asked: AccessRequest, by: Party) -> OpenedAccess:
-        """A new service key and list replace any earlier ones."""
+        """A new service key and list replace any earlier ones. A quote is taken to be the node's own."""
         name, machine, key = workspace_name(booking), self._machine(booking), secrets.token_urlsafe()
         if self._watch.is_over(booking):
             raise NotNowError(f"Booking {booking.id} is over.")
@@ -78,9 +79,11 @@ class Gate:
             with self._store.changing() as db:
                 image = db.scalar(select(workspaces.c.image).filter_by(name=name))
                 if image is None:
-                    db.execute(
-                        workspaces.insert().values(name=name, image=_image_for(machine, booking, asked, by))
+                    image, quote = (
+                        _image_for(machine, booking, asked, by),
+                        asked.quote and encode(asked.quote),
                     )
+                    db.execute(workspaces.insert().values(name=name, image=image, quote=quote))
                 elif asked.image not in (None, image):
                     raise ApiError(f"image: this workspace has {image!r}, which cannot change; leave it out")
                 upsert(db, access, [{**vars(opened), "name": name, "key_hash": _hashed(key)}])
@@ -195,7 +198,7 @@ class Gate:
             raise DeniedError(f"{wallet} is not on the list of booking {booking_id}. Its renter can add it.")
         if booking.start > self._watch.now():
             raise NotNowError(f"Booking {booking_id} starts at {format_time(booking.start)}.")
-        if not (booking.start and machine.is_running(row.name)):
+        if not (booking.start and machine.is_running(row.name) and row.checked_at):
             raise NotNowError("The workspace is not ready. Try again in a minute.")
         return booking
 
@@ -206,15 +209,20 @@ class Gate:
         return machine
 
     def _access(self, name: str) -> Row[Any] | None:
+        query = select(access, workspaces.c.checked_at).where(
+            access.c.name == name, workspaces.c.name == access.c.name
+        )
         with self._store.reading() as db:
-            return db.execute(select(access).filter_by(name=name)).first()
+            return db.execute(query).first()
 
 
 def _image_for(machine: Machine, booking: Booking, asked: AccessRequest, by: Party) -> str:
+    if asked.quote:
+        return asked.quote.image
     # Whoever steals the agent's key can sign a quote at any rate.
     if booking.is_lease and by != "operator":
         raise DeniedError(
-            f"This node did not quote lease {booking.id}, so only its operator can open access."
+            f"Without this node's quote, only its operator can open access to lease {booking.id}."
         )
     if not machine.inventory:
         raise NotNowError(f"The launcher of {machine.id} is not answering. Try again in a minute.")

@@ -59,13 +59,15 @@ class Machine:
         """In a moment, since a guest that is shutting down closes its shells first."""
         self.next_look = min(self.next_look, time.monotonic() + 2)
 
-    def start(self, name: str, image: str, gpus: tuple[int, ...]) -> None:
+    def start(self, name: str, image: str, gpus: tuple[int, ...], *, is_new: bool) -> None:
+        """A new guest is destroyed unless it has what was sold."""
         config, count = self.config, len(gpus)
         cores, memory = count * config.cores_per_gpu, count * config.memory_mib_per_gpu
         wanted = encode(Specification(1, image, gpus, cores, memory, config.internet))
         seen = decode(Guest, self._run("start", name, given=wanted, seconds=_START_SECONDS), self._origin)
         has_its_memory = memory * _LEAST_MEMORY_PERCENT // 100 <= seen.memory_mib <= memory
-        if (seen.gpus, seen.cores) != (count, cores) or not has_its_memory:
+        if is_new and ((seen.gpus, seen.cores) != (count, cores) or not has_its_memory):
+            self.stop(name)
             raise UnreachableError(
                 f"{self._origin}: the guest sees {seen.gpus} GPUs, {seen.cores} cores and "
                 f"{seen.memory_mib} MiB, and should have {count}, {cores} and {memory}."

@@ -17,11 +17,12 @@ from sledger.system.clock import DEVELOPMENT_CHAINS
 from sledger.system.http import fetch
 from sledger.system.secrets import read_password, read_token
 
+ROLES = ("agent", "keeper")
 _SHORTEST_TOKEN = 32
 
 
 def open_keys(config: NodeConfig) -> tuple[Key, Key]:
-    """The agent's and the keeper's."""
+    """In the order of ROLES."""
     password = read_password(config.password_file)
     return open_keystore(config.agent_keystore, password), open_keystore(config.keeper_keystore, password)
 

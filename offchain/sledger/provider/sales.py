@@ -1,27 +1,22 @@
 """Offers and quotes, from the GPUs that both the chain and the launcher have free."""
 
+import hmac
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from threading import Lock
-
-from sqlalchemy import func, select
 
 from sledger.chain.contracts import Contracts
 from sledger.chain.market.values import Booking
 from sledger.errors import InputError, RefusedError
 from sledger.market import Provider
-from sledger.protocol.codec import decode, encode
 from sledger.protocol.node_api import MachineOffer, Quoted, QuoteRequest
-from sledger.protocol.quotes import Quote, mask_of, positions_of
+from sledger.protocol.quotes import Quote, positions_of
 from sledger.protocol.signing import Key
-from sledger.protocol.units import MINUTE
-from sledger.provider.database import quotes, workspaces
-from sledger.provider.errors import ApiError, NotNowError, TooManyError
+from sledger.provider.errors import ApiError, DeniedError, NotNowError
+from sledger.provider.gas import can_pay
 from sledger.provider.machines import Machine
-from sledger.provider.watch import workspace_name
-from sledger.system.sql import Store
 
-_MOST_QUOTES, _MOST_QUOTES_A_RENTER = 100_000, 200
 _OFFERS_SECONDS = 1
 
 
@@ -30,12 +25,12 @@ class Sales:
 
     def __init__(
         self,
-        store: Store,
         machines: Mapping[str, Machine],
         agent: Key,
+        secret: bytes,
         index: Callable[[], Mapping[str, int]],
     ) -> None:
-        self._store, self._machines, self._agent, self._index = store, machines, agent, index
+        self._machines, self._agent, self._secret, self._index = machines, agent, secret, index
         self._offers: tuple[MachineOffer, ...] = ()
         self._offers_at, self._one_listing = float("-inf"), Lock()
 
@@ -60,30 +55,26 @@ class Sales:
             )
         except InputError as error:
             raise ApiError(str(error)) from None
-        self._remember(
-            quote, forget_before=quote.issued_at - terms.quote_life - terms.ready_timeout - 5 * MINUTE
-        )
+        quote = replace(quote, salt=self._seal(quote))
+        quote = replace(quote, signature=self._agent.sign(quote.digest()))
         return Quoted(quote, offer, quote.issued_at + terms.quote_life)
 
-    def take_on(self, contracts: Contracts, booking: Booking) -> None:
-        """Gives the lease a workspace if one of this node's quotes opened it."""
-        with self._store.reading() as db:
-            if db.scalar(select(workspaces.c.name).filter_by(name=workspace_name(booking))):
-                return
-            issued = db.scalars(
-                select(quotes.c.quote).filter_by(renter=booking.renter).order_by(quotes.c.issued_at.desc())
-            ).all()
-        for stored in issued:
-            quote = decode(Quote, stored, self._store.name)
-            if (quote.machine_id, mask_of(quote.gpus)) != (booking.machine_id, booking.gpus):
-                continue
-            if contracts.node.call(contracts.market.leases.functions.leaseOf(quote.digest())) == booking.id:
-                with self._store.changing() as db:
-                    row = {"name": workspace_name(booking), "image": quote.image, "quote": stored}
-                    db.execute(workspaces.insert().prefix_with("OR IGNORE"), row)
-                return
+    def require_own(self, contracts: Contracts, booking: Booking, quote: Quote) -> None:
+        opened = contracts.node.call(contracts.market.leases.functions.leaseOf(quote.digest()))
+        if opened != booking.id or not hmac.compare_digest(quote.salt, self._seal(quote)):
+            raise DeniedError(f"quote: it is not one of this node's, or did not open lease {booking.id}")
+
+    def _seal(self, quote: Quote) -> bytes:
+        """A salt by which the node knows its own quotes without storing them. It needs the secret."""
+        drawn = quote.salt[:16]
+        return (
+            drawn + hmac.digest(self._secret, replace(quote, salt=drawn + bytes(16)).digest(), "sha256")[:16]
+        )
 
     def _free(self, contracts: Contracts, until: int) -> Iterator[tuple[MachineOffer, tuple[int, ...]]]:
+        # Its leases would never be reported ready.
+        if not can_pay(contracts.node, self._agent.address, 1):
+            return
         index = self._index()
         for machine in self._machines.values():
             if machine.refusal or not (inventory := machine.inventory):
@@ -110,22 +101,12 @@ class Sales:
             )
             yield offer, free
 
-    def _remember(self, quote: Quote, forget_before: int) -> None:
-        with self._store.changing() as db:
-            db.execute(quotes.delete().where(quotes.c.issued_at < forget_before))
-            counted = select(func.count()).select_from(quotes)
-            of_renter = db.execute(counted.filter_by(renter=quote.renter)).scalar_one()
-            if of_renter >= _MOST_QUOTES_A_RENTER or db.execute(counted).scalar_one() >= _MOST_QUOTES:
-                raise TooManyError("Too many quotes were asked for lately. Try again in twenty minutes.")
-            row = {"digest": quote.digest(), "renter": quote.renter, "issued_at": quote.issued_at}
-            db.execute(quotes.insert(), row | {"quote": encode(quote)})
-
 
 def _fitting(
     free: list[tuple[MachineOffer, tuple[int, ...]]], asked: QuoteRequest
 ) -> list[tuple[MachineOffer, tuple[int, ...]]]:
     if not free:
-        raise NotNowError("This node has no machine on offer now. Try later, or another node.")
+        raise NotNowError("This node has no machine on offer now. Try in a minute, or another node.")
     if not (large := [each for each in free if each[0].gpu_memory_gib >= asked.gpu_memory_gib]):
         most = max(offer.gpu_memory_gib for offer, _ in free)
         raise NotNowError(f"The largest GPU here has {most} GiB. Ask for less memory, or try another node.")

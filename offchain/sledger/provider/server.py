@@ -34,8 +34,8 @@ _HEADERS = {
 }
 
 
-def application(api: Api, requests_per_second: int) -> web.Application:
-    server = _Server(api, requests_per_second)
+def application(api: Api, rate: RateLimit) -> web.Application:
+    server = _Server(api, rate)
     app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[server.guarding])
     for route in ROUTES:
         app.router.add_route(route.method, route.path, partial(server.answer, route))
@@ -53,8 +53,8 @@ def application(api: Api, requests_per_second: int) -> web.Application:
 
 
 class _Server:
-    def __init__(self, api: Api, requests_per_second: int) -> None:
-        self._api, self._rate = api, RateLimit(requests_per_second)
+    def __init__(self, api: Api, rate: RateLimit) -> None:
+        self._api, self._rate = api, rate
         # Apart, so that no crowd of strangers holds up a revocation.
         self._pools = {route.route_class: ThreadPoolExecutor(8) for route in ROUTES}
         self._waiting = dict.fromkeys(self._pools, 0)
@@ -79,7 +79,7 @@ class _Server:
 
     async def answer(self, route: Route, request: web.Request) -> web.Response:
         if route.route_class == "admin" and not self._is_operator(request):
-            raise UnknownCallerError("This is for the operator. Send `Authorization: Bearer TOKEN`.")
+            raise UnknownCallerError("This needs the node's admin token, and that is not it.")
         try:
             async with asyncio.timeout(_READ_SECONDS):
                 body = await request.read()

@@ -21,8 +21,10 @@ from sledger.provider.api import Api
 from sledger.provider.callers import Callers
 from sledger.provider.config import NodeConfig
 from sledger.provider.database import open_database
+from sledger.provider.gas import require_gas
 from sledger.provider.gate import Gate
 from sledger.provider.parts import (
+    ROLES,
     bundle_source,
     open_keys,
     open_machines,
@@ -40,11 +42,11 @@ from sledger.system.lock import exclusive
 from sledger.system.monitoring import monitoring
 from sledger.system.sql import Store
 from sledger.system.tls import server_context
-from sledger.system.web import in_background
+from sledger.system.web import RateLimit, in_background
 
 log = logging.getLogger(__name__)
 
-_RPC_SECONDS, _STEP_SECONDS, _INDEX_SECONDS = 10, 0.1, 300
+_RPC_SECONDS, _STEP_SECONDS, _GAS_SECONDS, _INDEX_SECONDS = 10, 0.1, 30, 300
 
 
 class Service:
@@ -55,7 +57,7 @@ class Service:
             raise InputError(f"{config.deployment}: it has no market. `ape run deploy --market` adds one.")
         self._node = NodeIdentity(config.url, deployment.chain_id, deployment.contracts["Market"])
         self._agent, self._keeper_key = open_keys(config)
-        self._callers, self._source = Callers(self._node, read_admin_token(config)), bundle_source(config)
+        self._token, self._source = read_admin_token(config), bundle_source(config)
         self._machines = open_machines(path, config, deployment.chain_id)
         self._health, self._watch = Health(metrics.FAILING), Watch(self._machines)
         self._instance = secrets.token_urlsafe()
@@ -77,9 +79,10 @@ class Service:
                     monitoring(config.monitor, metrics.REGISTRY, self._health.problems)
                 )
                 log.info("Monitoring on %s:%d.", config.monitor[0], port, extra={"event": "monitoring"})
-            app = application(api, config.requests_per_second)
+            app = application(api, RateLimit(config.requests_per_second, behind_proxy=config.behind_proxy))
             stack.enter_context(in_background(app, *config.listen, "`listen`", tls))
-            self._repeat("chain", config.poll_seconds, lambda contracts: self._look(contracts, api.sales))
+            self._repeat("chain", config.poll_seconds, self._look)
+            self._repeat("gas", _GAS_SECONDS, self._count_gas)
             self._repeat("keeper", config.keeper_seconds, self._keep)
             if config.index:
                 self._repeat("index", _INDEX_SECONDS, self._read_prices)
@@ -101,11 +104,11 @@ class Service:
             endpoints,
             machines,
             watch,
-            Sales(store, machines, self._agent, lambda: self._prices),
+            Sales(machines, self._agent, self._token.encode(), lambda: self._prices),
             Supervisor(store, machines, watch, endpoints, self._agent, self._health, self._try_url),
             passkeys,
             Gate(store, machines, watch, passkeys),
-            self._callers,
+            Callers(self._node, self._token),
             self._health,
         )
 
@@ -123,13 +126,14 @@ class Service:
 
         Thread(target=loop, daemon=True).start()
 
-    def _look(self, contracts: Contracts, sales: Sales) -> None:
+    def _look(self, contracts: Contracts) -> None:
         self._watch.look(
             contracts, [each.name for machine in self._machines.values() for each in machine.workspaces]
         )
-        for booking in self._watch.live().values():
-            if not booking.start:
-                sales.take_on(contracts, booking)
+
+    def _count_gas(self, contracts: Contracts) -> None:
+        for role, key in zip(ROLES, (self._agent, self._keeper_key), strict=True):
+            require_gas(contracts.node, role, key.address)
 
     def _keep(self, contracts: Contracts) -> None:
         keeper = self._keepers.setdefault(
@@ -155,5 +159,11 @@ class Service:
             self._prices = {model: price.rate for model, price in prices.items()}
 
     def _try_url(self) -> None:
+        # A proxy that is being reloaded is no reason to cancel a lease.
+        for pause in (1, 2):
+            with suppress(UnreachableError):
+                if status_at(self._config).instance == self._instance:
+                    return
+            self._stop.wait(pause)
         if status_at(self._config).instance != self._instance:
             raise UnreachableError(f"{self._config.url} leads to another node. Check `url` and the proxy.")

@@ -7,6 +7,7 @@ from aiohttp import WSMsgType, web
 
 from sledger.errors import InputError
 from sledger.protocol.codec import decode, encode
+from sledger.protocol.launching import NO_GUEST
 from sledger.protocol.node_api import Ending
 from sledger.protocol.terminal import CHUNK, Closed, Control
 from sledger.provider.errors import ApiError
@@ -61,7 +62,7 @@ async def _talk(shell: Shell, socket: web.WebSocketResponse) -> Closed:
             ]
             try:
                 await asyncio.wait([output, *others], return_when=asyncio.FIRST_COMPLETED)
-                if output.done():
+                if output.done() and output.result() != NO_GUEST:
                     return Closed("exited", output.result())
             finally:
                 await _cancel(output, *others)

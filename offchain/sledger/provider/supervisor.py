@@ -55,12 +55,15 @@ class Supervisor:
         self._unknown_since: dict[str, float] = {}
         self._failed_starts = Counter[str]()
 
-    def step(self) -> None:
-        """It waits for nothing: each slow job has a thread of its own."""
-        self._jobs.collect()
+    def _look_at_launchers(self) -> None:
         for machine in self._machines.values():
             if machine.config.launcher and time.monotonic() > machine.next_look:
                 self._jobs.begin(machine.id, f"launcher {machine.id}", partial(_require_no_problem, machine))
+
+    def step(self) -> None:
+        """It waits for nothing: each slow job has a thread of its own."""
+        self._jobs.collect()
+        self._look_at_launchers()
         live = self._watch.live()
         taken = self._taken(list(live))
         for machine in self._machines.values():
@@ -85,7 +88,7 @@ class Supervisor:
             return "ended", "The booking is over."
         if not row:
             return "waiting", "The workspace is made once access is opened."
-        if not machine.is_running(name):
+        if not (machine.is_running(name) and row.checked_at):
             return "preparing", "The workspace is starting."
         if not row.has_access:
             return "waiting", "Access is not open."
@@ -123,15 +126,15 @@ class Supervisor:
                 self._jobs.begin(f"end {name}", "agent", partial(self._end, booking))
         elif not machine.inventory or others & booking.gpus:
             return
-        elif not machine.is_running(name):
-            self._jobs.begin(name, f"start {machine.id}", partial(self._start, machine, booking, row.image))
+        elif not (machine.is_running(name) and row.checked_at):
+            self._jobs.begin(name, f"start {machine.id}", partial(self._start, machine, booking, row))
         elif booking.is_lease and not booking.start and row.has_access:
             self._jobs.begin(name, f"ready {machine.id}", partial(self._report, machine, booking, row))
 
-    def _start(self, machine: Machine, booking: Booking, image: str) -> None:
-        name = workspace_name(booking)
+    def _start(self, machine: Machine, booking: Booking, row: Row[Any]) -> None:
+        name = row.name
         try:
-            machine.start(name, image, positions_of(booking.gpus))
+            machine.start(name, row.image, positions_of(booking.gpus), is_new=not row.checked_at)
         except SledgerError:
             # Its booking ended meanwhile, and the guest was destroyed in mid-boot.
             if name not in self._watch.live():
@@ -143,7 +146,7 @@ class Supervisor:
         finally:
             with suppress(SledgerError):
                 machine.look()
-        del self._failed_starts[name]
+        self._mark(name, checked_at=int(time.time()))
         log.info("Started the workspace of booking %d.", booking.id, extra=_about("started", booking))
 
     def _report(self, machine: Machine, booking: Booking, row: Row[Any]) -> None:
@@ -152,8 +155,6 @@ class Supervisor:
         if lease.state != "waiting":
             return
         try:
-            # Again, since a node that was restarted has not seen what the guest has.
-            machine.start(row.name, row.image, positions_of(booking.gpus))
             if row.quote:
                 quote = decode(Quote, row.quote, self._store.name)
                 quoted = quote.rate_usdc_per_gpu_hour, quote.seconds, quote.escrow
@@ -171,10 +172,13 @@ class Supervisor:
         log.info("Reported lease %d ready.", booking.id, extra=_about("ready", booking))
 
     def _give_up(self, name: str) -> None:
-        with self._store.changing() as db:
-            db.execute(workspaces.update().filter_by(name=name).values(failed_at=int(time.time())))
-        del self._failed_starts[name]
+        self._mark(name, failed_at=int(time.time()))
         metrics.FAILED_WORKSPACES.inc()
+
+    def _mark(self, name: str, **times: int) -> None:
+        with self._store.changing() as db:
+            db.execute(workspaces.update().filter_by(name=name).values(**times))
+        del self._failed_starts[name]
 
     def _end(self, booking: Booking) -> None:
         with self._one_transaction, self._endpoints.connected() as contracts:

@@ -10,10 +10,12 @@ deployment = {deployment}
 # One URL, or a list to fail over through. If it holds an API key, keep this file private.
 rpc = {rpc}
 
-# Where renters reach it. Passkeys are tied to this host's name, and all must be made again if it changes.
+# Where renters reach it. Passkeys are tied to this address, and all must be made again if it changes.
 url = {url}
 # Put a proxy that does TLS in front of this, or listen publicly with [tls] below.
-listen = "127.0.0.1:8740"
+listen = {listen}
+# Set this if that proxy adds X-Forwarded-For, so that each renter has a rate limit of its own.
+behind_proxy = false
 # /metrics and /health.
 monitor = "127.0.0.1:8741"
 # The issuer of the certificate at `url`, unless it is a public one.
@@ -40,7 +42,7 @@ kubo = "http://127.0.0.1:5001"
 # How often the chain is read, and so how soon a lease's end closes its shells.
 # poll_seconds = 1
 # keeper_seconds = 60
-# For each network address. Raise it if all renters come through one proxy.
+# For each network address.
 # requests_per_second = 20
 
 # [tls]

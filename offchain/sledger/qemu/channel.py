@@ -5,8 +5,9 @@ socket's can be only 108 bytes.
 """
 
 import os
+import secrets
+import subprocess
 from pathlib import Path
-from typing import NoReturn
 
 from sledger.errors import UnreachableError
 from sledger.system.lock import waiting_for
@@ -48,13 +49,29 @@ def connect(folder: Path, seconds: float = _SECONDS) -> None:
         except UnreachableError:
             (folder / "control").unlink(missing_ok=True)
             options = [f"-o{option}" for option in _MASTER]
-            run_program([*_SSH, *options, "-MNf", "root@workspace"], folder=folder, seconds=seconds)
+            # In a session of its own, so that what ends one shell does not end it.
+            master = ["setsid", "--wait", *_SSH, *options, "-MNf", "root@workspace"]
+            try:
+                run_program(master, folder=folder, seconds=seconds)
+            except UnreachableError:
+                raise UnreachableError(
+                    f"sledger-guest did not let the host in within {seconds:g} s."
+                ) from None
 
 
 def ask(folder: Path, script: str, seconds: float) -> str:
     return run_program([*_SESSION, script], folder=folder, seconds=seconds).decode(errors="replace")
 
 
-def become_shell(folder: Path) -> NoReturn:
+def shell(folder: Path) -> int:
+    """Its status. On a terminal, this process becomes the client."""
     os.chdir(folder)
-    os.execvp(_SESSION[0], _SESSION)
+    if os.isatty(0):
+        os.execvp(_SESSION[0], _SESSION)
+    # sshd hangs up only on a terminal. So a second session does it, once this process lets go of its input.
+    file = f"/run/sledger/{secrets.token_hex(8)}"
+    hang_up = f"cat; [ -s {file} ] || sleep 1; kill -HUP -$(cat {file}); rm {file}"
+    with subprocess.Popen(
+        [*_SESSION, hang_up], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ):
+        return subprocess.call([*_SESSION, f'echo $$ >{file}; exec "$SHELL" -l'])

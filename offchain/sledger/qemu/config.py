@@ -1,13 +1,17 @@
 """The launcher's TOML file."""
 
+import os
+import stat
 from ipaddress import IPv4Address, IPv4Network
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
+from sledger.errors import InputError
 from sledger.protocol.quotes import Image
 from sledger.protocol.units import MAX_GPUS
-from sledger.system.config import RelativePath, Section
+from sledger.system.config import RelativePath, Section, read_toml
 
 _PciAddress = Annotated[
     str, StringConstraints(to_lower=True, pattern=r"^[0-9a-fA-F]{4}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-7]$")
@@ -54,3 +58,14 @@ class QemuConfig(Section):
         if len(set(functions)) < len(functions):
             raise ValueError("gpus: it names a PCI address twice; keep one")
         return self
+
+
+def read_config(path: Path) -> QemuConfig:
+    """It says what root runs, so one who comes through sudo must not be able to change it."""
+    config = read_toml(QemuConfig, path.absolute())
+    for each in (path.resolve(), *path.resolve().parents) if "SUDO_UID" in os.environ else ():
+        found = each.stat()
+        is_shared = found.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not found.st_mode & stat.S_ISVTX
+        if found.st_uid or is_shared:
+            raise InputError(f"{each}: others than root can change it. Give it to root, with chmod go-w.")
+    return config

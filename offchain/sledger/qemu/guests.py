@@ -1,20 +1,19 @@
 """Starts, finds and destroys guests. Each has a folder, and outlives the command that started it."""
 
 import os
-import select
 import shutil
-import signal
 import socket
 import subprocess
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, chdir, contextmanager, suppress
 from pathlib import Path
-from typing import NoReturn
+from threading import Thread
 
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.launching import Guest, Inventory, Launched, Specification
-from sledger.qemu import channel, network, vfio
+from sledger.qemu import channel, network, processes, vfio
 from sledger.qemu.command import DISK, SIMULATED_GPU, qemu_command, uid_of
 from sledger.qemu.config import QemuConfig
 from sledger.system.files import reporting, write_atomically
@@ -28,7 +27,7 @@ grep -c ^processor /proc/cpuinfo
 sed -n 's/^MemTotal: *\\([0-9]*\\) kB/\\1/p' /proc/meminfo
 for device in /sys/bus/pci/devices/*; do echo "$(cat $device/vendor):$(cat $device/device)"; done
 """
-_SECONDS = 60
+_SECONDS, _LAST_WORDS = 60, 600
 
 
 def status(config: QemuConfig) -> Inventory:
@@ -72,11 +71,11 @@ def start(config: QemuConfig, name: str, wanted: Specification) -> Guest:
         return decode(Guest, (folder / _CHECKED).read_bytes(), str(folder / _CHECKED))
 
 
-def shell(config: QemuConfig, name: str) -> NoReturn:
+def shell(config: QemuConfig, name: str) -> int:
     if not _is_up(folder := config.data / name):
         raise UnreachableError("The workspace is not running.")
     channel.connect(folder)
-    channel.become_shell(folder)
+    return channel.shell(folder)
 
 
 def stop(config: QemuConfig, name: str) -> None:
@@ -141,7 +140,7 @@ def _boot(config: QemuConfig, folder: Path, wanted: Specification) -> None:
 
 @contextmanager
 def _running(config: QemuConfig, folder: Path, wanted: Specification) -> Iterator[None]:
-    """The console is read only to explain a boot that fails, and is never stored."""
+    """The console explains a first boot that fails. Once a renter has been in, it is never shown."""
     with ExitStack() as stack:
         log = stack.enter_context((folder / _LOG).open("wb"))
         port, console, watcher = (stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(3))
@@ -152,6 +151,10 @@ def _running(config: QemuConfig, folder: Path, wanted: Specification) -> Iterato
                 path.chmod(0o600)
                 listener.listen()
             watcher.connect("console")
+        # A guest stalls while its console is not read.
+        tail = deque[int](maxlen=_LAST_WORDS)
+        Thread(target=_drain, args=(watcher, tail), daemon=True).start()
+        stack.callback(watcher.shutdown, socket.SHUT_RDWR)
         inherited = [port.fileno(), console.fileno()]
         command = qemu_command(config, folder.name, wanted, channel.make_key(folder), *inherited)
         try:
@@ -169,18 +172,23 @@ def _running(config: QemuConfig, folder: Path, wanted: Specification) -> Iterato
                     pass_fds=inherited,
                     start_new_session=True,
                 )
-                (folder / _PID).write_text(str(qemu.pid))
+                processes.remember(folder / _PID, qemu.pid)
                 # So that a connection fails at once if QEMU does.
                 port.close()
                 yield
         except SledgerError as error:
-            said = (folder / _LOG).read_bytes()
-            with suppress(OSError):
-                said += watcher.recv(2**20, socket.MSG_DONTWAIT)
-            last_words = " ".join(said[-600:].decode(errors="replace").split())
+            is_renters = (folder / _CHECKED).exists()
+            said = (folder / _LOG).read_bytes()[-_LAST_WORDS:] + bytes(() if is_renters else tail.copy())
+            last_words = " ".join(said.decode(errors="replace").split())
             raise UnreachableError(
                 f"The guest did not come up. {error} Its last words: {last_words!r}"
             ) from None
+
+
+def _drain(console: socket.socket, tail: deque[int]) -> None:
+    with suppress(OSError):
+        while said := console.recv(4096):
+            tail.extend(said)
 
 
 def _examine(config: QemuConfig, folder: Path, wanted: Specification) -> Guest:
@@ -199,28 +207,10 @@ def _hand_over(config: QemuConfig, gpus: tuple[int, ...], uid: int) -> None:
 
 
 def _is_up(folder: Path) -> bool:
-    with _process(folder) as process:
-        return process is not None and (folder / _UP).exists()
+    return (folder / _UP).exists() and processes.is_alive(folder / _PID)
 
 
 def _kill(folder: Path) -> None:
     (folder / _UP).unlink(missing_ok=True)
-    with _process(folder) as process, suppress(ProcessLookupError):
-        if process is not None:
-            signal.pidfd_send_signal(process, signal.SIGKILL)
-            if not select.select([process], [], [], _SECONDS)[0]:
-                raise UnreachableError(f"The QEMU of {folder.name} will not die. A GPU may be hung.")
-
-
-@contextmanager
-def _process(folder: Path) -> Iterator[int | None]:
-    """A handle on its QEMU, and never on a process that has since been given the same number."""
-    with ExitStack() as stack:
-        try:
-            pid = int((folder / _PID).read_text())
-            stack.callback(os.close, handle := os.pidfd_open(pid))
-            is_ours = folder.name in Path(f"/proc/{pid}/cmdline").read_text().split("\0")
-            is_ours = is_ours and Path(f"/proc/{pid}/cwd").samefile(folder)
-        except (OSError, ValueError):
-            is_ours = False
-        yield handle if is_ours else None
+    if not processes.kill(folder / _PID, _SECONDS):
+        raise UnreachableError(f"The QEMU of {folder.name} will not die. A GPU may be hung.")

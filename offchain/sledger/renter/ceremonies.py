@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from sledger.errors import InputError
+from sledger.errors import InputError, UnreachableError
 from sledger.protocol.node_api import Binding, Ceremony, Enrolment, Passkey, Passkeys, SignIn, SignInRequest
 from sledger.protocol.signing import Key
 from sledger.renter.client import NodeClient
@@ -11,7 +11,7 @@ from sledger.renter.client import NodeClient
 # Is given a link, and the code that its page will show.
 Invite = Callable[[str, str], None]
 
-_POLL_SECONDS = 0.3
+_POLL_SECONDS, _PATIENCE_SECONDS = 0.4, 30
 
 
 def passkeys_of(node: NodeClient, key: Key) -> tuple[Passkey, ...]:
@@ -38,9 +38,14 @@ def _finished(node: NodeClient, ceremony: str, invite: Invite) -> Ceremony:
         return node.ask(Ceremony, "GET", f"/v1/ceremonies/{ceremony}")
 
     invite(f"{node.url}/passkey#{ceremony}", (seen := look()).code)
+    heard_at = time.monotonic()
     while seen.state == "waiting":
         time.sleep(_POLL_SECONDS)
-        seen = look()
+        try:
+            seen, heard_at = look(), time.monotonic()
+        except UnreachableError:
+            if time.monotonic() > heard_at + _PATIENCE_SECONDS:
+                raise
     if seen.state == "failed":
         raise InputError("The node refused the passkey. Try again, with one that this wallet added.")
     return seen

@@ -1,5 +1,7 @@
 """Calls a provider's node. Nothing that it says about money is believed without the chain."""
 
+import time
+from contextlib import suppress
 from functools import cached_property
 from http import HTTPStatus
 from pathlib import Path
@@ -18,11 +20,15 @@ from sledger.system.http import StatusError, stream
 
 T = TypeVar("T")
 
-_ANSWER_SECONDS = 60
+_ANSWER_SECONDS, _TRIES_WHILE_BUSY = 60, 5
 
 
 class UnknownToNodeError(InputError):
     """The node has not seen what was named."""
+
+
+class _BusyError(UnreachableError):
+    """The node did nothing, and so can be asked again."""
 
 
 class NodeClient:
@@ -42,6 +48,13 @@ class NodeClient:
         self, shape: type[T], method: str, path: str, body: object = None, by: Key | str | None = None
     ) -> T:
         """`by` is the wallet that signs, or the operator's token."""
+        for _ in range(_TRIES_WHILE_BUSY):
+            with suppress(_BusyError):
+                return self._ask_once(shape, method, path, body, by)
+            time.sleep(1)
+        return self._ask_once(shape, method, path, body, by)
+
+    def _ask_once(self, shape: type[T], method: str, path: str, body: object, by: Key | str | None) -> T:
         data = None if body is None else encode(body)
         with requests.Session() as session:
             if by:
@@ -72,7 +85,9 @@ class NodeClient:
             said = decode(Failure, error.body, self.url).error[:1000]
         except InputError:
             return error
-        if error.status == HTTPStatus.TOO_MANY_REQUESTS or error.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+        if error.status == HTTPStatus.TOO_MANY_REQUESTS:
+            return _BusyError(said)
+        if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
             return UnreachableError(said)
         return (UnknownToNodeError if error.status == HTTPStatus.NOT_FOUND else InputError)(said)
 

@@ -54,13 +54,13 @@ def renewed(node: NodeClient, contracts: Contracts, asked: QuoteRequest, agreed:
     return fresh
 
 
-def open_access(node: NodeClient, key: Key, lease_id: int) -> str:
+def open_access(node: NodeClient, key: Key, lease_id: int, quote: Quote) -> str:
     """The service key. The node's view of the chain may be a little behind."""
     deadline = time.monotonic() + _CATCH_UP_SECONDS
     while True:
         try:
             return node.ask(
-                OpenedAccess, "PUT", f"/v1/bookings/{lease_id}/access", AccessRequest(), by=key
+                OpenedAccess, "PUT", f"/v1/bookings/{lease_id}/access", AccessRequest(quote=quote), by=key
             ).service_key
         except (UnreachableError, UnknownToNodeError):
             if time.monotonic() > deadline:

@@ -6,7 +6,6 @@ import re
 import secrets
 import shlex
 import signal
-import ssl
 import sys
 import termios
 import tty
@@ -20,6 +19,7 @@ from sledger.errors import InputError, UnreachableError
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.terminal import CHUNK, STDOUT, TERMINAL_TYPE, Closed, Control, Terminal
 from sledger.renter.client import NodeClient
+from sledger.system.tls import client_context
 
 _STDIN = 0
 _MOST_GREETING_BYTES = 1024 * 1024
@@ -36,7 +36,7 @@ async def _connect(node: NodeClient, grant: str, command: str | None) -> Closed:
             socket = await session.ws_connect(
                 f"{node.url}/v1/shell",
                 headers={"Authorization": f"Bearer {grant}"},
-                ssl=ssl.create_default_context(cafile=node.ca_file),
+                ssl=client_context(node.ca_file),
                 max_msg_size=2 * CHUNK,
             )
         except aiohttp.WSServerHandshakeError as error:

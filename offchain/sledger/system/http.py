@@ -15,6 +15,10 @@ from sledger.errors import UnreachableError
 _CHUNK = 64 * 1024
 
 
+class TlsError(UnreachableError):
+    """The server was reached, and could not be trusted."""
+
+
 class StatusError(UnreachableError):
     """The server answered, and not with 200."""
 
@@ -100,7 +104,7 @@ def stream(
                     raise UnreachableError(f"{origin(url)} took more than {seconds:g} s to answer.")
                 yield chunk
     except requests.exceptions.SSLError as error:
-        raise UnreachableError(f"{origin(url)} {_tls_failure(error)}") from None
+        raise TlsError(f"{origin(url)} {_tls_failure(error)}") from None
     except (OSError, HTTPError) as error:
         raise UnreachableError(
             f"{origin(url)} did not answer ({type(error).__name__}). Check the address and that it is up."
@@ -125,6 +129,6 @@ def _tls_failure(error: BaseException | None) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
         return (
             f"has a certificate that is not trusted: {error.verify_message.rstrip('.')}. Check that it names "
-            "this host, that it is in date by this clock, and that its issuer is public or in `ca_file`."
+            "this host, that it is in date by this clock, and that its issuer is public or in your CA file."
         )
     return "did not complete a TLS handshake. Check that it serves https on that port."

@@ -1,6 +1,7 @@
-"""The certificate that a server shows."""
+"""Certificates: the one that a server shows, and those that a client trusts."""
 
 import ssl
+from pathlib import Path
 
 from sledger.errors import InputError
 from sledger.system.config import RelativePath, Section
@@ -22,3 +23,12 @@ def server_context(tls: Tls) -> ssl.SSLContext:
             "Give [tls] a certificate and its unencrypted key, both as PEM."
         ) from None
     return context
+
+
+def client_context(ca_file: Path | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError:
+        raise InputError(
+            f"{ca_file}: no certificate can be read from it. Give the issuer's, as PEM."
+        ) from None

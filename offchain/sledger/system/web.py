@@ -15,16 +15,19 @@ from sledger.errors import InputError
 
 
 class RateLimit:
-    """For each network address."""
+    """For each network address. Behind a proxy, that is the one that the proxy added last."""
 
-    def __init__(self, per_second: int) -> None:
+    def __init__(self, per_second: int, *, behind_proxy: bool = False) -> None:
+        self._behind_proxy = behind_proxy
         self._per_second, self._second, self._counts = per_second, 0, Counter[str | None]()
 
     def is_exceeded_by(self, request: web.Request) -> bool:
         if (second := int(time.monotonic())) != self._second:
             self._second, self._counts = second, Counter()
-        self._counts[request.remote] += 1
-        return self._counts[request.remote] > self._per_second
+        forwarded = ",".join(request.headers.getall("X-Forwarded-For", ())) if self._behind_proxy else ""
+        address = forwarded.rpartition(",")[2].strip() or request.remote
+        self._counts[address] += 1
+        return self._counts[address] > self._per_second
 
 
 @contextmanager

@@ -62,12 +62,12 @@ class Person:
         asked = QuoteRequest(self.address, image, seconds, gpus)
         quote = leasing.get_quote(self.stand.client, self.party.contracts, asked).quote
         leasing.fund(self.party, quote)
-        return self.party.open_lease(quote)
+        number = self.party.open_lease(quote)
+        return number, leasing.open_access(self.stand.client, self.key, number, quote)
 
     def lease(self, **options):
         """Its number and its service key, once it is ready."""
-        number = self.fund_lease(**options)
-        service_key = leasing.open_access(self.stand.client, self.key, number)
+        number, service_key = self.fund_lease(**options)
         self.stand.wait_for_state(number, "ready")
         return number, service_key
 

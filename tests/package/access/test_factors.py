@@ -159,7 +159,8 @@ def test_revoke__ends_a_live_shell_within_a_second_and_only_the_operator_undoes_
 ):
     unused = renter.sign_in(booking, service_key)
     with shell(stand, renter.sign_in(booking, service_key)) as socket:
-        pid = ask(socket, "echo $$")
+        pid = ask(socket, "sleep 1000 & echo $!")
+        socket.send(b"wait\n")
         started = time.monotonic()
         stand.request(
             "DELETE", f"/v1/admin/bookings/{booking}/access", headers={"Authorization": f"Bearer {TOKEN}"}
@@ -176,7 +177,7 @@ def test_revoke__ends_a_live_shell_within_a_second_and_only_the_operator_undoes_
 
     assert sledger("access", "open", booking, *stand.as_operator, "--out", stand.folder / "new.key").code == 0
     with shell(stand, renter.sign_in(booking, (stand.folder / "new.key").read_text().strip())) as socket:
-        assert ask(socket, f"test -d /proc/{pid} || echo gone") == "gone"
+        assert ask(socket, f"test -e /proc/{pid}/exe || echo gone") == "gone"
 
 
 def test_revoke__shell_floods_a_client_that_does_not_read__still_ends_it(

@@ -2,8 +2,9 @@
 
 import json
 import os
+import signal
 import subprocess
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,7 @@ def test_start__runs_qemu_without_root_or_network_and_keeps_its_gpus_from_others
     first, again = launcher.start(NAME, gpus=[1, 3]), launcher.start(NAME, gpus=[1, 3])
     other = launcher.start("2-0123456789ab", gpus=[3])
 
-    process = Path("/proc", (launcher.data / NAME / "pid").read_text())
+    process = Path("/proc", (launcher.data / NAME / "pid").read_text().split()[0])
     status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
     assert (json.loads(first.stdout)["gpus"], again.stdout) == (2, first.stdout)
     assert [status[field].split()[-1] for field in ("Uid", "NoNewPrivs", "Seccomp")] == ["70001", "1", "2"]
@@ -52,9 +53,22 @@ def test_start__runs_qemu_without_root_or_network_and_keeps_its_gpus_from_others
     assert (other.returncode, "Only the GPUs [0, 2] are free" in other.stderr) == (2, True)
 
     launcher.run("shell", NAME, given="killall sshd")
-    assert launcher.run("shell", NAME, given="echo back").stdout == "back\n"
+    with ExitStack() as stack:
+        shells = []
+        for _ in range(2):
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+            shells.append(
+                stack.enter_context(
+                    subprocess.Popen([*launcher.command, "shell", NAME], start_new_session=True, **pipes)
+                )
+            )
+            shells[-1].stdin.write(b"echo back\n")
+            assert shells[-1].stdout.readline() == b"back\n"
+        os.killpg(shells[0].pid, signal.SIGTERM)
+        shells[0].wait()
+        assert shells[1].communicate(b"echo still", timeout=60)[0] == b"still\n"
     assert [launcher.run("stop", NAME).returncode for _ in range(2)] == [0, 0]
-    assert (launcher.workspaces(), launcher.run("shell", NAME).returncode) == ([], 2)
+    assert (launcher.workspaces(), launcher.run("shell", NAME).returncode) == ([], 255)
 
 
 @pytest.mark.parametrize(
@@ -72,9 +86,26 @@ def test_start__what_the_file_does_not_allow__is_refused(launcher, name, change,
     assert (result.returncode, words in result.stderr, launcher.workspaces()) == (2, True, [])
 
 
+def test_start__guest_talks_at_length_and_never_answers__fails_with_its_last_words(launcher):
+    talker = launcher.settings["image"]["busybox"] | {"append": "loglevel=7 rdinit=/nothing"}
+    launcher.configure(image={"busybox": talker})
+
+    result = launcher.start(NAME)
+
+    assert (result.returncode, "Kernel Offset" in result.stderr) == (2, True), result.stderr
+
+
+def test_status__through_sudo_with_a_file_that_others_can_change__is_refused(launcher, monkeypatch):
+    monkeypatch.setenv("SUDO_UID", "1000")
+    assert launcher.run("status").returncode == 0
+    launcher.config.parent.chmod(0o775)
+
+    assert "others than root can change it" in launcher.run("status").stderr
+
+
 def test_stop__number_now_of_another_process__leaves_that_alone(launcher):
     (launcher.data / NAME).mkdir(parents=True)
-    (launcher.data / NAME / "pid").write_text(str(os.getpid()))
+    (launcher.data / NAME / "pid").write_text(f"{os.getpid()} 1 another-boot")
 
     assert (launcher.run("stop", NAME).returncode, launcher.workspaces()) == (0, [])
 

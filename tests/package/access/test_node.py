@@ -5,13 +5,16 @@ import re
 import shutil
 import sqlite3
 import subprocess
+import time
 from contextlib import closing
 
 import pytest
 
+from sledger.demo.site import new_key
 from sledger.errors import InputError
+from sledger.market import Provider
 from sledger.protocol.codec import decode
-from sledger.protocol.node_api import AccessRequest, OpenedAccess, Quoted
+from sledger.protocol.node_api import AccessRequest, NodeStatus, OpenedAccess, Quoted, QuoteRequest
 from sledger.provider.config import MachineConfig
 from sledger.provider.database import open_database
 from sledger.provider.machines import Machine
@@ -21,6 +24,7 @@ from tests.package.access.stand import TOKEN
 from tests.support.link import link
 from tests.support.market import FIRST, SECOND
 from tests.support.programs import BIN, closed_port, wait_for
+from tests.support.sites import write_keystore
 
 
 @pytest.fixture(autouse=True)
@@ -79,11 +83,18 @@ def test_machine__simulated_gpus_on_a_real_chain__is_refused(stand):
 
 
 def test_lease__not_quoted_here__gets_a_workspace_only_from_the_operator(stand, renter):
-    number = stand.shop.lease(600, ready=False)
+    quote = Provider(stand.shop.contracts, stand.agent).quote_lease(
+        renter.address, FIRST, 1, "busybox", 600, rate=6
+    )
+    number = renter.party.open_lease(quote)
     with stand.in_this_process():
         stand.wait_for_free_gpus(3)
-        with pytest.raises(InputError, match="did not quote"):
-            leasing.open_access(stand.client, renter.key, number)
+        unused = leasing.get_quote(
+            stand.client, stand.shop.contracts, QuoteRequest(renter.address, "busybox", 600)
+        )
+        for shown in (None, quote, unused.quote):
+            with pytest.raises(InputError, match="this node's"):
+                leasing.open_access(stand.client, renter.key, number, shown)
         assert stand.launcher.workspaces() == []
 
         open_as_operator(stand, number)
@@ -92,7 +103,7 @@ def test_lease__not_quoted_here__gets_a_workspace_only_from_the_operator(stand, 
         stand.wait_for_free_gpus(4)
 
 
-def test_lease__no_access_or_no_way_to_the_node__is_never_ready(stand, renter):
+def test_lease__no_way_to_the_node__is_never_ready(stand, renter):
     with link(stand.url) as proxy:
         stand.configure(url=proxy.url.replace("127.0.0.1", "localhost"))
         proxy.state = "down"
@@ -102,24 +113,38 @@ def test_lease__no_access_or_no_way_to_the_node__is_never_ready(stand, renter):
             number = renter.party.open_lease(
                 decode(Quoted, stand.request("POST", "/v1/quotes", json=asked).content, "").quote
             )
-            wait_for(lambda: stand.workspace(number).detail == "Access is not open.", "the guest", 180)
-            assert stand.shop.market.lease(number).state == "waiting"
-
             open_as_operator(stand, number)
             wait_for_lease(stand, number, "cancelled")
             node.wait_for_log("did not answer")
             stand.wait_for_free_gpus(4)
 
 
-def test_lease__guest_has_less_than_was_sold__is_never_ready(stand, renter):
+def test_guest__has_less_than_was_sold__serves_neither_a_lease_nor_a_rental(stand, renter):
     stand.launcher.configure(arguments=["-m", "128M"])
     with stand.process() as node:
         stand.wait_for_free_gpus(4)
-        wait_for_lease(stand, renter.fund_lease(), "cancelled")
+        wait_for_lease(stand, renter.fund_lease()[0], "cancelled")
 
         node.wait_for_log("and should have 1, 1 and 192")
         stand.wait_for_free_gpus(4)
+
+        rental = renter.party.book(FIRST, 1, 1, 10**6)
+        open_as_operator(stand, rental)
+        wait_for(stand.launcher.workspaces, "its guest")
+        wait_for(lambda: not stand.launcher.workspaces(), "its guest to be destroyed")
+        assert stand.workspace(rental).state == "preparing"
+    stand.shop.site.advance_to(stand.shop.market.rental(rental).booking.end)
     stand.launcher.configure()
+
+
+def test_agent__without_gas__sells_nothing_and_says_so(stand, sledger):
+    write_keystore(stand.folder / "poor.json", new_key())
+    stand.configure(agent_keystore="poor.json")
+    with stand.process() as node:
+        node.wait_for_log("lacks the gas")
+        time.sleep(2)
+
+        assert (stand.offers(), sledger("node", "status", "--config", stand.config).code) == ([], 1)
 
 
 def test_workspace__outlasts_an_outage_and_a_lost_database_but_not_a_reorg_that_lets_its_gpu_again(
@@ -162,11 +187,14 @@ def test_workspace__outlasts_an_outage_and_a_lost_database_but_not_a_reorg_that_
 
 
 def test_requests__too_many__are_refused_but_not_the_operators(stand):
-    stand.configure(requests_per_second=1)
+    stand.configure(requests_per_second=1, behind_proxy=True)
     with stand.process():
         operator = {"Authorization": f"Bearer {TOKEN}"}
 
         assert 429 in {stand.request("GET", "/v1/status").status_code for _ in range(50)}
+        others = ({"X-Forwarded-For": f"203.0.113.1, 203.0.113.{number}"} for number in range(20))
+        assert {stand.request("GET", "/v1/status", headers=other).status_code for other in others} == {200}
+        assert [stand.client.ask(NodeStatus, "GET", "/v1/status").site for _ in range(2)] == ["SIM-1"] * 2
         assert {
             stand.request("GET", "/v1/admin/access", headers=operator).status_code for _ in range(20)
         } == {200}
@@ -201,6 +229,7 @@ def test_init__writes_a_node_that_the_doctor_leads_to_health(stand, sledger, tmp
     assert (first.code, second.code, sledger(*init, *stand.shop.site.options).code) == (1, 0, 2)
     assert all(cure in first.out for cure in ("Fund it", "sledger bond agent", "has no launcher"))
     assert "4 simulated GPUs" in second.out
+    assert f'listen = "127.0.0.1:{port}"' in config.read_text()
     assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
 
 
@@ -210,7 +239,7 @@ def test_init__writes_a_node_that_the_doctor_leads_to_health(stand, sledger, tmp
         ({"url": "https://gpus.example.com/rent"}, "url: write only the scheme"),
         ({"kubo": "http://127.0.0.1:1"}, "give one of bundles"),
         ({"first": {"id": "SIM-0404"}}, "machine[0].id: SIM-1 has no SIM-0404"),
-        ({"first": {"launcher": "sledger qemu"}}, "machine[0].launcher"),
+        ({"first": {"launcher": "sledger qemu"}}, "machine[0].launcher: write it as a list"),
         ({"admin_token_file": "password.txt"}, "password.txt: it should hold one token"),
     ],
 )

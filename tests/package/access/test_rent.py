@@ -6,6 +6,7 @@ import random
 import re
 import signal
 import termios
+import time
 from contextlib import suppress
 from pathlib import Path
 from subprocess import DEVNULL
@@ -110,7 +111,7 @@ def test_shell__through_a_killed_node_and_a_reboot__finds_the_same_workspace(sta
     with stand.process() as node:
         stand.wait_for_state(number, "ready")
         assert renter.run(*again, "--", "cat", "/root/data").stdout == data
-        renter.run(*again, given=b"reboot -f\n")
+        assert "connection to the workspace was lost" in renter.run(*again, given=b"reboot -f\n").stderr
         node.wait_for_log("Started the workspace")
         assert renter.run(*again, "--", "head -n 1 /dev/vda").stdout == b"kept\n"
         visits = json.loads(renter.run("access", "shells", number, "--json", *stand.as_operator).stdout)[
@@ -166,14 +167,17 @@ def test_rent__guest_fails_its_gpu_check__is_never_ready_and_refunds_everything(
     assert (result.returncode, lease.state, lease.charged, lease.booking.locked) == (2, "cancelled", 0, 0)
     assert "failed its checks" in result.stderr
     assert str(stand.folder) not in result.stderr
+    node.wait_for_log("did not come up")
     status = sledger("node", "status", "--config", stand.config)
     assert (status.code, "nvidia-smi: not found" in status.out) == (1, True)
 
 
-def test_rent__interrupted_before_readiness__cancels_the_lease(stand, node, renter):
+def test_rent__hung_up_on_again_and_again_before_readiness__cancels_the_lease(stand, node, renter):
     with renter.command(*RENT, *renter.signing) as rent:
         rent.follow_links_until(stand.launcher.workspaces)
-        rent.process.terminate()
+        for _ in range(20):
+            rent.process.send_signal(signal.SIGHUP)
+            time.sleep(0.005)
         assert rent.process.wait(60) == 2
 
     assert newest_lease(stand).state == "cancelled"
@@ -228,7 +232,7 @@ def test_rental__gives_a_shell_in_its_term_and_at_no_other_time(stand, node, ren
 
     stand.shop.site.advance_to(booking.start)
     stand.wait_for_state(number, "ready")
-    (pid,) = (path.read_text() for path in stand.launcher.data.glob("*/pid"))
+    (pid,) = (path.read_text().split()[0] for path in stand.launcher.data.glob("*/pid"))
     with renter.command(*again, "--", "echo in >&2; sleep 1000", stdin=DEVNULL) as visit:
         visit.follow_links_until(lambda: visit.said.endswith("in\n"))
         stand.shop.site.advance_to(booking.end)

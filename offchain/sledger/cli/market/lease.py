@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 _quote_file = click.argument("quote_file", metavar="QUOTE", type=PATH)
 _WAIT_SECONDS = 2
-_LISTED = ("id", "machineId", "gpus", "state", "start", "seconds", "charged", "refunded", "held")
+_LISTED = ("id", "machineId", "gpus", "state", "start", "end", "seconds", "charged", "refunded", "held")
 
 
 @group_with_example("sledger lease open quote.json --keystore renter.json")

@@ -99,7 +99,7 @@ def open_access(
 
     if out and out.exists():
         raise InputError(f"{out}: it exists and is left as it is. Choose another name.")
-    opened = node.ask(OpenedAccess, "PUT", f"{path}/access", AccessRequest(wallets, image), by=by)
+    opened = node.ask(OpenedAccess, "PUT", f"{path}/access", AccessRequest(wallets, image=image), by=by)
     file = out or usual_key_file(node, int(path.rpartition("/")[2]))
     save_service_key(file, opened.service_key, replace=not out)
     print_fields(as_fields(opened.access) | {"serviceKeyFile": str(file)}, as_json)
@@ -113,7 +113,7 @@ def revoke(node: "NodeClient", by: "Key | str", path: str, as_json: bool) -> Non
 
     revoked = node.ask(Access, "DELETE", f"{path}/access", by=by)
     print_fields(as_fields(revoked), as_json)
-    say(f"The workspace and the charge go on. `sledger lease end {revoked.booking_id}` ends a lease.")
+    say("The workspace and the charge go on. `sledger lease end` ends a lease.")
 
 
 @access.command(epilog=example("sledger access shells 7 --keystore renter.json"))

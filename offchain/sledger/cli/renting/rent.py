@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -38,8 +39,11 @@ if TYPE_CHECKING:
     from sledger.chain.contracts import Contracts
     from sledger.market import Renter
     from sledger.protocol.node_api import Quoted, QuoteRequest
+    from sledger.protocol.quotes import Quote
     from sledger.protocol.signing import Key
     from sledger.renter.client import NodeClient
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @click.command(
@@ -103,11 +107,15 @@ def rent(
     if not yes:
         click.confirm("Take it?", abort=True, err=True)
 
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
-    lease_id = _open_lease(node, renter, key, asked, quoted)
+    quote = _prepare(node, renter, key, asked, quoted)
+    # A signal waits until there is a lease to end.
+    _on_signals(_stop_once)
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    lease_id = renter.open_lease(quote)
     try:
-        service_key = _get_ready(node, contracts, key, lease_id)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+        say(f"Lease {lease_id} is funded. Nothing is charged until its workspace is ready.")
+        service_key = _get_ready(node, contracts, key, lease_id, quote)
         grant = None if no_shell else _sign_in(node, key, lease_id, service_key)
     except BaseException:
         _end(node, renter, lease_id)
@@ -144,9 +152,9 @@ def _show(quoted: "Quoted", contracts: "Contracts", index: str | None) -> None:
         say(f"{name:<12} {text}")
 
 
-def _open_lease(
+def _prepare(
     node: "NodeClient", renter: "Renter", key: "Key", asked: "QuoteRequest", quoted: "Quoted"
-) -> int:
+) -> "Quote":
     from sledger.audit.words import money
     from sledger.renter.ceremonies import add_passkey, passkeys_of
     from sledger.renter.leasing import fund, renewed
@@ -156,15 +164,24 @@ def _open_lease(
     # Before anything is locked, in case this person has no way to make one.
     if not passkeys_of(node, key):
         add_passkey(node, key, invite("make a passkey for this node"))
-    lease_id = renter.open_lease(renewed(node, renter.contracts, asked, quoted))
-    say(f"Lease {lease_id} is funded. Nothing is charged until its workspace is ready.")
-    return lease_id
+    return renewed(node, renter.contracts, asked, quoted)
 
 
-def _get_ready(node: "NodeClient", contracts: "Contracts", key: "Key", lease_id: int) -> str:
+def _stop_once(*_: object) -> None:
+    """A terminal that closes can send two, and the second must not cut short the ending of the lease."""
+    _on_signals(signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _on_signals(handler: Callable[..., None] | signal.Handlers) -> None:
+    for number in _SIGNALS:
+        signal.signal(number, handler)
+
+
+def _get_ready(node: "NodeClient", contracts: "Contracts", key: "Key", lease_id: int, quote: "Quote") -> str:
     from sledger.renter.leasing import open_access, wait_until_ready
 
-    service_key = open_access(node, key, lease_id)
+    service_key = open_access(node, key, lease_id, quote)
     save_service_key(usual_key_file(node, lease_id), service_key, replace=True)
     wait_until_ready(node, contracts, lease_id)
     say("The workspace is ready, and the charge has started.")
@@ -196,7 +213,7 @@ def _use(
 
 
 def _leave_running(node: "NodeClient", renter: "Renter", lease_id: int) -> None:
-    say(f"Lease {lease_id} is charged for until its time is up, or `sledger lease end {lease_id}`.")
+    say(f"Lease {lease_id} is charged for until its time is up, or you run `sledger lease end`.")
     say(f"For a shell: sledger shell {lease_id} --node {node.url} --wallet {renter.address}")
 
 
@@ -204,6 +221,7 @@ def _end(node: "NodeClient", renter: "Renter", lease_id: int) -> None:
     from sledger.audit.words import money
     from sledger.renter.leasing import end
 
+    _on_signals(signal.SIG_IGN)
     try:
         lease = end(renter, lease_id)
     except SledgerError as error:

@@ -1,6 +1,7 @@
 """What the commands that talk to a node share."""
 
 import json
+import os
 import shlex
 import sys
 from collections.abc import Callable
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from sledger.renter.client import NodeClient
 
 ENDINGS: dict["Ending", str] = {
-    "disconnected": "The connection to the node was lost.",
+    "disconnected": "The connection to the workspace was lost.",
     "revoked": "Access was revoked.",
     "replaced": "Access was opened anew, with another service key.",
     "passkey removed": "The passkey was removed.",
@@ -38,10 +39,10 @@ def at_node(command: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(command)
     def with_client(*arguments: Any, node: str, ca_file: Path | None, **options: Any) -> Any:
         from sledger.renter.client import NodeClient
-        from sledger.system.files import read_bytes
+        from sledger.system.tls import client_context
 
         if ca_file:
-            read_bytes(ca_file)
+            client_context(ca_file)
         return command(*arguments, node=NodeClient(node, ca_file), **options)
 
     return stack(
@@ -66,7 +67,8 @@ def say(text: str) -> None:
 def invite(purpose: str) -> Callable[[str, str], None]:
     def show(link: str, code: str) -> None:
         say(f"To {purpose}, open {link} and check that it shows {code[:20]}.")
-        if sys.stderr.isatty():
+        has_screen = sys.platform == "darwin" or os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}
+        if has_screen and sys.stderr.isatty():
             click.launch(link)
 
     return show
