@@ -172,6 +172,7 @@ def test_workspace__outlasts_an_outage_and_a_lost_database_but_not_a_reorg_that_
         stand.wait_for_free_gpus(3)
         renter.add_passkey()
         service_key = open_as_operator(stand, number)
+        stand.wait_for_state(number, "ready")
         with shell(stand, renter.sign_in(number, service_key)) as socket:
             assert ask(socket, "cat /root/work") == "work"
             (before,), now = stand.launcher.workspaces(), stand.shop.node.time()
