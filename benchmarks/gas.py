@@ -29,7 +29,7 @@ from sledger.protocol.units import DAY, HOUR
 from sledger.protocol.verdicts import Claim
 
 START = 1_790_503_200
-POST_TARGET, VERIFY_TARGET = 110_000, 35_000
+POST_TARGET, VERIFY_TARGET = 103_000, 28_000
 BATCH = 24
 MODEL = "NVIDIA L40S"
 

@@ -61,7 +61,7 @@ contract Ledger is ILedger, EIP712 {
         if (summary.recordCount == 0) revert EmptyBatch(batch);
 
         _batchCounts[site] = batch;
-        _batches[site][batch] = _stamp(summary, keyCount - 1);
+        _store(_batches[site][batch], summary, keyCount - 1);
         emit SupplementsPosted(site, batch, key, summary);
     }
 
@@ -185,32 +185,39 @@ contract Ledger is ILedger, EIP712 {
             REGISTRY.postingTerms(site, hourStart);
         if (msg.sender != key) revert NotPostingKey(site, msg.sender);
 
-        // A site's first hour follows nothing. Any other follows a posted hour, which also proves it whole.
-        mapping(uint256 => Post) storage siteHours = _hours[site];
-        Post storage previous = siteHours[hourStart > firstHour ? hourStart - 1 hours : 0];
-        bool follows = hourStart == firstHour || previous.postedAt != 0;
-        if (!follows || siteHours[hourStart].postedAt != 0) revert HourOutOfOrder(nextHour(site), hourStart);
-        if (block.timestamp < hourStart + 1 hours) revert HourNotOver(hourStart);
+        // Nothing here can wrap: a key implies a count of keys, and the rest is far narrower than a word.
+        unchecked {
+            // A site's first hour follows nothing. Any other follows a posted hour, which also proves it whole.
+            mapping(uint256 => Post) storage siteHours = _hours[site];
+            (bool follows, uint256 countBefore) = (hourStart == firstHour, 0);
+            if (hourStart > firstHour) {
+                Post storage previous = siteHours[uint256(hourStart) - 1 hours];
+                (follows, countBefore) = (previous.postedAt != 0, previous.recordCount);
+            }
+            Post storage hour = siteHours[hourStart];
+            if (!follows || hour.postedAt != 0) revert HourOutOfOrder(nextHour(site), hourStart);
+            if (block.timestamp < uint256(hourStart) + 1 hours) revert HourNotOver(hourStart);
 
-        // The previous count was checked in its turn, and the Registry never changes an hour that has begun.
-        uint256 machines = uint256(int256(uint256(previous.recordCount)) + countChange);
-        if (summary.recordCount != machines) revert WrongCount(machines, summary.recordCount);
-
-        siteHours[hourStart] = _stamp(summary, keyCount - 1);
+            // The previous count was checked in its turn, and the Registry never changes an hour that has begun.
+            uint256 machines = uint256(int256(countBefore) + countChange);
+            if (summary.recordCount != machines) revert WrongCount(machines, summary.recordCount);
+            _store(hour, summary, keyCount - 1);
+        }
         emit HourPosted(site, hourStart, key, summary);
     }
 
-    function _stamp(Summary calldata summary, uint32 keyIndex) private view returns (Post memory) {
-        return Post({
-            root: summary.root,
-            cid: summary.cid,
-            recordCount: summary.recordCount,
-            gpuSeconds: summary.gpuSeconds,
-            energyWh: summary.energyWh,
-            grossUsdc: summary.grossUsdc,
-            postedAt: uint40(block.timestamp),
-            keyIndex: keyIndex
-        });
+    function _store(Post storage post, Summary calldata summary, uint32 keyIndex) private {
+        (post.root, post.cid) = (summary.root, summary.cid);
+        // In one statement, so that the compiler writes their slot once.
+        (post.recordCount, post.gpuSeconds, post.energyWh, post.grossUsdc, post.postedAt, post.keyIndex) =
+        (
+            summary.recordCount,
+            summary.gpuSeconds,
+            summary.energyWh,
+            summary.grossUsdc,
+            uint40(block.timestamp),
+            keyIndex
+        );
     }
 
     function _show(bytes32 site, Post storage post) private view returns (PostedHour memory posted) {
@@ -234,7 +241,7 @@ contract Ledger is ILedger, EIP712 {
     }
 
     function _checkRules(bytes32 site, Record calldata record) private view returns (Verdict) {
-        uint256 gpus = REGISTRY.gpusInService(site, Ids.pack(record.machineId), record.hourStart);
+        uint8 gpus = REGISTRY.gpusInService(site, Ids.pack(record.machineId), record.hourStart);
         return Records.checkRules(record, gpus);
     }
 

@@ -11,6 +11,35 @@ import {FINALITY, MAX_GPUS, MAX_MACHINES} from "./libraries/Limits.sol";
 /// @title The Sledger Registry
 /// @notice See `IRegistry`. It cannot be upgraded.
 contract Registry is IRegistry, Ownable2Step {
+    /// @dev A `Site`, with all that a post needs in its first slot.
+    struct Listing {
+        address key;
+        uint24 keyCount;
+        uint40 firstHour;
+        bool suspended;
+        // The number of the last hour for which a change of count was ever set. Later posts look none up.
+        uint24 lastChange;
+        address operator;
+        uint32 machineCount;
+        uint64 revision;
+        address nextKey;
+    }
+
+    /// @dev A `Machine` is stored in two parts. This one is found by the id alone.
+    struct Hardware {
+        bytes32 site;
+        string model;
+        MeterKey[] meterKeys;
+    }
+
+    /// @dev This one is found by the site too, so that one slot tells whether a record's machine is listed.
+    struct Service {
+        uint8 gpus;
+        uint40 firstHour;
+        uint40 lastHour;
+        Status status;
+    }
+
     struct KeyPlace {
         bytes32 site;
         uint32 index;
@@ -18,12 +47,13 @@ contract Registry is IRegistry, Ownable2Step {
 
     uint40 private constant NO_LAST_HOUR = type(uint40).max;
 
-    mapping(bytes32 site => Site) private _sites;
+    mapping(bytes32 site => Listing) private _sites;
     mapping(bytes32 site => mapping(uint256 index => CustodianKey)) private _keys;
     mapping(address key => KeyPlace) private _keyPlaces;
     mapping(address account => bool) private _everOwnerOrOperator;
 
-    mapping(bytes32 machineId => Machine) private _machines;
+    mapping(bytes32 machineId => Hardware) private _machines;
+    mapping(bytes32 site => mapping(bytes32 machineId => Service)) private _services;
     mapping(bytes32 site => mapping(uint256 index => bytes32 machineId)) private _machineIds;
     /// @dev Machines that start, less those that have just ended. The Ledger sums these as it goes.
     mapping(bytes32 site => mapping(uint256 hourStart => int256)) private _countChanges;
@@ -57,7 +87,7 @@ contract Registry is IRegistry, Ownable2Step {
 
     /// @inheritdoc IRegistry
     function acceptKey(bytes32 site) external {
-        Site storage listed = _site(site);
+        Listing storage listed = _site(site);
         if (msg.sender != listed.nextKey) revert NotNamedKey(site, msg.sender);
         // Since it was named, the address may have accepted another site or been given another role.
         _requireFreshKey(msg.sender);
@@ -74,7 +104,7 @@ contract Registry is IRegistry, Ownable2Step {
 
     /// @inheritdoc IRegistry
     function suspendKey(bytes32 site) external {
-        Site storage listed = _site(site);
+        Listing storage listed = _site(site);
         if (msg.sender != listed.operator && msg.sender != owner()) revert NotOperator(site, msg.sender);
         if (listed.key == address(0) || listed.suspended) revert NoKeyToSuspend(site);
         listed.suspended = true;
@@ -84,7 +114,7 @@ contract Registry is IRegistry, Ownable2Step {
 
     /// @inheritdoc IRegistry
     function resumeKey(bytes32 site, address key) external onlyOwner {
-        Site storage listed = _site(site);
+        Listing storage listed = _site(site);
         if (!listed.suspended || listed.key != key) revert NotSuspended(site, key);
         listed.suspended = false;
         emit KeyResumed(site, key);
@@ -102,7 +132,7 @@ contract Registry is IRegistry, Ownable2Step {
         }
         revoked.voidSince = voidSince;
 
-        Site storage listed = _sites[place.site];
+        Listing storage listed = _sites[place.site];
         if (listed.key == key) (listed.key, listed.suspended) = (address(0), false);
         emit KeyRevoked(place.site, key, voidSince);
     }
@@ -119,17 +149,17 @@ contract Registry is IRegistry, Ownable2Step {
 
     /// @inheritdoc IRegistry
     function retireMachine(bytes32 machineId, uint40 lastHour) external onlyOwner {
-        Machine storage machine = _machine(machineId);
-        bytes32 site = machine.site;
+        bytes32 site = _siteOf(machineId);
+        Service storage machine = _services[site][machineId];
         if (machine.lastHour != NO_LAST_HOUR) {
             uint256 oldEnd = uint256(machine.lastHour) + 1 hours;
             if (oldEnd <= block.timestamp) revert AlreadyRetired(machineId, machine.lastHour);
-            ++_countChanges[site][oldEnd];
+            _changeCount(site, oldEnd, 1);
         }
 
         if (lastHour % 1 hours != 0) revert NotWholeHour(lastHour);
         uint256 end = Math.max(uint256(lastHour) + 1 hours, _movedUp(0, machine.firstHour));
-        --_countChanges[site][end];
+        _changeCount(site, end, -1);
         machine.lastHour = uint40(end - 1 hours);
         ++_sites[site].revision;
         emit MachineRetired(site, machineId, machine.lastHour);
@@ -142,14 +172,14 @@ contract Registry is IRegistry, Ownable2Step {
 
     /// @inheritdoc IRegistry
     function logStatus(bytes32 machineId, Status status, bytes32 photos, string calldata note) public {
-        Machine storage machine = _operatedMachine(machineId);
-        machine.status = status;
-        emit StatusLogged(machine.site, machineId, status, photos, note);
+        bytes32 site = _operatedSiteOf(machineId);
+        _services[site][machineId].status = status;
+        emit StatusLogged(site, machineId, status, photos, note);
     }
 
     /// @inheritdoc IRegistry
     function logInspection(bytes32 machineId, bool intact, bytes32 photos, string calldata note) external {
-        emit SealInspected(_operatedMachine(machineId).site, machineId, intact, photos, note);
+        emit SealInspected(_operatedSiteOf(machineId), machineId, intact, photos, note);
         if (!intact) logStatus(machineId, Status.SealBroken, photos, note);
     }
 
@@ -157,12 +187,32 @@ contract Registry is IRegistry, Ownable2Step {
 
     /// @inheritdoc IRegistry
     function getSite(bytes32 site) external view returns (Site memory) {
-        return _site(site);
+        Listing storage listed = _site(site);
+        return Site({
+            key: listed.key,
+            keyCount: listed.keyCount,
+            firstHour: listed.firstHour,
+            suspended: listed.suspended,
+            operator: listed.operator,
+            machineCount: listed.machineCount,
+            revision: listed.revision,
+            nextKey: listed.nextKey
+        });
     }
 
     /// @inheritdoc IRegistry
-    function getMachine(bytes32 machineId) external view returns (Machine memory) {
-        return _machine(machineId);
+    function getMachine(bytes32 machineId) public view returns (Machine memory) {
+        bytes32 site = _siteOf(machineId);
+        Service storage service = _services[site][machineId];
+        return Machine({
+            site: site,
+            gpus: service.gpus,
+            firstHour: service.firstHour,
+            lastHour: service.lastHour,
+            status: service.status,
+            model: _machines[machineId].model,
+            meterKeys: _machines[machineId].meterKeys
+        });
     }
 
     /// @inheritdoc IRegistry
@@ -176,7 +226,7 @@ contract Registry is IRegistry, Ownable2Step {
         machines = new Machine[](count);
         for (uint256 i; i < count; ++i) {
             machineIds[i] = _machineIds[site][offset + i];
-            machines[i] = _machines[machineIds[i]];
+            machines[i] = getMachine(machineIds[i]);
         }
     }
 
@@ -187,9 +237,8 @@ contract Registry is IRegistry, Ownable2Step {
 
     /// @inheritdoc IRegistry
     function gpusInService(bytes32 site, bytes32 machineId, uint64 hourStart) external view returns (uint8) {
-        Machine storage machine = _machines[machineId];
-        bool listed = machine.site == site && machine.firstHour <= hourStart && hourStart <= machine.lastHour;
-        return listed ? machine.gpus : 0;
+        Service storage service = _services[site][machineId];
+        return service.firstHour <= hourStart && hourStart <= service.lastHour ? service.gpus : 0;
     }
 
     /// @inheritdoc IRegistry
@@ -198,9 +247,10 @@ contract Registry is IRegistry, Ownable2Step {
         view
         returns (address key, uint32 keyCount, uint40 firstHour, int256 countChange)
     {
-        Site storage listed = _sites[site];
+        Listing storage listed = _sites[site];
         key = listed.suspended ? address(0) : listed.key;
-        return (key, listed.keyCount, listed.firstHour, _countChanges[site][hourStart]);
+        (keyCount, firstHour) = (listed.keyCount, listed.firstHour);
+        if (_hourNumber(hourStart) <= listed.lastChange) countChange = _countChanges[site][hourStart];
     }
 
     // Governance
@@ -232,37 +282,41 @@ contract Registry is IRegistry, Ownable2Step {
 
     function _enrol(bytes32 site, Enrolment calldata enrolment) private {
         bytes32 machineId = enrolment.machineId;
-        Machine storage machine = _machines[machineId];
+        Hardware storage machine = _machines[machineId];
         if (!Ids.isValid(machineId)) revert InvalidId(machineId);
         if (machine.site != 0) revert IdTaken(machineId);
         if (enrolment.gpus == 0 || enrolment.gpus > MAX_GPUS) {
             revert InvalidGpuCount(machineId, enrolment.gpus);
         }
 
-        Site storage listed = _sites[site];
+        Listing storage listed = _sites[site];
         uint40 firstHour = _movedUp(enrolment.firstHour, listed.firstHour);
         machine.site = site;
-        machine.gpus = enrolment.gpus;
-        machine.firstHour = firstHour;
-        machine.lastHour = NO_LAST_HOUR;
         machine.model = enrolment.model;
+        _services[site][machineId] = Service(enrolment.gpus, firstHour, NO_LAST_HOUR, Status.InService);
         _machineIds[site][listed.machineCount++] = machineId;
-        ++_countChanges[site][firstHour];
+        _changeCount(site, firstHour, 1);
         emit MachineEnrolled(site, machineId, enrolment.gpus, firstHour, enrolment.model, enrolment.serials);
         _setMeterKey(machineId, enrolment.meterKey, firstHour);
     }
 
     function _setMeterKey(bytes32 machineId, address key, uint40 fromHour) private {
         if (key == address(0)) revert ZeroAddress();
-        Machine storage machine = _machine(machineId);
-        fromHour = _movedUp(fromHour, machine.firstHour);
+        bytes32 site = _siteOf(machineId);
+        fromHour = _movedUp(fromHour, _services[site][machineId].firstHour);
 
         // Only keys that are still to come are dropped, so every signed sample keeps its key.
-        MeterKey[] storage keys = machine.meterKeys;
+        MeterKey[] storage keys = _machines[machineId].meterKeys;
         while (keys.length != 0 && keys[keys.length - 1].fromHour >= fromHour) keys.pop();
         keys.push(MeterKey(key, fromHour));
-        ++_sites[machine.site].revision;
-        emit MeterKeySet(machine.site, machineId, key, fromHour);
+        ++_sites[site].revision;
+        emit MeterKeySet(site, machineId, key, fromHour);
+    }
+
+    function _changeCount(bytes32 site, uint256 hourStart, int256 change) private {
+        _countChanges[site][hourStart] += change;
+        uint24 number = _hourNumber(hourStart);
+        if (number > _sites[site].lastChange) _sites[site].lastChange = number;
     }
 
     function _barFromCustody(address account) private {
@@ -282,18 +336,23 @@ contract Registry is IRegistry, Ownable2Step {
         return uint40(Math.max(Math.max(hourStart, earliest), nextHour));
     }
 
-    function _site(bytes32 site) private view returns (Site storage listed) {
+    function _site(bytes32 site) private view returns (Listing storage listed) {
         listed = _sites[site];
         if (listed.firstHour == 0) revert UnknownSite(site);
     }
 
-    function _machine(bytes32 machineId) private view returns (Machine storage machine) {
-        machine = _machines[machineId];
-        if (machine.site == 0) revert UnknownMachine(machineId);
+    function _siteOf(bytes32 machineId) private view returns (bytes32 site) {
+        site = _machines[machineId].site;
+        if (site == 0) revert UnknownMachine(machineId);
     }
 
-    function _operatedMachine(bytes32 machineId) private view returns (Machine storage machine) {
-        machine = _machine(machineId);
-        if (msg.sender != _sites[machine.site].operator) revert NotOperator(machine.site, msg.sender);
+    function _operatedSiteOf(bytes32 machineId) private view returns (bytes32 site) {
+        site = _siteOf(machineId);
+        if (msg.sender != _sites[site].operator) revert NotOperator(site, msg.sender);
+    }
+
+    /// @dev Hours from the year 3883 on share the last number.
+    function _hourNumber(uint256 hourStart) private pure returns (uint24) {
+        return uint24(Math.min(hourStart / 1 hours, type(uint24).max));
     }
 }

@@ -38,7 +38,7 @@ library Records {
     /// @notice The first rule that the record breaks, or `Valid`. Looks at no signature and no proof.
     /// @param record The record.
     /// @param gpus The machine's GPU count at that site in that hour, or zero if it was not listed there.
-    function checkRules(Record calldata record, uint256 gpus) internal pure returns (Verdict) {
+    function checkRules(Record calldata record, uint8 gpus) internal pure returns (Verdict) {
         uint256 samples = record.samples;
         uint256 gpuSeconds = record.gpuSeconds;
         uint256 rate = record.rateUsdcPerGpuHour;
@@ -48,10 +48,13 @@ library Records {
         if (samples > 60) return Verdict.TooManySamples;
         if (gpuSeconds % 60 != 0) return Verdict.PartialMinute;
         if (rate > MAX_RATE) return Verdict.RateAboveLimit;
-        if (record.energyWh > MAX_WATTS * samples / 60) return Verdict.EnergyAboveLimit;
-        if (record.grossUsdc != chargeDown(gpuSeconds, rate)) return Verdict.WrongGross;
-        if (gpus == 0) return Verdict.MachineNotListed;
-        if (gpuSeconds > 60 * samples * gpus) return Verdict.AboveCeiling;
+        // `samples` and `gpus` have eight bits each.
+        unchecked {
+            if (record.energyWh > MAX_WATTS * samples / 60) return Verdict.EnergyAboveLimit;
+            if (record.grossUsdc != chargeDown(gpuSeconds, rate)) return Verdict.WrongGross;
+            if (gpus == 0) return Verdict.MachineNotListed;
+            if (gpuSeconds > 60 * samples * gpus) return Verdict.AboveCeiling;
+        }
         return Verdict.Valid;
     }
 

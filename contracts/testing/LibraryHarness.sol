@@ -10,7 +10,7 @@ import {MerkleTree} from "../libraries/MerkleTree.sol";
 contract LibraryHarness {
     function includes(bytes32 root, uint256 size, uint256 index, bytes32 leaf, bytes32[] calldata proof)
         external
-        pure
+        view
         returns (bool)
     {
         return MerkleTree.includes(root, size, index, leaf, proof);
