@@ -1,5 +1,6 @@
 import re
 import shlex
+import subprocess
 
 import click
 import pytest
@@ -37,6 +38,17 @@ def test_help__every_command__has_an_example_of_its_own_flags(sledger, path):
     assert result.code == 0
     assert examples
     assert [word for line in examples for word in unknown_words(line)] == []
+
+
+def test_completion__in_bash__offers_commands_and_flags():
+    script = """
+        source <(sledger completion bash)
+        for line in "sledger custod" "sledger rent --mem"; do
+          COMP_WORDS=($line); COMP_CWORD=$((${#COMP_WORDS[@]} - 1)) COMPREPLY=()
+          _sledger_completion sledger; echo "${COMPREPLY[@]}"
+        done"""
+
+    assert subprocess.check_output(["bash", "-c", script], text=True).split() == ["custodian", "--memory"]
 
 
 def test_docs__every_command_shown__exists_with_those_flags():

@@ -1,12 +1,12 @@
 """The `sledger` command. Commands import what they need when they run, so that `--help` is quick."""
 
 import sys
-import traceback
 
 import click
 
 from sledger.cli.allocations import allocations
 from sledger.cli.audit import audit
+from sledger.cli.completion import completion
 from sledger.cli.contract import contract
 from sledger.cli.custodian import custodian
 from sledger.cli.demo import demo
@@ -47,39 +47,20 @@ def sledger() -> None:
     """
 
 
-for _command in (
-    access,
-    allocations,
-    audit,
-    bond,
-    contract,
-    custodian,
-    demo,
-    explorer,
-    key,
-    keygen,
-    lease,
-    machine,
-    market,
-    meter,
-    node,
-    offer,
-    offers,
-    ownership,
-    passkey,
-    probe,
-    qemu,
-    rent,
-    rental,
-    settlement,
-    shell,
-    site,
-    slurm,
-    statement,
-    vault,
-    verify,
-):
-    sledger.add_command(_command)
+# By the extra that installs what they import.
+COMMANDS = {
+    None: (completion, qemu),
+    "meter": (meter, probe),
+    "verify": (key, keygen, machine, ownership, settlement, site, verify),
+    "audit": (audit, bond, lease, market, offer, rental, statement, vault),
+    "explorer": (explorer,),
+    "custodian": (contract, custodian, slurm),
+    "renter": (access, offers, passkey, rent, shell),
+    "provider": (node,),
+    "allocations": (allocations,),
+    "demo": (demo,),
+}
+sledger.commands = {str(each.name): each for commands in COMMANDS.values() for each in commands}
 
 
 def main() -> None:
@@ -93,6 +74,13 @@ def main() -> None:
     except (SledgerError, OSError) as error:
         for line in str(error).splitlines():
             click.echo(f"Error: {printable(line)}", err=True)
-    except Exception:
-        traceback.print_exc()
+    except ModuleNotFoundError as error:
+        click.echo(f"Error: {error.name} is not installed. Run: pip install 'sledger[{_extra()}]'", err=True)
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
     sys.exit(2)
+
+
+def _extra() -> str:
+    asked = sledger.commands.get(sys.argv[1])
+    return next((extra for extra, commands in COMMANDS.items() if extra and asked in commands), "all")

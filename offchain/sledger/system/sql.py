@@ -111,6 +111,4 @@ def _postgresql(url: URL) -> Engine:
             hide_parameters=True,
         )
     except ImportError:
-        raise InputError(
-            "PostgreSQL needs its driver. In Sledger's folder, run `pip install '.[postgres]'`."
-        ) from None
+        raise InputError("PostgreSQL needs its driver. Run: pip install 'sledger[postgres]'") from None

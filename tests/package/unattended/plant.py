@@ -201,6 +201,10 @@ class Plant(ExitStack):
                 "\n".join([str(error), *(each.last_messages() for each in self.services)])
             ) from None
 
+    def buffered(self, meter):
+        with closing(sqlite3.connect(meter.folder / "data" / "meter.db", timeout=30)) as db:
+            return db.execute("SELECT count(*) FROM samples").fetchone()[0]
+
     def seen(self):
         """By machine and hour, the samples of posted hours in the meters' own buffers."""
         seen, query = {}, "SELECT hour_start, sample FROM samples WHERE hour_start < ? ORDER BY 1, position"
