@@ -3,9 +3,11 @@ import json
 import pytest
 
 from sledger.demo.site import SITE, new_key
+from sledger.errors import RefusedError
 from sledger.governance.safe import _checksum_text
 from sledger.protocol.fields import keccak, to_hex
 from sledger.protocol.units import format_time
+from tests.support.safe import Safe
 from tests.support.sites import execute_safe_file, write_keystore
 
 
@@ -186,6 +188,27 @@ def test_safe_file__each_action__sends_nothing_and_takes_effect_when_executed(ru
         True,
         "seal-broken",
     )
+
+
+def test_safe_file__a_real_safe__accepts_ownership_and_rotates_and_revokes_a_key(run, site, tmp_path):
+    safe, registry, (old, new) = Safe(site), site.contracts.registry, site.keys
+
+    def written(*command):
+        return run(*command, "--safe-file", tmp_path / f"{command[1]}.json").json["files"][0]
+
+    site.chain.node.send(registry.functions.transferOwnership(safe.address), site.governance)
+    accept = written("ownership", "accept")
+    with pytest.raises(RefusedError):
+        safe.execute(accept, signers=1)
+    safe.execute(accept)
+    assert registry.owner() == safe.address
+    assert run("key", "rotate", SITE, new.address, by=site.governance).code == 2
+
+    safe.execute(written("key", "rotate", SITE, new.address))
+    run("key", "accept", SITE, by=new)
+    safe.execute(written("key", "revoke", old.address, "--since", "2026-09-27T11:00Z"))
+
+    assert (registry.site(SITE).key, key_states(run)) == (new.address, ["revoked", "current"])
 
 
 def test_safe_file__has_the_builders_checksum_and_is_never_overwritten(run, tmp_path):
