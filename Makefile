@@ -3,9 +3,11 @@ PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null \
 	&& echo $$python && break; done)
 BIN := .venv/bin
+PUBLISHED := .cache/published/safe .cache/published/eas
+SNAPSHOTS := gas market_gas
 SOLIDITY := contracts/*.sol $(wildcard contracts/*/*.sol)
 
-.PHONY: setup demo test test-access test-contracts test-services test-package lint format artifacts faults bench bench-gas check-wheel lock
+.PHONY: setup demo test test-access test-contracts test-services test-package lint format artifacts faults bench bench-gas snapshot test-install lock
 
 setup: .venv/ready
 
@@ -16,17 +18,26 @@ $(BIN)/uv:
 
 .venv/ready: $(BIN)/uv pyproject.toml requirements-dev.txt package-lock.json tools/link_toolchain.py
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements-dev.txt -e .
+	$(BIN)/python -m compileall -q offchain
 	npm ci --ignore-scripts --no-audit --no-fund --loglevel=error
 	$(BIN)/python tools/link_toolchain.py
 	@touch $@
+
+# Others' compiled contracts, for a test and a baseline. Unpacked alone, since they depend on all of Hardhat and ethers.
+.cache/published/safe: PACKAGE := @safe-global/safe-contracts@1.4.1
+.cache/published/eas: PACKAGE := @ethereum-attestation-service/eas-contracts@1.9.0
+$(PUBLISHED):
+	rm -rf $@.part && mkdir -p $@.part
+	cd $@.part && tar --strip-components=1 -xzf "$$(npm pack --silent $(PACKAGE))"
+	mv $@.part $@
 
 demo: setup
 	@$(BIN)/sledger demo
 
 # Compiled first, since the contracts' tests and the deployer's would both start to.
-test: setup
+test: setup $(PUBLISHED)
 	$(BIN)/ape compile
-	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-package test-services test-access test-contracts
+	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-package test-access test-services test-contracts test-install
 
 test-contracts: setup
 	$(BIN)/forge test
@@ -35,10 +46,13 @@ test-contracts: setup
 test-services: setup
 	$(BIN)/pytest -p no:ape_test tests/package/unattended
 
+test-install: setup
+	$(BIN)/pytest -p no:ape_test tests/install
+
 test-access: setup
 	$(BIN)/pytest -p no:ape_test tests/package/access
 
-test-package: setup
+test-package: setup $(PUBLISHED)
 	$(BIN)/pytest -p no:ape_test tests/package --ignore tests/package/unattended --ignore tests/package/access
 
 lint: setup
@@ -74,14 +88,18 @@ slither: setup
 	sed -n 's/^ - \[\(.*\)\](.*) (\([0-9]*\) results) (\(.*\))$$/| `\1` | \3 | \2 |/p' .cache/slither.md | sort > .cache/slither.found
 	grep -oE '^\| `[a-z-]+` \| [A-Za-z]+ \| [0-9]+ \|' docs/slither.md | sort | diff - .cache/slither.found
 
-bench-gas: setup
-	$(BIN)/python benchmarks/gas.py
+# Fails on a missed target, and on any figure that is not as committed.
+bench-gas: $(SNAPSHOTS:%=.cache/%.snapshot)
+	for name in $(SNAPSHOTS); do diff benchmarks/$$name.snapshot .cache/$$name.snapshot || exit 1; done
 
-bench: setup
-	status=0; for name in gas market_gas meter audit custodian allocations; do PYTHONPATH=. $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+snapshot: $(SNAPSHOTS:%=.cache/%.snapshot)
+	cp $^ benchmarks/
 
-check-wheel: setup
-	tools/check_wheel.sh
+.cache/%.snapshot: setup $(PUBLISHED)
+	$(BIN)/python benchmarks/$*.py >$@ || { cat $@; exit 1; }
+
+bench: bench-gas
+	status=0; for name in start meter audit custodian allocations; do PYTHONPATH=. $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

@@ -1,11 +1,15 @@
 """Gas of the main operations on anvil, beside baselines and targets. Exits with 1 if a target is missed."""
 
+import json
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from pathlib import Path
 
+from eth_abi.abi import encode
 from eth_typing import HexStr
+from figures import Figure, report
+from web3.contract.contract import Contract
 from web3.types import RPCEndpoint
 
 from sledger.chain.contracts import Contracts
@@ -29,18 +33,14 @@ from sledger.protocol.units import DAY, HOUR
 from sledger.protocol.verdicts import Claim
 
 START = 1_790_503_200
-POST_TARGET, VERIFY_TARGET = 103_000, 28_000
+POST_TARGET, BATCH_TARGET, VERIFY_TARGET = 103_000, 85_000, 28_000
 BATCH = 24
 MODEL = "NVIDIA L40S"
+NOBODY = "0x" + "00" * 20
+EAS = Path(__file__).parent.parent / ".cache/published/eas/artifacts/contracts"
 
 # Deploys code that stores three words and does nothing else.
 THREE_SLOTS = HexStr("0x6e600160005560016001556001600255600052600f6011f3")
-
-
-class Figure(NamedTuple):
-    what: str
-    gas: int
-    target: int | None = None
 
 
 def key(name: str) -> Key:
@@ -141,7 +141,11 @@ def site_figures(chain: DevChain, contracts: Contracts, count: int) -> Iterator[
     batch = ledger.functions.postHours(
         pack_id(site), first_hour + 2 * HOUR, [hour(2 + n)[2] for n in range(BATCH)]
     )
-    yield Figure(f"Post, for each of {BATCH} hours of {count:,}", send(batch, custodian)["gasUsed"] // BATCH)
+    yield Figure(
+        f"Post, for each of {BATCH} hours of {count:,}",
+        send(batch, custodian)["gasUsed"] // BATCH,
+        BATCH_TARGET,
+    )
 
     records, tree, _ = hour(1)
     calls = (
@@ -153,6 +157,54 @@ def site_figures(chain: DevChain, contracts: Contracts, count: int) -> Iterator[
     verifying = max(execution_gas(chain, ledger.contract.address, call) for call in calls)
     yield Figure(f"verifyRecord among {count:,}, execution only", verifying, VERIFY_TARGET)
     yield from supplement_figures(chain, contracts, custodian, hour(2 + BATCH)[0])
+
+    # The one post that looks up both the hour before and a change in the count.
+    send(
+        contracts.registry.functions.retireMachine(pack_id(ids[0]), first_hour + 365 * DAY), key("governance")
+    )
+    chain.advance_to(first_hour + (4 + BATCH) * HOUR)
+    posted = ledger.post_hour(site, first_hour + (3 + BATCH) * HOUR, hour(3 + BATCH)[2], custodian)
+    yield Figure(f"Post an hour of {count:,} while a change of machines is due", posted["gasUsed"])
+
+
+def attestation_figures(chain: DevChain) -> Iterator[Figure]:
+    """The Ethereum Attestation Service's published bytecode, given what a post of 1,024 machines is given."""
+    send, web3, attester = chain.node.send, chain.node.web3, key("attester")
+    chain.fund(attester.address)
+
+    def create(name: str, *arguments: str) -> Contract:
+        compiled = json.loads((EAS / f"{name}.sol" / f"{name}.json").read_bytes())
+        factory = web3.eth.contract(abi=compiled["abi"], bytecode=compiled["bytecode"])
+        address = send(factory.constructor(*arguments), attester)["contractAddress"]
+        assert address
+        return web3.eth.contract(address, abi=compiled["abi"])
+
+    schemas = create("SchemaRegistry")
+    attestations = create("EAS", schemas.address).functions
+    fields = "bytes32 site,uint64 hourStart,bytes32 root,bytes32 cid,uint24 recordCount,"
+    fields += "uint40 gpuSeconds,uint40 energyWh,uint64 grossUsdc"
+    register = schemas.functions.register(fields, NOBODY, True)
+    schema = chain.node.call(register)
+    send(register, attester)
+
+    def hour(number: int) -> tuple[object, ...]:
+        root, totals = keccak(number.to_bytes(1)), (1024 * each for each in (1, 27_360, 3412, 6_840_000))
+        values = pack_id("IAD-1024"), START + number * HOUR, root, keccak(root), *totals
+        return (
+            NOBODY,
+            0,
+            True,
+            bytes(32),
+            encode([field.split()[0] for field in fields.split(",")], values),
+            0,
+        )
+
+    yield Figure(
+        "Baseline: EAS attests the same hour",
+        send(attestations.attest((schema, hour(0))), attester)["gasUsed"],
+    )
+    batch = attestations.multiAttest([(schema, [hour(1 + number) for number in range(BATCH)])])
+    yield Figure(f"Baseline: EAS, for each of {BATCH} hours", send(batch, attester)["gasUsed"] // BATCH)
 
 
 def settlement_figures(chain: DevChain, contracts: Contracts) -> Iterator[Figure]:
@@ -190,12 +242,7 @@ def main() -> int:
         chain.fund(key("governance").address)
         contracts = chain.deploy(key("governance"), settles=True)
         figures = [baseline(chain), *site_figures(chain, contracts, 1), *site_figures(chain, contracts, 1024)]
-        figures += settlement_figures(chain, contracts)
-    missed = [figure for figure in figures if figure.target and figure.gas > figure.target]
-    for figure in figures:
-        target = f"  {'MISSES' if figure in missed else 'within'} {figure.target:,}" if figure.target else ""
-        print(f"{figure.what:<52}{figure.gas:>9,}{target}")
-    return 1 if missed else 0
+        return report([*figures, *settlement_figures(chain, contracts), *attestation_figures(chain)])
 
 
 if __name__ == "__main__":
