@@ -1,5 +1,7 @@
 """Errors whose message is meant for a person: it says what is wrong, where, and what to do."""
 
+__all__ = ["InputError", "RefusedError", "SledgerError", "UnreachableError"]
+
 
 class SledgerError(Exception):
     """Something could not be done or checked. It never means that a record is invalid."""

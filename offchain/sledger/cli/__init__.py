@@ -29,7 +29,7 @@ from sledger.cli.qemu import qemu
 from sledger.cli.renting.access import access
 from sledger.cli.renting.passkey import passkey
 from sledger.cli.renting.rent import rent
-from sledger.cli.renting.shell import offers, shell
+from sledger.cli.renting.shell import gpus, shell
 from sledger.cli.settlement import settlement
 from sledger.cli.site import ownership, site
 from sledger.cli.slurm import slurm
@@ -38,7 +38,14 @@ from sledger.cli.verify import verify
 from sledger.errors import SledgerError
 
 
-@group_with_example("sledger demo", context_settings={"help_option_names": ["-h", "--help"]})
+class _ByExtra(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for extra, commands in COMMANDS.items():
+            with formatter.section(f"With sledger[{extra}]" if extra else "With no extra"):
+                formatter.write_dl([(f"{each.name:<11}", each.get_short_help_str(200)) for each in commands])
+
+
+@group_with_example("sledger demo", cls=_ByExtra, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="sledger")
 def sledger() -> None:
     """Provable GPU rent: signed hourly records, anchored on an EVM chain.
@@ -49,16 +56,16 @@ def sledger() -> None:
 
 # By the extra that installs what they import.
 COMMANDS = {
-    None: (completion, qemu),
-    "meter": (meter, probe),
+    "demo": (demo,),
     "verify": (key, keygen, machine, ownership, settlement, site, verify),
     "audit": (audit, bond, lease, market, offer, rental, statement, vault),
     "explorer": (explorer,),
+    "meter": (meter, probe),
     "custodian": (contract, custodian, slurm),
-    "renter": (access, offers, passkey, rent, shell),
+    "renter": (access, gpus, passkey, rent, shell),
     "provider": (node,),
     "allocations": (allocations,),
-    "demo": (demo,),
+    None: (completion, qemu),
 }
 sledger.commands = {str(each.name): each for commands in COMMANDS.values() for each in commands}
 

@@ -1,11 +1,10 @@
 """`sledger key`: a site's custodian keys."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from sledger.cli.options import ADDRESS, ID, TIME, chain_options, example, group_with_example, json_option
+from sledger.cli.options import ADDRESS, ID, TIME, example, group_with_example, reads
 from sledger.cli.output import print_list
 from sledger.cli.sending import Plan, plan_one, sends
 from sledger.errors import InputError
@@ -13,6 +12,7 @@ from sledger.protocol.ids import pack_id
 from sledger.protocol.units import format_time
 
 if TYPE_CHECKING:
+    from sledger.chain.contracts import Contracts
     from sledger.chain.registry import CustodianKey, Registry, Site
 
 _REVOKE_REACH = 7 * 24 * 3600
@@ -28,13 +28,10 @@ def key() -> None:
 
 @key.command("list", epilog=example("sledger key list IAD-4 --json"))
 @_site
-@chain_options
-@json_option
-def list_keys(site: str, deployment: Path, rpc: str, as_json: bool) -> None:
+@reads
+def list_keys(contracts: "Contracts", site: str, as_json: bool) -> None:
     """Show every key that the site has had, and one that is named and has yet to accept."""
-    from sledger.chain.contracts import Contracts
-
-    registry = Contracts.open(deployment, rpc).registry
+    registry = contracts.registry
     listed = registry.site(site)
     rows = [
         {

@@ -12,11 +12,10 @@ from sledger.cli.options import (
     ID,
     PATH,
     F,
-    chain_options,
     example,
     group_with_example,
-    json_option,
     kubo_option,
+    reads,
     stack,
 )
 from sledger.cli.output import print_list
@@ -27,6 +26,7 @@ from sledger.protocol.statuses import STATUSES
 from sledger.protocol.units import format_time, hour_name, hour_of
 
 if TYPE_CHECKING:
+    from sledger.chain.contracts import Contracts
     from sledger.chain.registry import Registry
 
 _MAX_NOTE = 1000
@@ -57,13 +57,9 @@ def enrol(registry: "Registry", site: str, file: Path) -> Plan:
 
 @machine.command("list", epilog=example("sledger machine list IAD-4 --json"))
 @click.argument("site", type=ID)
-@chain_options
-@json_option
-def list_machines(site: str, deployment: Path, rpc: str, as_json: bool) -> None:
+@reads
+def list_machines(contracts: "Contracts", site: str, as_json: bool) -> None:
     """Show a site's machines, each with the meter key that it has now or starts with."""
-    from sledger.chain.contracts import Contracts
-
-    contracts = Contracts.open(deployment, rpc)
     this_hour = hour_of(contracts.node.time())
     rows = [
         {

@@ -40,7 +40,7 @@ def node() -> None:
 @click.option("--site", type=ID, required=True)
 @click.option("--machine", type=ID, required=True, help="The first machine that is let.")
 @click.option(
-    "--url", type=NODE_URL, default="http://localhost:8740", show_default=True, help="Where renters reach it."
+    "--url", type=NODE_URL, default="http://localhost:8750", show_default=True, help="Where renters reach it."
 )
 @from_environment("--deployment", PATH, "The deployment file.", required=True)
 @from_environment("--rpc", URL, "The chain's JSON-RPC address. By default a node on this machine.")
@@ -73,7 +73,7 @@ def init(
         site=site,
         machine=machine,
         url=url,
-        listen=f"127.0.0.1:{port or 8740}",
+        listen=f"127.0.0.1:{port or 8750}",
         deployment=relative,
         rpc=rpc or "http://127.0.0.1:8545",
     )

@@ -83,6 +83,18 @@ def chain_options(command: F) -> F:
     return from_environment("--deployment", PATH, "The deployment file.", required=True)(command)
 
 
+def reads(show: Callable[..., int | None]) -> Callable[..., int | None]:
+    """Make a command of a function that takes `contracts` and `as_json`."""
+
+    @wraps(show)
+    def command(deployment: Path, rpc: str, **options: Any) -> int | None:
+        from sledger.chain.contracts import Contracts
+
+        return show(contracts=Contracts.open(deployment, rpc), **options)
+
+    return stack(chain_options, json_option)(command)
+
+
 def range_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Gives the command `since` and `until`. With no option, they span all time."""
 

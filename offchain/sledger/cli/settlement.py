@@ -1,7 +1,6 @@
 """`sledger settlement`."""
 
 from decimal import Decimal
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -12,11 +11,10 @@ from sledger.cli.options import (
     DOLLARS,
     ID,
     PERCENT,
-    chain_options,
     example,
     group_with_example,
-    json_option,
     range_options,
+    reads,
 )
 from sledger.cli.output import print_fields, print_list
 from sledger.cli.sending import Plan, plan_one, sends_as_anyone
@@ -38,27 +36,21 @@ def settlement() -> None:
 @settlement.command(epilog=example("sledger settlement show IAD-4 --month 2026-09"))
 @_site
 @range_options
-@chain_options
-@json_option
-def show(site: str, since: int, until: int, deployment: Path, rpc: str, as_json: bool) -> None:
+@reads
+def show(contracts: "Contracts", site: str, since: int, until: int, as_json: bool) -> None:
     """Show each day's gross, what was received, the gap, and the split."""
-    from sledger.chain.contracts import Contracts
     from sledger.governance.settling import invoiced_days
 
-    days = invoiced_days(Contracts.open(deployment, rpc), site, since, until)
+    days = invoiced_days(contracts, site, since, until)
     print_list("days", [day.fields() for day in days], as_json)
 
 
 @settlement.command(epilog=example("sledger settlement terms IAD-4 --day 2026-09-27"))
 @_site
 @click.option("--day", type=DAY, help="By default today, or the first with terms.")
-@chain_options
-@json_option
-def terms(site: str, day: int | None, deployment: Path, rpc: str, as_json: bool) -> None:
+@reads
+def terms(contracts: "Contracts", site: str, day: int | None, as_json: bool) -> None:
     """Show the terms of a day."""
-    from sledger.chain.contracts import Contracts
-
-    contracts = Contracts.open(deployment, rpc)
     day = day or max(day_of(contracts.node.time()), contracts.settlement.first_day(site) or 0)
     found = contracts.settlement.terms(site, day)
     fields = {
@@ -155,13 +147,10 @@ def close(contracts: "Contracts", sender: str, site: str, since: int, until: int
 
 @settlement.command(epilog=example("sledger settlement credit 0xOWNER"))
 @click.argument("payee", type=ADDRESS)
-@chain_options
-@json_option
-def credit(payee: str, deployment: Path, rpc: str, as_json: bool) -> None:
+@reads
+def credit(contracts: "Contracts", payee: str, as_json: bool) -> None:
     """Show what a payee can withdraw."""
-    from sledger.chain.contracts import Contracts
-
-    amount = Contracts.open(deployment, rpc).settlement.credit(payee)
+    amount = contracts.settlement.credit(payee)
     print_fields({"payee": payee, "creditUsd": dollars(amount)}, as_json)
 
 

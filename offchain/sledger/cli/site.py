@@ -1,11 +1,10 @@
 """`sledger site` and `sledger ownership`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from sledger.cli.options import ADDRESS, HOUR, ID, chain_options, example, group_with_example, json_option
+from sledger.cli.options import ADDRESS, HOUR, ID, example, group_with_example, reads
 from sledger.cli.output import print_fields
 from sledger.cli.sending import Plan, plan_one, sends
 from sledger.errors import InputError
@@ -13,6 +12,7 @@ from sledger.protocol.ids import pack_id
 from sledger.protocol.units import format_time
 
 if TYPE_CHECKING:
+    from sledger.chain.contracts import Contracts
     from sledger.chain.registry import Registry
 
 
@@ -50,13 +50,9 @@ def set_operator(registry: "Registry", site_id: str, operator: str) -> Plan:
 
 @site.command(epilog=example("sledger site show IAD-4 --json"))
 @click.argument("site_id", metavar="SITE", type=ID)
-@chain_options
-@json_option
-def show(site_id: str, deployment: Path, rpc: str, as_json: bool) -> None:
+@reads
+def show(contracts: "Contracts", site_id: str, as_json: bool) -> None:
     """Show a site's accounts, and the next hour that it must post."""
-    from sledger.chain.contracts import Contracts
-
-    contracts = Contracts.open(deployment, rpc)
     listed = contracts.registry.site(site_id)
     fields = {
         "site": site_id,

@@ -6,6 +6,7 @@ from sledger.audit.words import count, money
 from sledger.chain.actions import Action
 from sledger.chain.contracts import Contracts
 from sledger.chain.settlement import Day
+from sledger.chain.token import approvals, require_balance
 from sledger.errors import InputError
 from sledger.protocol.ids import pack_id
 from sledger.protocol.units import DAY, FINALITY, HOUR, day_name
@@ -50,15 +51,8 @@ def payment_actions(contracts: Contracts, site: str, payer: str, payments: dict[
     if not 0 < len(payments) <= _MOST_DAYS_PAID:
         raise InputError(f"Pay more than nothing, for at most {_MOST_DAYS_PAID} days at a time.")
     token = settlement.token()
-    if (balance := contracts.node.call(token.functions.balanceOf(payer))) < total:
-        raise InputError(
-            f"{payer} holds {money(balance)} of the stablecoin {token.address}, and needs {money(total)}."
-        )
-
-    actions = []
-    if contracts.node.call(token.functions.allowance(payer, settlement.contract.address)) < total:
-        approval = token.functions.approve(settlement.contract.address, total)
-        actions.append(Action(f"Let the Settlement take {money(total)}", approval))
+    require_balance(contracts.node, token, payer, total)
+    actions = approvals(contracts.node, token, payer, settlement.contract.address, "the Settlement", total)
     days = f"{count(len(payments), 'day')} from {day_name(min(payments))}"
     call = settlement.functions.pay(pack_id(site), list(payments.items()))
     return [

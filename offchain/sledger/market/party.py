@@ -8,6 +8,7 @@ from web3.types import TxReceipt
 from sledger.audit.words import count, money
 from sledger.chain.actions import Action
 from sledger.chain.contracts import Contracts
+from sledger.chain.token import approvals, require_balance
 from sledger.errors import InputError, RefusedError
 from sledger.protocol.fields import keccak
 from sledger.protocol.quotes import positions_of
@@ -29,31 +30,17 @@ class Party:
 
     def deposit(self, amount: int, *, permit: bool = False) -> None:
         """With `permit`, in one transaction. Otherwise it approves the amount first, if that is needed."""
-        node, token, vault = (
-            self.contracts.node,
-            self.contracts.settlement.token(),
-            self.market.contract.address,
-        )
+        node, token = self.contracts.node, self.contracts.settlement.token()
         _require_some(amount)
-        if (held := node.call(token.functions.balanceOf(self.address))) < amount:
-            raise InputError(
-                f"{self.address} holds {money(held)} of the token {token.address}, and needs {money(amount)}."
-            )
+        require_balance(node, token, self.address, amount)
         description = f"Deposit {money(amount)}"
         if permit:
             self._do(description, self.market.functions.depositWithPermit(amount, *self._permit(amount)))
             return
-        allowance = node.call(token.functions.allowance(self.address, vault))
-        # Some tokens refuse to change an allowance that is not zero.
-        if 0 < allowance < amount:
-            self._do("Take back the earlier approval", token.functions.approve(vault, 0))
-        if allowance < amount:
-            self._do(
-                f"Let the vault take {money(amount)}",
-                token.functions.approve(vault, amount),
-                builds=allowance > 0,
-            )
-        self._do(description, self.market.functions.deposit(amount), builds=allowance < amount)
+        needed = approvals(node, token, self.address, self.market.contract.address, "the vault", amount)
+        for each in needed:
+            self._do(each.description, each.call, builds=each.builds_on_the_last)
+        self._do(description, self.market.functions.deposit(amount), builds=bool(needed))
 
     def withdraw(self, amount: int | None = None, to: str | None = None) -> None:
         """By default all that is not locked, to the party's own address."""

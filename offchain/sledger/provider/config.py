@@ -28,8 +28,8 @@ class NodeConfig(Section):
     deployment: RelativePath
     rpc: Urls = Field(repr=False)
     url: Annotated[str, AfterValidator(parse_node_url)]
-    listen: Annotated[tuple[str, int], host_and_port(8740)] = "127.0.0.1"  # type: ignore[assignment]
-    monitor: Annotated[tuple[str, int], host_and_port(8741)] | None = None
+    listen: Annotated[tuple[str, int], host_and_port(8750)] = "127.0.0.1"  # type: ignore[assignment]
+    monitor: Annotated[tuple[str, int], host_and_port(8751)] | None = None
     behind_proxy: bool = Field(default=False, strict=True)
     tls: Tls | None = None
     ca_file: RelativePath | None = None

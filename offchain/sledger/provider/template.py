@@ -17,7 +17,7 @@ listen = {listen}
 # Set this if that proxy adds X-Forwarded-For, so that each renter has a rate limit of its own.
 behind_proxy = false
 # /metrics and /health.
-monitor = "127.0.0.1:8741"
+monitor = "127.0.0.1:8751"
 # The issuer of the certificate at `url`, unless it is a public one.
 # ca_file = "ca.pem"
 

@@ -202,7 +202,7 @@ def test_rent__what_cannot_be_had__says_why_and_spends_nothing(stand, node, rent
         assert (result.code, reason in result.err, "\x1b" in result.err) == (2, True, False), result.err
 
     assert (stand.shop.market.booking_count(), stand.shop.market.balance(renter.address)) == before
-    (offer,) = sledger("offers", "--node", stand.url, "--json").json["offers"]
+    (offer,) = sledger("gpus", "--node", stand.url, "--json").json["offers"]
     assert offer.items() >= {"machineId": FIRST, "rate": "0.799200", "simulated": True}.items()
 
 

@@ -8,7 +8,7 @@ import click
 
 from sledger.cli.allocations.shared import with_ledger
 from sledger.cli.options import ID, example, group_with_example, json_option
-from sledger.cli.output import print_list
+from sledger.cli.output import print_json, print_list
 from sledger.cli.services import listen_option, serve_until_stopped
 
 if TYPE_CHECKING:
@@ -32,8 +32,9 @@ def token() -> None:
 
 @token.command(epilog=example("sledger allocations token add research --db ledger.db"))
 @click.argument("tenant")
+@json_option
 @with_ledger()
-def add(ledger: "Allocations", tenant: str) -> None:
+def add(ledger: "Allocations", tenant: str, as_json: bool) -> None:
     """Print a new token for TENANT. It is shown only this once."""
     from sledger.allocations.exact import SECOND
     from sledger.allocations.queries import checked_text
@@ -41,7 +42,10 @@ def add(ledger: "Allocations", tenant: str) -> None:
 
     with ledger.database.writing() as db:
         secret = issue(db, checked_text(tenant, "tenant"), int(time.time()) * SECOND)
-    click.echo(secret)
+    if as_json:
+        print_json({"tenant": tenant, "token": secret})
+    else:
+        click.echo(secret)
 
 
 @token.command("list", epilog=example("sledger allocations token list --db ledger.db"))

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from sledger.cli.market.shared import Result, acts_as, reads, site_argument
-from sledger.cli.options import ADDRESS, DOLLARS, example, group_with_example
+from sledger.cli.market.shared import Result, acts_as, site_argument
+from sledger.cli.options import ADDRESS, DOLLARS, example, group_with_example, reads
 from sledger.cli.output import print_fields
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from sledger.cli.auditing import source_options
-from sledger.cli.market.shared import prices_in, print_steps, reads, site_argument
+from sledger.cli.market.shared import prices_in, print_steps, site_argument
 from sledger.cli.options import (
     ADDRESS,
     PATH,
@@ -15,6 +15,7 @@ from sledger.cli.options import (
     from_environment,
     group_with_example,
     password_option,
+    reads,
 )
 from sledger.cli.output import print_fields, print_list, printable
 from sledger.cli.services import start_service

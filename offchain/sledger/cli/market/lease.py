@@ -15,7 +15,6 @@ from sledger.cli.market.shared import (
     index_option,
     list_options,
     print_newest,
-    reads,
 )
 from sledger.cli.options import (
     ADDRESS,
@@ -27,6 +26,7 @@ from sledger.cli.options import (
     example,
     group_with_example,
     password_option,
+    reads,
 )
 from sledger.cli.output import print_fields
 from sledger.errors import InputError

@@ -9,11 +9,10 @@ from sledger.cli.market.shared import (
     acts_as,
     index_option,
     prices_in,
-    reads,
     site_argument,
     whole_hours,
 )
-from sledger.cli.options import DURATION, ID, PERCENT, RATE, example, group_with_example
+from sledger.cli.options import DURATION, ID, PERCENT, RATE, example, group_with_example, reads
 from sledger.cli.output import print_list
 from sledger.protocol.units import micro_dollars
 

@@ -13,10 +13,9 @@ from sledger.cli.market.shared import (
     index_option,
     list_options,
     print_newest,
-    reads,
     whole_hours,
 )
-from sledger.cli.options import DOLLARS, DURATION, ID, example, group_with_example
+from sledger.cli.options import DOLLARS, DURATION, ID, example, group_with_example, reads
 from sledger.cli.output import print_fields, print_json, print_table
 from sledger.protocol.units import hour_name
 

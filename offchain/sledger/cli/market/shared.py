@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import wraps
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from sledger.cli.options import ADDRESS, ID, POSITIONS, F, chain_options, from_environment, json_option, stack
+from sledger.cli.options import ADDRESS, ID, POSITIONS, F, from_environment, stack
 from sledger.cli.output import print_list, printable
 from sledger.cli.sending import Plan, sends_with_key
 from sledger.protocol.units import HOUR, MAX_GPUS
@@ -46,18 +45,6 @@ def acts_as(role: Literal["Renter", "Provider"]) -> Callable[[Callable[..., Resu
         return sends_with_key(make_plan)
 
     return decorate
-
-
-def reads(show: Callable[..., int | None]) -> Callable[..., int | None]:
-    """Make a command of a function that takes the contracts and `as_json`."""
-
-    @wraps(show)
-    def command(deployment: Path, rpc: str, **options: Any) -> int | None:
-        from sledger.chain.contracts import Contracts
-
-        return show(Contracts.open(deployment, rpc), **options)
-
-    return stack(chain_options, json_option)(command)
 
 
 def gpu_options(command: Callable[..., Any]) -> Callable[..., Any]:

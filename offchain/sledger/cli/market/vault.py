@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from sledger.cli.market.shared import Result, acts_as, reads
-from sledger.cli.options import ADDRESS, DOLLARS, example, group_with_example
+from sledger.cli.market.shared import Result, acts_as
+from sledger.cli.options import ADDRESS, DOLLARS, example, group_with_example, reads
 from sledger.cli.output import print_fields
 from sledger.cli.sending import Plan, plan_one, sends_as_anyone
 from sledger.errors import InputError

@@ -55,7 +55,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @at_node
 @click.option("--memory", type=GIBIBYTES, default="0", help="The least that each GPU has, like 48GB.")
 @click.option("--gpus", type=click.IntRange(1, MAX_GPUS), default=1, show_default=True)
-@click.option("--image", required=True, help="One that `sledger offers` shows.")
+@click.option("--image", required=True, help="One that `sledger gpus` shows.")
 @click.option("--for", "seconds", type=DURATION, required=True, help="The longest that it runs, like 20m.")
 @click.option("--max-rate", type=RATE, help="Refuse a quote above this many dollars per GPU-hour.")
 @click.option("--yes", is_flag=True, help="Take the quote without being asked.")

@@ -1,4 +1,4 @@
-"""`sledger shell` and `sledger offers`."""
+"""`sledger shell` and `sledger gpus`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from sledger.renter.client import NodeClient
 
 
-@click.command(epilog=example("sledger offers --node https://gpus.example.com"))
+@click.command(epilog=example("sledger gpus --node https://gpus.example.com"))
 @at_node
 @json_option
-def offers(node: "NodeClient", as_json: bool) -> None:
+def gpus(node: "NodeClient", as_json: bool) -> None:
     """Show the GPUs and images that a provider's node has free, by its own word."""
     from sledger.protocol.node_api import Offers
 
