@@ -80,12 +80,12 @@ class Person:
         return ceremonies.sign_in(self.stand.client, booking, self.address, service_key, self.approve)
 
     @contextmanager
-    def command(self, *arguments, **streams):
+    def command(self, *arguments, program=BIN / "sledger", **streams):
         environment = os.environ | {"XDG_CONFIG_HOME": str(self.settings), "SLEDGER_NODE": self.stand.url}
         with (
             TemporaryFile("w+") as said,
             subprocess.Popen(
-                [BIN / "sledger", *map(str, arguments)], stderr=said, env=environment, **streams
+                [program, *map(str, arguments)], stderr=said, env=environment, **streams
             ) as process,
         ):
             try:
@@ -93,12 +93,12 @@ class Person:
             finally:
                 process.kill()
 
-    def run(self, *arguments, given=b""):
+    def run(self, *arguments, given=b"", **options):
         """Runs a command to its end, and follows each link that it shows."""
         with TemporaryFile() as stdin, TemporaryFile() as stdout:
             stdin.write(given)
             stdin.seek(0)
-            with self.command(*arguments, stdin=stdin, stdout=stdout) as command:
+            with self.command(*arguments, stdin=stdin, stdout=stdout, **options) as command:
                 command.follow_links_until(lambda: command.process.poll() is not None)
                 stdout.seek(0)
                 assert "Traceback" not in command.said, command.said
