@@ -6,7 +6,7 @@ import {Registry} from "../../contracts/Registry.sol";
 import {LedgerHandler} from "./LedgerHandler.sol";
 import {VM} from "./Vm.sol";
 
-/// @dev The numbers are those of docs/invariants.md.
+/// @dev The numbers are those of SECURITY.md.
 contract LedgerInvariants {
     LedgerHandler private handler;
     Registry private registry;

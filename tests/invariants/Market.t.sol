@@ -8,7 +8,7 @@ import {MarketExits} from "./MarketExits.sol";
 import {MarketReach} from "./MarketReach.sol";
 import {VM} from "./Vm.sol";
 
-/// @dev The numbers are those of docs/invariants.md. What holds of a state is checked here. What holds of a
+/// @dev The numbers are those of SECURITY.md. What holds of a state is checked here. What holds of a
 /// call is checked where the call is made.
 contract MarketInvariants is MarketExits, MarketReach {
     struct Target {

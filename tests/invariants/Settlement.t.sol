@@ -6,7 +6,7 @@ import {ISettlement} from "../../contracts/interfaces/ISettlement.sol";
 import {SITE, SettlementHandler} from "./SettlementHandler.sol";
 import {VM} from "./Vm.sol";
 
-/// @dev The numbers are those of docs/invariants.md.
+/// @dev The numbers are those of SECURITY.md.
 contract SettlementInvariants {
     SettlementHandler private handler;
     Settlement private settlement;
