@@ -14,6 +14,7 @@ from sledger.system.files import read_bytes, reporting
 
 _MAX_DEPTH = 2
 _TAR_BYTES_PER_FILE = 4096
+_UNUSED_TAR_TYPES = (tarfile.GNUTYPE_SPARSE, tarfile.XGLTYPE)
 
 
 class Limits(NamedTuple):
@@ -65,6 +66,20 @@ def copy_folder(folder: Path, target: Path, limits: Limits) -> None:
                     raise InputError(f"{folder}: it is over the limit of {limits.total_bytes:,} bytes.")
 
 
+class _Member(tarfile.TarInfo):
+    """tarfile believes the size of a long name or a pax header, and follows a chain of them to any depth."""
+
+    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
+        # The archive's offset stays at a member's first header until its last is read.
+        header_bytes = self.offset - archive.offset + (0 if self.isfile() else self.size)
+        if header_bytes > _TAR_BYTES_PER_FILE or self.size < 0 or self.type in _UNUSED_TAR_TYPES:
+            raise tarfile.ReadError
+        member: tarfile.TarInfo = super()._proc_member(archive)  # type: ignore[misc]
+        if member.size < 0 or any(key.startswith("GNU.sparse.") for key in member.pax_headers):
+            raise tarfile.ReadError
+        return member
+
+
 def unpack_tar(chunks: Iterable[bytes], target: Path, limits: Limits, origin: str) -> None:
     """Unpack an archive of one folder, whatever that folder's name."""
     with reporting(target, "write"), tempfile.TemporaryFile() as download:
@@ -72,7 +87,7 @@ def unpack_tar(chunks: Iterable[bytes], target: Path, limits: Limits, origin: st
         download.seek(0)
         size = 0
         try:
-            with tarfile.open(fileobj=download, mode="r:") as archive:
+            with tarfile.open(fileobj=download, mode="r:", tarinfo=_Member) as archive:
                 for count, member in enumerate(archive):
                     parts = PurePosixPath(member.name).parts[1:]
                     plain = member.isfile() and 0 < len(parts) <= _MAX_DEPTH and ".." not in parts
@@ -89,6 +104,10 @@ def unpack_tar(chunks: Iterable[bytes], target: Path, limits: Limits, origin: st
         except (tarfile.TarError, ValueError):
             raise UnreachableError(
                 f"{origin} did not send a whole tar archive. Try another source."
+            ) from None
+        except (FileExistsError, IsADirectoryError):
+            raise UnreachableError(
+                f"{origin} sent one name as both a file and a folder. Try another source."
             ) from None
 
 
