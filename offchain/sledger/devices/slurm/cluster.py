@@ -6,6 +6,9 @@ from typing import NamedTuple, Protocol
 
 from sledger.devices.slurm.notation import expand_hosts, parse_gres
 
+# A job may be on nodes that joined after the list was made. One that names far more is forged.
+_MOST_UNLISTED_NODES = 1000
+
 
 class Allocation(NamedTuple):
     """What one job has on each of some nodes, in Slurm's notation."""
@@ -43,7 +46,7 @@ class Unknown(NamedTuple):
 def read_cluster(controller: Controller, *, skip_shared: bool = False) -> dict[str, Held | Unknown]:
     """Jobs are believed only where their node agrees: hidden jobs look like none, and text can be forged."""
     before = controller.nodes()
-    jobs = _by_node(controller.allocations())
+    jobs = _by_node(controller.allocations(), before)
 
     def states(after: Mapping[str, Node]) -> dict[str, Held | Unknown]:
         return {
@@ -62,16 +65,17 @@ _DISAGREE = Unknown(
 )
 
 
-def _by_node(allocations: Sequence[Allocation]) -> dict[str, list[Allocation]]:
+def _by_node(allocations: Sequence[Allocation], nodes: Mapping[str, Node]) -> dict[str, list[Allocation]]:
     jobs = defaultdict(list)
     for allocation in allocations:
         try:
-            hosts = expand_hosts(allocation.hosts)
+            hosts = expand_hosts(allocation.hosts, most=len(nodes) + _MOST_UNLISTED_NODES)
         except ValueError:
             # If it is a real job, its nodes have GPUs in use that nothing explains.
             continue
         for host in hosts:
-            jobs[host].append(allocation)
+            if host in nodes:
+                jobs[host].append(allocation)
     return jobs
 
 

@@ -11,7 +11,7 @@ _SECONDS = 30
 
 # A job's name and comment are printed as typed, line breaks included. So a job is taken to start after
 # the first of these and to end before the second, at lines that Slurm writes itself.
-_JOB = re.compile(r"^ +Priority=\S+ Nice=\S+ Account=(.*) QOS=.*\n +JobState=(\S+)", re.MULTILINE)
+_JOB = re.compile(r"^ +Priority=\S+ Nice=\S+ Account=(?>(.*) QOS=).*\n +JobState=(\S+)", re.MULTILINE)
 _JOB_END = re.compile(r"^ +MinCPUsNode=", re.MULTILINE)
 _ALLOCATION = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES(?:_IDX)?=(\S*)", re.MULTILINE)
 
