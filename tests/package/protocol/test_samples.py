@@ -40,6 +40,14 @@ def test_extend__sample__hashes_the_documented_bytes():
     assert CHAIN.extend(CHAIN.start(), SAMPLE) == (keccak(CHAIN.start().hash + packed), 1, 5)
 
 
+def test_extend__sample_of_minute_zero__starts_the_chain():
+    assert CHAIN.extend(CHAIN.start(), replace(SAMPLE, minute=0))[1:] == (1, 0)
+
+
+def test_energy_ceiling__one_sample__is_whole_watt_hours():
+    assert energy_ceiling(1) == 1666
+
+
 def test_start__is_the_eip712_digest_of_an_empty_checkpoint():
     fields = {
         "machineId": "string",
