@@ -171,3 +171,10 @@ def verdict(ledger, evidence):
     found = Verdict(ledger.checkRecord(*evidence.arguments))
     assert ledger.verifyRecord(*evidence.arguments) == (found == Verdict.Valid)
     return found
+
+
+def call_back(token, data):
+    """Makes `token` answer any call by sending `data` to its caller, and reverting with what comes back."""
+    size = len(data).to_bytes(2).hex()
+    copy, call, pass_on = f"61{size}601a5f39", f"5f5f61{size}5f5f335af1", "3d5f5f3e3d5ffd"
+    chain.provider.set_code(token.address, bytes.fromhex(copy + call + pass_on).ljust(0x1A, b"\0") + data)

@@ -151,3 +151,10 @@ def test_check_supplement__across_a_rotation__is_valid_until_either_key_is_revok
     registry.revokeKey((custodian, successor)[revoked], 0, sender=governance)
 
     assert supplement_verdict(ledger, added, originals[0]) is expected
+
+
+def test_check_supplement__original_names_another_site__has_the_wrong_original(ledger, custodian, originals):
+    elsewhere = originals[0].altered(site="FRA-1")
+    [added] = post_batch(ledger, custodian, [adding_to(ledger, elsewhere)])
+
+    assert supplement_verdict(ledger, added, elsewhere) is Verdict.WrongOriginal

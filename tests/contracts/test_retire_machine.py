@@ -99,3 +99,30 @@ def test_retire_machine__partial_hour__reverts(registry, governance, last_hour):
 def test_retire_machine__unknown_machine__reverts(registry, governance):
     with reverts(registry.UnknownMachine, pack("sled-9")):
         registry.retireMachine(pack("sled-9"), 0, sender=governance)
+
+
+def test_retire_machine__any_hour__raises_the_revision(registry, governance):
+    revision = registry.getSite(SITE).revision
+
+    registry.retireMachine(MACHINE, 0, sender=governance)
+
+    assert registry.getSite(SITE).revision == revision + 1
+
+
+def test_retire_machine__before_anothers_end__keeps_both_changes(
+    registry, governance, first_hour, takes_counts
+):
+    registry.retireMachine(MACHINE, first_hour + 2 * HOUR, sender=governance)
+
+    registry.retireMachine(pack("sled-2"), first_hour, sender=governance)
+
+    assert takes_counts([3, 2, 2, 1, 1])
+
+
+def test_retire_machine__after_the_year_3883__still_changes_the_count(registry, governance):
+    ends = [(2**24 + n) * HOUR for n in (-1, 0, 1)]
+
+    for number, end in enumerate(ends, 1):
+        registry.retireMachine(pack(f"sled-{number}"), end - HOUR, sender=governance)
+
+    assert [registry.postingTerms(SITE, end).countChange for end in ends] == [-1, -1, -1]

@@ -10,6 +10,7 @@ from tests.contracts.helpers import (
     SITE,
     ZERO_ADDRESS,
     Summary,
+    call_back,
     logged,
     mine_at,
     next_block_at,
@@ -278,3 +279,66 @@ def test_withdraw__one_payee_frozen__blocks_nobody_else(
     assert (dollar.balanceOf(stranger), credits()) == (due, [POWER, fee, 0])
     with reverts(settlement.ZeroAmount):
         settlement.withdraw(owner, sender=owner)
+
+
+def test_deploy__defaults__names_its_ledger_and_token(settlement, ledger, dollar):
+    assert (settlement.ledger(), settlement.token()) == (ledger, dollar)
+
+
+def test_set_terms__each_at_its_limit__is_accepted(settlement, governance, terms, day):
+    highest = terms._replace(tariff=10**8, cap=100_000, fee_bps=10_000)
+
+    settlement.setTerms(SITE, day, highest, sender=governance)
+
+    assert tuple(settlement.getTerms(SITE, day)) == highest
+
+
+def test_set_terms__others_begin_tomorrow__replaces_them(settlement, governance, terms, day):
+    mine_at(day + DAY - 60)
+    for from_day, fee in ((day + DAY, 1), (day + 2 * DAY, 2)):
+        settlement.setTerms(SITE, from_day, terms._replace(fee_bps=fee), sender=governance)
+
+    assert [settlement.getTerms(SITE, day + n * DAY).feeBps for n in range(3)] == [1500, 1500, 2]
+
+
+def test_get_terms__changed_every_day__finds_each_days_own(settlement, governance, terms, day):
+    for n in range(4):
+        next_block_at(day + n * DAY)
+        settlement.setTerms(SITE, 0, terms._replace(fee_bps=n), sender=governance)
+
+    assert [settlement.getTerms(SITE, day + n * DAY).feeBps for n in range(6)] == [1500, 0, 1, 2, 3, 3]
+    assert settlement.firstDayOf(SITE) == day
+
+
+def test_pay__closed_day__logs_only_what_this_payment_adds(settlement, post, pay, day, tenant):
+    post([USUAL] * 24)
+    assert [event[0] for event in logged(settlement.closeDay(SITE, day, sender=tenant))] == ["DayCounted"]
+    pay(POWER + 100)
+
+    assert logged(pay(200))[1] == ("Credited", SITE, day, 0, 30, 170)
+
+
+def test_close_day__one_unit_received__credits_it_only_then(settlement, post, pay, shown, day, tenant):
+    post([USUAL] * 24)
+    pay(1)
+    assert (shown().closed, list(shown().credited)) == (False, [0, 0, 0])
+
+    assert logged(settlement.closeDay(SITE, day, sender=tenant))[1] == ("Credited", SITE, day, 1, 0, 0)
+
+
+def test_recount_day__hour_posted_after_the_close__does_not_count_it(settlement, post, stranger, day):
+    post([USUAL] * 23)
+    next_block_at(day + 15 * DAY)
+    settlement.closeDay(SITE, day, sender=stranger)
+    post([USUAL], at=day + 16 * DAY)
+
+    with reverts(settlement.NothingVoid, day):
+        settlement.recountDay(SITE, day, sender=stranger)
+
+
+def test_pay__token_calls_back__reverts(settlement, dollar, pay, stranger, day):
+    mine_at(day)
+    call_back(dollar, settlement.withdraw.encode_input(stranger))
+
+    with reverts(settlement.ReentrancyGuardReentrantCall):
+        pay(1)

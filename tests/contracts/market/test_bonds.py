@@ -1,3 +1,5 @@
+import pytest
+
 from sledger.protocol.units import DAY
 from tests.contracts.helpers import MACHINE, OTHER_SITE, SITE, ZERO_ADDRESS, logged, mine_at
 from tests.contracts.market.helpers import (
@@ -179,3 +181,34 @@ def test_availability__operator_returns_after_another_bonded__is_not_offered_on_
 
     assert refusal(market.availability, MACHINE, 0) == ("NotOffered", MACHINE)
     assert not market.speaksFor(1, agent)
+
+
+def test_add_bond__former_provider_has_only_a_booking_left__reverts(
+    market, leases, registry, start_lease, cover, governance, operator, newcomer, renter, hour
+):
+    start_lease(rate=1000)
+    mine_at(hour + 1)
+    # Its one second costs nothing, so it stays open with nothing locked.
+    leases.end(1, sender=renter)
+    market.unbond(SITE, BOND, sender=operator)
+    mine_at(hour + 1 + COOL_DOWN)
+    market.collectBond(SITE, sender=operator)
+    registry.setOperator(SITE, newcomer, sender=governance)
+
+    assert cover() == (0, 0, 0)
+    assert refusal(market.addBond, SITE, 1, sender=newcomer) == ("FormerBondRemains", SITE, operator)
+
+
+@pytest.mark.parametrize("free", [0, 1])
+def test_evict_bond__little_or_nothing_free__unbonds_just_that(
+    market, registry, open_lease, cover, governance, operator, newcomer, hour, free
+):
+    market.unbond(SITE, BOND - RATE - free, sender=operator)
+    mine_at(hour + COOL_DOWN)
+    market.collectBond(SITE, sender=operator)
+    open_lease()
+    registry.setOperator(SITE, newcomer, sender=governance)
+
+    market.evictBond(SITE, sender=newcomer)
+
+    assert cover() == (RATE, RATE, free)

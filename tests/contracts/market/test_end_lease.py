@@ -129,3 +129,35 @@ def test_leases__id_of_a_rental_or_of_nothing__revert(leases, rentals, book, ope
     for method in (leases.reportReady, leases.expire, leases.end, leases.settle):
         assert [refusal(method, each, sender=operator) for each in (1, 3)] == [("NotOpen", 1), ("NotOpen", 3)]
     assert refusal(rentals.settle, 2) == ("NotOpen", 2)
+
+
+def test_end__the_second_that_it_runs_out__only_frees_the_gpu(market, leases, start_lease, renter, hour):
+    start_lease()
+    mine_at(hour + HOUR)
+    assert refusal(market.reschedule, 1, hour, hour + DAY, sender=leases) == ("NotOpen", 1)
+
+    assert logged(leases.end(1, sender=renter)) == [("Vacated", SITE, 1)]
+
+
+def test_close__booking_already_closed__reverts_even_for_its_rule(market, leases, open_lease, renter):
+    open_lease()
+    leases.end(1, sender=renter)
+
+    assert refusal(market.close, 1, sender=leases) == ("NotOpen", 1)
+
+
+@pytest.mark.parametrize("order", [(2, 1, 3), (2, 3, 1)])
+def test_end__bookings_in_any_order__keeps_the_rest_linked(market, leases, open_lease, renter, order):
+    for gpus in (1, 2, 4):
+        open_lease(gpus=gpus)
+    remaining = [1, 2, 3]
+
+    for number in order:
+        leases.end(number, sender=renter)
+
+        remaining.remove(number)
+        ends = [0, *remaining, 0]
+        links = {each: (ends[place], ends[place + 2]) for place, each in enumerate(remaining)}
+        shown = [(each.older, each.newer) for each in market.getBookings([0, 1, 2, 3])]
+        assert shown == [links.get(each, (0, 0)) for each in range(4)]
+        assert market.getBond(SITE).newestBooking == ends[-2]

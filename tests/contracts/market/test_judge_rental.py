@@ -141,7 +141,7 @@ def test_settle__more_epochs_overdue_than_one_call_judges__resumes(
     mine_at(start + 3 * DAY)
 
     rentals.settle(1, sender=renter)
-    assert 0 < rentals.getRental(1).judged < 40
+    assert rentals.getRental(1).judged == 32
     rentals.settle(1, sender=renter)
 
     assert plain(rentals.getRental(1)) == (40, 40, 0, 40, TERM_OVER, RATE)

@@ -189,3 +189,26 @@ def test_open__gpu_of_an_ended_lease__takes_it_and_keeps_it_when_that_lease_clos
 
     assert not market.getBooking(1).isOpen
     assert (free_gpus(), market.getOffer(1).price.inUse) == (0b1111_1001, 2)
+
+
+def test_open__rate_of_nothing__reverts(market, leases, renter):
+    def opening(rate):
+        return refusal(market.open, (renter.address, MACHINE, 1, rate, 1, 0, NO_LIMIT), sender=leases)
+
+    assert [opening(0), opening(1)] == [("InvalidRate", 0), None]
+
+
+def test_open__last_gpu_of_the_largest_machine__takes_it(market, rentals, registry, book, governance, hour):
+    machine = pack("sled-4")
+    registry.enrolMachines(SITE, [Enrolment(machine, gpus=64)], sender=governance)
+    mine_at(hour + HOUR)
+
+    book(1, gpus=1 << 63, machine=machine)
+
+    rental = ref_of(rentals, 1), hour + 2 * HOUR, hour + 3 * HOUR
+    assert plain(market.holdersOf(machine)) == (hour + HOUR, (*[NOBODY] * 63, rental))
+    assert plain(market.availability(machine, 0)) == (1, 2**63 - 1, 23)
+
+
+def test_vacate__no_such_booking__does_nothing(market, stranger):
+    assert [logged(market.vacate(number, sender=stranger)) for number in (0, 1)] == [[], []]

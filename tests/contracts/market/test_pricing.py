@@ -8,9 +8,9 @@ from itertools import pairwise
 
 import pytest
 
-from sledger.protocol.units import DAY, HOUR
+from sledger.protocol.units import DAY, HOUR, MAX_RATE
 from tests.contracts.helpers import MACHINE, SITE, mine_at
-from tests.contracts.market.helpers import ALL_GPUS, MODEL, RATE, Policy
+from tests.contracts.market.helpers import ALL_GPUS, MODEL, RATE, Policy, plain
 
 DOLLAR, FLOOR, CEILING = 1_000_000, 250_000, 4_000_000
 POLICY = Policy(capacity=8, floor=FLOOR, ceiling=CEILING)
@@ -87,3 +87,38 @@ def test_price__fixed_or_nothing_pledged__stays(market, book, rate_at, operator,
     assert rate_at(hour + 5 * HOUR) == DOLLAR
     market.setOffer(SITE, MODEL, 0, Policy(capacity=8), sender=operator)
     assert rate_at(hour + DAY) == RATE
+
+
+def test_price__use_changes_within_an_hour__adds_up_its_gpu_seconds(market, book, hour):
+    def use_at(time):
+        mine_at(time)
+        return plain(market.getOffer(1).price)[2:]
+
+    mine_at(hour + 100)
+    book(3, 0b11)
+    mine_at(hour + 300)
+    book(3, 0b11100)
+
+    assert use_at(hour + 310) == (5, hour + 310, 2 * 200 + 5 * 10)
+    assert use_at(hour + HOUR + 7) == (5, hour + HOUR + 7, 5 * 7)
+
+
+def test_price__untouched_for_over_a_week__moves_for_168_hours_only(market, book, rate_at, operator, hour):
+    market.setOffer(SITE, MODEL, 1000, POLICY._replace(floor=1000, ceiling=MAX_RATE), sender=operator)
+    book(200, 0b1_1111)
+
+    before, last, after = (rate_at(hour + n * HOUR) for n in (167, 168, 169))
+
+    assert before < last == after < MAX_RATE
+
+
+def test_set_offer__rate_was_floating_or_fixed__keeps_or_resets_the_signal(market, operator, hour):
+    def signal_after(policy):
+        market.setOffer(SITE, MODEL, 0, policy, sender=operator)
+        return market.getOffer(1).price.signal
+
+    mine_at(hour + HOUR)
+    assert signal_after(Policy()) == 375 * 10**15
+    mine_at(hour + 2 * HOUR)
+    assert market.getOffer(1).price.signal == 375 * 10**15
+    assert signal_after(POLICY._replace(target_percent=80)) == 800 * 10**15

@@ -190,3 +190,14 @@ def test_shed__more_than_sixteen_lose_cover__anyone_finishes_and_nothing_is_book
     assert refused == ("BondTooLow", SITE, 0, RATE)
     assert shed_by(market.shed(SITE, sender=stranger)) == [4, 3]
     assert (cover(), market.getBond(SITE).newestBooking) == ((162 * RATE, 162 * RATE, 0), 2)
+
+
+def test_slash__bond_put_up_the_second_of_the_post__reaches_it(
+    governance, ledger, settlement, treasury, dollar, cheat, operator, hour
+):
+    market, _, _, challenges = deploy_market(governance, ledger, settlement, treasury)
+    fault = cheat(hour)
+
+    provide(market, dollar, operator)
+
+    assert refusal(challenges.challengeRecord, *fault, sender=operator) is None

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.contracts.helpers import ZERO_ADDRESS, logged
+from tests.contracts.helpers import ZERO_ADDRESS, call_back, logged
 from tests.contracts.market.helpers import (
     BOND,
     FUNDS,
@@ -125,3 +125,10 @@ def test_vault__token_returns_nothing__deposits_and_withdraws(project, governanc
 
     assert plain(market.getBalance(renter)) == (300, 0)
     assert (silent.balanceOf(market), silent.balanceOf(renter)) == (300, 200)
+
+
+def test_vault__token_calls_back__reverts(market, dollar, permit, renter):
+    call_back(dollar, market.withdraw.encode_input(0, renter))
+
+    calls = (market.deposit, 1), (market.depositWithPermit, *permit), (market.withdraw, 1, renter)
+    assert [refusal(*call, sender=renter) for call in calls] == [("ReentrancyGuardReentrantCall",)] * 3
