@@ -1,7 +1,7 @@
 """Closing an hour: turning its tallies into frozen records."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from sledger.bundles.layout import Hour
 from sledger.custodian import inbox
@@ -30,7 +30,7 @@ def is_due(
     draining: bool,
     patient: bool,
 ) -> bool:
-    """If it is `patient`, even meters that have fallen silent get the grace."""
+    """Whether to close the hour now. If `patient`, even meters that have fallen silent get the grace."""
     if now < hour_start + HOUR:
         return False
     with database.reading() as db:
@@ -52,49 +52,44 @@ def close_hour(
     previous: Mapping[str, bytes],
 ) -> None:
     """`meters` has the key of each machine that serves in the hour, and `previous` its last record's hash."""
-    unbilled: set[bytes] = set()
-    unfinished: list[str] = []
+    terms: dict[bytes, Terms] = {}
+    asked: set[bytes] = set()
+    while True:
+        with database.writing() as db:
+            found = inbox.find_chains(db, chains.c.hour_start == hour.start)
+            held = {chain.machine_id: chain for chain in found if meters.get(chain.machine_id) == chain.meter}
+            holders = {holder for chain in held.values() for holder in chain.tally.gpu_minutes}
+            if holders <= asked:
+                content = (
+                    _entry(hour, name, held.get(name), terms, previous.get(name, ZERO_HASH))
+                    for name in meters
+                )
+                freeze(db, hour, domain, content)
+                db.execute(
+                    chains.update().where(chains.c.hour_start == hour.start).values(billed=chains.c.length)
+                )
+                break
+        # This may wait for a node, so intake goes on meanwhile, and can bring more holders.
+        terms |= terms_of(holders - asked)
+        asked |= holders
 
-    def content(held: Mapping[str, inbox.Chain]) -> Iterator[Entry]:
-        terms = terms_of({holder for chain in held.values() for holder in chain.tally.gpu_minutes})
-        for machine_id in meters:
-            chain = held.get(machine_id)
-            tally, ended, signature = (
-                (chain.tally, chain.ended, chain.signature) if chain else (Tally(), False, None)
-            )
-            contracts = {holder: terms[holder] for holder in sorted(tally.gpu_minutes) if holder in terms}
-            unbilled.update(tally.gpu_minutes.keys() - contracts.keys())
-            if not ended:
-                unfinished.append(machine_id)
-            lines = tally.lines(contracts)
-            record = bill(
-                machine_id, hour.site, hour.start, tally, lines, previous.get(machine_id, ZERO_HASH)
-            )
-            yield Entry(
-                record,
-                lines,
-                Evidence(1, machine_id, hour.start, ended, signature, contracts, ()),
-                tally.samples,
-            )
+    if unfinished := [name for name in meters if not (name in held and held[name].ended)]:
+        _warn(hour, "unfinished", "meters did not finish it", unfinished)
+    if unbilled := [to_hex(holder) for holder in sorted(holders - terms.keys())]:
+        _warn(hour, "unbilled", "holders have no contract and are not billed", unbilled)
 
-    with database.writing() as db:
-        found = inbox.find_chains(db, chains.c.hour_start == hour.start)
-        held = {chain.machine_id: chain for chain in found if meters.get(chain.machine_id) == chain.meter}
-        freeze(db, hour, domain, content(held))
-        db.execute(chains.update().where(chains.c.hour_start == hour.start).values(billed=chains.c.length))
 
-    if unfinished:
-        names, extra = " ".join(unfinished[:_MOST_NAMED]), {"event": "unfinished", "hour": hour.name}
-        log.warning("%s: %d meters did not finish it: %s", hour.name, len(unfinished), names, extra=extra)
-    if unbilled:
-        names, extra = (
-            " ".join(map(to_hex, sorted(unbilled)[:_MOST_NAMED])),
-            {"event": "unbilled", "hour": hour.name},
-        )
-        log.warning(
-            "%s: %d holders have no contract and are not billed: %s",
-            hour.name,
-            len(unbilled),
-            names,
-            extra=extra,
-        )
+def _entry(
+    hour: Hour, machine_id: str, chain: inbox.Chain | None, terms: Mapping[bytes, Terms], prev_hash: bytes
+) -> Entry:
+    tally, ended, signature = (chain.tally, chain.ended, chain.signature) if chain else (Tally(), False, None)
+    contracts = {holder: terms[holder] for holder in sorted(tally.gpu_minutes) if holder in terms}
+    lines = tally.lines(contracts)
+    record = bill(machine_id, hour.site, hour.start, tally, lines, prev_hash)
+    evidence = Evidence(1, machine_id, hour.start, ended, signature, contracts, ())
+    return Entry(record, lines, evidence, tally.samples)
+
+
+def _warn(hour: Hour, event: str, what: str, names: Sequence[str]) -> None:
+    extra = {"event": event, "hour": hour.name}
+    log.warning("%s: %d %s: %s", hour.name, len(names), what, " ".join(names[:_MOST_NAMED]), extra=extra)
