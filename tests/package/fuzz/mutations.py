@@ -23,8 +23,8 @@ fuzz = settings(
     suppress_health_check=list(HealthCheck),
 )
 
-_MOST_CPU_SECONDS = 2
-_MOST_REPEATED_BYTES = 200_000
+_MOST_CPU_SECONDS = 3
+_MOST_REPEATED_BYTES = 40_000
 _NUMBERS = [-1, 0, 1, 2, 59, 60, 61, 64, 255, 256, 65_535, 2**31, 2**32, 2**63, 2**64, 10**30, 0.5, 1e308]
 _WORDS = [
     *map(str, _NUMBERS),

@@ -17,6 +17,8 @@ METER_COLUMNS = {
     "public_ips": "public_ip",
 }
 
+# Each one that is not read is compared with every name that is lacking.
+_MOST_COLUMNS = 1000
 _SHAPE, _NAMES = (*METER_COLUMNS, "gpu_profile"), ("name", "machine")
 # For each kind, the columns that it needs and those that it may have.
 _KINDS = {
@@ -94,6 +96,8 @@ class Columns:
 
     def layout(self, header: Sequence[str], *, exact: bool = True) -> Layout:
         """Raises ValueError. Unless it is `exact`, as for a JSON object, columns may be left out."""
+        if (columns := sum(map(bool, header))) > _MOST_COLUMNS:
+            raise ValueError(f"it has {columns:,} columns; keep at most {_MOST_COLUMNS:,}")
         found = self._find(header)
         if "job_id" in found and "resource_id" not in found:
             kind = "sacct"
