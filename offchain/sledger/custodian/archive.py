@@ -50,9 +50,8 @@ class Archive:
         """Whether a bundle with this CID is here, and has this root, count and totals."""
         location, cover = Location(bundle, summary.cid), encode(bundle.cover(self.domain, summary), indent=2)
         with suppress(SledgerError):
-            if Folder(self.bundles).read(location, bundle.cover_file) == cover and self.is_in_folder(
-                bundle, summary
-            ):
+            has_the_cover = Folder(self.bundles).read(location, bundle.cover_file) == cover
+            if has_the_cover and self.is_in_folder(bundle, summary):
                 return True
         for node in self.nodes:
             with suppress(SledgerError):

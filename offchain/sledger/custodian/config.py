@@ -1,6 +1,7 @@
 """The custodian's TOML file."""
 
 from decimal import Decimal
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
@@ -65,6 +66,11 @@ class CustodianConfig(Section):
     @property
     def database_url(self) -> URL:
         return self.database or URL.create("sqlite", database=str(self.data / "custodian.db"))
+
+    @property
+    def lacks_database_file(self) -> bool:
+        """Connecting would create it, which only the service should do."""
+        return self.database is None and not Path(str(self.database_url.database)).exists()
 
     @property
     def fee_cap(self) -> int:

@@ -127,24 +127,22 @@ class Custodian:
 
     def prune(self, view: View) -> bool:
         with self.database.reading() as db:
-            hour, batch = (
-                Hour(self.site, read_mark(db, Mark.UNSETTLED_HOUR)),
-                Batch(self.site, read_mark(db, Mark.UNSETTLED_BATCH)),
-            )
-        for bundle, is_posted in (
-            (hour, 0 < hour.start < view.next_hour),
-            (batch, 0 < batch.number < view.next_batch),
-        ):
-            if (
-                is_posted
-                and view.now
-                >= (posted := self._witness.require_own(view, bundle)).posted_at + SETTLING_SECONDS
-            ):
-                self._secure(view, bundle, posted)
-                settle(self.database, bundle)
-                self._publisher.forget(bundle)
-                return True
-        return prune_samples(self.database, view.now)
+            hour = Hour(self.site, read_mark(db, Mark.UNSETTLED_HOUR))
+            batch = Batch(self.site, read_mark(db, Mark.UNSETTLED_BATCH))
+        return (
+            (0 < hour.start < view.next_hour and self._settle_if_due(view, hour))
+            or (0 < batch.number < view.next_batch and self._settle_if_due(view, batch))
+            or prune_samples(self.database, view.now)
+        )
+
+    def _settle_if_due(self, view: View, bundle: Bundle) -> bool:
+        posted = self._witness.require_own(view, bundle)
+        if view.now < posted.posted_at + SETTLING_SECONDS:
+            return False
+        self._secure(view, bundle, posted)
+        settle(self.database, bundle)
+        self._publisher.forget(bundle)
+        return True
 
     def _post_hours(self, view: View, signer: Signer) -> bool:
         ready: list[tuple[object, ...]] = []

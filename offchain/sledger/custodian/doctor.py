@@ -19,7 +19,7 @@ from sledger.custodian.database import Database
 from sledger.custodian.keyring import Keyring
 from sledger.custodian.schema import identity
 from sledger.custodian.sending import gwei, market_fees
-from sledger.custodian.status import free_bytes, posts_affordable
+from sledger.custodian.status import free_bytes, nearest_existing, posts_affordable
 from sledger.custodian.tenancies import read_tenancies
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.fields import ZERO_HASH
@@ -49,10 +49,8 @@ def examine_custodian(config: CustodianConfig, now: float) -> Iterator[Finding]:
     def keys() -> str:
         keyrings.append(Keyring(lambda: config.key))
         # No Ledger has this domain or this hour, so the signature is of no use to anyone.
-        trial, nowhere = (
-            Record(1, "doctor", "doctor", 0, 0, 0, 0, 0, 0, ZERO_HASH, ZERO_HASH),
-            Domain(deployment.chain_id, "0x" + "00" * 20),
-        )
+        trial = Record(1, "doctor", "doctor", 0, 0, 0, 0, 0, 0, ZERO_HASH, ZERO_HASH)
+        nowhere = Domain(deployment.chain_id, "0x" + "00" * 20)
         return "can sign as " + ", ".join(
             signer.sign_record(trial, nowhere).custodian for signer in keyrings[0].signers
         )
@@ -135,7 +133,7 @@ def _kubo(url: str) -> str:
 
 
 def _database(config: CustodianConfig, domain: Domain) -> str:
-    if config.database is None and not Path(str(config.database_url.database)).exists():
+    if config.lacks_database_file:
         return "it is made at the first start"
     with closing(Database(config.database_url)) as database:
         with database.reading() as db:
@@ -146,8 +144,7 @@ def _database(config: CustodianConfig, domain: Domain) -> str:
 
 
 def _disk(folder: Path) -> str:
-    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-    with reporting(folder, "write"), tempfile.TemporaryFile(dir=nearest):
+    with reporting(folder, "write"), tempfile.TemporaryFile(dir=nearest_existing(folder)):
         free = free_bytes(folder) / _GIB
     if free < 5:
         raise Caution(f"{folder} has {free:.1f} GiB free. A sled needs 15 MB and 2,200 inodes a month.")

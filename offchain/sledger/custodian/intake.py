@@ -11,6 +11,7 @@ from sledger.custodian import inbox, metrics
 from sledger.custodian.database import Database
 from sledger.custodian.drain import Drain
 from sledger.custodian.inbox import Chain
+from sledger.custodian.lateness import MAX_LATENESS
 from sledger.custodian.roster import Roster
 from sledger.custodian.schema import chains, meters
 from sledger.protocol.listings import Machine
@@ -24,8 +25,6 @@ log = logging.getLogger(__name__)
 
 # How far a meter's clock may run ahead of the custodian's.
 _MAX_LEAD = 2 * MINUTE
-# How long before the next hour to post a sample can still be billed.
-MAX_LATENESS = 90 * DAY
 
 
 class _Outcome(NamedTuple):
@@ -158,10 +157,8 @@ def _follow(
         bad = next(
             index for index, (head, sent) in enumerate(steps) if not signed(head, sent.signature, ended=False)
         )
-        steps, refused = (
-            steps[:bad],
-            f"sample {held.head.length + bad}: the listed meter {held.meter} did not sign it",
-        )
+        steps = steps[:bad]
+        refused = f"sample {held.head.length + bad}: the listed meter {held.meter} did not sign it"
     elif end:
         refused = f"the listed meter {held.meter} did not sign the hour's end"
 

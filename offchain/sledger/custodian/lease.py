@@ -34,7 +34,8 @@ class Lease:
         if not taken and self._seen is None:
             log.info("Standing by while %s leads.", state.leader, extra={"event": "standby"})
         if taken or state != self._seen:
-            self._seen, self._unchanged_since = None if taken else state, time.monotonic()
+            self._seen = None if taken else state
+            self._unchanged_since = time.monotonic()
         return taken
 
     def beat(self) -> None:

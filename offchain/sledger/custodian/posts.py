@@ -13,18 +13,18 @@ from sledger.chain.registry import Site
 from sledger.custodian import frozen, metrics
 from sledger.custodian.archive import Archive
 from sledger.custodian.database import Database, Mark, read_mark, set_mark
-from sledger.custodian.intake import MAX_LATENESS
+from sledger.custodian.lateness import MAX_LATENESS
 from sledger.custodian.recovery import read_signed
 from sledger.custodian.schema import chains, links, supplemented, transactions
 from sledger.errors import SledgerError
 from sledger.protocol.cids import format_cid
 from sledger.protocol.listings import PostedHour
-from sledger.protocol.units import DAY, HOUR, MINUTE
+from sledger.protocol.units import FINALITY, HOUR, MINUTE
 
 log = logging.getLogger(__name__)
 
-# A new database answers for no older hours than governance could still void.
-_REVIEWED = 7 * DAY
+# A new database reviews only the hours that governance could still void.
+_REVIEWED = FINALITY
 
 
 class ForeignRootError(SledgerError):
@@ -44,6 +44,9 @@ class View:
     now: float
     own_time: float
 
+    def has_posted(self, bundle: Bundle) -> bool:
+        return bundle.start < self.next_hour if isinstance(bundle, Hour) else bundle.number < self.next_batch
+
     def post(self, bundle: Bundle) -> PostedHour:
         return read_post(self.contracts, bundle)
 
@@ -62,7 +65,7 @@ class Witness:
         unsettled = {bundle.name: bundle for bundle in self._unsettled(view)}
         for name in [name for name in self._seen if name not in unsettled]:
             bundle, _ = self._seen.pop(name)
-            if bundle[1] >= (view.next_hour if isinstance(bundle, Hour) else view.next_batch):
+            if not view.has_posted(bundle):
                 _report_reorg(bundle)
         # A reorg can replace a post unseen. The next hour builds on the last, so that is read every time.
         everything, last = view.now >= self._recheck_at, Hour(view.site_id, view.next_hour - HOUR).name
@@ -94,12 +97,13 @@ class Witness:
 
     def _unsettled(self, view: View) -> Iterator[Bundle]:
         with self.database.reading() as db:
-            marked = read_mark(db, Mark.UNSETTLED_HOUR), read_mark(db, Mark.UNSETTLED_BATCH)
-        hour = min(marked[0] or max(view.site.first_hour, view.next_hour - _REVIEWED), view.next_hour)
-        batch = min(marked[1] or _oldest_batch_that_matters(view), view.next_batch)
-        if hour < marked[0]:
+            marked_hour = read_mark(db, Mark.UNSETTLED_HOUR)
+            marked_batch = read_mark(db, Mark.UNSETTLED_BATCH)
+        hour = min(marked_hour or max(view.site.first_hour, view.next_hour - _REVIEWED), view.next_hour)
+        batch = min(marked_batch or _oldest_batch_that_matters(view), view.next_batch)
+        if hour < marked_hour:
             _report_reorg(Hour(view.site_id, hour))
-        if (hour, batch) != marked:
+        if (hour, batch) != (marked_hour, marked_batch):
             with self.database.writing() as db:
                 set_mark(db, Mark.UNSETTLED_HOUR, hour)
                 set_mark(db, Mark.UNSETTLED_BATCH, batch)
@@ -147,6 +151,7 @@ class Witness:
 
 
 def _discard_from(db: Connection, hour: Hour) -> None:
+    """Forget the hour's record hashes, and each later hour that was frozen on top of them."""
     db.execute(links.delete().where(links.c.hour_start == hour.start))
     while frozen.is_frozen(db, hour := Hour(hour.site, hour.start + HOUR)):
         frozen.discard(db, hour)

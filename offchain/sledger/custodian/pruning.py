@@ -1,13 +1,12 @@
 """Removes from the database what an anchored bundle holds."""
 
-from sqlalchemy import ColumnElement, exists, select
+from sqlalchemy import select
 
 from sledger.bundles.layout import Bundle, Hour
 from sledger.custodian import frozen, inbox
 from sledger.custodian.database import Database, Mark, read_mark, set_mark
-from sledger.custodian.intake import MAX_LATENESS
+from sledger.custodian.lateness import MAX_LATENESS, has_chain, is_over, is_supplemented
 from sledger.custodian.schema import chains, links, supplemented
-from sledger.custodian.supplements import is_over, is_supplemented
 from sledger.protocol.units import DAY, HOUR, MINUTE
 
 # Longer than Ethereum takes to finalise. After a deeper reorg, the content is read back from the bundle.
@@ -25,7 +24,7 @@ def settle(database: Database, bundle: Bundle) -> None:
             db.execute(links.delete().where(links.c.hour_start < bundle.start))
             db.execute(
                 supplemented.delete().where(
-                    supplemented.c.hour_start < bundle.start - MAX_LATENESS - DAY, ~_has_chain()
+                    supplemented.c.hour_start < bundle.start - MAX_LATENESS - DAY, ~has_chain()
                 )
             )
         else:
@@ -49,9 +48,3 @@ def prune_samples(database: Database, now: float) -> bool:
         page = select(chains.c.machine_id).where(chains.c.hour_start == hour_start, *done).limit(_PAGE)
         inbox.drop_chains(db, hour_start, db.scalars(page).all())
     return True
-
-
-def _has_chain() -> ColumnElement[bool]:
-    return exists().where(
-        chains.c.machine_id == supplemented.c.machine_id, chains.c.hour_start == supplemented.c.hour_start
-    )

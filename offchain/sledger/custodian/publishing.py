@@ -11,8 +11,8 @@ from sledger.custodian import frozen
 from sledger.custodian.archive import Archive
 from sledger.custodian.database import Database
 from sledger.custodian.posts import View
+from sledger.custodian.recovery import read_original
 from sledger.custodian.roster import Roster
-from sledger.custodian.supplements import read_original
 from sledger.protocol.listings import Summary
 from sledger.protocol.records import Record
 

@@ -9,17 +9,25 @@ from sledger.bundles.layout import (
     Batch,
     BatchFile,
     Bundle,
+    Hour,
     HourFile,
+    Original,
+    ProofFile,
     entry_name,
+    proof_file,
+    record_file,
     samples_file,
 )
+from sledger.custodian.archive import Archive
 from sledger.custodian.frozen import Entry
 from sledger.errors import InputError
 from sledger.protocol.billing import Evidence, LateEvidence, build_record
 from sledger.protocol.codec import decode
+from sledger.protocol.listings import Machine, PostedHour
 from sledger.protocol.records import SignedRecord, SignedSupplement, record_hash
 from sledger.protocol.signing import Domain
 from sledger.protocol.tree import root_of
+from sledger.protocol.verdicts import Verdict, check_record
 from sledger.system.files import read_bytes
 
 T = TypeVar("T")
@@ -51,6 +59,32 @@ def read_entries(folder: Path, bundle: Bundle, domain: Domain) -> Iterator[Entry
         if record_hash(record, domain) != record_hash(signed, domain):
             raise _damaged(folder)
         yield Entry.of(record, evidence)
+
+
+def read_original(
+    archive: Archive, hour: Hour, posted: PostedHour, machine: Machine
+) -> tuple[Original, Evidence]:
+    """A posted record and its samples. Only if those files fail is the whole bundle checked and restored."""
+
+    def read() -> tuple[Original, Evidence]:
+        folder, name = archive.folder(hour), machine.machine_id
+        record = load(SignedRecord, folder / record_file(name))
+        proof = load(ProofFile, folder / proof_file(name))
+        evidence = load(Evidence, folder / samples_file(name))
+        verdict = check_record(
+            record, proof.index, proof.proof, archive.domain, machine, posted._replace(voided=False)
+        )
+        rebuilt = build_record(evidence, hour.site, record.prev_hash)
+        samples_give_it = record_hash(rebuilt, archive.domain) == record_hash(record, archive.domain)
+        if verdict is not Verdict.Valid or not samples_give_it:
+            raise InputError(f"{folder}: it does not hold the posted record of {name}. Restore the bundle.")
+        return Original(record, proof.index, proof.proof), evidence
+
+    try:
+        return read()
+    except InputError:
+        archive.restore(hour, posted.summary)
+        return read()
 
 
 def _damaged(folder: Path) -> InputError:

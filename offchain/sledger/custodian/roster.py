@@ -7,7 +7,8 @@ from sledger.chain.registry import Site
 from sledger.protocol.listings import Machine
 from sledger.protocol.units import MINUTE
 
-# Longer than a reorg, and shorter than the time from a change to the close of the first hour that it affects.
+# The machines are read again this long after a change: once no reorg can move it, and before the first
+# hour that it affects is closed.
 _SECOND_LOOK = 30 * MINUTE
 
 

@@ -92,7 +92,6 @@ class Sender:
             if last:
                 _broadcast(node, last)
             raise
-        fees = {"maxFeePerGas": max_fee, "maxPriorityFeePerGas": tip}
         raw = signer.sign_transaction(
             {
                 "type": 2,
@@ -102,7 +101,8 @@ class Sender:
                 "value": 0,
                 "data": data,
                 "gas": gas,
-                **fees,
+                "maxFeePerGas": max_fee,
+                "maxPriorityFeePerGas": tip,
             }
         )
         attempt = Attempt(signer.address, nonce, max_fee, tip, gas, data, raw, int(now))
@@ -114,7 +114,11 @@ class Sender:
         _broadcast(node, attempt)
         log.info(
             "%s %s as %s, with nonce %d, at up to %s gwei.",
-            *("Outbid the last try of" if last else "Sent", call.fn_name, attempt.hash, nonce, gwei(max_fee)),
+            "Outbid the last try of" if last else "Sent",
+            call.fn_name,
+            attempt.hash,
+            nonce,
+            gwei(max_fee),
             extra={"event": "bumped" if last else "sent", "transaction": attempt.hash},
         )
         return True

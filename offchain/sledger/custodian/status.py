@@ -13,15 +13,15 @@ from sledger.chain.endpoints import Endpoints
 from sledger.chain.node import Node
 from sledger.custodian.config import CustodianConfig
 from sledger.custodian.database import Database
+from sledger.custodian.lateness import is_late
 from sledger.custodian.roster import Roster
 from sledger.custodian.schema import chains, identity, meters
 from sledger.custodian.sending import last_attempt, market_fees, next_nonce
-from sledger.custodian.supplements import is_late
 from sledger.errors import InputError, UnreachableError
 from sledger.protocol.units import HOUR, MINUTE, format_time, hour_of
 from sledger.system.files import reporting
 
-# A post, with room to spare.
+# The gas of one post, with room to spare.
 _POST_GAS = 130_000
 _SILENT_AFTER = 5 * MINUTE
 _MOST_SKEW = 30
@@ -64,7 +64,7 @@ def site_status(config: CustodianConfig, now: float) -> tuple[dict[str, object],
         except UnreachableError:
             if not remaining:
                 raise
-    if config.database is None and not Path(str(config.database_url.database)).exists():
+    if config.lacks_database_file:
         raise InputError(
             f"{config.data}: the custodian has not run here yet. Start it with `sledger custodian run`."
         )
@@ -106,8 +106,11 @@ def posts_affordable(node: Node, address: str) -> int:
 def free_bytes(folder: Path) -> int:
     """A bundle's files are small, so inodes can run out first."""
     with reporting(folder, "read"):
-        disk = os.statvfs(
-            next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
-        )
+        disk = os.statvfs(nearest_existing(folder))
     free = disk.f_bavail * disk.f_frsize
     return min(free, disk.f_favail * _MEAN_FILE_BYTES) if disk.f_files else free
+
+
+def nearest_existing(folder: Path) -> Path:
+    """The service's folders are only made at its first start."""
+    return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())

@@ -5,81 +5,31 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
 
-from sqlalchemy import ColumnElement, exists, select
+from sqlalchemy import select
 
-from sledger.bundles.layout import Batch, Hour, Original, ProofFile, proof_file, record_file, samples_file
+from sledger.bundles.layout import Batch, Hour
 from sledger.custodian import frozen, inbox
 from sledger.custodian.archive import Archive
 from sledger.custodian.database import Database, Mark, read_mark
 from sledger.custodian.frozen import Entry
 from sledger.custodian.inbox import Chain
+from sledger.custodian.lateness import is_late, is_over
 from sledger.custodian.posts import View
 from sledger.custodian.rates import terms_of
-from sledger.custodian.recovery import load
-from sledger.custodian.schema import chains, supplemented
+from sledger.custodian.recovery import read_original
+from sledger.custodian.schema import chains
 from sledger.custodian.tenancies import Tenancies
-from sledger.errors import InputError, SledgerError
-from sledger.protocol.billing import Evidence, LateEvidence, Terms, build_record
+from sledger.errors import SledgerError
+from sledger.protocol.billing import LateEvidence, Terms, build_record
 from sledger.protocol.listings import Machine, PostedHour
-from sledger.protocol.records import SignedRecord, record_hash
+from sledger.protocol.records import record_hash
 from sledger.protocol.samples import SampleChain
-from sledger.protocol.units import DAY, HOUR, SAMPLES_PER_HOUR, hour_name
-from sledger.protocol.verdicts import Verdict, check_record
+from sledger.protocol.units import SAMPLES_PER_HOUR
 
 log = logging.getLogger(__name__)
 
-# How long an hour that its meter has not ended is waited for.
-_PATIENCE = 7 * DAY
 # A batch is built in memory, with its samples.
 _MOST_IN_A_BATCH = 2000
-
-_ITS_SUPPLEMENT = (supplemented.c.machine_id == chains.c.machine_id) & (
-    supplemented.c.hour_start == chains.c.hour_start
-)
-
-
-def is_over(now: float) -> ColumnElement[bool]:
-    """No more samples are expected for this chain."""
-    return chains.c.ended | (chains.c.hour_start <= int(now) - HOUR - _PATIENCE)
-
-
-def is_supplemented(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
-    return exists().where(_ITS_SUPPLEMENT, *conditions)
-
-
-def is_late(next_hour: int) -> ColumnElement[bool]:
-    """This chain of a posted hour may hold samples that nothing bills yet."""
-    beyond_the_record = chains.c.billed.is_(None) | (chains.c.length > chains.c.billed)
-    return (chains.c.hour_start < next_hour) & beyond_the_record & ~is_supplemented()
-
-
-def read_original(
-    archive: Archive, hour: Hour, posted: PostedHour, machine: Machine
-) -> tuple[Original, Evidence]:
-    """A posted record and its samples. Only if those files fail is the whole bundle checked and restored."""
-
-    def read() -> tuple[Original, Evidence]:
-        folder, name = archive.folder(hour), machine.machine_id
-        record, proof = (
-            load(SignedRecord, folder / record_file(name)),
-            load(ProofFile, folder / proof_file(name)),
-        )
-        evidence = load(Evidence, folder / samples_file(name))
-        verdict = check_record(
-            record, proof.index, proof.proof, archive.domain, machine, posted._replace(voided=False)
-        )
-        rebuilt = build_record(evidence, hour.site, record.prev_hash)
-        if verdict is not Verdict.Valid or record_hash(rebuilt, archive.domain) != record_hash(
-            record, archive.domain
-        ):
-            raise InputError(f"{folder}: it does not hold the posted record of {name}. Restore the bundle.")
-        return Original(record, proof.index, proof.proof), evidence
-
-    try:
-        return read()
-    except InputError:
-        archive.restore(hour, posted.summary)
-        return read()
 
 
 @dataclass(frozen=True)
@@ -121,35 +71,28 @@ class Supplements:
         lost = posted.voided or self.archive.is_written_off(hour, posted)
         with self.database.reading() as db:
             billable = not lost and hour.start >= read_mark(db, Mark.SUPPLEMENTS_FROM)
-            late = list(
-                inbox.find_chains(
-                    db, chains.c.hour_start == hour.start, is_late(view.next_hour), is_over(view.now)
-                )
-            )
+            waiting = (chains.c.hour_start == hour.start, is_late(view.next_hour), is_over(view.now))
+            late = list(inbox.find_chains(db, *waiting))[:most]
         if not billable:
             log.warning(
                 "Late samples of %s cannot be billed: it is void, or a bundle is lost.",
                 hour.name,
                 extra={"event": "unbilled", "hour": hour.name},
             )
-        holders = {holder for chain in late[:most] for holder in chain.tally.gpu_minutes}
+        holders = {holder for chain in late for holder in chain.tally.gpu_minutes}
         terms = terms_of(view, tenancies, hour.start, holders)
-        made = {
-            chain.machine_id: self._of_chain(hour, posted, machines[chain.machine_id], chain, terms)
-            if billable
-            else None
-            for chain in late[:most]
-        }
+        made, nothing_to_add = [], []
+        for chain in late:
+            if billable and (entry := self._of_chain(hour, posted, machines[chain.machine_id], chain, terms)):
+                made.append(entry)
+            else:
+                nothing_to_add.append(chain)
+        # Marked as billed, so that they stop waiting and are pruned.
         with self.database.writing() as db:
-            for chain in late[:most]:
-                if made[chain.machine_id] is None:
-                    this = (chains.c.machine_id == chain.machine_id, chains.c.hour_start == hour.start)
-                    db.execute(
-                        chains.update()
-                        .where(*this)
-                        .values(billed=chain.head.length if billable else SAMPLES_PER_HOUR)
-                    )
-        return [entry for entry in made.values() if entry]
+            for chain in nothing_to_add:
+                row = chains.update().filter_by(machine_id=chain.machine_id, hour_start=hour.start)
+                db.execute(row.values(billed=chain.head.length if billable else SAMPLES_PER_HOUR))
+        return made
 
     def _of_chain(
         self, hour: Hour, posted: PostedHour, machine: Machine, chain: Chain, terms: Mapping[bytes, Terms]
@@ -165,7 +108,7 @@ class Supplements:
             log.error(
                 "The meter of %s signed two versions of %s. The first stands.",
                 chain.machine_id,
-                hour_name(hour.start),
+                hour.name,
                 extra=extra,
             )
             return None
