@@ -22,6 +22,8 @@ from sledger.system.sql import upsert
 
 # The batch of the findings that come from the chain alone.
 OF_THE_CHAIN = -1
+# The Ledger marks a post as late after this.
+_POSTING_WINDOW = 10 * MINUTE
 
 
 class ChainState:
@@ -30,7 +32,8 @@ class ChainState:
     ) -> None:
         self._index, self._contracts, self._site, self._models = index, contracts, site, models
         self._sealer = sealer
-        self._revision: int | None = None
+        # The Registry's revision and the next hour, when the machines were read.
+        self._listed_at: tuple[int, int] | None = None
         self.machines: Mapping[str, Machine] = {}
 
     def refresh(self) -> SiteState:
@@ -39,8 +42,10 @@ class ChainState:
         checked_at, next_batch = contracts.node.last_block_time(), contracts.ledger.next_batch(site)
         next_hour, listed = contracts.ledger.next_hour(site), contracts.registry.site(site)
         self._drop_changed_posts()
-        if self._revision != listed.revision:
-            self._revision, self.machines = contracts.registry.listing(site)
+        # Also for each new hour, since a reorg can move a change and leave the revision as it was.
+        if self._listed_at != (listed.revision, next_hour):
+            revision, self.machines = contracts.registry.listing(site)
+            self._listed_at = (revision, next_hour)
             rows = [
                 {"machine_id": name, "site": site, "body": encode(each).decode()}
                 for name, each in self.machines.items()
@@ -103,7 +108,7 @@ class ChainState:
         if not has_events:
             detail = "the node left out logs, so seals are not checked. Check it, and the deployment's block"
             yield Finding(OF_THE_CHAIN, 0, "", Level.UNKNOWN, "logs", detail)
-        if (state.checked_at - state.next_hour - 10 * MINUTE) // HOUR > 0:
+        if state.checked_at >= state.next_hour + HOUR + _POSTING_WINDOW:
             hours = count((state.checked_at - state.next_hour) // HOUR, "hour")
             detail = f"the site is {hours} behind, from {hour_name(state.next_hour)} on"
             yield Finding(OF_THE_CHAIN, state.next_hour, "", Level.WARNING, "overdue", detail)
