@@ -49,6 +49,7 @@ INSERT INTO last_receipt DEFAULT VALUES;
 PRAGMA user_version = {_VERSION};
 COMMIT;
 """
+# The condition that an hour has something left to deliver.
 OWED = "(delivered < length OR (end_signature IS NOT NULL AND NOT end_delivered) OR in_doubt)"
 
 

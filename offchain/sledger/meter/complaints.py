@@ -14,7 +14,7 @@ class _Recent:
         self._quiet_until: dict[str, float] = {}
 
     def is_news(self, message: str) -> bool:
-        # Times and counts change while the cause is the same. A lone digit may number a device.
+        # Times and counts change while the cause is the same. A lone digit stays, as it may name a device.
         cause, now = re.sub(r"[0-9][0-9,.]+", "", message), time.monotonic()
         self._quiet_until = {known: until for known, until in self._quiet_until.items() if until > now}
         if cause in self._quiet_until:

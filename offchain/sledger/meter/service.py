@@ -36,6 +36,7 @@ _TICKS_BEFORE_RETRY = (5, 15)
 # A device or a link that hangs is not waited for. Stopping is safe at any point.
 _STOPPING_SECONDS = 3
 _STALLED_SECONDS = 3 * MINUTE
+# The option's number in glibc's malloc.h.
 _M_ARENA_MAX = -8
 
 

@@ -65,14 +65,15 @@ class Sources:
         holders, gpus, chassis = self._holder_ids(), _or_null(self._gpus), _or_null(self._chassis)
         from_bmc = {gpu.uuid: gpu for gpu in _or_null(self._bmc_gpus) or ()}
         hidden = [from_bmc.get(uuid, GpuReading(uuid)) for uuid in self._config.gpus.may_be_hidden]
-        intrusion = chassis.intrusion if chassis else None
-        rest = intrusion, hidden, self._config.holders.source != "market"
-        if not self._pdus:
-            return Observation(holders, gpus, chassis.watts if chassis else None, "bmc", *rest)
-        outlets = [watts for pdu in self._pdus if (watts := _or_null(pdu)) is not None]
-        # A sum with an outlet missing would understate the sled.
-        watts = sum(outlets) if len(outlets) == len(self._pdus) else None
-        return Observation(holders, gpus, watts, "pdu", *rest)
+        return Observation(
+            holders,
+            gpus,
+            watts=self._pdu_watts() if self._pdus else chassis.watts if chassis else None,
+            power_source="pdu" if self._pdus else "bmc",
+            intrusion=chassis.intrusion if chassis else None,
+            passed_through=hidden,
+            bills_faults=self._config.holders.source != "market",
+        )
 
     def holders(self, now: float) -> Mapping[str, Holder]:
         """The holder of each held GPU, by UUID. It raises if the lease state is not known."""
@@ -102,6 +103,11 @@ class Sources:
         self._now = now
         for device in filter(None, (*self._exporters.values(), *devices)):
             device.ask(_READ_SECONDS)
+
+    def _pdu_watts(self) -> float | None:
+        outlets = [watts for pdu in self._pdus if (watts := _or_null(pdu)) is not None]
+        # A sum with an outlet missing would understate the sled.
+        return sum(outlets) if len(outlets) == len(self._pdus) else None
 
     def _holder_ids(self) -> dict[str, bytes] | None:
         try:
