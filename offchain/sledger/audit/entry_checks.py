@@ -20,7 +20,7 @@ from sledger.protocol.verdicts import Verdict
 P = TypeVar("P", bound=ProofFile)
 E = TypeVar("E", bound=Evidence)
 
-# Beyond every tree. With it in place of a missing proof, each earlier check can still fail the record.
+# An index that no tree has. It stands in for a missing proof, so that the earlier checks still run.
 NO_INDEX = 2**32 - 1
 
 
@@ -35,7 +35,7 @@ def load_proof(record: SignedRecord, context: Context, stand_in: P) -> tuple[P, 
 def settle(
     record: SignedRecord, checks: Iterable[Check], ours: Verdict, theirs: Verdict | None, no_proof: str | None
 ) -> tuple[Verdict | None, list[Check]]:
-    """Hold our verdict against the contract's, if it was asked. There is none if only the proof lacks."""
+    """Compare our verdict with the contract's, if it was asked. A missing proof alone gives no verdict."""
     if theirs is not None and theirs != ours:
         raise UnreachableError(
             f"The contract's verdict is {theirs.name} and the local one {ours.name}. "

@@ -52,7 +52,8 @@ def _link(record: SignedRecord, machine: Machine, hour: Context) -> Check:
     if record.hour_start == machine.first_hour:
         first = "this is the machine's first hour"
         return judge("link", record.prev_hash == ZERO_HASH, first, f"{first}, and prevHash is not zero")
-    (before, read), earlier = hour.other_hour(record.hour_start - HOUR), hour_name(record.hour_start - HOUR)
+    before, read = hour.other_hour(record.hour_start - HOUR)
+    earlier = hour_name(record.hour_start - HOUR)
     if before is None or before.voided:
         return Check("link", Status.SKIPPED, f"{earlier} is void, so prevHash is not checked")
     try:

@@ -35,6 +35,7 @@ MACHINE_COLUMNS = {
 TENANT_COLUMNS = ("machineId", "part", "rateUsd", "hours", "gpuHours", "owedUsd")
 
 _HALF_A_CENT = 5000
+_MACHINES_IN_A_QUERY = 500
 
 
 class Period:
@@ -58,6 +59,18 @@ class Period:
             if since <= max(day.start, state.first_hour) and min(day.start + DAY, state.next_hour) <= until
         ]
 
+    def hours_served(self, machine: Machine) -> range:
+        end = self.until if machine.last_hour is None else min(self.until, machine.last_hour + HOUR)
+        return range(max(self.since, machine.first_hour), end, HOUR)
+
+    def part_of(self, entry: Entry) -> str:
+        """Where a statement counts an entry that is not disputed."""
+        if entry.standing == Standing.VOID:
+            return "void"
+        if entry.batch:
+            return "supplement"
+        return "final" if entry.hour_start < self.final_before else "not final"
+
 
 def read_days(db: Connection, site: str, since: int, until: int) -> list[Day]:
     query = select(days.c.body).where(days.c.site == site, days.c.start.between(day_of(since), until - 1))
@@ -66,13 +79,13 @@ def read_days(db: Connection, site: str, since: int, until: int) -> list[Day]:
 
 def machine_statement(db: Connection, period: Period, machines: Sequence[Machine]) -> tuple[list[Row], Row]:
     """A row for each of these machines that served in the period, and their total."""
-    serving = [each for each in machines if _hours_served(each, period)]
+    serving = [each for each in machines if period.hours_served(each)]
     sums: dict[str, Counter[str]] = defaultdict(Counter)
     serials: dict[str, list[str]] = {}
     posted = posted_by_day(period.hours.values())
     settled = {day.start: day for day in period.days}
-    for offset in range(0, len(serving), 500):
-        ids = [each.machine_id for each in serving[offset : offset + 500]]
+    for offset in range(0, len(serving), _MACHINES_IN_A_QUERY):
+        ids = [each.machine_id for each in serving[offset : offset + _MACHINES_IN_A_QUERY]]
         for event in site_events(db, events.c.machine_id.in_(ids), events.c.name == "MachineEnrolled"):
             serials[event["machineId"]] = event["serials"]
         for machine_id, by_day in _add_up(db, period, ids, sums).items():
@@ -81,7 +94,7 @@ def machine_statement(db: Connection, period: Period, machines: Sequence[Machine
 
     rows, total = [], Counter[str]()
     for machine in serving:
-        own, served = sums[machine.machine_id], _hours_served(machine, period)
+        own, served = sums[machine.machine_id], period.hours_served(machine)
         own["void_hours"] = sum(start in served for start in period.void)
         own["unverified_hours"] = len(served) - own["void_hours"] - own["hours"]
         own["capacity"] = own["hours"] * machine.gpus * HOUR
@@ -98,11 +111,6 @@ def machine_statement(db: Connection, period: Period, machines: Sequence[Machine
 def unattributed(period: Period, total: Row) -> Decimal:
     """Of a whole site's receipts: rounding, and what belongs to no verified record."""
     return dollars(sum(day.received for day in period.days)) - (total["receivedUsd"] or Decimal(0))
-
-
-def _hours_served(machine: Machine, period: Period) -> range:
-    end = period.until if machine.last_hour is None else min(period.until, machine.last_hour + HOUR)
-    return range(max(period.since, machine.first_hour), end, HOUR)
 
 
 def posted_by_day(hours: Iterable[Indexed]) -> Mapping[int, Counter[str]]:
@@ -210,15 +218,18 @@ def tenant_statement(db: Connection, period: Period, tenant_ref: bytes) -> Tenan
     )
     sums: dict[tuple[str, str, int], Counter[str]] = defaultdict(Counter)
     for entry in map(Entry._make, db.execute(query.execution_options(yield_per=1000))):
-        for line in entry.lines() if tenant_ref in (entry.packed_lines or b"") else ():
+        # Most records are other tenants', and are passed over without unpacking their lines.
+        if tenant_ref not in (entry.packed_lines or b""):
+            continue
+        for line in entry.lines():
             if line.tenant_ref == tenant_ref:
                 rate = line.rate_usdc_per_gpu_hour
-                sums[entry.machine_id, _part(entry, period), rate].update(
+                sums[entry.machine_id, period.part_of(entry), rate].update(
                     hours=1, seconds=line.gpu_seconds, owed=charge_down(line.gpu_seconds, rate)
                 )
 
     rows, owed = [], dict.fromkeys(("final", "not final", "supplement", "void"), 0)
-    for (machine_id, part, rate), own in sorted(sums.items(), key=lambda item: item[0]):
+    for (machine_id, part, rate), own in sorted(sums.items()):
         owed[part] += own["owed"]
         cells = (
             machine_id,
@@ -230,11 +241,3 @@ def tenant_statement(db: Connection, period: Period, tenant_ref: bytes) -> Tenan
         )
         rows.append(dict(zip(TENANT_COLUMNS, cells, strict=True)))
     return TenantStatement(rows, owed, sum(own["hours"] for own in sums.values()))
-
-
-def _part(entry: Entry, period: Period) -> str:
-    if entry.standing == Standing.VOID:
-        return "void"
-    if entry.batch:
-        return "supplement"
-    return "final" if entry.hour_start < period.final_before else "not final"

@@ -147,10 +147,8 @@ class Verifier:
     def _posted_hour(self, site: str, hour: datetime | str | int) -> Hour:
         """Asking for an hour that is not posted proves nothing false, so it is an error and not a verdict."""
         hour_start = _typed(parse_hour, hour)
-        first, following = (
-            self._contracts.registry.site(site).first_hour,
-            self._contracts.ledger.next_hour(site),
-        )
+        first = self._contracts.registry.site(site).first_hour
+        following = self._contracts.ledger.next_hour(site)
         if not first <= hour_start < following:
             posted = (
                 f"{hour_name(first)} to {hour_name(following - HOUR)}" if first < following else "no hour yet"

@@ -231,13 +231,14 @@ class Explorer:
         return {"machineId": _id(request), "cid": request.match_info["cid"], "photos": photos}
 
     def _photo(self, request: web.Request) -> web.Response:
-        for path in self._photo_files(request)[int(request.match_info["number"]) :]:
-            kind = image_type(path)
-            headers = {"Cache-Control": "max-age=86400"} if kind else {"Content-Disposition": "attachment"}
-            return web.Response(
-                body=path.read_bytes(), content_type=kind or "application/octet-stream", headers=headers
-            )
-        raise NotFoundError("That folder has no such photo.")
+        files, number = self._photo_files(request), int(request.match_info["number"])
+        if number >= len(files):
+            raise NotFoundError("That folder has no such photo.")
+        kind = image_type(files[number])
+        headers = {"Cache-Control": "max-age=86400"} if kind else {"Content-Disposition": "attachment"}
+        return web.Response(
+            body=files[number].read_bytes(), content_type=kind or "application/octet-stream", headers=headers
+        )
 
     def _photo_files(self, request: web.Request) -> list[Path]:
         """Only what the operator logged is ever fetched."""

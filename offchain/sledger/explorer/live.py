@@ -42,7 +42,7 @@ from sledger.protocol.units import dollars, format_time, hour_name
 from sledger.protocol.verdicts import Verdict, machine_hour
 from sledger.system.files import MIB, as_text
 
-FILES = {"record": record_file, "proof": proof_file, "samples": samples_file}
+_FILES = {"record": record_file, "proof": proof_file, "samples": samples_file}
 
 _PHOTO_LIMITS = Limits(files=100, file_bytes=64 * MIB, total_bytes=256 * MIB)
 _PHOTO_FOLDERS_KEPT = 16
@@ -60,7 +60,7 @@ class Live:
 
     def file(self, machine: Machine, hour_start: int, batch: int, kind: str) -> bytes:
         context, name = self._open(machine, hour_start, batch)
-        return context.read(FILES[kind](name))
+        return context.read(_FILES[kind](name))
 
     def record(self, machine: Machine, hour_start: int, batch: int, indexed: Entry | None) -> Fields:
         """`indexed` is what the other pages show of it."""

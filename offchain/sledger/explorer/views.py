@@ -23,6 +23,7 @@ Fields = dict[str, Any]
 _MACHINES_ON_A_PAGE = 50
 _MOST_FINDINGS = 200
 _HISTORY = ("MachineEnrolled", "MachineRetired", "MeterKeySet", "StatusLogged", "SealInspected")
+_USAGE = ("samples", "gpuHours", "utilisation", "energyKwh", "grossUsd")
 
 
 class NotFoundError(SledgerError):
@@ -32,7 +33,7 @@ class NotFoundError(SledgerError):
 def sites(db: Connection) -> Fields:
     def brief(site: str) -> Fields:
         machines = db.scalar(select(func.count()).select_from(schema.machines).filter_by(site=site))
-        return _standing(require_site(db, site)) | {
+        return _site_header(require_site(db, site)) | {
             "machines": machines,
             "levels": count_levels(db, *in_range(site, 0, YEAR_10000)),
         }
@@ -54,7 +55,7 @@ def site(db: Connection, name: str, month: tuple[int, int] | None, after: str) -
     posted = posted_by_day(period.hours.values())
     uncounted = {day.start: max(0, posted[day.start]["gross"] - day.gross) for day in days}
     return {
-        **_standing(state),
+        **_site_header(state),
         **_months(state.first_hour, state.next_hour, since),
         "audit": _outcome(db, tally.levels, unaudited, period),
         "hoursNotAudited": unaudited,
@@ -104,7 +105,7 @@ def machine(db: Connection, machine_id: str, month: tuple[int, int] | None) -> F
         columns.hour_start.between(since, until - 1),
     )
     history = site_events(db, schema.events.c.machine_id == machine_id, schema.events.c.name.in_(_HISTORY))
-    served = range(max(period.since, listed.first_hour), min(period.until, end), HOUR)
+    served = period.hours_served(listed)
     failed = {(each.batch, each.hour_start) for each in own if each.level == Level.FAILED}
     levels = {level.value: sum(each.level == level for each in found) for level in Level}
     return {
@@ -153,7 +154,7 @@ def _outcome(db: Connection, levels: Mapping[str, int], unaudited: int, period: 
     return "valid without samples" if quick else "valid"
 
 
-def _standing(state: SiteState) -> Fields:
+def _site_header(state: SiteState) -> Fields:
     return {
         "site": state.site,
         "checkedAt": format_time(state.checked_at),
@@ -212,9 +213,6 @@ def _hours(
         yield row | {"causes": causes.get(start, [])}
 
 
-_USAGE = ("samples", "gpuHours", "utilisation", "energyKwh", "grossUsd")
-
-
 def _usage(entry: Entry, machine: Machine) -> Fields:
     share = round(Decimal(100 * entry.gpu_seconds) / (machine.gpus * HOUR), 1)
     figures = (
@@ -228,8 +226,6 @@ def _usage(entry: Entry, machine: Machine) -> Fields:
 
 
 def _state(entry: Entry, period: Period, failed: set[tuple[int, int]]) -> str:
-    if entry.standing == Standing.VOID:
-        return "void"
     if entry.standing == Standing.DISPUTED:
         return "failed" if (entry.batch, entry.hour_start) in failed else "unverified"
-    return "supplement" if entry.batch else "final" if entry.hour_start < period.final_before else "not final"
+    return period.part_of(entry)

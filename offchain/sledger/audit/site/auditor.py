@@ -99,11 +99,8 @@ class Auditor:
             ):
                 with self.index.changing() as db:
                     whole = linked(db, audited, machines, state.next_hour)
-                    if (
-                        not is_stored
-                        or whole.entries != audited.entries
-                        or {*whole.findings} != {*audited.findings}
-                    ):
+                    relinked = whole.entries != audited.entries or {*whole.findings} != {*audited.findings}
+                    if relinked or not is_stored:
                         store(db, whole, depth, self._sealer.of_bundle(whole, depth))
                 progress(done, total)
 
@@ -134,7 +131,7 @@ class Auditor:
         if known and outcome is Outcome.VALID and self._depth in (QUICK, known.depth):
             return lambda: known
         # A failure stands until an audit that is as deep has seen the bundle again.
-        if known and outcome is Outcome.INVALID and self._depth == QUICK != known.depth:
+        if known and outcome is Outcome.INVALID and self._depth == QUICK and known.depth != QUICK:
             return lambda: known
         wait = begin(bundle, posted)
 

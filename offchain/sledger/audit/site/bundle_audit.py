@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from sledger.audit.report import Outcome
 from sledger.audit.site.flags import raise_flags
@@ -54,15 +54,22 @@ class Setting:
     models: GpuModels | None
 
 
+class _FromSamples(NamedTuple):
+    """The fields of `Entry` that a quick audit leaves empty."""
+
+    packed_lines: bytes | None = None
+    ended: bool | None = None
+    edge_head: bytes | None = None
+    edge_minute: int | None = None
+
+
 class _FaultError(Exception):
     """Its arguments are the cause and the detail."""
 
 
 def audit_bundle(setting: Setting, bundle: Bundle, posted: PostedHour) -> Audited:
-    records, gpus = (
-        posted.summary.record_count,
-        max((each.gpus for each in setting.machines.values()), default=0),
-    )
+    records = posted.summary.record_count
+    gpus = max((each.gpus for each in setting.machines.values()), default=0)
     limits = bundle_limits(records)._replace(
         total_bytes=MAX_FILE_BYTES + records * (_ENTRY_BYTES + gpus * _GPU_BYTES)
     )
@@ -71,20 +78,14 @@ def audit_bundle(setting: Setting, bundle: Bundle, posted: PostedHour) -> Audite
         with on_disk(setting.source, Location(bundle, posted.summary.cid), limits) as folder:
             audit.run(folder)
         failed = any(finding.level == Level.FAILED for finding in audit.findings)
-        outcome, entries, findings = (
-            Outcome.INVALID if failed else Outcome.VALID,
-            audit.entries,
-            audit.findings,
-        )
+        outcome = Outcome.INVALID if failed else Outcome.VALID
+        entries, findings = audit.entries, audit.findings
     except SledgerError as error:
         detail = (
             f"its bundle {format_cid(posted.summary.cid)} could not be fetched: {ascii(str(error))[1:-1]}"
         )
-        outcome, entries, findings = (
-            Outcome.UNKNOWN,
-            [],
-            [Finding.of_bundle(bundle, Level.UNKNOWN, "missing", detail)],
-        )
+        outcome = Outcome.UNKNOWN
+        entries, findings = [], [Finding.of_bundle(bundle, Level.UNKNOWN, "missing", detail)]
 
     if posted.voided or posted.late:
         cause, detail = "void" if posted.voided else "late", posted_check(bundle, posted).detail
@@ -109,7 +110,7 @@ class _Audit:
         self._folder, summary = str(folder), self._posted.summary
         is_local = isinstance(self._setting.source, Folder)
         if (self._setting.models or not is_local) and (cid := folder_cid(folder)) != summary.cid:
-            # What is asked for by its CID and is not that, says nothing of the custodian.
+            # Wrong bytes for a CID are the source's fault, and say nothing of the custodian.
             if not is_local:
                 raise InputError(f"the source swapped or cut it, and gave {format_cid(cid)}. Try another")
             held = format_cid(summary.cid)
@@ -162,10 +163,8 @@ class _Audit:
         return sorted(found, key=machine_hour)
 
     def _check_cover(self) -> None:
-        name, expected = (
-            self._bundle.cover_file,
-            self._bundle.cover(self._setting.domain, self._posted.summary),
-        )
+        name = self._bundle.cover_file
+        expected = self._bundle.cover(self._setting.domain, self._posted.summary)
         try:
             if self._load(type(expected), name, "cover") != expected:
                 self._fail("cover", f"{name} differs from the Ledger")
@@ -173,11 +172,8 @@ class _Audit:
             self._fail(*fault.args)
 
     def _check(self, record: SignedRecord, digest: bytes, anchored: bool) -> Entry:
-        machine, posted, models = (
-            self._setting.machines.get(record.machine_id),
-            self._posted,
-            self._setting.models,
-        )
+        machine = self._setting.machines.get(record.machine_id)
+        posted, models = self._posted, self._setting.models
 
         def require(cause: str, verdict: Verdict) -> None:
             if verdict:
@@ -187,7 +183,7 @@ class _Audit:
         if self._batch and not record.samples:
             raise _FaultError("rules", "NothingAdded: a supplement needs a sample")
         require("signature", check_signer(digest, record.signature, posted))
-        seen: tuple[bytes | None, bool | None, bytes | None, int | None] = (None, None, None, None)
+        from_samples = _FromSamples()
         if models or not anchored:
             shape = SupplementProofFile if self._batch else ProofFile
             proof = self._load(shape, proof_file(entry_name(record)), "proof")
@@ -195,15 +191,15 @@ class _Audit:
             if record.custodian != posted.key:
                 raise _FaultError("signature", f"the file names {record.custodian}, who did not sign it")
             if models and machine:
-                seen = self._recompute(record, machine, proof.leases, models)
+                from_samples = self._recompute(record, machine, proof.leases, models)
         _, machine_id, site, hour_start, *figures = signed_values(record)
         return Entry._make(
-            (machine_id, hour_start, self._batch, site, *figures, digest, Standing.GOOD.value, *seen)
+            (machine_id, hour_start, self._batch, site, *figures, digest, Standing.GOOD.value, *from_samples)
         )
 
     def _recompute(
         self, record: SignedRecord, machine: Machine, leases: Sequence[LeaseLine], models: GpuModels
-    ) -> tuple[bytes, bool, bytes, int]:
+    ) -> _FromSamples:
         shape = LateEvidence if self._batch else Evidence
         evidence = self._load(shape, samples_file(entry_name(record)), "samples")
         if (evidence.machine_id, evidence.hour_start) != (record.machine_id, record.hour_start):
@@ -232,13 +228,9 @@ class _Audit:
         if isinstance(evidence, LateEvidence):
             edge = Head(evidence.after_head, evidence.after_count, evidence.samples[0].minute)
         else:
-            edge = (
-                head
-                or SampleChain(
-                    self._setting.domain, machine.machine_id, record.hour_start, machine.gpus
-                ).start()
-            )
-        return pack_lines(lines), evidence.ended, edge.hash + bytes([edge.length]), edge.minute
+            chain = SampleChain(self._setting.domain, machine.machine_id, record.hour_start, machine.gpus)
+            edge = head or chain.start()
+        return _FromSamples(pack_lines(lines), evidence.ended, edge.hash + bytes([edge.length]), edge.minute)
 
     def _load(self, shape: type[T], name: str, cause: str) -> T:
         try:
@@ -260,7 +252,7 @@ class _Audit:
 
 
 def _count_keys(value: object) -> int | None:
-    """Of the two kinds of file that take most of an audit's time."""
+    """Spares `decode_file` a second parse of the two kinds of file that take most of an audit's time."""
     if isinstance(value, SignedRecord):
         return len(vars(value))
     if isinstance(value, Evidence):

@@ -81,6 +81,7 @@ def _of_gpu(gpu: _Gpu, model: GpuModel | None) -> Iterator[Flag]:
         return
     if (hottest := max(filter(None, gpu.celsius), default=0)) >= model.hot_celsius:
         yield "heat", f"reached {hottest} °C"
+    # The usual GPU is billed and at work all hour, and needs no look at each minute.
     if (
         all(gpu.billed)
         and None not in gpu.watts
@@ -135,10 +136,8 @@ def _of_outlet(
         yield "outlet", f"the outlet gave {mean:,} W, and the GPUs alone drew {own // len(metered):,} W"
     if model is None:
         return
-    usage, peak = (
-        f"{outlet // 60:,} Wh for {gpu_minutes / 60:.1f} GPU-hours",
-        machine.gpus * model.limit_watts + model.host_watts,
-    )
+    usage = f"{outlet // 60:,} Wh for {gpu_minutes / 60:.1f} GPU-hours"
+    peak = machine.gpus * model.limit_watts + model.host_watts
     if outlet < gpu_minutes * model.least_watts:
         yield (
             "energy",

@@ -108,7 +108,8 @@ def read_hours(db: Connection, site: str, since: int, until: int) -> dict[int, I
 
 
 def read_bundle(db: Connection, bundle: Bundle) -> Indexed | None:
-    return next(iter(list(read_bundles(db, bundle.site, *_of(schema.bundles, bundle)))), None)
+    found = list(read_bundles(db, bundle.site, *_of(schema.bundles, bundle)))
+    return found[0] if found else None
 
 
 def read_entries(db: Connection, *conditions: ColumnElement[bool]) -> list[Entry]:
@@ -142,7 +143,7 @@ def drop(db: Connection, bundle: Bundle) -> None:
 
 
 def drop_strays(db: Connection, site: str, since: int, until: int, hours: range, batches: range) -> None:
-    """Remove what claims to be of that time, and is in none of the bundles that were just checked."""
+    """Remove the rows of that time that belong to none of these bundles, since no audit would check them."""
     for table in (schema.bundles, schema.entries):
         hour, batch = table.c.hour_start, table.c.batch
         in_an_hour = (batch == 0) & hour.between(hours.start, hours.stop - 1) & (hour % HOUR == 0)
