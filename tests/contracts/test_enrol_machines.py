@@ -153,3 +153,11 @@ def test_get_machines__any_page__is_a_slice_in_order_of_enrolment(registry, offs
 
     assert list(machine_ids) == [pack(name) for name in MACHINE_IDS[offset : offset + limit]]
     assert len(machines) == len(machine_ids)
+
+
+def test_get_machines__machines_that_differ__shows_each_ones_own(registry, governance):
+    registry.enrolMachines(SITE, [Enrolment(NEW, 4, model="H200")], sender=governance)
+
+    _, machines = registry.getMachines(SITE, 2, 2)
+
+    assert [(machine[1], machine[5]) for machine in machines] == [(8, "H100"), (4, "H200")]

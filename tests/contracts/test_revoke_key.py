@@ -184,3 +184,13 @@ def test_is_final__void_or_unposted_hour__is_never_true(
 
     assert not ledger.isFinal(SITE, first_hour)
     assert not ledger.isFinal(SITE, first_hour + HOUR)
+
+
+def test_revoke_key__suspended_key__ends_the_suspension(registry, governance, operator, custodian):
+    registry.suspendKey(SITE, sender=operator)
+    assert registry.postingTerms(SITE, 0).key == ZERO_ADDRESS
+
+    registry.revokeKey(custodian, 0, sender=governance)
+
+    site = registry.getSite(SITE)
+    assert (site.key, site.suspended) == (ZERO_ADDRESS, False)

@@ -212,3 +212,15 @@ def test_evict_bond__little_or_nothing_free__unbonds_just_that(
     market.evictBond(SITE, sender=newcomer)
 
     assert cover() == (RATE, RATE, free)
+
+
+def test_unbond__no_longer_operator_but_not_evicted__takes_even_one_unit(
+    market, registry, governance, operator, newcomer, hour
+):
+    registry.setOperator(SITE, newcomer, sender=governance)
+
+    market.unbond(SITE, 1, sender=operator)
+
+    mine_at(hour + COOL_DOWN)
+    market.collectBond(SITE, sender=operator)
+    assert plain(market.getBalance(operator)) == (1, BOND - 1)

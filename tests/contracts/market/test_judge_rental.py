@@ -165,3 +165,12 @@ def test_settle__key_revoked_mid_rental__misses_what_was_not_yet_paid_and_goes_o
     mine_at(start + 2 * HOUR + DAY)
     rentals.settle(1, sender=governance)
     assert (epochs(), money()) == ([PAID, MISSED, MISSED, PAID], (2 * RATE, 0, 0))
+
+
+def test_settle__two_epochs_overdue__returns_both_at_once(rentals, book, money, renter, start):
+    book(5)
+    mine_at(start + 2 * HOUR + DAY)
+
+    rentals.settle(1, sender=renter)
+
+    assert money() == (0, 0, 3 * RATE)

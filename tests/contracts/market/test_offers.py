@@ -212,3 +212,19 @@ def test_open__last_gpu_of_the_largest_machine__takes_it(market, rentals, regist
 
 def test_vacate__no_such_booking__does_nothing(market, stranger):
     assert [logged(market.vacate(number, sender=stranger)) for number in (0, 1)] == [[], []]
+
+
+def test_vacate__last_gpu_of_the_largest_machine__frees_only_that(
+    market, rentals, registry, book, governance, hour
+):
+    machine = pack("sled-4")
+    registry.enrolMachines(SITE, [Enrolment(machine, gpus=64)], sender=governance)
+    mine_at(hour + HOUR)
+    book(1, gpus=1 << 63, machine=machine)
+    book(2, gpus=1, machine=machine)
+    mine_at(hour + 3 * HOUR)
+
+    market.vacate(1, sender=governance)
+
+    other = ref_of(rentals, 2), hour + 2 * HOUR, hour + 4 * HOUR
+    assert plain(market.holdersOf(machine))[1] == (other, *[NOBODY] * 63)

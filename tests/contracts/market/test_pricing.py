@@ -122,3 +122,15 @@ def test_set_offer__rate_was_floating_or_fixed__keeps_or_resets_the_signal(marke
     mine_at(hour + 2 * HOUR)
     assert market.getOffer(1).price.signal == 375 * 10**15
     assert signal_after(POLICY._replace(target_percent=80)) == 800 * 10**15
+
+
+@pytest.mark.parametrize("capacity", [4, 7])
+def test_price__steady_use__moves_the_signal_to_the_last_digit(market, book, operator, hour, capacity):
+    book(30, 0b1_1111)
+    market.setOffer(SITE, MODEL, 0, POLICY._replace(capacity=capacity), sender=operator)
+    signal, utilisation = 5 * 10**17, min(10**18, 5 * 10**18 // capacity)
+
+    for n in range(1, 16):
+        mine_at(hour + n * HOUR)
+        signal = (3 * signal + utilisation) // 4
+        assert market.getOffer(1).price.signal == signal, n

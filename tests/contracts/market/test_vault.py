@@ -132,3 +132,9 @@ def test_vault__token_calls_back__reverts(market, dollar, permit, renter):
 
     calls = (market.deposit, 1), (market.depositWithPermit, *permit), (market.withdraw, 1, renter)
     assert [refusal(*call, sender=renter) for call in calls] == [("ReentrancyGuardReentrantCall",)] * 3
+
+
+def test_deposit__again__adds_to_the_first(market, dollar, renter):
+    fund(market, dollar, renter, 500)
+
+    assert plain(market.getBalance(renter)) == (FUNDS + 500, 0)
