@@ -1,0 +1,1 @@
+"""Mutation testing of the contracts. See docs/mutation-contracts.md."""
