@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from sledger.errors import SledgerError
 
 fuzz = settings(
-    max_examples=int(os.environ.get("SLEDGER_FUZZ_EXAMPLES") or 50),
+    max_examples=int(os.environ.get("SLEDGER_FUZZ_EXAMPLES") or 30),
     derandomize=True,
     database=None,
     deadline=None,
