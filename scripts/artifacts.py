@@ -21,7 +21,6 @@ def cli(check: bool) -> None:
         artifact = {
             "abi": compiled["abi"],
             "bytecode": compiled["deploymentBytecode"]["bytecode"],
-            "deployedBytecode": compiled["runtimeBytecode"]["bytecode"],
         }
         path, text = _FOLDER / f"{name}.json", json.dumps(artifact, indent=1, sort_keys=True) + "\n"
         if not check:

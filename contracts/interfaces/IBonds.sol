@@ -46,7 +46,7 @@ interface IBonds is IVault {
     error InvalidTerms();
     /// @notice The caller is not the site's operator.
     error NotOperator(bytes32 site, address caller);
-    /// @notice The caller is not the provider, nor, where that is enough, its agent.
+    /// @notice The caller is not the site's provider.
     error NotProvider(bytes32 site, address caller);
     /// @notice A former operator's bond has not left yet.
     error FormerBondRemains(bytes32 site, address provider);

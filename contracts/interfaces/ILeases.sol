@@ -53,9 +53,9 @@ interface ILeases is IBillingRule {
         // Ready. It may have ended, and wait for evidence.
         Started,
         Settled,
-        // Never ready in time, or shed before it was.
+        // Timed out by anyone, since it was never ready in time or was shed before it was.
         Expired,
-        // Ended by either side before it was ready.
+        // Ended by either side, and never ready.
         Cancelled
     }
 

@@ -133,7 +133,7 @@ interface IMarket is IBonds {
     error WrongWiring(address part);
     /// @notice Only the market's own contracts may do this.
     error NotMarketContract(address caller);
-    /// @notice The rate or a figure of the policy is out of its range.
+    /// @notice A figure of the policy is out of its range.
     error InvalidPolicy();
     /// @notice The site is invoiced through the Settlement, so it cannot be on the market.
     error SiteInvoiced(bytes32 site);

@@ -4,11 +4,13 @@ pragma solidity ^0.8.24;
 /// @title The Sledger Registry
 /// @notice Lists sites, their machines and meter keys, and the custodian keys that may post for them.
 /// @dev Ids match `[A-Za-z0-9][A-Za-z0-9._-]{0,31}`, are passed as left-aligned ASCII, and are never reused.
-/// Times are Unix seconds, and an hour is named by its start. A change takes effect with the next hour at
-/// the earliest: an earlier time, zero included, is moved up rather than refused, because a multisig is slow.
+/// Times are Unix seconds, and an hour is named by its start. A site, a machine or a meter key starts or ends
+/// with the next hour at the earliest: an earlier time, zero included, is moved up rather than refused, because
+/// a multisig is slow.
 /// Governance is the contract's two-step owner.
 interface IRegistry {
-    /// @notice What the operator last logged about a machine. It has no effect on records.
+    /// @notice What the operator last logged about a machine. Records go on regardless, but the market books
+    /// only a machine that is in service.
     enum Status {
         InService,
         Maintenance,

@@ -15,7 +15,7 @@ from sledger.protocol.units import YEAR_10000, format_time
 
 @cache
 def artifact(name: str) -> dict[str, Any]:
-    """`abi`, `bytecode` and `deployedBytecode`."""
+    """`abi` and `bytecode`."""
     compiled: dict[str, Any] = json.loads(
         files("sledger.chain").joinpath(f"artifacts/{name}.json").read_bytes()
     )
