@@ -8,8 +8,9 @@ from typing import Any, Literal
 from ape import chain, project
 from ape.api import AccountAPI
 from ape.contracts import ContractInstance
+from web3.types import Nonce
+from web3.utils import get_create_address
 
-from sledger.chain.addresses import created_address
 from sledger.chain.market.terms import PARTS
 from sledger.errors import InputError
 from sledger.protocol.codec import encode
@@ -39,7 +40,10 @@ class Creator:
     def create(self, name: str, *arguments: object) -> ContractInstance:
         address: Any = self._existing.get(name) or self._mined(name, arguments)
         if not is_compiled_code(name, address):
-            raise self.mismatch(f"{address} is not this checkout's {name}")
+            other = f"{address} is not this checkout's {name}"
+            if name in self._existing:
+                raise InputError(f"{other}. Extend it with the release that deployed it, or use --replace.")
+            raise self.mismatch(other)
         return ContractInstance(address, project.get_contract(name).contract_type)
 
     def plan_market(self) -> dict[str, str]:
@@ -53,7 +57,7 @@ class Creator:
             first = unused
             for name in PARTS:
                 nonces.pop(name, None)
-        return {name: created_address(self.deployer.address, first + n) for n, name in enumerate(PARTS)}
+        return {name: self._address(first + n) for n, name in enumerate(PARTS)}
 
     def mismatch(self, what: str) -> InputError:
         return InputError(f"{what}. Remove {self.path} to start anew.")
@@ -65,14 +69,16 @@ class Creator:
             nonce = self.journal.nonces[name] = self._nonce()
             write_atomically(self.path, encode(self.journal, indent=2))
             self.deployer.deploy(project.get_contract(name), *arguments, nonce=nonce)
-        return created_address(self.deployer.address, nonce)
+        return str(self._address(nonce))
+
+    def _address(self, nonce: int) -> Any:
+        return get_create_address(self.deployer.address, Nonce(nonce))
 
     def _nonce(self) -> int:
         return int(chain.provider.get_nonce(self.deployer.address))
 
     def _has_code(self, nonce: int) -> bool:
-        address: Any = created_address(self.deployer.address, nonce)
-        return bool(chain.provider.get_code(address))
+        return bool(chain.provider.get_code(self._address(nonce)))
 
     def _open_journal(self) -> Journal:
         if not self.path.exists():

@@ -15,7 +15,7 @@ from scripts._market_options import changed_terms, term_options
 from sledger.chain.deployment import Deployment, read_deployment, write_deployment
 from sledger.chain.market.terms import MarketTerms
 from sledger.cli.options import ADDRESS, PATH, example
-from sledger.errors import SledgerError
+from sledger.errors import InputError, SledgerError
 from sledger.protocol.fields import keccak, to_hex
 from sledger.system.clock import DEVELOPMENT_CHAINS
 from sledger.system.files import write_atomically
@@ -97,6 +97,10 @@ def cli(
         deployer = _deployer(is_dev, alias)
         terms = MarketTerms(treasury or deployer.address, **changed) if market else None
         deploy(deployer, governance, stablecoin, terms, path, kept)
+    except ProviderError:
+        raise
+    except InputError as error:
+        raise DeployError(str(error)) from None
     except (SledgerError, ApeException) as error:
         raise DeployError(f"{error}\nNothing is lost: run the command again to go on.") from None
     if network.is_local:

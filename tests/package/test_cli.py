@@ -1,3 +1,4 @@
+import os
 import re
 import shlex
 import subprocess
@@ -38,6 +39,19 @@ def test_help__every_command__has_an_example_of_its_own_flags(sledger, path):
     assert result.code == 0
     assert examples
     assert [word for line in examples for word in unknown_words(line)] == []
+
+
+def test_command__its_reader_has_gone__exits_2_and_not_as_a_failed_check():
+    reading, writing = os.pipe()
+    os.close(reading)
+
+    assert subprocess.run(["sledger", "completion", "bash"], stdout=writing, check=False).returncode == 2
+
+
+def test_listen__a_bare_number__is_not_taken_for_every_address(sledger, tmp_path):
+    sledger("allocations", "configure", "--db", tmp_path / "db")
+
+    assert "HOST:PORT" in sledger("allocations", "serve", "--db", tmp_path / "db", "--listen", "8740").err
 
 
 def test_completion__in_bash__offers_commands_and_flags():

@@ -108,7 +108,7 @@ def test_an_hour__recorded_devices_and_real_services__verifies_from_its_cid(
         succeed("machine", "enrol", "IAD-4", "machines.csv", *signed)
         (tmp_path / "custodian.toml").write_text(CUSTODIAN.format(rpc=rpc, kubo=kubo.api))
         (tmp_path / "lease.txt").write_text("A made-up rental contract")
-        terms = ("--account", "research", "--rate", "0.90", "--start", hour_name(HOUR_START))
+        terms = ("--account", "research", "--rate", "0.90", "--from", hour_name(HOUR_START))
         lease = succeed("contract", "add", "lease.txt", *terms, "--config", "custodian.toml")
         (tmp_path / "apc.txt").write_text("apc-ap8641-metered-outlets")
         (tmp_path / "raritan.txt").write_text("raritan-px3")

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from sledger.allocations.exact import FOR_EVER
 
-RESERVED, MEASURED, REPORTED = BASES = ("reserved", "measured", "reported")
+RESERVED = "reserved"
+BASES = (RESERVED, "measured", "reported")
 WHOLE, SHARE = "whole", "share"
 UNITS = {
     "gpu": "GPU-hours",

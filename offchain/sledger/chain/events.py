@@ -11,10 +11,12 @@ from sledger.chain.abi import artifact, spell
 from sledger.protocol.cids import format_cid
 from sledger.protocol.statuses import STATUSES
 
+DESCRIBED = ("Registry", "Settlement")
+
 
 @cache
 def _events() -> dict[bytes, Any]:
-    entries = (entry for name in ("Registry", "Settlement") for entry in artifact(name)["abi"])
+    entries = (entry for name in DESCRIBED for entry in artifact(name)["abi"])
     return {event_abi_to_log_topic(entry): entry for entry in entries if entry["type"] == "event"}
 
 

@@ -10,8 +10,8 @@ from sledger.errors import RefusedError
 from sledger.protocol.ids import pack_id, unpack_id
 from sledger.protocol.listings import Machine, MeterKey
 from sledger.protocol.statuses import STATUSES
+from sledger.protocol.units import YEAR_10000
 
-_NO_LAST_HOUR = 2**40 - 1
 _PAGE = 500
 
 
@@ -92,7 +92,7 @@ def _machine(machine_id: str, fields: Any) -> Machine:
         unpack_id(site),
         gpus,
         first_hour,
-        None if last_hour == _NO_LAST_HOUR else last_hour,
+        None if last_hour >= YEAR_10000 else last_hour,
         STATUSES[status],
         model,
         tuple(MeterKey(*key) for key in meter_keys),

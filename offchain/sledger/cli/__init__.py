@@ -74,6 +74,10 @@ def main() -> None:
     # Only a failed check may exit with 1, which is also what click and Python use for any error.
     try:
         sys.exit(sledger(prog_name="sledger", standalone_mode=False) or 0)
+    except SystemExit as ending:
+        # click answers a closed pipe so.
+        if not isinstance(ending.__context__, BrokenPipeError):
+            raise
     except click.ClickException as error:
         error.show()
     except click.Abort:

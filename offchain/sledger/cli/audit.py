@@ -16,12 +16,12 @@ from sledger.cli.options import (
     ID,
     PATH,
     URL,
-    ask_password,
     example,
     from_environment,
     json_option,
     password_option,
     range_options,
+    unlock,
 )
 from sledger.cli.output import EXIT, print_check, printable
 from sledger.cli.services import start_service
@@ -109,10 +109,9 @@ def _challenging(
 ) -> Callable[[], Iterable["Step"]]:
     if keystore is None:
         return list
-    from sledger.chain.keystore import open_keystore
     from sledger.market.challenger import Challenger
 
-    key = open_keystore(keystore, ask_password(password_file))
+    key = unlock(keystore, password_file)
     return partial(
         Challenger(auditor.contracts, key, auditor.site, auditor.source).round, auditor.index, since, until
     )

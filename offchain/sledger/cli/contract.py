@@ -31,8 +31,8 @@ def contract() -> None:
     "--account", "accounts", multiple=True, required=True, help="As the scheduler spells it. Repeatable."
 )
 @click.option("--rate", type=RATE, required=True, help="Dollars per GPU-hour.")
-@click.option("--start", type=HOUR, help="The first hour billed. By default, the one under way.")
-@click.option("--end", type=HOUR, help="The first hour no longer billed.")
+@click.option("--from", "start", type=HOUR, help="The first hour billed. By default, the one under way.")
+@click.option("--until", "end", type=HOUR, help="The first hour no longer billed.")
 @click.option("--name", help="A name for your own use. By default, the document's.")
 @_config
 @json_option
@@ -94,7 +94,7 @@ def list_contracts(config: Path, as_json: bool) -> None:
     rows = [
         {
             "name": tenancy.name,
-            "rate": str(dollars(tenancy.rate)),
+            "rateUsd": str(dollars(tenancy.rate)),
             "start": format_time(tenancy.start),
             "end": tenancy.end and format_time(tenancy.end),
             "tenantRef": to_hex(tenancy.tenant_ref),

@@ -1,7 +1,6 @@
 """`sledger custodian`."""
 
 import os
-import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +12,7 @@ from sledger.cli.services import (
     clock_option,
     config_option,
     open_clock,
+    own_keys,
     report_findings,
     run_options,
     start_service,
@@ -41,18 +41,14 @@ def custodian() -> None:
 def init(config: Path, site: str, deployment: Path, rpc: str | None, as_json: bool) -> None:
     """Write a commented configuration, and the keys and files that it names. Nothing is overwritten."""
     from sledger.chain.deployment import read_deployment
-    from sledger.chain.keystore import create_keystore, open_keystore
     from sledger.custodian.template import configuration
     from sledger.system.files import write_atomically
-    from sledger.system.secrets import create_secret, read_password
+    from sledger.system.secrets import create_secret
 
     read_deployment(deployment)
     if config.exists():
         raise InputError(f"{config}: it exists and is left as it is. Choose another name.")
-    keystore, password = config.with_name("custodian.json"), config.with_name("password.txt")
-    if not password.exists() and not keystore.exists():
-        write_atomically(password, f"{secrets.token_urlsafe()}\n".encode(), mode=0o600, replace=False)
-    key = (open_keystore if keystore.exists() else create_keystore)(keystore, read_password(password))
+    (address,) = own_keys(config, config.with_name("custodian.json"))
     if not (holders := config.with_name("holders.key")).exists():
         create_secret(holders)
     if not (contracts := config.with_name("contracts.toml")).exists():
@@ -61,7 +57,7 @@ def init(config: Path, site: str, deployment: Path, rpc: str | None, as_json: bo
         site, os.path.relpath(deployment.resolve(), config.resolve().parent), rpc or "http://127.0.0.1:8545"
     )
     write_atomically(config, text.encode(), mode=0o600, replace=False)
-    print_fields({"file": str(config), "address": key.address}, as_json)
+    print_fields({"file": str(config), "address": address}, as_json)
     if not as_json:
         click.echo("Fund that address, give it to governance, and run `sledger custodian doctor`.")
 

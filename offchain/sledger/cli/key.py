@@ -9,13 +9,12 @@ from sledger.cli.output import print_list
 from sledger.cli.sending import Plan, plan_one, sends
 from sledger.errors import InputError
 from sledger.protocol.ids import pack_id
-from sledger.protocol.units import format_time
+from sledger.protocol.units import FINALITY, format_time
 
 if TYPE_CHECKING:
     from sledger.chain.contracts import Contracts
     from sledger.chain.registry import CustodianKey, Registry, Site
 
-_REVOKE_REACH = 7 * 24 * 3600
 _CLOCK_SLACK = 300
 
 _site = click.argument("site", type=ID)
@@ -109,7 +108,7 @@ def revoke(registry: "Registry", address: str, since: int) -> Plan:
     """End a key for good, and void its recent posts. Void hours are never billed. For governance."""
     # The Registry would move such a time, and a mistyped year would void a week for good.
     now = registry.node.time()
-    if not now - _REVOKE_REACH <= since <= now + _CLOCK_SLACK:
-        raise InputError(f"--since must be from {format_time(now - _REVOKE_REACH)} to now. Check its date.")
+    if not now - FINALITY <= since <= now + _CLOCK_SLACK:
+        raise InputError(f"--since must be from {format_time(now - FINALITY)} to now. Check its date.")
     call = registry.functions.revokeKey(address, since)
     return plan_one(f"Revoke {address} and void its posts since {format_time(since)}", call, registry.owner())

@@ -4,7 +4,14 @@ from pathlib import Path
 
 import click
 
-from sledger.cli.options import PATH, ask_password, example, from_environment, group_with_example, json_option
+from sledger.cli.options import (
+    PATH,
+    ask_password,
+    example,
+    group_with_example,
+    json_option,
+    password_option,
+)
 from sledger.cli.output import print_fields
 
 _file = click.argument("file", type=PATH)
@@ -17,7 +24,7 @@ def keygen() -> None:
 
 @keygen.command(epilog=example("sledger keygen keystore custodian.json --password-file password.txt"))
 @_file
-@from_environment("--password-file", PATH, "Holds the keystore's password. Without it, you are asked.")
+@password_option
 @json_option
 def keystore(file: Path, password_file: Path | None, as_json: bool) -> None:
     """An encrypted key, for a custodian, an operator or governance."""

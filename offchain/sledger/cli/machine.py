@@ -82,6 +82,9 @@ def list_machines(contracts: "Contracts", site: str, as_json: bool) -> None:
 @sends
 def retire(registry: "Registry", machine_id: str, last_hour: int | None) -> Plan:
     """End a machine's records. For governance."""
+    # The Registry would move such an hour up, and a mistyped year would retire the machine for good.
+    if last_hour and last_hour < hour_of(registry.node.time()):
+        raise InputError(f"--last-hour: {hour_name(last_hour)} has passed. Leave it out to retire it now.")
     call = registry.functions.retireMachine(pack_id(machine_id), last_hour or 0)
     when = f"after the hour {hour_name(last_hour)}" if last_hour else "at the end of the hour"
     return plan_one(f"Retire {machine_id} {when}", call, registry.owner())
@@ -90,7 +93,7 @@ def retire(registry: "Registry", machine_id: str, last_hour: int | None) -> Plan
 @machine.command(epilog=example("sledger machine set-meter CR-IAD4-07-04 0xMETER --safe-file meter.json"))
 @_machine
 @click.argument("address", type=ADDRESS)
-@click.option("--from-hour", type=HOUR, help="The first hour that it signs. By default, the next.")
+@click.option("--from", "from_hour", type=HOUR, help="The first hour that it signs. By default, the next.")
 @sends
 def set_meter(registry: "Registry", machine_id: str, address: str, from_hour: int | None) -> Plan:
     """Change a machine's meter key. For governance."""
@@ -119,7 +122,7 @@ def _log_options(command: F) -> F:
 def status(
     registry: "Registry", machine_id: str, status: str, photos: Sequence[Path], note: str, kubo: str | None
 ) -> Plan:
-    """Log a change of status. It has no effect on records. For the operator."""
+    """Log a change of status, as the operator. Records go on, but only one in service takes bookings."""
     operator = registry.site(registry.machine(machine_id).site).operator
     call = registry.functions.logStatus(
         pack_id(machine_id), STATUSES.index(status), *_entry(photos, note, kubo)

@@ -30,7 +30,7 @@ def meter() -> None:
 @click.option("--machine", type=ID, required=True, help="Its id in the Registry.")
 @click.option("--custodian", "custodians", type=URL, multiple=True, help="Repeat it for each standby.")
 @click.option("--gpu", "uuids", metavar="UUID", multiple=True, help="Repeat it for each GPU.")
-@click.option("--deployment", type=PATH, help="The deployment file.  [default: deployment.json]")
+@from_environment("--deployment", PATH, "The deployment file. By default deployment.json.")
 @click.option("--key-file", type=PATH, help="It is made if absent.  [default: meter.key]")
 @click.option("--data", type=PATH, help="The buffer's folder.  [default: meter-data]")
 @click.option("--ca-file", type=PATH, help="The issuer of the custodian's certificate.")
@@ -60,7 +60,7 @@ def init(
     }
     settings = create_meter(config, {name: value for name, value in given.items() if value}, uuids)
     address = read_keys(settings)(0).address
-    print_fields({"config": str(config), "keyFile": str(settings.key_file), "address": address}, as_json)
+    print_fields({"file": str(config), "keyFile": str(settings.key_file), "address": address}, as_json)
 
 
 @meter.command(epilog=example("sledger meter doctor --config meter.toml --rpc http://127.0.0.1:8545"))
@@ -102,4 +102,4 @@ def status(config: Path, as_json: bool) -> None:
 
     settings = read_toml(MeterConfig, config)
     found = read_status(settings, read_deployment(settings.deployment).domain)
-    print_fields({"machine": settings.machine, **found.fields()}, as_json)
+    print_fields({"machineId": settings.machine, **found.fields()}, as_json)

@@ -1,7 +1,6 @@
 """`sledger node`."""
 
 import os
-import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -19,7 +18,7 @@ from sledger.cli.options import (
     json_option,
 )
 from sledger.cli.output import print_fields, print_json, printable
-from sledger.cli.services import config_option, log_option, report_findings, start_service
+from sledger.cli.services import config_option, log_option, own_keys, report_findings, start_service
 from sledger.errors import InputError
 
 if TYPE_CHECKING:
@@ -50,23 +49,17 @@ def init(
 ) -> None:
     """Write a commented configuration, and the keys and the token that it names. Nothing is overwritten."""
     from sledger.chain.deployment import read_deployment
-    from sledger.chain.keystore import create_keystore, open_keystore
     from sledger.provider.template import configuration
     from sledger.system.files import write_atomically
-    from sledger.system.secrets import read_password
+    from sledger.system.secrets import create_token
 
     read_deployment(deployment)
     if config.exists():
         raise InputError(f"{config}: it exists and is left as it is. Choose another name.")
-    for secret in map(config.with_name, ("password.txt", "admin-token.txt")):
-        if not secret.exists():
-            write_atomically(secret, f"{secrets.token_urlsafe()}\n".encode(), mode=0o600, replace=False)
-    password, addresses = read_password(config.with_name("password.txt")), {}
-    for role in ("agent", "keeper"):
-        keystore = config.with_name(f"{role}.json")
-        addresses[role] = (open_keystore if keystore.exists() else create_keystore)(
-            keystore, password
-        ).address
+    keystores = {role: config.with_name(f"{role}.json") for role in ("agent", "keeper")}
+    addresses = dict(zip(keystores, own_keys(config, *keystores.values()), strict=True))
+    if not (token := config.with_name("admin-token.txt")).exists():
+        create_token(token)
     port = urlsplit(url).port if url.startswith("http://") else None
     relative = os.path.relpath(deployment.resolve(), config.resolve().parent)
     text = configuration(

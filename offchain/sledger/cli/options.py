@@ -4,11 +4,14 @@ from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from sledger.protocol import units
+
+if TYPE_CHECKING:
+    from sledger.protocol.signing import Key
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -70,7 +73,7 @@ def json_option(command: F) -> F:
 
 
 def kubo_option(command: F) -> F:
-    return from_environment("--kubo", URL, "A Kubo node's API, like http://127.0.0.1:5001.")(command)
+    return click.option("--kubo", type=URL, help="A Kubo node's API, like http://127.0.0.1:5001.")(command)
 
 
 def password_option(command: F) -> F:
@@ -128,3 +131,9 @@ def ask_password(password_file: Path | None, *, new: bool = False) -> str:
     if password_file:
         return read_password(password_file)
     return str(click.prompt("Keystore password", hide_input=True, confirmation_prompt=new, err=True))
+
+
+def unlock(keystore: Path, password_file: Path | None) -> "Key":
+    from sledger.chain.keystore import open_keystore
+
+    return open_keystore(keystore, ask_password(password_file))

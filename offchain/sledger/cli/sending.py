@@ -11,11 +11,11 @@ import click
 from sledger.cli.options import (
     ADDRESS,
     PATH,
-    ask_password,
     chain_options,
     json_option,
     password_option,
     stack,
+    unlock,
 )
 from sledger.cli.output import cell, print_fields, print_json
 
@@ -80,14 +80,13 @@ def _command(named_after: Callable[..., Plan], make_plan: Callable[..., Plan]) -
         **options: Any,
     ) -> None:
         from sledger.chain.contracts import Contracts
-        from sledger.chain.keystore import open_keystore
 
         if (keystore is None) == (safe_file is None):
             raise click.UsageError(
                 "Give either --keystore, to send now, or --safe-file, to write it for a Safe."
             )
         contracts = Contracts.open(deployment, rpc)
-        key = open_keystore(keystore, ask_password(password_file)) if keystore else None
+        key = unlock(keystore, password_file) if keystore else None
         plan = make_plan(contracts, key, **options)
         if key:
             _send(contracts, plan, key, as_json)
@@ -106,17 +105,17 @@ def _command(named_after: Callable[..., Plan], make_plan: Callable[..., Plan]) -
 
 
 def _send(contracts: "Contracts", plan: Plan, key: "Key", as_json: bool) -> None:
-    from sledger.chain.events import describe
+    from sledger.chain.events import DESCRIBED, describe
 
-    sent = []
+    sent, described = [], {contracts.deployment.contracts.get(name) for name in DESCRIBED}
     for action in plan.actions:
         receipt = contracts.node.send(action.call, key)
         # What was done may differ from what was asked: times are moved up.
         transaction, events = (
             receipt["transactionHash"].to_0x_hex(),
-            [*filter(None, map(describe, receipt["logs"]))],
+            [*filter(None, (describe(log) for log in receipt["logs"] if log["address"] in described))],
         )
-        sent.append({"description": action.description, "hash": transaction, "events": events})
+        sent.append({"description": action.description, "transaction": transaction, "events": events})
         if not as_json:
             click.echo(f"{action.description}: done in {transaction}")
             for event in events:

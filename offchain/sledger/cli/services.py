@@ -36,6 +36,20 @@ def run_options(command: F) -> F:
     return stack(config_option, clock_option, log_option)(command)
 
 
+def own_keys(config: Path, *keystores: Path) -> list[str]:
+    """Their addresses. Each is made if absent, and so is password.txt beside `config` if all are."""
+    from sledger.chain.keystore import create_keystore, open_keystore
+    from sledger.system.secrets import create_token, read_password
+
+    file = config.with_name("password.txt")
+    if not any(path.exists() for path in (file, *keystores)):
+        create_token(file)
+    password = read_password(file)
+    return [
+        (open_keystore if path.exists() else create_keystore)(path, password).address for path in keystores
+    ]
+
+
 def open_clock(clock_file: Path | None, deployment: Path) -> "Clock":
     from sledger.chain.deployment import read_deployment
     from sledger.system.clock import WALL_CLOCK, file_clock

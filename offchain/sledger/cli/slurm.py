@@ -2,11 +2,9 @@
 
 from pathlib import Path
 
-import click
-
 from sledger.cli.options import example, group_with_example, json_option
 from sledger.cli.output import print_list
-from sledger.cli.services import config_option, start_service
+from sledger.cli.services import config_option, log_option, start_service
 
 
 @group_with_example("sledger slurm relay --config relay.toml")
@@ -16,12 +14,7 @@ def slurm() -> None:
 
 @slurm.command(epilog=example("sledger slurm relay --config relay.toml"))
 @config_option
-@click.option(
-    "--log-format",
-    type=click.Choice(["text", "json"], case_sensitive=False),
-    default="text",
-    show_default=True,
-)
+@log_option
 def relay(config: Path, log_format: str) -> None:
     """Ask the controller once a minute, and answer the meters, until stopped."""
     from sledger.devices.slurm.relay import RelayConfig, run_relay

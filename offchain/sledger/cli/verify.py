@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from sledger.cli.options import HOUR, ID, URL, chain_options, example, json_option
+from sledger.cli.auditing import source_options
+from sledger.cli.options import HOUR, ID, example, json_option
 from sledger.cli.output import EXIT, print_check, print_json
 from sledger.protocol.units import format_time, hour_name
 
@@ -32,12 +33,10 @@ _MOST_REMARKS_SHOWN = 20
 @click.option(
     "--batch", type=click.IntRange(min=1), metavar="N", help="The number of a batch of supplements."
 )
-@click.option("--bundles", metavar="DIR|URL", help="Fetch from this folder of bundles or IPFS gateway.")
-@click.option("--kubo", type=URL, help="Fetch from this Kubo node's API.")
 @click.option(
     "--calldata", is_flag=True, help="Also print the calldata for verifyRecord or verifySupplement."
 )
-@chain_options
+@source_options
 @json_option
 def verify(
     target: str | None,

@@ -13,10 +13,10 @@ from eth_tester import EthereumTester
 from eth_tester.exceptions import TransactionFailed
 from eth_utils.address import to_checksum_address
 from web3 import EthereumTesterProvider, Web3
-from web3.types import RPCEndpoint, Wei
+from web3.types import Nonce, RPCEndpoint, Wei
+from web3.utils import get_create_address
 
 from sledger.chain.abi import artifact
-from sledger.chain.addresses import created_address
 from sledger.chain.contracts import Contracts
 from sledger.chain.deployment import Deployment
 from sledger.chain.market.terms import PARTS, MarketTerms
@@ -74,9 +74,9 @@ class DevChain:
             addresses["Settlement"], _ = create("Settlement", ledger, create("TestDollar", 6)[0])
         with self.node.talking() as web3:
             if market:
-                first = web3.eth.get_transaction_count(to_checksum_address(governance.address))
+                first = web3.eth.get_transaction_count(sender := to_checksum_address(governance.address))
                 addresses |= {
-                    name: created_address(governance.address, first + n) for n, name in enumerate(PARTS)
+                    name: get_create_address(sender, Nonce(first + n)) for n, name in enumerate(PARTS)
                 }
                 for name, arguments in MarketTerms(governance.address).constructors(addresses).items():
                     create(name, *arguments)

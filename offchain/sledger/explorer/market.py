@@ -22,7 +22,10 @@ def receipts(contracts: Contracts, before: int | None) -> Fields:
     offer, rows = cache(market.offer), []
     for booking in bookings:
         lease = market.lease(booking).fields()
-        shown = {name: lease[name] for name in ("id", "state", "end", "gpus", "seconds", "charged", "fee")}
+        shown = {
+            name: lease[name]
+            for name in ("id", "state", "end", "gpus", "confirmedSeconds", "chargedUsd", "feeUsd")
+        }
         rows.append(shown | {"model": offer(booking.offer_id).model})
     return {"receipts": rows, "moreBefore": more}
 

@@ -34,3 +34,7 @@ def create_secret(path: Path) -> bytes:
     secret = secrets.token_bytes(32)
     write_atomically(path, f"{secret.hex()}\n".encode(), mode=0o600, replace=False)
     return secret
+
+
+def create_token(path: Path) -> None:
+    write_atomically(path, f"{secrets.token_urlsafe()}\n".encode(), mode=0o600, replace=False)

@@ -106,7 +106,8 @@ def parse_percent(value: object) -> int:
 
 def parse_host_port(text: str, default_port: int) -> tuple[str, int]:
     match = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+))(?::([0-9]{1,5}))?", text.strip())
-    if not match or int(match[3] or 0) > 65535:
+    # A resolver reads a bare number as an address, and 0 as all of them.
+    if not match or (match[2] or "").isdigit() or int(match[3] or 0) > 65535:
         raise ValueError(f"write it as HOST:PORT, like 127.0.0.1:{default_port} or [::1]:{default_port}")
     return match[1] or match[2], int(match[3] or default_port)
 

@@ -40,7 +40,7 @@ def in_background(
         await runner.setup()
         try:
             # Every meter calls at the top of the minute.
-            await web.TCPSite(runner, host, port, ssl_context=tls, backlog=4096).start()
+            await web.TCPSite(runner, host, port, ssl_context=tls, backlog=16_384).start()
         except OSError as error:
             raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Change {setting}.") from None
 

@@ -68,9 +68,9 @@ def test_rent__from_a_quote__to_a_commands_output_a_receipt_and_a_clean_next_gue
     shop.meter(0, 25)
     receipt = json.loads(renter.run("lease", "show", 1, "--wait", "--json", *shop.site.options).stdout)
     booking = shop.market.lease(1).booking
-    assert (receipt["state"], receipt["seconds"]) == ("settled", booking.end - booking.start)
-    assert 19 * 60 < receipt["seconds"] < 21 * 60
-    assert shop.market.lease(1).charged == 2 * receipt["seconds"] * RATE // HOUR
+    assert (receipt["state"], receipt["confirmedSeconds"]) == ("settled", booking.end - booking.start)
+    assert 19 * 60 < receipt["confirmedSeconds"] < 21 * 60
+    assert shop.market.lease(1).charged == 2 * receipt["confirmedSeconds"] * RATE // HOUR
 
     (visit,) = json.loads(renter.run("access", "shells", 1, "--json", *renter.wallet).stdout)["shells"]
     assert (visit["wallet"], visit["ending"]) == (renter.address, "exited")
@@ -203,7 +203,7 @@ def test_rent__what_cannot_be_had__says_why_and_spends_nothing(stand, node, rent
 
     assert (stand.shop.market.booking_count(), stand.shop.market.balance(renter.address)) == before
     (offer,) = sledger("gpus", "--node", stand.url, "--json").json["offers"]
-    assert offer.items() >= {"machineId": FIRST, "rate": "0.799200", "simulated": True}.items()
+    assert offer.items() >= {"machineId": FIRST, "rateUsd": "0.799200", "simulated": True}.items()
 
 
 def test_rent__audited_hours__shows_the_price_index(stand, renter, sledger):

@@ -22,7 +22,7 @@ def contract(sledger, tmp_path, monkeypatch):
 
 
 def add(contract, *options):
-    terms = ("--account", "research", "--rate", "0.90", "--start", "2027-01-01T00")
+    terms = ("--account", "research", "--rate", "0.90", "--from", "2027-01-01T00")
     return contract("add", "lease.pdf", *terms, *options, "--json")
 
 
@@ -56,7 +56,7 @@ def test_end_and_add__change_the_rate_from_a_whole_hour_and_keep_comments(contra
     path.write_text("# Agreed by phone\n" + path.read_text())
 
     contract("end", "lease", "2027-02-01T09")
-    add(contract, "--name", 'new "rate"', "--rate", "1.25", "--start", "2027-02-01T09")
+    add(contract, "--name", 'new "rate"', "--rate", "1.25", "--from", "2027-02-01T09")
 
     hours = ("2026-12-31T23", "2027-01-01T00", "2027-02-01T08", "2027-02-01T09")
     assert [rate_at(tmp_path, hour) for hour in hours] == [None, 900_000, 900_000, 1_250_000]
@@ -69,7 +69,7 @@ def test_end_and_add__change_the_rate_from_a_whole_hour_and_keep_comments(contra
     [
         ((), "already has a contract named"),
         (("--name", "second"), "bill one holder at once"),
-        (("--name", "second", "--start", "2026-01-01", "--end", "2025-01-01"), "end is not after start"),
+        (("--name", "second", "--from", "2026-01-01", "--until", "2025-01-01"), "end is not after start"),
         (("--name", "second", "--rate", "900000"), "not base units"),
     ],
 )

@@ -48,7 +48,16 @@ def url(demo, tmp_path_factory):
 
 def test_demo__market__has_each_ending_and_every_dollar_is_accounted_for(demo):
     whole, stalled, early = demo["leases"]
-    figures = ("gpus", "rate", "seconds", "escrow", "charged", "provider", "fee", "refunded")
+    figures = (
+        "gpus",
+        "rateUsd",
+        "confirmedSeconds",
+        "escrowUsd",
+        "chargedUsd",
+        "paidUsd",
+        "feeUsd",
+        "refundedUsd",
+    )
 
     assert [whole[name] for name in figures] == [
         1,
@@ -60,23 +69,25 @@ def test_demo__market__has_each_ending_and_every_dollar_is_accounted_for(demo):
         "0.026640",
         "0.000000",
     ]
-    assert (stalled["state"], stalled["refunded"]) == ("expired", stalled["escrow"])
-    assert Decimal(early["charged"]) == Decimal("0.7992") * 2 * early["seconds"] / 3600
+    assert (stalled["state"], stalled["refundedUsd"]) == ("expired", stalled["escrowUsd"])
+    assert Decimal(early["chargedUsd"]) == Decimal("0.7992") * 2 * early["confirmedSeconds"] / 3600
     assert [rental["verdicts"] for rental in demo["rentals"]] == [
         ["settled", "missed", "settled"],
         ["settled"] * 4 + ["closed"] * 68,
     ]
     for rental in demo["rentals"]:
-        assert Decimal(rental["paid"]) == Decimal(rental["epochPrice"]) * rental["verdicts"].count("settled")
-        assert Decimal(rental["paid"]) + Decimal(rental["returned"]) == Decimal(rental["locked"])
-    assert demo["slashes"] == [{"amount": "24.200000", "reward": "4.840000"}]
-    assert sum(map(Decimal, demo["withdrawn"].values())) + Decimal(demo["bond"]["amount"]) == 300 + 242
+        assert Decimal(rental["paidUsd"]) == Decimal(rental["epochPriceUsd"]) * rental["verdicts"].count(
+            "settled"
+        )
+        assert Decimal(rental["paidUsd"]) + Decimal(rental["refundedUsd"]) == Decimal(rental["totalUsd"])
+    assert demo["slashes"] == [{"amountUsd": "24.200000", "rewardUsd": "4.840000"}]
+    assert sum(map(Decimal, demo["withdrawn"].values())) + Decimal(demo["bond"]["amountUsd"]) == 300 + 242
 
 
 def test_quote__with_an_index__shows_the_price_index_beside_it(sledger, demo):
     quote = sledger("rental", "quote", "SIM-0001", "--term", "2h", *demo["options"], "--json").json
 
-    assert (quote["model"], quote["index"], quote["indexSites"]) == (MODEL, "0.799200", 1)
+    assert (quote["model"], quote["indexUsd"], quote["indexSites"]) == (MODEL, "0.799200", 1)
     assert sledger("market", "prices", *demo["options"], "--json").json["prices"] == demo["prices"]
 
 
@@ -90,12 +101,12 @@ def test_api__receipts__are_newest_first_and_say_nothing_of_who_ran_what(url):
         "end",
         "model",
         "gpus",
-        "seconds",
-        "charged",
-        "fee",
+        "confirmedSeconds",
+        "chargedUsd",
+        "feeUsd",
     }
     assert [
-        each["charged"] for each in requests.get(f"{url}/api/v1/receipts?before=4").json()["receipts"]
+        each["chargedUsd"] for each in requests.get(f"{url}/api/v1/receipts?before=4").json()["receipts"]
     ] == ["0.266400"]
 
 

@@ -233,6 +233,7 @@ def test_command__that_cannot_succeed__exits_2_with_the_cause(run, site, tmp_pat
         "is not governance": run("key", "rotate", SITE, new_key().address, by=site.operator),
         "is not the operator": run("key", "suspend", SITE, by=site.keys[0]),
         "no site sim-1": run("key", "list", "sim-1"),
+        "has passed": run("machine", "retire", "SIM-0001", "--last-hour", "2025-01-01", by=site.governance),
         "no machine absent": run("machine", "retire", "absent", by=site.governance),
         "has served as a custodian key": run(
             "key", "rotate", SITE, site.keys[0].address, "--safe-file", tmp_path / "x"

@@ -47,17 +47,19 @@ def refused(result, words):
 
 def test_lease__twenty_metered_minutes__cost_0_266400_and_reach_the_provider(sledger, shop, act, read, quote):
     path, quoted = quote()
-    assert has(quoted, escrow="0.266400", rate="0.799200", positions=[0], state="current", index=None)
-    assert has(act("renter", "lease", "open", path), id=1, state="waiting", held="0.266400")
+    assert has(
+        quoted, escrowUsd="0.266400", rateUsd="0.799200", positions=[0], state="current", indexUsd=None
+    )
+    assert has(act("renter", "lease", "open", path), id=1, state="waiting", heldUsd="0.266400")
     assert has(act("provider", "lease", "ready", 1), state="started")
     shop.meter(0, 21)
 
     kept = sledger("market", "keep", SITE, "--bundles", shop.site.bundles, *shop.signing("stranger"))
 
     assert (kept.code, kept.out.partition(":")[0]) == (0, "Prove 2026-09-27T12 of lease 1")
-    money = {"charged": "0.266400", "provider": "0.239760", "fee": "0.026640", "refunded": "0.000000"}
-    assert has(read("lease", "show", 1), state="settled", seconds=1200, **money)
-    assert has(act("provider", "vault", "withdraw"), free="0.000000", locked="100.000000")
+    money = {"chargedUsd": "0.266400", "paidUsd": "0.239760", "feeUsd": "0.026640", "refundedUsd": "0.000000"}
+    assert has(read("lease", "show", 1), state="settled", confirmedSeconds=1200, **money)
+    assert has(act("provider", "vault", "withdraw"), freeUsd="0.000000", lockedUsd="100.000000")
     assert shop.node.call(shop.token.functions.balanceOf(shop.provider.address)) == 239_760
     assert has(read("lease", "inspect", path), state="used")
     assert refused(act("renter", "lease", "open", path), "works only once")
@@ -121,7 +123,7 @@ def test_agent__named_then_dismissed__quotes_and_ends_only_meanwhile(shop, act, 
     assert has(act("provider", "bond", "agent", SITE, shop.keys["stranger"].address))
     assert has(act("renter", "lease", "open", quote(role="stranger")[0]), id=1)
     assert refused(act("stranger", "lease", "expire", 1), "has until")
-    assert has(act("stranger", "lease", "end", 1), state="cancelled", refunded="0.266400")
+    assert has(act("stranger", "lease", "end", 1), state="cancelled", refundedUsd="0.266400")
     path, _ = quote(role="stranger")
 
     assert has(act("provider", "bond", "agent", SITE, "--dismiss"), agent=None)
@@ -133,12 +135,12 @@ def test_rental__quoted_and_booked__has_its_discount_and_needs_a_price_and_a_bon
     sledger, shop, act, read
 ):
     offer = ("offer", "set", SITE, MODEL, "--capacity", 6, "--rate", "$1", "--day-discount", "10%")
-    assert has(act("provider", *offer), rate="1.000000", weekDiscountPercent="10.00")
+    assert has(act("provider", *offer), rateUsd="1.000000", weekDiscountPercent="10.00")
     terms = (SECOND, "--gpus", 4, "--term", "1 day")
     assert has(
         read("rental", "quote", *terms),
         hours=24,
-        total="86.400000",
+        totalUsd="86.400000",
         freeSlots=6,
         start="2026-09-27T13:00:00Z",
     )
@@ -147,7 +149,10 @@ def test_rental__quoted_and_booked__has_its_discount_and_needs_a_price_and_a_bon
     )
 
     assert has(
-        act("renter", "rental", "book", *terms, "--max-total", 87), id=1, locked="86.400000", paid="0.000000"
+        act("renter", "rental", "book", *terms, "--max-total", 87),
+        id=1,
+        totalUsd="86.400000",
+        paidUsd="0.000000",
     )
 
     assert has(read("rental", "show", 1), verdicts=["pending"] * 24)
@@ -159,7 +164,7 @@ def test_rental__quoted_and_booked__has_its_discount_and_needs_a_price_and_a_bon
     assert refused(read("rental", "quote", SECOND, "--term", "5w"), "at most 672 hours")
     assert refused(act("renter", "rental", "book", *terms, "--max-total", 87), "has 2 GPUs to let")
     assert has(act("renter", "vault", "mint", 100))
-    assert has(act("renter", "vault", "deposit", 100), free="113.600000")
+    assert has(act("renter", "vault", "deposit", 100), freeUsd="113.600000")
     again = ("rental", "book", FIRST, "--term", "1d", "--max-total", 87)
     assert refused(act("renter", *again), "has $13.60 that no booking reserves, and this needs $21.60")
 
@@ -184,8 +189,10 @@ def test_rental__on_a_chain_that_has_been_idle_for_hours__is_quoted_and_booked_a
     )
     shop.node.web3.manager.request_blocking("evm_increaseTime", [100 * HOUR])
 
-    assert has(read("rental", "quote", FIRST, "--term", "1h"), rate="1.000000", start="2026-10-01T17:00:00Z")
-    assert has(act("renter", "rental", "book", FIRST, "--term", "1h", "--max-total", 1), rate="1.000000")
+    assert has(
+        read("rental", "quote", FIRST, "--term", "1h"), rateUsd="1.000000", start="2026-10-01T17:00:00Z"
+    )
+    assert has(act("renter", "rental", "book", FIRST, "--term", "1h", "--max-total", 1), rateUsd="1.000000")
 
 
 def test_bond__unbonded__is_collected_after_the_cool_down_and_only_then_can_the_site_be_invoiced(
@@ -197,14 +204,14 @@ def test_bond__unbonded__is_collected_after_the_cool_down_and_only_then_can_the_
     invoice = ("settlement", "set-terms", SITE, *payees, "--tariff", 0, "--max-wh", 0, "--fee", 0)
     assert refused(act("governance", *invoice), "is on the market")
     assert refused(act("renter", "bond", "add", SITE, 1), "is not the operator")
-    assert has(act("provider", "bond", "unbond", SITE), amount="0.000000", leaving="100.000000")
+    assert has(act("provider", "bond", "unbond", SITE), amountUsd="0.000000", leavingUsd="100.000000")
     assert refused(act("provider", "bond", "collect", SITE), "can be collected from 2026-10-05T12:00")
     assert refused(act("provider", "vault", "withdraw"), "nothing in the vault that is not locked")
     shop.site.advance_to(shop.site.now + 8 * DAY + 60)
 
-    assert has(act("stranger", "bond", "collect", SITE), leaving="0.000000")
+    assert has(act("stranger", "bond", "collect", SITE), leavingUsd="0.000000")
 
-    assert has(read("vault", "show", shop.provider.address), free="100.000000", locked="0.000000")
+    assert has(read("vault", "show", shop.provider.address), freeUsd="100.000000", lockedUsd="0.000000")
     assert has(act("governance", *invoice))
     assert refused(read("rental", "quote", FIRST, "--term", "1h"), "is invoiced")
 
@@ -217,10 +224,10 @@ def test_offer__wrong_figures__name_the_cure(act, read):
     assert refused(offer("--floor", 1), "both --floor and --ceiling")
     assert refused(offer("--floor", 2, "--ceiling", 1), "not above the ceiling")
     assert refused(offer("--rate", 1, "--day-discount", 20, "--week-discount", 10), "at least the day's")
-    assert [(each["capacity"], each["rate"]) for each in read("offer", "list").json["offers"]] == [
+    assert [(each["capacity"], each["rateUsd"]) for each in read("offer", "list").json["offers"]] == [
         (16, "0.799200")
     ]
-    assert has(read("market", "terms"), maxEscrow="50.000000", feePercent="10.00", maxStepPercent="12.50")
+    assert has(read("market", "terms"), maxEscrowUsd="50.000000", feePercent="10.00", maxStepPercent="12.50")
 
 
 def test_offers__a_model_that_is_not_text__does_not_hide_the_others(shop, read):

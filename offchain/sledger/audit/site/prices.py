@@ -20,7 +20,13 @@ class Price(NamedTuple):
     until: int
 
     def fields(self) -> dict[str, object]:
-        return {**self._asdict(), "rate": micro_dollars(self.rate), "until": format_time(self.until)}
+        return {
+            "model": self.model,
+            "rateUsd": micro_dollars(self.rate),
+            "sites": self.sites,
+            "records": self.records,
+            "until": format_time(self.until),
+        }
 
 
 def read_prices(db: Connection, now: int) -> dict[str, Price]:

@@ -106,7 +106,7 @@ class Booking(NamedTuple):
             "positions": positions_of(self.gpus),
             "start": format_time(self.start) if self.start else None,
             "end": format_time(self.end),
-            "rate": micro_dollars(self.rate),
+            **_money(rate=self.rate),
         }
 
 
@@ -127,10 +127,8 @@ class Lease(NamedTuple):
         return {
             **self.booking.fields(),
             "state": self.state,
-            "seconds": self.seconds,
-            **_money(
-                escrow=self.escrow, charged=self.charged, provider=self.charged - self.fee, fee=self.fee
-            ),
+            "confirmedSeconds": self.seconds,
+            **_money(escrow=self.escrow, charged=self.charged, paid=self.charged - self.fee, fee=self.fee),
             **_money(refunded=self.escrow - self.charged - held, held=held),
         }
 
@@ -161,12 +159,12 @@ class Rental(NamedTuple):
         )
         return {
             **self.booking.fields(),
-            "epochs": self.epochs,
+            "hours": self.epochs,
             "settled": self.settled,
             "missed": self.judged - self.settled,
             "closure": self.closure,
-            **_money(locked=locked, epochPrice=self.epoch_price, paid=paid),
-            **_money(returned=locked - paid - held, held=held),
+            **_money(total=locked, epochPrice=self.epoch_price, paid=paid),
+            **_money(refunded=locked - paid - held, held=held),
         }
 
 
@@ -195,4 +193,4 @@ def percent(bps: int) -> Decimal:
 
 
 def _money(**amounts: int) -> Fields:
-    return {name: micro_dollars(amount) for name, amount in amounts.items()}
+    return {f"{name}Usd": micro_dollars(amount) for name, amount in amounts.items()}

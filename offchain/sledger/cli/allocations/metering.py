@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 @click.command(epilog=example("sledger allocations configure --timezone Europe/Berlin --db ledger.db"))
 @click.option("--timezone", help="Where periods start at midnight. At first UTC.")
 @click.option(
-    "--period", type=click.Choice(["month", "week", "day"], case_sensitive=False), help="At first month."
+    "--period-length",
+    "period",
+    type=click.Choice(["month", "week", "day"], case_sensitive=False),
+    help="At first month.",
 )
 @json_option
 @with_ledger(create=True)

@@ -18,15 +18,15 @@ _LEASE_COLUMNS = (
     "id",
     "state",
     "gpus",
-    "rate",
-    "seconds",
-    "escrow",
-    "charged",
-    "provider",
-    "fee",
-    "refunded",
+    "rateUsd",
+    "confirmedSeconds",
+    "escrowUsd",
+    "chargedUsd",
+    "paidUsd",
+    "feeUsd",
+    "refundedUsd",
 )
-_RENTAL_COLUMNS = ("id", "gpus", "locked", "epochPrice", "paid", "returned", "closure")
+_RENTAL_COLUMNS = ("id", "gpus", "totalUsd", "epochPriceUsd", "paidUsd", "refundedUsd", "closure")
 
 
 def show_market(site: "SimulatedSite", auditor: "Auditor", paths: dict[str, str], as_json: bool) -> bool:
@@ -72,4 +72,4 @@ def show_market(site: "SimulatedSite", auditor: "Auditor", paths: dict[str, str]
 
 
 def _in_dollars(amounts: dict[str, int]) -> dict[str, object]:
-    return {name: micro_dollars(amount) for name, amount in amounts.items()}
+    return {f"{name}Usd": micro_dollars(amount) for name, amount in amounts.items()}

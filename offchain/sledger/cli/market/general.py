@@ -10,12 +10,12 @@ from sledger.cli.market.shared import prices_in, print_steps, site_argument
 from sledger.cli.options import (
     ADDRESS,
     PATH,
-    ask_password,
     example,
     from_environment,
     group_with_example,
     password_option,
     reads,
+    unlock,
 )
 from sledger.cli.output import print_fields, print_list, printable
 from sledger.cli.services import start_service
@@ -41,7 +41,7 @@ def terms(contracts: "Contracts", as_json: bool) -> None:
     fields = {
         "stablecoin": contracts.settlement.token().address,
         "treasury": fixed.treasury,
-        "maxEscrow": micro_dollars(fixed.max_escrow),
+        "maxEscrowUsd": micro_dollars(fixed.max_escrow),
         "maxLeaseSeconds": fixed.max_duration,
         "quoteSeconds": fixed.quote_life,
         "readySeconds": fixed.ready_timeout,
@@ -91,12 +91,12 @@ def keep(
     """Submit a site's evidence, and trigger its timeouts. An hour that is not proved in a day is not paid."""
     from sledger.audit.reading import require_source
     from sledger.audit.verifier import open_source
-    from sledger.market import Contracts, open_keystore
+    from sledger.market import Contracts
     from sledger.market.keeper import Keeper
 
     source, contracts = require_source(open_source(bundles, kubo)), Contracts.open(deployment, rpc)
     contracts.registry.site(site)
-    keeper = Keeper(contracts, open_keystore(keystore, ask_password(password_file)), site, source, renter)
+    keeper = Keeper(contracts, unlock(keystore, password_file), site, source, renter)
     if not follow:
         steps = print_steps(keeper.round(), as_json)
         if not (steps or as_json):

@@ -22,11 +22,11 @@ from sledger.cli.options import (
     ID,
     PATH,
     RATE,
-    ask_password,
     example,
     group_with_example,
     password_option,
     reads,
+    unlock,
 )
 from sledger.cli.output import print_fields
 from sledger.errors import InputError
@@ -39,7 +39,18 @@ if TYPE_CHECKING:
 
 _quote_file = click.argument("quote_file", metavar="QUOTE", type=PATH)
 _WAIT_SECONDS = 2
-_LISTED = ("id", "machineId", "gpus", "state", "start", "end", "seconds", "charged", "refunded", "held")
+_LISTED = (
+    "id",
+    "machineId",
+    "gpus",
+    "state",
+    "start",
+    "end",
+    "confirmedSeconds",
+    "chargedUsd",
+    "refundedUsd",
+    "heldUsd",
+)
 
 
 @group_with_example("sledger lease open quote.json --keystore renter.json")
@@ -79,11 +90,11 @@ def quote(
     as_json: bool,
 ) -> None:
     """Sign a quote, as the provider. It sends nothing and reserves nothing."""
-    from sledger.market import Provider, open_keystore
+    from sledger.market import Provider
     from sledger.protocol.codec import encode
     from sledger.system.files import write_atomically
 
-    provider = Provider(contracts, open_keystore(keystore, ask_password(password_file)))
+    provider = Provider(contracts, unlock(keystore, password_file))
     signed = provider.quote_lease(renter, machine, gpus, image, seconds, rate)
     shown = _quote_fields(contracts, signed, index)
     write_atomically(out, encode(signed, indent=2), replace=_holds_a_quote(out))
@@ -188,10 +199,10 @@ def _quote_fields(contracts: "Contracts", signed: "Quote", index: str | None) ->
         "positions": signed.gpus,
         "image": signed.image,
         "seconds": signed.seconds,
-        "rate": micro_dollars(signed.rate_usdc_per_gpu_hour),
+        "rateUsd": micro_dollars(signed.rate_usdc_per_gpu_hour),
         **beside_the_index(contracts, signed.machine_id, index),
-        "escrow": micro_dollars(signed.escrow),
-        "maxCost": micro_dollars(signed.max_cost_usdc),
-        "expires": format_time(expires),
+        "escrowUsd": micro_dollars(signed.escrow),
+        "maxCostUsd": micro_dollars(signed.max_cost_usdc),
+        "expiresAt": format_time(expires),
         "state": "used" if used else "expired" if contracts.node.time() >= expires else "current",
     }

@@ -98,7 +98,7 @@ def list_offers(contracts: "Contracts", site: str | None, index: str | None, as_
     """Show each class, with its rate now. `sledger machine list` shows a site's machines."""
     prices = prices_in(index, contracts) if index else {}
     rows = [
-        each.fields() | {"index": micro_dollars(prices[each.model].rate) if each.model in prices else None}
+        each.fields() | {"indexUsd": micro_dollars(prices[each.model].rate) if each.model in prices else None}
         for each in contracts.market.standing_offers()
         if site in (None, each.site)
     ]

@@ -30,13 +30,13 @@ _LISTED = (
     "machineId",
     "gpus",
     "start",
-    "epochs",
+    "hours",
     "settled",
     "missed",
     "closure",
-    "paid",
-    "returned",
-    "held",
+    "paidUsd",
+    "refundedUsd",
+    "heldUsd",
 )
 
 

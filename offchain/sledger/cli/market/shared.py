@@ -113,7 +113,11 @@ def prices_in(index: str, contracts: "Contracts") -> dict[str, "Price"]:
 def beside_the_index(contracts: "Contracts", machine_id: str, index: str | None) -> dict[str, object]:
     model = contracts.registry.machine(machine_id).model
     price = prices_in(index, contracts).get(model) if index else None
-    return {"model": model, "index": price and price.fields()["rate"], "indexSites": price and price.sites}
+    return {
+        "model": model,
+        "indexUsd": price and price.fields()["rateUsd"],
+        "indexSites": price and price.sites,
+    }
 
 
 def print_steps(steps: Iterable["Step"], as_json: bool) -> list["Step"]:

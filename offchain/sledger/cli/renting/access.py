@@ -16,6 +16,7 @@ from sledger.cli.options import (
     json_option,
     password_option,
     stack,
+    unlock,
 )
 from sledger.cli.output import print_fields, print_list
 from sledger.cli.renting.shared import (
@@ -24,7 +25,6 @@ from sledger.cli.renting.shared import (
     booking_argument,
     save_service_key,
     say,
-    unlock,
     usual_key_file,
 )
 from sledger.errors import InputError

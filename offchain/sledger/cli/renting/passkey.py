@@ -5,9 +5,18 @@ from typing import TYPE_CHECKING
 
 import click
 
-from sledger.cli.options import HASH, PATH, example, group_with_example, json_option, password_option, stack
+from sledger.cli.options import (
+    HASH,
+    PATH,
+    example,
+    group_with_example,
+    json_option,
+    password_option,
+    stack,
+    unlock,
+)
 from sledger.cli.output import print_fields, print_list
-from sledger.cli.renting.shared import as_fields, at_node, invite, unlock
+from sledger.cli.renting.shared import as_fields, at_node, invite
 
 if TYPE_CHECKING:
     from sledger.renter.client import NodeClient

@@ -19,6 +19,7 @@ from sledger.cli.options import (
     example,
     json_option,
     password_option,
+    unlock,
 )
 from sledger.cli.output import print_fields
 from sledger.cli.renting.shared import (
@@ -29,7 +30,6 @@ from sledger.cli.renting.shared import (
     invite,
     save_service_key,
     say,
-    unlock,
     usual_key_file,
 )
 from sledger.errors import InputError, SledgerError

@@ -12,12 +12,11 @@ from urllib.parse import quote
 
 import click
 
-from sledger.cli.options import NODE_URL, PATH, ask_password, from_environment, stack
+from sledger.cli.options import NODE_URL, PATH, from_environment, stack
 from sledger.cli.output import printable
 
 if TYPE_CHECKING:
     from sledger.protocol.node_api import Ending
-    from sledger.protocol.signing import Key
     from sledger.renter.client import NodeClient
 
 ENDINGS: dict["Ending", str] = {
@@ -51,12 +50,6 @@ def at_node(command: Callable[..., Any]) -> Callable[..., Any]:
         ),
         from_environment("--ca-file", PATH, "The issuer of its certificate, unless that is a public one."),
     )(with_client)
-
-
-def unlock(keystore: Path, password_file: Path | None) -> "Key":
-    from sledger.chain.keystore import open_keystore
-
-    return open_keystore(keystore, ask_password(password_file))
 
 
 def say(text: str) -> None:

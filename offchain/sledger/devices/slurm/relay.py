@@ -1,11 +1,10 @@
 """The site's one client of the Slurm controller. However many meters ask it, it asks once a minute."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from threading import Event, Thread
+from threading import Event
 from typing import Annotated, Literal, Self
 
 from aiohttp import web
@@ -16,18 +15,17 @@ from sledger.devices.slurm.answers import ROUTE, Answer, sealed
 from sledger.devices.slurm.cluster import Held, Unknown, read_cluster
 from sledger.devices.slurm.rest import Slurmrestd
 from sledger.devices.slurm.scontrol import Scontrol
-from sledger.errors import InputError, SledgerError
+from sledger.errors import SledgerError
 from sledger.protocol.codec import encode
 from sledger.protocol.units import MINUTE
 from sledger.system.config import RelativePath, Section, host_and_port
 from sledger.system.secrets import read_secret
+from sledger.system.web import in_background
 
 log = logging.getLogger(__name__)
 
 # So that the answer is fresh at the top of the minute, when the meters sample.
 _ASK_AT_SECOND = 50
-# Every meter connects in the same second.
-_BACKLOG = 16_384
 
 
 class RelayConfig(Section):
@@ -105,21 +103,5 @@ def serving(relay: Relay, address: tuple[str, int]) -> Iterator[int]:
 
     app = web.Application()
     app.router.add_get(ROUTE, holders)
-    server = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-    with asyncio.Runner() as runner:
-        runner.run(server.setup())
-        try:
-            runner.run(web.TCPSite(server, *address, backlog=_BACKLOG).start())
-        except OSError as error:
-            raise InputError(
-                f"Cannot listen on {address[0]}:{address[1]}: {error.strerror}. Change `listen`."
-            ) from None
-        loop = runner.get_loop()
-        thread = Thread(target=loop.run_forever)
-        thread.start()
-        try:
-            yield server.addresses[0][1]
-        finally:
-            loop.call_soon_threadsafe(loop.stop)
-            thread.join()
-            runner.run(server.cleanup())
+    with in_background(app, *address, "`listen`") as port:
+        yield port
