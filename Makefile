@@ -75,7 +75,12 @@ artifacts: setup
 faults: setup
 	SLEDGER_KILLS=200 $(BIN)/pytest -p no:ape_test -s tests/package/unattended/test_faults.py
 
-.PHONY: invariants slither
+.PHONY: invariants prove slither
+
+# Fails on anything short of a proof. PROVE takes properties, such as R1, or --mutants.
+prove: setup
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/uv tool run --quiet --isolated --python $(BIN)/python \
+		--from halmos==0.3.3 python tests/proofs/prove.py $(PROVE)
 
 invariants: setup
 	FOUNDRY_PROFILE=long $(BIN)/forge test -vv --threads 1 --match-contract MarketInvariants

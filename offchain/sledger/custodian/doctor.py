@@ -19,14 +19,14 @@ from sledger.custodian.database import Database
 from sledger.custodian.keyring import Keyring
 from sledger.custodian.schema import identity
 from sledger.custodian.sending import gwei, market_fees
-from sledger.custodian.status import free_bytes, nearest_existing, posts_affordable
+from sledger.custodian.status import free_bytes, posts_affordable
 from sledger.custodian.tenancies import read_tenancies
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.fields import ZERO_HASH
 from sledger.protocol.records import Record
 from sledger.protocol.signing import Domain
 from sledger.protocol.units import MINUTE, hour_of
-from sledger.system.files import read_bytes, reporting
+from sledger.system.files import nearest_existing, read_bytes, reporting
 from sledger.system.findings import Caution, Finding, examine
 from sledger.system.http import origin
 from sledger.system.tls import Tls, server_context

@@ -25,7 +25,7 @@ from sledger.custodian.server import serving
 from sledger.custodian.status import free_bytes, meter_states, posts_affordable
 from sledger.custodian.tenancies import read_tenancies
 from sledger.errors import InputError, SledgerError, UnreachableError
-from sledger.protocol.units import HOUR, MINUTE, hour_name, hour_of
+from sledger.protocol.units import HOUR, MINUTE, POSTING_WINDOW, hour_name, hour_of
 from sledger.protocol.uplink import Receipt, Upload
 from sledger.system.clock import Clock
 from sledger.system.config import read_toml
@@ -40,7 +40,6 @@ log = logging.getLogger(__name__)
 _TICKS_BETWEEN_LOOKS = 5
 _TICKS_BETWEEN_KEEPING = 120
 _STALE_BLOCK = 3 * MINUTE
-_POSTING_WINDOW = 10 * MINUTE
 
 
 class Service:
@@ -209,6 +208,6 @@ class Service:
 
     def _problems(self) -> list[str]:
         problems, leader = self._health.problems(), self._leader
-        if leader and 0 < (next_hour := leader.roster.next_hour) < self._clock.now() - HOUR - _POSTING_WINDOW:
+        if leader and 0 < (next_hour := leader.roster.next_hour) < self._clock.now() - HOUR - POSTING_WINDOW:
             problems.append(f"post: {hour_name(next_hour)} is late.")
         return problems

@@ -19,7 +19,7 @@ from sledger.custodian.schema import chains, identity, meters
 from sledger.custodian.sending import last_attempt, market_fees, next_nonce
 from sledger.errors import InputError, UnreachableError
 from sledger.protocol.units import HOUR, MINUTE, format_time, hour_of
-from sledger.system.files import reporting
+from sledger.system.files import nearest_existing, reporting
 
 # The gas of one post, with room to spare.
 _POST_GAS = 130_000
@@ -109,8 +109,3 @@ def free_bytes(folder: Path) -> int:
         disk = os.statvfs(nearest_existing(folder))
     free = disk.f_bavail * disk.f_frsize
     return min(free, disk.f_favail * _MEAN_FILE_BYTES) if disk.f_files else free
-
-
-def nearest_existing(folder: Path) -> Path:
-    """The service's folders are only made at its first start."""
-    return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())

@@ -12,7 +12,8 @@ from sledger.demo.site import SITE, SimulatedSite
 from sledger.demo.workload import GPUS, gpu_readings, gpu_uuids, machine_id, sled_watts
 from sledger.devices.market import held_in_minute, holders_call
 from sledger.meter.courier import Courier
-from sledger.meter.sampler import Observation, Sampler
+from sledger.meter.observation import Observation
+from sledger.meter.sampler import Sampler
 from sledger.protocol.billing import Evidence
 from sledger.protocol.records import charge_down, sign_record
 from sledger.protocol.units import HOUR, MINUTE

@@ -20,7 +20,7 @@ from sledger.protocol.signing import Domain
 from sledger.protocol.units import SAMPLES_PER_HOUR, format_time, hour_name, hour_of
 from sledger.protocol.uplink import Upload
 from sledger.system.clock import Clock
-from sledger.system.files import MIB, reporting
+from sledger.system.files import MIB, nearest_existing, reporting
 from sledger.system.findings import Caution, Finding, examine
 from sledger.system.http import StatusError, origin
 
@@ -61,7 +61,7 @@ def _key(config: MeterConfig, clock: Clock) -> str:
 def _data(config: MeterConfig, domain: Domain, clock: Clock) -> str:
     with reporting(config.data, "use"):
         data = config.data.resolve()
-        folder = next(path for path in (data, *data.parents) if path.exists())
+        folder = nearest_existing(data)
         free, exists = shutil.disk_usage(folder).free, config.database.exists()
     for path in (folder, *([config.database] if exists else [])):
         if not folder.is_dir() or not os.access(path, os.W_OK):

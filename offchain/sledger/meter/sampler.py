@@ -14,8 +14,6 @@ from sledger.protocol.uplink import SignedSample
 
 log = logging.getLogger(__name__)
 
-__all__ = ["Observation", "Sampler"]
-
 
 class Sampler:
     def __init__(

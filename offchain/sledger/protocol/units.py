@@ -8,6 +8,8 @@ MINUTE = 60
 HOUR = 3600
 DAY = 24 * HOUR
 SAMPLES_PER_HOUR = 60
+# How long after its end an hour can be posted, and not be late.
+POSTING_WINDOW = 10 * MINUTE
 # How long after its post an hour can be voided.
 FINALITY = 7 * DAY
 # How long after its end the market takes an hour's record as evidence.

@@ -71,3 +71,8 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o644, replace: boo
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def nearest_existing(folder: Path) -> Path:
+    """A service's folders are only made at its first start."""
+    return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())

@@ -17,13 +17,12 @@ from sledger.audit.words import count
 from sledger.chain.contracts import Contracts
 from sledger.protocol.codec import encode
 from sledger.protocol.listings import Machine
-from sledger.protocol.units import FINALITY, HOUR, MINUTE, hour_name, hour_of
+from sledger.protocol.units import FINALITY, HOUR, POSTING_WINDOW, hour_name, hour_of
 from sledger.system.sql import upsert
 
 # The batch of the findings that come from the chain alone.
 OF_THE_CHAIN = -1
 # The Ledger marks a post as late after this.
-_POSTING_WINDOW = 10 * MINUTE
 
 
 class ChainState:
@@ -108,7 +107,7 @@ class ChainState:
         if not has_events:
             detail = "the node left out logs, so seals are not checked. Check it, and the deployment's block"
             yield Finding(OF_THE_CHAIN, 0, "", Level.UNKNOWN, "logs", detail)
-        if state.checked_at >= state.next_hour + HOUR + _POSTING_WINDOW:
+        if state.checked_at >= state.next_hour + HOUR + POSTING_WINDOW:
             hours = count((state.checked_at - state.next_hour) // HOUR, "hour")
             detail = f"the site is {hours} behind, from {hour_name(state.next_hour)} on"
             yield Finding(OF_THE_CHAIN, state.next_hour, "", Level.WARNING, "overdue", detail)
