@@ -4,6 +4,7 @@ PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 	&& echo $$python && break; done)
 BIN := .venv/bin
 PUBLISHED := .cache/published/safe .cache/published/eas
+SERVICES := $(addprefix tests/package/,custodian meter unattended)
 SNAPSHOTS := gas market_gas
 SOLIDITY := contracts/*.sol $(wildcard contracts/*/*.sol)
 
@@ -37,14 +38,14 @@ demo: setup
 # Compiled first, since the contracts' tests and the deployer's would both start to.
 test: setup $(PUBLISHED)
 	$(BIN)/ape compile
-	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-package test-access test-services test-contracts test-install
+	$(MAKE) --no-print-directory --jobs 3 --keep-going --output-sync test-services test-package test-access test-contracts test-install
 
 test-contracts: setup
 	$(BIN)/forge test
 	$(BIN)/ape test tests/contracts
 
 test-services: setup
-	$(BIN)/pytest -p no:ape_test tests/package/unattended
+	$(BIN)/pytest -p no:ape_test $(SERVICES)
 
 test-install: setup
 	$(BIN)/pytest -p no:ape_test tests/install
@@ -53,7 +54,7 @@ test-access: setup
 	$(BIN)/pytest -p no:ape_test tests/package/access
 
 test-package: setup $(PUBLISHED)
-	$(BIN)/pytest -p no:ape_test tests/package --ignore tests/package/unattended --ignore tests/package/access
+	$(BIN)/pytest -p no:ape_test tests/package $(SERVICES:%=--ignore %) --ignore tests/package/access
 
 lint: setup
 	$(BIN)/ruff check

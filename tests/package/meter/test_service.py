@@ -62,7 +62,7 @@ def test_run__link_drops_and_returns__retries_within_the_minute_and_complains_on
 
         assert custodian.minutes == {START: [0, 1]}
         assert meter.status() == {
-            "machine": "sled",
+            "machineId": "sled",
             "lastSample": "2026-09-27T10:01:00Z",
             "backlogSamples": 0,
             "backlogSince": None,
