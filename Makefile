@@ -38,7 +38,7 @@ demo: setup
 # Compiled first, since the contracts' tests and the deployer's would both start to.
 test: setup $(PUBLISHED)
 	$(BIN)/ape compile
-	$(MAKE) --no-print-directory --jobs 3 --keep-going --output-sync test-services test-package test-access test-contracts test-install
+	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-services test-package test-access test-contracts test-install
 
 test-contracts: setup
 	$(BIN)/forge test
