@@ -150,6 +150,7 @@ def test_standby__leader_freezes_mid_hour__takes_over_and_only_one_signs(site, t
         first.signal(signal.SIGSTOP)
         second.wait_for("leading")
         plant.meter_minutes(1, [3, 59])
+        wait_for(lambda: metric(second, "samples_total") >= 4, "the samples to find the new leader")
         plant.set_time(site.hour_start(2))
         first.signal(signal.SIGCONT)
         first.wait_for("deposed")
