@@ -11,9 +11,10 @@ class Link:
     """`state` is "up", "down", "stalled" (bytes arrive when it is up again) or "deaf" (answers are lost)."""
 
     def __init__(self, url=None):
-        self.state, self.url, self.to = "up", None, url
+        self.state, self.url, self.to, self.connections = "up", None, url, 0
 
     async def relay(self, reader, writer):
+        self.connections += 1
         with suppress(OSError):
             if self.to and self.state != "down":
                 far_reader, far_writer = await asyncio.open_connection("127.0.0.1", urlsplit(self.to).port)

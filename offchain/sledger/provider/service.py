@@ -7,8 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from threading import Event, Thread
 
-from sledger.audit.site.index import Index
-from sledger.audit.site.prices import read_prices
+from sledger.audit.site.prices import prices_in
 from sledger.chain.contracts import Contracts
 from sledger.chain.deployment import read_deployment
 from sledger.chain.endpoints import Endpoints
@@ -105,7 +104,9 @@ class Service:
             machines,
             watch,
             Sales(machines, self._agent, self._token.encode(), lambda: self._prices),
-            Supervisor(store, machines, watch, endpoints, self._agent, self._health, self._try_url),
+            Supervisor(
+                store, machines, watch, endpoints, self._agent, self._health, self._try_url, self._stop
+            ),
             passkeys,
             Gate(store, machines, watch, passkeys),
             Callers(self._node, self._token),
@@ -153,8 +154,7 @@ class Service:
         where = where if "://" in where else str(self._path.parent / where)
         prices = {}
         try:
-            with closing(Index.open(where, contracts.domain, create=False)) as index, index.reading() as db:
-                prices = read_prices(db, contracts.node.time())
+            prices = prices_in(where, contracts)
         finally:
             self._prices = {model: price.rate for model, price in prices.items()}
 

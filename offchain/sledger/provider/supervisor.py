@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from threading import Lock
+from threading import Event, Lock
 from typing import Any
 
 from sqlalchemy import Row, select
@@ -47,9 +47,10 @@ class Supervisor:
         agent: Key,
         health: Health,
         try_url: Callable[[], None],
+        stopping: Event,
     ) -> None:
         self._store, self._machines, self._watch, self._endpoints = store, machines, watch, endpoints
-        self._agent, self._try_url = agent, try_url
+        self._agent, self._try_url, self._stopping = agent, try_url, stopping
         self._one_transaction = Lock()
         self._jobs = Jobs(health)
         self._unknown_since: dict[str, float] = {}
@@ -172,6 +173,9 @@ class Supervisor:
         log.info("Reported lease %d ready.", booking.id, extra=_about("ready", booking))
 
     def _give_up(self, name: str) -> None:
+        # A node that is stopping fails its own checks. Its next start makes them again.
+        if self._stopping.is_set():
+            return
         self._mark(name, failed_at=int(time.time()))
         metrics.FAILED_WORKSPACES.inc()
 
@@ -182,8 +186,7 @@ class Supervisor:
 
     def _end(self, booking: Booking) -> None:
         with self._one_transaction, self._endpoints.connected() as contracts:
-            (booking,) = contracts.market.bookings([booking.id])
-            if booking.is_open and contracts.node.present()[1] < booking.end:
+            if contracts.market.has_time_left(booking.id):
                 Provider(contracts, self._agent).end_lease(booking.id)
                 log.warning(
                     "Ended lease %d, which has no workspace.", booking.id, extra=_about("ended", booking)

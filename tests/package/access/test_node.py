@@ -37,6 +37,17 @@ def open_as_operator(stand, booking):
     return stand.client.ask(OpenedAccess, "PUT", path, AccessRequest(image="busybox"), by=TOKEN).service_key
 
 
+def open_quoted_lease(stand, renter):
+    """Without the node's own `url`, which a test may have cut."""
+    stand.wait_for_free_gpus(4)
+    asked = {"renter": renter.address, "image": "busybox", "seconds": 600}
+    quoted = decode(Quoted, stand.request("POST", "/v1/quotes", json=asked).content, "")
+    number = renter.party.open_lease(quoted.quote)
+    wait_for(lambda: stand.request("GET", f"/v1/bookings/{number}").ok, "the node to see the lease")
+    open_as_operator(stand, number)
+    return number
+
+
 def wait_for_lease(stand, number, state):
     wait_for(lambda: stand.shop.market.lease(number).state == state, f"lease {number} to be {state}", 180)
 
@@ -108,14 +119,25 @@ def test_lease__no_way_to_the_node__is_never_ready(stand, renter):
         stand.configure(url=proxy.url.replace("127.0.0.1", "localhost"))
         proxy.state = "down"
         with stand.process() as node:
-            stand.wait_for_free_gpus(4)
-            asked = {"renter": renter.address, "image": "busybox", "seconds": 600}
-            number = renter.party.open_lease(
-                decode(Quoted, stand.request("POST", "/v1/quotes", json=asked).content, "").quote
-            )
-            open_as_operator(stand, number)
-            wait_for_lease(stand, number, "cancelled")
+            wait_for_lease(stand, open_quoted_lease(stand, renter), "cancelled")
             node.wait_for_log("did not answer")
+            stand.wait_for_free_gpus(4)
+
+
+def test_lease__node_stopped_while_it_tries_its_url__is_ready_after_a_restart(stand, renter, caplog):
+    with link(stand.url) as proxy:
+        stand.configure(url=proxy.url.replace("127.0.0.1", "localhost"))
+        proxy.state = "stalled"
+        with stand.in_this_process():
+            number = open_quoted_lease(stand, renter)
+            wait_for(lambda: proxy.connections, "it to try its URL", 180)
+        proxy.state = "down"
+        wait_for(lambda: "did not answer" in caplog.text, "the check to fail")
+        proxy.state = "up"
+
+        with stand.in_this_process():
+            stand.wait_for_state(number, "ready")
+            renter.party.end_lease(number)
             stand.wait_for_free_gpus(4)
 
 

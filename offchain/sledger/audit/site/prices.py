@@ -1,14 +1,16 @@
 """The price index: for each GPU model, the median of the sites' median metered rates over 24 hours."""
 
 from collections import Counter, defaultdict
+from contextlib import closing
 from statistics import median_high, median_low
 from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select
 
 from sledger.audit.site import schema
-from sledger.audit.site.index import read_machines
+from sledger.audit.site.index import Index, read_machines
 from sledger.audit.site.results import Standing
+from sledger.chain.contracts import Contracts
 from sledger.protocol.units import DAY, format_time, hour_of, micro_dollars
 
 
@@ -27,6 +29,11 @@ class Price(NamedTuple):
             "records": self.records,
             "until": format_time(self.until),
         }
+
+
+def prices_in(index: str, contracts: Contracts) -> dict[str, Price]:
+    with closing(Index.open(index, contracts.domain, create=False)) as opened, opened.reading() as db:
+        return read_prices(db, contracts.node.time())
 
 
 def read_prices(db: Connection, now: int) -> dict[str, Price]:

@@ -86,6 +86,10 @@ class Market:
                 is_lease, names = rule == self.leases.address, (unpack_id(site), unpack_id(machine_id))
                 yield Booking(number, is_lease, renter, start, end, is_open, shed, *names, *rest)
 
+    def has_time_left(self, booking_id: int) -> bool:
+        (booking,) = self.bookings([booking_id])
+        return booking.is_open and self.node.present()[1] < booking.end
+
     def newest_first(self, before: int | None = None, most: int | None = None) -> Iterator[Booking]:
         count = self.booking_count()
         return self.bookings(range(count if before is None else min(count, before - 1), 0, -1)[:most])
