@@ -7,12 +7,13 @@ from sledger.audit.bundle_checks import against_the_post, check_each, own_summar
 from sledger.audit.reading import Context, load
 from sledger.audit.report import Report, judge
 from sledger.audit.verdict_checks import posted_check
-from sledger.audit.words import bundle_arithmetic, count
+from sledger.audit.words import bundle_arithmetic
 from sledger.bundles.cids import folder_cid
 from sledger.bundles.layout import BATCH_FILE, Batch, entry_name, record_file
 from sledger.errors import SledgerError
 from sledger.protocol.listings import Summary
 from sledger.protocol.records import SignedSupplement
+from sledger.protocol.units import count
 from sledger.protocol.verdicts import machine_hour
 
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from sledger.audit.reading import Context, load
 from sledger.audit.report import Check, Status, judge
-from sledger.audit.words import count, line_owed
+from sledger.audit.words import line_owed
 from sledger.bundles.layout import ProofFile, entry_name, proof_file, samples_file
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.billing import Evidence, build_record, lease_lines, require_meter_signature
@@ -15,6 +15,7 @@ from sledger.protocol.listings import Machine
 from sledger.protocol.records import SignedRecord, SignedSupplement, record_hash
 from sledger.protocol.samples import InvalidSampleError
 from sledger.protocol.signing import Domain
+from sledger.protocol.units import count
 from sledger.protocol.verdicts import Verdict
 
 P = TypeVar("P", bound=ProofFile)

@@ -7,13 +7,14 @@ from sledger.audit.bundle_checks import against_the_post, check_each, own_summar
 from sledger.audit.reading import Context
 from sledger.audit.report import Report, judge
 from sledger.audit.verdict_checks import posted_check
-from sledger.audit.words import bundle_arithmetic, count
+from sledger.audit.words import bundle_arithmetic
 from sledger.bundles.cids import folder_cid
 from sledger.bundles.layout import Hour, record_file
 from sledger.errors import SledgerError
 from sledger.protocol.codec import decode_file
 from sledger.protocol.listings import Machine, Summary
 from sledger.protocol.records import SignedRecord
+from sledger.protocol.units import count
 from sledger.protocol.verdicts import machine_hour
 
 

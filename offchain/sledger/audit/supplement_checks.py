@@ -14,13 +14,14 @@ from sledger.audit.entry_checks import (
 from sledger.audit.reading import Context, load
 from sledger.audit.report import Check, Report, Status, judge
 from sledger.audit.verdict_checks import supplement_checklist
-from sledger.audit.words import count, original_arithmetic, supplement_arithmetic, together_arithmetic
+from sledger.audit.words import original_arithmetic, supplement_arithmetic, together_arithmetic
 from sledger.bundles.layout import Original, SupplementProofFile, samples_file
 from sledger.errors import SledgerError
 from sledger.protocol.billing import Evidence, LateEvidence
 from sledger.protocol.listings import Machine
 from sledger.protocol.records import SignedRecord, SignedSupplement
 from sledger.protocol.samples import SampleChain
+from sledger.protocol.units import count
 from sledger.protocol.verdicts import Claim, Verdict, check_record, check_supplement
 
 

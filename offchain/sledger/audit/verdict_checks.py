@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from sledger.audit.report import Check, Status
-from sledger.audit.words import count, money, noun
+from sledger.audit.words import noun
 from sledger.bundles.layout import Batch, Bundle, Hour
 from sledger.protocol.fields import to_hex
 from sledger.protocol.listings import Machine, PostedHour
 from sledger.protocol.records import SignedRecord, SignedSupplement, charge_down
-from sledger.protocol.units import HOUR, MAX_RATE, MINUTE, format_time
+from sledger.protocol.units import HOUR, MAX_RATE, MINUTE, count, format_time, money
 from sledger.protocol.verdicts import Verdict, energy_ceiling, usage_ceiling
 
 # The line of the checklist that each verdict fails. The others fail `rules`.

@@ -7,15 +7,7 @@ from sledger.protocol.fields import to_hex
 from sledger.protocol.leases import LeaseLine
 from sledger.protocol.listings import Summary, summarise
 from sledger.protocol.records import Record, charge_down
-from sledger.protocol.units import HOUR, dollars
-
-
-def money(base_units: int) -> str:
-    return f"${dollars(base_units):,}"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+from sledger.protocol.units import HOUR, count, money
 
 
 def noun(bundle: Bundle) -> str:

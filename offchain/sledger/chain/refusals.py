@@ -9,7 +9,7 @@ from sledger.chain.abi import artifact, spell
 from sledger.errors import RefusedError
 from sledger.protocol.fields import keccak
 from sledger.protocol.quotes import positions_of
-from sledger.protocol.units import dollars
+from sledger.protocol.units import money
 from sledger.protocol.verdicts import Verdict
 
 _CONTRACTS = ("Registry", "Ledger", "Settlement", "Market", "Leases", "Rentals", "Challenges")
@@ -97,7 +97,7 @@ def refusal(revert_data: bytes) -> RefusedError:
 
 def _spell(name: str, abi_type: str, value: Any) -> Any:
     if name.endswith("Usdc"):
-        return f"${dollars(value):,}"
+        return money(value)
     if name.endswith("Gpus"):
         return list(positions_of(value))
     return Verdict(value).name if name == "verdict" else spell(abi_type, value)

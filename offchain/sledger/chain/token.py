@@ -5,14 +5,13 @@ from web3.contract.contract import Contract
 from sledger.chain.actions import Action
 from sledger.chain.node import Node
 from sledger.errors import InputError
-from sledger.protocol.units import dollars
+from sledger.protocol.units import money
 
 
 def require_balance(node: Node, token: Contract, payer: str, amount: int) -> None:
     if (held := node.call(token.functions.balanceOf(payer))) < amount:
         raise InputError(
-            f"{payer} holds ${dollars(held):,} of the stablecoin {token.address}, "
-            f"and needs ${dollars(amount):,}."
+            f"{payer} holds {money(held)} of the stablecoin {token.address}, and needs {money(amount)}."
         )
 
 
@@ -26,4 +25,4 @@ def approvals(node: Node, token: Contract, payer: str, spender: str, name: str, 
         [Action("Take back the earlier approval", token.functions.approve(spender, 0))] if allowance else []
     )
     approval = token.functions.approve(spender, amount)
-    return [*first, Action(f"Let {name} take ${dollars(amount):,}", approval, builds_on_the_last=bool(first))]
+    return [*first, Action(f"Let {name} take {money(amount)}", approval, builds_on_the_last=bool(first))]

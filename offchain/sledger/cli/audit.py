@@ -26,7 +26,7 @@ from sledger.cli.options import (
 from sledger.cli.output import EXIT, print_check, printable
 from sledger.cli.services import start_service
 from sledger.errors import SledgerError
-from sledger.protocol.units import HOUR, format_time, hour_name
+from sledger.protocol.units import HOUR, count, format_time, hour_name
 
 if TYPE_CHECKING:
     from sledger.audit.site.auditor import Auditor
@@ -122,7 +122,6 @@ def print_audit(
 ) -> str:
     """Print what was found, and return the outcome."""
     from sledger.audit.site.report import in_range, read_findings, read_tally
-    from sledger.audit.words import count
 
     first, end = max(since, state.first_hour), min(until, state.next_hour)
     with index.reading() as db:

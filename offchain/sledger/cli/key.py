@@ -81,7 +81,7 @@ def accept(registry: "Registry", site: str) -> Plan:
 @_site
 @sends
 def suspend(registry: "Registry", site: str) -> Plan:
-    """Stop the site's key from posting, at once. For the operator."""
+    """Stop the site's key from posting, at once. For the operator, or governance."""
     call = registry.functions.suspendKey(pack_id(site))
     return plan_one(f"Suspend the key of {site}", call, registry.site(site).operator)
 

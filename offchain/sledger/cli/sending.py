@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 class Plan(NamedTuple):
     actions: Sequence["Action"]
-    # The account that the contract expects these from, and so the Safe's address.
+    # The account that the contract expects these from, and so by default the Safe's address.
     sender: str
     # What stands on the chain afterwards, given the last receipt.
     result: Callable[["TxReceipt"], Mapping[str, object]] | None = None
@@ -43,7 +43,17 @@ def plan_one(description: str, call: Any, sender: str) -> Plan:
 
 def sends(make_plan: Callable[..., Plan]) -> Callable[..., None]:
     """Make a command of a function that takes the Registry and the command's own options."""
-    return _command(make_plan, lambda contracts, _, **options: make_plan(contracts.registry, **options))
+
+    @wraps(make_plan)
+    def with_registry(contracts: "Contracts", **options: Any) -> Plan:
+        return make_plan(contracts.registry, **options)
+
+    return sends_in_a_role(with_registry)
+
+
+def sends_in_a_role(make_plan: Callable[..., Plan]) -> Callable[..., None]:
+    """The same, of a function that takes the contracts, and finds on the chain who must send."""
+    return _command(make_plan, lambda contracts, _, **options: make_plan(contracts, **options))
 
 
 def sends_as_anyone(make_plan: Callable[..., Plan]) -> Callable[..., None]:
@@ -59,13 +69,12 @@ def sends_as_anyone(make_plan: Callable[..., Plan]) -> Callable[..., None]:
 def sends_with_key(make_plan: Callable[..., Plan]) -> Callable[..., None]:
     """The same, of a function that takes the contracts and the key, or else the Safe's address."""
 
-    def with_sender(contracts: "Contracts", key: "Key | None", safe: str | None, **options: Any) -> Plan:
-        if (key is None) == (safe is None):
-            raise click.UsageError("--safe-file needs --safe, the Safe's address, and --keystore does not.")
-        return make_plan(contracts, key or safe, **options)
+    def with_sender(contracts: "Contracts", sender: "Key | str | None", **options: Any) -> Plan:
+        if sender is None:
+            raise click.UsageError("Anyone can send this, so --safe-file needs --safe, the Safe's address.")
+        return make_plan(contracts, sender, **options)
 
-    safe = click.option("--safe", type=ADDRESS, help="With --safe-file, the Safe's address.")
-    return safe(_command(make_plan, with_sender))
+    return _command(make_plan, with_sender)
 
 
 def _command(named_after: Callable[..., Plan], make_plan: Callable[..., Plan]) -> Callable[..., None]:
@@ -76,6 +85,7 @@ def _command(named_after: Callable[..., Plan], make_plan: Callable[..., Plan]) -
         keystore: Path | None,
         password_file: Path | None,
         safe_file: Path | None,
+        safe: str | None,
         as_json: bool,
         **options: Any,
     ) -> None:
@@ -85,13 +95,15 @@ def _command(named_after: Callable[..., Plan], make_plan: Callable[..., Plan]) -
             raise click.UsageError(
                 "Give either --keystore, to send now, or --safe-file, to write it for a Safe."
             )
+        if keystore and safe:
+            raise click.UsageError("--safe goes with --safe-file. Leave it out to send with --keystore.")
         contracts = Contracts.open(deployment, rpc)
         key = unlock(keystore, password_file) if keystore else None
-        plan = make_plan(contracts, key, **options)
+        plan = make_plan(contracts, key or safe, **options)
         if key:
             _send(contracts, plan, key, as_json)
         elif safe_file:
-            _write_for_safe(contracts, plan, safe_file, as_json)
+            _write_for_safe(contracts, plan._replace(sender=safe or plan.sender), safe_file, as_json)
 
     return stack(
         chain_options,
@@ -99,6 +111,9 @@ def _command(named_after: Callable[..., Plan], make_plan: Callable[..., Plan]) -
         password_option,
         click.option(
             "--safe-file", type=PATH, help="Send nothing, and write a Safe Transaction Builder file."
+        ),
+        click.option(
+            "--safe", type=ADDRESS, help="That Safe's address. By default, whoever has the role for this."
         ),
         json_option,
     )(command)

@@ -1,6 +1,5 @@
 """`sledger settlement`."""
 
-from decimal import Decimal
 from typing import TYPE_CHECKING
 
 import click
@@ -17,10 +16,10 @@ from sledger.cli.options import (
     reads,
 )
 from sledger.cli.output import print_fields, print_list
-from sledger.cli.sending import Plan, plan_one, sends_as_anyone
+from sledger.cli.sending import Plan, plan_one, sends_as_anyone, sends_in_a_role
 from sledger.errors import InputError
 from sledger.protocol.ids import pack_id
-from sledger.protocol.units import MAX_WATTS, YEAR_10000, day_name, day_of, dollars
+from sledger.protocol.units import MAX_WATTS, YEAR_10000, day_name, day_of, dollars, money, percent
 
 if TYPE_CHECKING:
     from sledger.chain.contracts import Contracts
@@ -60,7 +59,7 @@ def terms(contracts: "Contracts", site: str, day: int | None, as_json: bool) -> 
         "tariffUsdPerKwh": dollars(found.tariff),
         "maxWhPerMachineHour": found.max_wh_per_machine_hour,
         "feePayee": found.fee_payee,
-        "feePercent": Decimal(found.fee_bps).scaleb(-2),
+        "feePercent": percent(found.fee_bps),
     }
     print_fields(fields, as_json)
 
@@ -81,10 +80,9 @@ def terms(contracts: "Contracts", site: str, day: int | None, as_json: bool) -> 
 @click.option("--fee-payee", type=ADDRESS, required=True)
 @click.option("--fee", type=PERCENT, required=True, help="Percent of what is left after the power line.")
 @click.option("--from", "day", type=DAY, help="The first day. At the earliest, and by default, tomorrow.")
-@sends_as_anyone
+@sends_in_a_role
 def set_terms(
     contracts: "Contracts",
-    sender: str,
     site: str,
     owner: str,
     power_payee: str,
@@ -103,8 +101,10 @@ def set_terms(
     call = contracts.settlement.functions.setTerms(
         pack_id(site), day or 0, (owner, tariff, max_wh, fee, power_payee, fee_payee)
     )
-    first = f"${dollars(tariff)} a kWh to {power_payee}, {Decimal(fee).scaleb(-2)}% to {fee_payee}"
-    return plan_one(f"Set the terms of {site}: {first}, the rest to {owner}", call, sender)
+    first = f"{money(tariff)} a kWh to {power_payee}, {percent(fee)}% to {fee_payee}"
+    return plan_one(
+        f"Set the terms of {site}: {first}, the rest to {owner}", call, contracts.registry.owner()
+    )
 
 
 @settlement.command(
@@ -165,4 +165,4 @@ def withdraw(contracts: "Contracts", sender: str, to: str | None) -> Plan:
             f"{sender} has no credit. A day's receipts are credited by `sledger settlement close`."
         )
     call = contracts.settlement.functions.withdraw(to or sender)
-    return plan_one(f"Withdraw ${dollars(amount):,} to {to or sender}", call, sender)
+    return plan_one(f"Withdraw {money(amount)} to {to or sender}", call, sender)

@@ -12,7 +12,7 @@ from sledger.cli.contract import read_ref
 from sledger.cli.options import DOLLARS, ID, PATH, F, example, group_with_example, range_options, stack
 from sledger.cli.output import EXIT, print_fields, print_json, print_table
 from sledger.errors import InputError
-from sledger.protocol.units import YEAR_10000, dollars, format_time
+from sledger.protocol.units import YEAR_10000, dollars, format_time, money
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -107,7 +107,6 @@ def tenant(
     Exits with 1 if the audit fails or the invoice is above the records, and 2 if that could not be checked.
     """
     from sledger.audit.statements import TENANT_COLUMNS, tenant_statement
-    from sledger.audit.words import money
     from sledger.protocol.fields import to_hex
     from sledger.system.spreadsheets import to_csv
 

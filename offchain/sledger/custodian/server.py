@@ -15,7 +15,7 @@ from sledger.custodian import metrics
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.uplink import MAX_UPLOAD_BYTES, UPLOAD_PATH, Receipt, Upload
-from sledger.system.web import RateLimit, in_background
+from sledger.system.web import RateLimit, in_background, read_body
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,6 @@ Take = Callable[[Sequence[Upload]], Sequence[Receipt]]
 
 UPLOADS_PER_SECOND = 500
 _MAX_WAITING_BYTES = 32 * 1024 * 1024
-_READ_SECONDS = 20
 # One write to the disk serves a whole round.
 _ROUND_UPLOADS, _ROUND_BYTES = 500, 8 * 1024 * 1024
 
@@ -51,12 +50,9 @@ class _Endpoint:
             raise web.HTTPTooManyRequests(
                 text="Too many uploads. Send it again.", headers={"Retry-After": "5"}
             )
+        body = await read_body(request)
         try:
-            async with asyncio.timeout(_READ_SECONDS):
-                body = await request.read()
             upload = decode(Upload, body, "The upload")
-        except (TimeoutError, ConnectionError):
-            raise web.HTTPRequestTimeout from None
         except InputError as error:
             metrics.UPLOADS_REFUSED.labels("malformed").inc()
             raise web.HTTPBadRequest(text=str(error)) from None

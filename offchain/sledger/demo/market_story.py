@@ -3,7 +3,6 @@
 from collections.abc import Generator, Iterator
 
 from sledger.audit.site.auditor import Auditor
-from sledger.audit.words import count, money
 from sledger.bundles.sources import Folder
 from sledger.demo.market_site import MarketSite, running
 from sledger.demo.site import SITE, SimulatedSite
@@ -13,7 +12,7 @@ from sledger.market import Policy, Provider, Renter
 from sledger.market.challenger import Challenger
 from sledger.market.keeper import Keeper
 from sledger.market.steps import Step
-from sledger.protocol.units import MINUTE, YEAR_10000
+from sledger.protocol.units import MINUTE, YEAR_10000, count, money
 
 WORKLOAD = Workload(machines=2, hours=5)
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from sledger.audit.words import money
 from sledger.explorer.views import Fields
+from sledger.protocol.units import money
 
 _MOST_HOURLY_BARS = 96
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from web3.contract.contract import ContractFunction
 from web3.types import TxReceipt
 
-from sledger.audit.words import count, money
 from sledger.chain.actions import Action
 from sledger.chain.contracts import Contracts
 from sledger.chain.token import approvals, require_balance
@@ -13,7 +12,7 @@ from sledger.errors import InputError, RefusedError
 from sledger.protocol.fields import keccak
 from sledger.protocol.quotes import positions_of
 from sledger.protocol.signing import Key, typed_digest
-from sledger.protocol.units import HOUR
+from sledger.protocol.units import HOUR, count, money
 
 _PERMIT_TYPEHASH = keccak(
     b"Permit(address owner,address spender,uint256 value,uint256 nonce,uint256 deadline)"

@@ -4,13 +4,12 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sledger.audit.words import count, money
 from sledger.chain.market.values import Policy
 from sledger.errors import InputError
 from sledger.market.party import Party, choose_gpus
 from sledger.protocol.ids import pack_id
 from sledger.protocol.quotes import MAX_IMAGE_LENGTH, Quote
-from sledger.protocol.units import MAX_RATE
+from sledger.protocol.units import MAX_RATE, count, money
 
 _NOBODY = "0x" + "00" * 20
 _LOWEST_FLOOR, _MOST_DISCOUNT_BPS = 1000, 9000

@@ -1,4 +1,4 @@
-"""Limits, and how hours and money are spelled."""
+"""Limits, and how hours, money and counts are spelled."""
 
 from calendar import monthrange
 from datetime import UTC, datetime
@@ -60,3 +60,15 @@ def dollars(base_units: int) -> Decimal:
 def micro_dollars(base_units: int) -> Decimal:
     """With all six decimals, since the market bills by the second."""
     return Decimal(f"{base_units}e-6")
+
+
+def money(base_units: int) -> str:
+    return f"${dollars(base_units):,}"
+
+
+def percent(bps: int) -> Decimal:
+    return Decimal(bps).scaleb(-2)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from sledger.audit.words import count
 from sledger.chain.contracts import Contracts
 from sledger.chain.deployment import read_deployment
 from sledger.chain.node import Node
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.signing import Key
+from sledger.protocol.units import count
 from sledger.provider.config import NodeConfig
 from sledger.provider.gas import require_gas
 from sledger.provider.machines import Machine

@@ -18,13 +18,13 @@ from sledger.provider.api import ROUTES, Api, Route
 from sledger.provider.errors import ApiError, DeniedError, TooManyError, UnknownCallerError
 from sledger.provider.openapi import DESCRIPTION_PATH, PAGE, SHELL_PATH, description
 from sledger.provider.shells import serve_shell
-from sledger.system.web import RateLimit
+from sledger.system.web import RateLimit, read_body
 
 log = logging.getLogger(__name__)
 
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-_MAX_BODY_BYTES, _READ_SECONDS, _MOST_WAITING = 64 * 1024, 20, 64
+_MAX_BODY_BYTES, _MOST_WAITING = 64 * 1024, 64
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -80,11 +80,7 @@ class _Server:
     async def answer(self, route: Route, request: web.Request) -> web.Response:
         if route.route_class == "admin" and not self._is_operator(request):
             raise UnknownCallerError("This needs the node's admin token, and that is not it.")
-        try:
-            async with asyncio.timeout(_READ_SECONDS):
-                body = await request.read()
-        except (TimeoutError, ConnectionError):
-            raise web.HTTPRequestTimeout from None
+        body = await read_body(request)
         if self._waiting[route.route_class] >= _MOST_WAITING:
             raise TooManyError("The node is busy. Try again in a second.")
         self._waiting[route.route_class] += 1

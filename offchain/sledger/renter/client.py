@@ -16,7 +16,7 @@ from sledger.protocol.node_api import Failure, NodeStatus, Nonce
 from sledger.protocol.node_signing import SCHEME, NodeIdentity
 from sledger.protocol.signing import Key
 from sledger.system.files import MIB
-from sledger.system.http import StatusError, stream
+from sledger.system.http import StatusError, fetch
 
 T = TypeVar("T")
 
@@ -64,16 +64,14 @@ class NodeClient:
                 # Not as a header, which an entry in ~/.netrc would replace.
                 session.auth = lambda request: request.headers.update(Authorization=authorization) or request
             try:
-                answer = b"".join(
-                    stream(
-                        self.url + path,
-                        method=method,
-                        body=data,
-                        limit=4 * MIB,
-                        seconds=_ANSWER_SECONDS,
-                        ca_file=self.ca_file,
-                        session=session,
-                    )
+                answer = fetch(
+                    self.url + path,
+                    method=method,
+                    body=data,
+                    limit=4 * MIB,
+                    seconds=_ANSWER_SECONDS,
+                    ca_file=self.ca_file,
+                    session=session,
                 )
             except StatusError as error:
                 raise self._refusal(error) from None

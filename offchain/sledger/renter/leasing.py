@@ -70,8 +70,7 @@ def open_access(node: NodeClient, key: Key, lease_id: int, quote: Quote) -> str:
 
 def end(renter: Renter, lease_id: int) -> Lease:
     """Stops the charge, or takes back the escrow of a lease that never started."""
-    lease = renter.market.lease(lease_id)
-    if lease.state == "waiting" or _is_running(renter.contracts, lease):
+    if renter.market.lease(lease_id).state == "waiting" or renter.market.has_time_left(lease_id):
         try:
             renter.end_lease(lease_id)
         except RefusedError as error:
@@ -84,7 +83,7 @@ def wait_until_ready(node: NodeClient, contracts: Contracts, lease_id: int) -> N
     """It outlasts a restart of the node, for as long as the chain gives the provider."""
     while True:
         # Read first, since a node that ends a lease knows why by then.
-        has_time = _is_running(contracts, contracts.market.lease(lease_id))
+        has_time = contracts.market.has_time_left(lease_id)
         status = None
         with suppress(UnreachableError):
             status = node.ask(WorkspaceStatus, "GET", f"/v1/bookings/{lease_id}")
@@ -95,7 +94,3 @@ def wait_until_ready(node: NodeClient, contracts: Contracts, lease_id: int) -> N
         if not has_time:
             raise UnreachableError(f"Lease {lease_id} ended before its workspace was ready.")
         time.sleep(_POLL_SECONDS)
-
-
-def _is_running(contracts: Contracts, lease: Lease) -> bool:
-    return lease.booking.is_open and contracts.node.present()[1] < lease.booking.end

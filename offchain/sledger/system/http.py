@@ -119,8 +119,11 @@ def fetch(
     body: bytes | None = None,
     ca_file: Path | None = None,
     session: requests.Session | None = None,
+    method: str | None = None,
 ) -> bytes:
-    return b"".join(stream(url, limit=limit, seconds=seconds, body=body, ca_file=ca_file, session=session))
+    return b"".join(
+        stream(url, limit=limit, seconds=seconds, body=body, ca_file=ca_file, session=session, method=method)
+    )
 
 
 def _tls_failure(error: BaseException | None) -> str:

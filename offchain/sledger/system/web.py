@@ -13,6 +13,8 @@ from aiohttp import web
 
 from sledger.errors import InputError
 
+_READ_SECONDS = 20
+
 
 class RateLimit:
     """For each network address. Behind a proxy, that is the one that the proxy added last."""
@@ -28,6 +30,14 @@ class RateLimit:
         address = forwarded.rpartition(",")[2].strip() or request.remote
         self._counts[address] += 1
         return self._counts[address] > self._per_second
+
+
+async def read_body(request: web.Request) -> bytes:
+    try:
+        async with asyncio.timeout(_READ_SECONDS):
+            return await request.read()
+    except (TimeoutError, ConnectionError):
+        raise web.HTTPRequestTimeout from None
 
 
 @contextmanager

@@ -211,6 +211,16 @@ def test_safe_file__a_real_safe__accepts_ownership_and_rotates_and_revokes_a_key
     assert (registry.site(SITE).key, key_states(run)) == (new.address, ["revoked", "current"])
 
 
+def test_safe_file__no_safe_named__is_for_whoever_has_the_role(run, site, tmp_path):
+    def written_for(name, *safe):
+        result = run("key", "suspend", SITE, "--safe-file", tmp_path / name, *safe)
+        return result.err or result.json["safe"]
+
+    assert written_for("usual.json") == site.operator.address
+    assert written_for("named.json", "--safe", site.governance.address) == site.governance.address
+    assert "is not the operator" in written_for("stranger.json", "--safe", new_key().address)
+
+
 def test_safe_file__has_the_builders_checksum_and_is_never_overwritten(run, tmp_path):
     run("key", "suspend", SITE, "--safe-file", tmp_path / "safe.json")
     batch = json.loads((tmp_path / "safe.json").read_text())
@@ -247,6 +257,7 @@ def test_command__that_cannot_succeed__exits_2_with_the_cause(run, site, tmp_pat
         "Make SIM-0002 one of its own": run("machine", "set-meter", "SIM-0002", meter, by=site.governance),
         "is a meter key of SIM-0001": run("key", "rotate", SITE, meter, by=site.governance),
         "not UTF-8": run("machine", "status", "SIM-0001", "retired", "--note", "\udce9", by=site.operator),
+        "--safe goes with": run("key", "suspend", SITE, "--safe", meter, by=site.operator),
         "either --keystore": run("key", "suspend", SITE),
         "Give --kubo": run("machine", "inspect", "SIM-0001", "intact", "--photo", keystore, by=site.operator),
         "the password is wrong": run("key", "suspend", SITE, "--keystore", keystore, *wrong_password),

@@ -79,6 +79,19 @@ def test_pay__from_a_safe__writes_an_approval_and_a_payment(run, site, tmp_path)
     assert (len(files), column(run, "receivedUsd")[0]) == (2, "100.00")
 
 
+def test_safe_file__no_safe_named__is_governances_for_terms_and_refused_for_a_payment(run, site, tmp_path):
+    payees = [
+        part for role in ("owner", "power-payee", "fee-payee") for part in (f"--{role}", site.tenant.address)
+    ]
+    terms = (*payees, "--tariff", "0.11", "--max-wh", 4000, "--fee", 15)
+
+    written = run("set-terms", SITE, *terms, "--safe-file", tmp_path / "terms.json")
+    refused = run("pay", SITE, "100", "--day", "2026-09-28", "--safe-file", tmp_path / "pay.json")
+
+    assert written.json["safe"] == site.governance.address
+    assert (refused.code, "needs --safe" in refused.err) == (2, True)
+
+
 def test_close__hours_voided_since__takes_them_out(run, site):
     run("close", SITE, by=site.tenant)
     site.chain.node.send(

@@ -5,6 +5,7 @@ import pytest
 
 from sledger.protocol.cids import format_cid, is_cid, parse_cid
 from sledger.protocol.units import (
+    count,
     day_name,
     day_of,
     dollars,
@@ -12,7 +13,9 @@ from sledger.protocol.units import (
     hour_name,
     hour_of,
     micro_dollars,
+    money,
     month_of,
+    percent,
 )
 
 # IPFS's empty folder. Its block is the four bytes 0a 02 08 01.
@@ -94,3 +97,8 @@ def test_is_cid__lowest_and_highest_digest__are_cids():
 )
 def test_is_cid__other_length_case_codec_or_version__is_not_one(text):
     assert not is_cid(text)
+
+
+def test_spelling__money_percent_and_counts__is_exact_and_grouped():
+    assert [money(4_924_800_000), money(1), str(percent(1250))] == ["$4,924.80", "$0.000001", "12.50"]
+    assert [count(number, "GPU") for number in (0, 1, 1024)] == ["0 GPUs", "1 GPU", "1,024 GPUs"]

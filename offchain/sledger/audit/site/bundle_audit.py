@@ -10,7 +10,7 @@ from sledger.audit.site.flags import raise_flags
 from sledger.audit.site.gpu_models import GpuModels
 from sledger.audit.site.results import Audited, Entry, Finding, Level, Standing, pack_lines, place
 from sledger.audit.verdict_checks import failure_words, posted_check
-from sledger.audit.words import bundle_arithmetic, count, money
+from sledger.audit.words import bundle_arithmetic
 from sledger.bundles.cids import folder_cid
 from sledger.bundles.layout import (
     BATCH_FILE,
@@ -35,7 +35,7 @@ from sledger.protocol.records import Record, SignedRecord, SignedSupplement, rec
 from sledger.protocol.samples import Head, InvalidSampleError, Sample, SampleChain
 from sledger.protocol.signing import Domain
 from sledger.protocol.tree import root_of
-from sledger.protocol.units import hour_name
+from sledger.protocol.units import count, hour_name, money
 from sledger.protocol.verdicts import Verdict, check_proof, check_rules, check_signer, machine_hour
 
 T = TypeVar("T")

@@ -13,11 +13,10 @@ from sledger.audit.site.history import forget_events, read_events, site_events
 from sledger.audit.site.index import Index, SiteState, drop, read_bundles, read_site, store_findings
 from sledger.audit.site.results import Finding, Level
 from sledger.audit.site.sealing import Sealer
-from sledger.audit.words import count
 from sledger.chain.contracts import Contracts
 from sledger.protocol.codec import encode
 from sledger.protocol.listings import Machine
-from sledger.protocol.units import FINALITY, HOUR, POSTING_WINDOW, hour_name, hour_of
+from sledger.protocol.units import FINALITY, HOUR, POSTING_WINDOW, count, hour_name, hour_of
 from sledger.system.sql import upsert
 
 # The batch of the findings that come from the chain alone.

@@ -7,11 +7,10 @@ from statistics import median_low
 from typing import Any, NamedTuple
 
 from sledger.audit.site.gpu_models import GpuModel, GpuModels
-from sledger.audit.words import count
 from sledger.protocol.billing import Evidence, LateEvidence
 from sledger.protocol.listings import Machine
 from sledger.protocol.samples import Sample
-from sledger.protocol.units import SAMPLES_PER_HOUR
+from sledger.protocol.units import SAMPLES_PER_HOUR, count
 
 # Loading a model or saving a checkpoint leaves a GPU idle for less.
 _LASTING_MINUTES = 15

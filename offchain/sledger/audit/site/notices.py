@@ -10,8 +10,8 @@ from sledger.audit.site.index import Index
 from sledger.audit.site.report import in_range, read_findings
 from sledger.audit.site.results import Finding
 from sledger.audit.site.schema import findings, notified
-from sledger.audit.words import count
 from sledger.errors import UnreachableError
+from sledger.protocol.units import count
 from sledger.system.http import origin
 
 PRINTED, WEBHOOK = "printed", "webhook"

@@ -1,12 +1,11 @@
 """What the market's contracts hold. `fields` gives each as the commands and the explorer show it."""
 
 from collections.abc import Iterator, Sequence
-from decimal import Decimal
 from itertools import groupby
 from typing import NamedTuple
 
 from sledger.protocol.quotes import positions_of
-from sledger.protocol.units import HOUR, format_time, micro_dollars
+from sledger.protocol.units import HOUR, format_time, micro_dollars, percent
 
 LEASE_STATES = ("none", "waiting", "started", "settled", "expired", "cancelled")
 EPOCH_STATES = ("pending", "met", "short", "settled", "missed", "closed")
@@ -186,10 +185,6 @@ class RentalQuote(NamedTuple):
             "freePositions": positions_of(self.free_gpus),
             "freeSlots": self.free_slots,
         }
-
-
-def percent(bps: int) -> Decimal:
-    return Decimal(bps).scaleb(-2)
 
 
 def _money(**amounts: int) -> Fields:

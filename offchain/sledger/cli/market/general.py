@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from sledger.cli.auditing import source_options
-from sledger.cli.market.shared import prices_in, print_steps, site_argument
+from sledger.cli.market.shared import print_steps, site_argument
 from sledger.cli.options import (
     ADDRESS,
     PATH,
@@ -20,7 +20,7 @@ from sledger.cli.options import (
 from sledger.cli.output import print_fields, print_list, printable
 from sledger.cli.services import start_service
 from sledger.errors import SledgerError
-from sledger.protocol.units import micro_dollars
+from sledger.protocol.units import micro_dollars, percent
 
 if TYPE_CHECKING:
     from sledger.chain.contracts import Contracts
@@ -35,7 +35,6 @@ def market() -> None:
 @reads
 def terms(contracts: "Contracts", as_json: bool) -> None:
     """Show what was fixed at deployment."""
-    from sledger.chain.market.values import percent
 
     fixed = contracts.market.terms
     fields = {
@@ -61,6 +60,8 @@ def terms(contracts: "Contracts", as_json: bool) -> None:
 @reads
 def prices(contracts: "Contracts", index: str, as_json: bool) -> None:
     """Show the price index of the sites that you have audited. Nothing settles on it."""
+    from sledger.audit.site.prices import prices_in
+
     print_list("prices", [price.fields() for price in prices_in(index, contracts).values()], as_json)
 
 

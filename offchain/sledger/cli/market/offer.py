@@ -8,7 +8,6 @@ from sledger.cli.market.shared import (
     Result,
     acts_as,
     index_option,
-    prices_in,
     site_argument,
     whole_hours,
 )
@@ -96,6 +95,8 @@ def set_offer(
 @reads
 def list_offers(contracts: "Contracts", site: str | None, index: str | None, as_json: bool) -> None:
     """Show each class, with its rate now. `sledger machine list` shows a site's machines."""
+    from sledger.audit.site.prices import prices_in
+
     prices = prices_in(index, contracts) if index else {}
     rows = [
         each.fields() | {"indexUsd": micro_dollars(prices[each.model].rate) if each.model in prices else None}

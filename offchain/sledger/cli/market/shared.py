@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
 from functools import wraps
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
@@ -17,7 +16,6 @@ from sledger.protocol.units import HOUR, MAX_GPUS
 if TYPE_CHECKING:
     from web3.types import TxReceipt
 
-    from sledger.audit.site.prices import Price
     from sledger.chain.actions import Action
     from sledger.chain.contracts import Contracts
     from sledger.market.steps import Step
@@ -102,15 +100,9 @@ def index_option(command: F) -> F:
     )
 
 
-def prices_in(index: str, contracts: "Contracts") -> dict[str, "Price"]:
-    from sledger.audit.site.index import Index
-    from sledger.audit.site.prices import read_prices
-
-    with closing(Index.open(index, contracts.domain, create=False)) as opened, opened.reading() as db:
-        return read_prices(db, contracts.node.time())
-
-
 def beside_the_index(contracts: "Contracts", machine_id: str, index: str | None) -> dict[str, object]:
+    from sledger.audit.site.prices import prices_in
+
     model = contracts.registry.machine(machine_id).model
     price = prices_in(index, contracts).get(model) if index else None
     return {

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from sledger.cli.market.shared import index_option, prices_in
+from sledger.cli.market.shared import index_option
 from sledger.cli.options import (
     DURATION,
     GIBIBYTES,
@@ -33,7 +33,7 @@ from sledger.cli.renting.shared import (
     usual_key_file,
 )
 from sledger.errors import InputError, SledgerError
-from sledger.protocol.units import MAX_GPUS, format_time
+from sledger.protocol.units import MAX_GPUS, count, format_time, money
 
 if TYPE_CHECKING:
     from sledger.chain.contracts import Contracts
@@ -89,7 +89,6 @@ def rent(
 
     When the shell exits, the lease ends and the workspace is destroyed. The exit status is then the shell's.
     """
-    from sledger.audit.words import money
     from sledger.market import Contracts, Renter
     from sledger.protocol.node_api import QuoteRequest
     from sledger.renter.leasing import get_quote
@@ -128,11 +127,12 @@ def rent(
 
 
 def _show(quoted: "Quoted", contracts: "Contracts", index: str | None) -> None:
-    from sledger.audit.words import count, money
 
     quote, offer, gpus = quoted.quote, quoted.offer, len(quoted.quote.gpus)
     model = contracts.registry.machine(quote.machine_id).model
     if index:
+        from sledger.audit.site.prices import prices_in
+
         price = prices_in(index, contracts).get(model)
         beside = f"{money(price.rate)} by your own audit" if price else "none in your own audit"
     else:
@@ -155,7 +155,6 @@ def _show(quoted: "Quoted", contracts: "Contracts", index: str | None) -> None:
 def _prepare(
     node: "NodeClient", renter: "Renter", key: "Key", asked: "QuoteRequest", quoted: "Quoted"
 ) -> "Quote":
-    from sledger.audit.words import money
     from sledger.renter.ceremonies import add_passkey, passkeys_of
     from sledger.renter.leasing import fund, renewed
 
@@ -218,7 +217,6 @@ def _leave_running(node: "NodeClient", renter: "Renter", lease_id: int) -> None:
 
 
 def _end(node: "NodeClient", renter: "Renter", lease_id: int) -> None:
-    from sledger.audit.words import money
     from sledger.renter.leasing import end
 
     _on_signals(signal.SIG_IGN)
