@@ -5,6 +5,7 @@ import {Ownable} from "@openzeppelin/contracts/access/Ownable.sol";
 import {IERC20Metadata} from "@openzeppelin/contracts/token/ERC20/extensions/IERC20Metadata.sol";
 import {SafeERC20} from "@openzeppelin/contracts/token/ERC20/utils/SafeERC20.sol";
 import {ReentrancyGuardTransient} from "@openzeppelin/contracts/utils/ReentrancyGuardTransient.sol";
+import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 
 import {ILedger} from "./interfaces/ILedger.sol";
 import {IRegistry} from "./interfaces/IRegistry.sol";
@@ -117,7 +118,7 @@ contract Settlement is ISettlement, ReentrancyGuardTransient {
         if (book.hoursCounted == old.hoursCounted) revert NothingVoid(day);
 
         // With this floor, the receipts so far split as they did.
-        uint256 powerCredited = _min(old.received, old.powerLine);
+        uint256 powerCredited = Math.min(old.received, old.powerLine);
         if (book.powerLine < powerCredited) book.powerLine = uint72(powerCredited);
         _close(site, day, book);
     }
@@ -230,7 +231,7 @@ contract Settlement is ISettlement, ReentrancyGuardTransient {
             if (hour.postedAt == 0 || hour.voided) continue;
             book.hoursCounted |= bit;
             book.grossUsdc += hour.summary.grossUsdc;
-            book.energyWh += uint48(_min(hour.summary.energyWh, cap * hour.summary.recordCount));
+            book.energyWh += uint48(Math.min(hour.summary.energyWh, cap * hour.summary.recordCount));
         }
         book.powerLine = uint72(uint256(book.energyWh) * terms.tariffUsdcPerKwh / 1000);
         book.received = received;
@@ -259,16 +260,12 @@ contract Settlement is ISettlement, ReentrancyGuardTransient {
         pure
         returns (Split memory split)
     {
-        split.power = _min(received, powerLine);
+        split.power = Math.min(received, powerLine);
         split.fee = (received - split.power) * feeBps / BPS;
         split.owner = received - split.power - split.fee;
     }
 
     function _dayOf(uint256 time) private pure returns (uint40) {
         return uint40(time - time % 1 days);
-    }
-
-    function _min(uint256 a, uint256 b) private pure returns (uint256) {
-        return a < b ? a : b;
     }
 }
