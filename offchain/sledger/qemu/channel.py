@@ -55,7 +55,7 @@ def connect(folder: Path, seconds: float = _SECONDS) -> None:
                 run_program(master, folder=folder, seconds=seconds)
             except UnreachableError:
                 raise UnreachableError(
-                    f"sledger-guest did not let the host in within {seconds:g} s."
+                    f"It stopped, or sledger-guest did not let the host in within {seconds:g} s."
                 ) from None
 
 

@@ -20,18 +20,18 @@ def uid_of(config: QemuConfig, wanted: Specification) -> int:
 
 
 def qemu_command(
-    config: QemuConfig, name: str, wanted: Specification, key: str, port: int, console: int
+    config: QemuConfig, name: str, wanted: Specification, key: str, port: int, console: int, tap: int | None
 ) -> list[str]:
-    """`port` and `console` are listening sockets. QEMU never runs as root."""
+    """`port` and `console` are listening sockets, and `tap` is the way out. QEMU never runs as root."""
     image, uid, is_kvm = config.image[wanted.image], uid_of(config, wanted), config.accelerator == "kvm"
     settings = f"console=ttyS0 quiet panic=-1 {image.append} sledger.key={key}"
     devices = [*_gpus(config, wanted)]
     if image.disk:
         devices += ["-drive", f"file={DISK},format=qcow2,if=virtio"]
-    if wanted.internet and config.internet:
+    if tap is not None and config.internet:
         settings += f" sledger.address={network.GUEST} sledger.gateway={network.GATEWAY}"
         settings += f" sledger.dns={config.internet.dns}"
-        devices += ["-netdev", f"tap,id=out,ifname={network.TAP},script=no,downscript=no"]
+        devices += ["-netdev", f"tap,id=out,fd={tap}"]
         devices += ["-device", "virtio-net-pci,netdev=out,romfile="]
     return [
         # VFIO pins all of the guest's memory.

@@ -155,13 +155,13 @@ def _running(config: QemuConfig, folder: Path, wanted: Specification) -> Iterato
         tail = deque[int](maxlen=_LAST_WORDS)
         Thread(target=_drain, args=(watcher, tail), daemon=True).start()
         stack.callback(watcher.shutdown, socket.SHUT_RDWR)
-        inherited = [port.fileno(), console.fileno()]
-        command = qemu_command(config, folder.name, wanted, channel.make_key(folder), *inherited)
+        inherited, tap, key = [port.fileno(), console.fileno()], None, channel.make_key(folder)
         try:
             with network.namespace() as namespace, ExitStack() as way:
                 if wanted.internet and config.internet:
-                    way_out = network.way_out(namespace, config.internet, uid_of(config, wanted), log)
-                    inherited.append(way.enter_context(way_out))
+                    tap = way.enter_context(network.tap(namespace))
+                    inherited += [tap, way.enter_context(network.way_out(namespace, config.internet, log))]
+                command = qemu_command(config, folder.name, wanted, key, port.fileno(), console.fileno(), tap)
                 qemu = subprocess.Popen(
                     ["nsenter", f"--net={namespace}", *command],
                     cwd=folder,

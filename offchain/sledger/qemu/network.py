@@ -3,19 +3,27 @@
 guest -- tap "guest" -- rules -- tap0 -- slirp4netns -- the host's ordinary sockets
 """
 
+import fcntl
 import json
 import os
+import struct
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ipaddress import IPv4Network, collapse_addresses
+from pathlib import Path
 from typing import IO
 
 from sledger.errors import UnreachableError
 from sledger.qemu.config import Internet
+from sledger.system.files import reporting
 from sledger.system.programs import run_program
 
-TAP, GUEST, GATEWAY = "guest", "10.0.2.15", "10.0.2.1"
+GUEST, GATEWAY = "10.0.2.15", "10.0.2.1"
+
+_TAP, _TUN = "guest", Path("/dev/net/tun")
+# From linux/if_tun.h: TUNSETIFF, and IFF_TAP | IFF_NO_PI | IFF_VNET_HDR.
+_MAKE_DEVICE, _TAP_FLAGS = 0x400454CA, 0x5002
 
 # Private, shared, loopback, link-local, benchmarking, multicast and reserved, and a cloud's host services.
 _NOT_THE_INTERNET = (
@@ -43,7 +51,19 @@ def namespace() -> Iterator[str]:
 
 
 @contextmanager
-def way_out(path: str, internet: Internet, uid: int, log: IO[bytes]) -> Iterator[int]:
+def tap(path: str) -> Iterator[int]:
+    """The guest's end of its link, for QEMU to inherit: not every host lets QEMU's user open one."""
+    with reporting(_TUN, "open"):
+        device = _TUN.open("r+b", buffering=0)
+    with device:
+        made = fcntl.ioctl(device, _MAKE_DEVICE, struct.pack("16sH22x", b"sledger%d", _TAP_FLAGS))
+        name = made.partition(b"\0")[0].decode()
+        run_program(["ip", "link", "set", name, "netns", path, "name", _TAP], seconds=_SECONDS)
+        yield device.fileno()
+
+
+@contextmanager
+def way_out(path: str, internet: Internet, log: IO[bytes]) -> Iterator[int]:
     """Yields a descriptor for QEMU to inherit. The way closes when the last copy of it does."""
     (exit_read, exit_write), (ready_read, ready_write) = os.pipe(), os.pipe()
     try:
@@ -56,7 +76,8 @@ def way_out(path: str, internet: Internet, uid: int, log: IO[bytes]) -> Iterator
                 *(f"--exit-fd={exit_read}", f"--ready-fd={ready_write}", path, "tap0"),
             ],
             stdin=subprocess.DEVNULL,
-            stdout=log,
+            # Its banner comes out as it exits, and would bury QEMU's last words.
+            stdout=subprocess.DEVNULL,
             stderr=log,
             pass_fds=(exit_read, ready_write),
             start_new_session=True,
@@ -68,9 +89,8 @@ def way_out(path: str, internet: Internet, uid: int, log: IO[bytes]) -> Iterator
         if not ready.read(1):
             raise UnreachableError("slirp4netns did not start.")
         steps = [
-            f"tuntap add {TAP} mode tap user {uid}",
-            f"address add {GATEWAY} peer {GUEST} dev {TAP}",
-            f"link set {TAP} up",
+            f"address add {GATEWAY} peer {GUEST} dev {_TAP}",
+            f"link set {_TAP} up",
             f"rule add to {GUEST} lookup main priority 1",
             *(f"rule add to {network} prohibit priority 2" for network in forbidden(internet)),
         ]

@@ -138,6 +138,7 @@ def test_passthrough__its_options_are_ones_that_qemu_takes_as_far_as_opening_the
         "",
         0,
         0,
+        None,
     )
     first = command.index("pcie-root-port,id=gpu0,chassis=1") - 1
     devices = command[first : first + 6]
