@@ -1,9 +1,16 @@
 """Each module starts with one site of three machines, early in the hour before the site's first."""
 
+import os
+
 import pytest
 
 from sledger.protocol.units import HOUR, hour_of
 from tests.contracts.helpers import MACHINE_IDS, SITE, Enrolment, next_block_at, pack
+from tests.support.programs import closed_port
+
+# Left to itself, Ape starts anvil on a random port without asking whether it is free.
+with closed_port() as port:
+    os.environ.setdefault("APE_FOUNDRY_HOST", f"http://127.0.0.1:{port}")
 
 
 @pytest.fixture(scope="session")
