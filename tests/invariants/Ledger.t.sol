@@ -1,16 +1,16 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.39;
 
-import {Ledger} from "../../contracts/Ledger.sol";
-import {Registry} from "../../contracts/Registry.sol";
+import {ILedger} from "../../contracts/interfaces/ILedger.sol";
+import {IRegistry} from "../../contracts/interfaces/IRegistry.sol";
 import {LedgerHandler} from "./LedgerHandler.sol";
 import {VM} from "./Vm.sol";
 
 /// @dev The numbers are those of SECURITY.md.
 contract LedgerInvariants {
     LedgerHandler private handler;
-    Registry private registry;
-    Ledger private ledger;
+    IRegistry private registry;
+    ILedger private ledger;
 
     function setUp() external {
         VM.warp(1_790_000_000);

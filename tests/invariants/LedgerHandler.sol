@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.39;
 
-import {Ledger} from "../../contracts/Ledger.sol";
-import {Registry} from "../../contracts/Registry.sol";
+import {Ownable2Step} from "@openzeppelin/contracts/access/Ownable2Step.sol";
 import {ILedger} from "../../contracts/interfaces/ILedger.sol";
 import {IRegistry} from "../../contracts/interfaces/IRegistry.sol";
+import {deploy} from "./Deploy.sol";
 import {VM} from "./Vm.sol";
 
 /// @dev Plays every role at two sites, and notes what it saw. Calls that the contracts may refuse go through
@@ -32,8 +32,8 @@ contract LedgerHandler {
         address key;
     }
 
-    Registry public immutable REGISTRY;
-    Ledger public immutable LEDGER;
+    IRegistry public immutable REGISTRY;
+    ILedger public immutable LEDGER;
 
     bytes32[2] public sites = [bytes32("IAD-4"), bytes32("FRA-1")];
     mapping(bytes32 site => uint64) public nextHour;
@@ -70,8 +70,8 @@ contract LedgerHandler {
     constructor() {
         address governance = _newAccount();
         everOwnerOrOperator[governance] = true;
-        REGISTRY = new Registry(governance);
-        LEDGER = new Ledger(REGISTRY);
+        REGISTRY = IRegistry(deploy("Registry", abi.encode(governance)));
+        LEDGER = ILedger(deploy("Ledger", abi.encode(REGISTRY)));
         for (uint256 i; i < sites.length; ++i) {
             address operator = _newAccount();
             everOwnerOrOperator[operator] = true;
@@ -91,7 +91,7 @@ contract LedgerHandler {
         batch[0].firstHour = _nearbyHour(hour);
         batch[0].meterKey = address(1);
         _machineIds.push(batch[0].machineId);
-        VM.prank(REGISTRY.owner());
+        VM.prank(_ownership().owner());
         REGISTRY.enrolMachines(sites[site % 2], batch);
     }
 
@@ -146,8 +146,8 @@ contract LedgerHandler {
         address account = _anyAccount(accountSeed);
         bool given = role % 3 < 2
             ? _govern(abi.encodeCall(REGISTRY.setOperator, (sites[role % 3], account)))
-            : _govern(abi.encodeCall(REGISTRY.transferOwnership, (account)))
-                && _attempt(account, abi.encodeCall(REGISTRY.acceptOwnership, ()));
+            : _govern(abi.encodeCall(_ownership().transferOwnership, (account)))
+                && _attempt(account, abi.encodeCall(_ownership().acceptOwnership, ()));
         if (given) everOwnerOrOperator[account] = true;
     }
 
@@ -256,6 +256,10 @@ contract LedgerHandler {
 
     // Internals
 
+    function _ownership() private view returns (Ownable2Step) {
+        return Ownable2Step(address(REGISTRY));
+    }
+
     function _fingerprint(ILedger.PostedHour memory post) private pure returns (bytes32) {
         return keccak256(abi.encode(post.summary, post.postedAt, post.key, post.late));
     }
@@ -291,7 +295,7 @@ contract LedgerHandler {
     }
 
     function _govern(bytes memory data) private returns (bool) {
-        return _attempt(REGISTRY.owner(), data);
+        return _attempt(_ownership().owner(), data);
     }
 
     function _attempt(address caller, bytes memory data) private returns (bool done) {

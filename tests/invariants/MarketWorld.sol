@@ -7,24 +7,16 @@ import {ILedger} from "../../contracts/interfaces/ILedger.sol";
 import {IMarket} from "../../contracts/interfaces/IMarket.sol";
 import {IRegistry} from "../../contracts/interfaces/IRegistry.sol";
 import {IRentals} from "../../contracts/interfaces/IRentals.sol";
+import {ITestDollar, deploy} from "./Deploy.sol";
 import {VM, Vm} from "./Vm.sol";
 
 interface MarketVm is Vm {
     function addr(uint256 key) external pure returns (address);
     function sign(uint256 key, bytes32 digest) external pure returns (uint8 v, bytes32 r, bytes32 s);
-    function getCode(string calldata artifact) external view returns (bytes memory);
     function getNonce(address account) external view returns (uint64);
     function computeCreateAddress(address deployer, uint256 nonce) external pure returns (address);
     function envOr(string calldata name, uint256 otherwise) external view returns (uint256);
     function setEnv(string calldata name, string calldata value) external;
-}
-
-interface ITestDollar {
-    function mint(address to, uint256 amount) external;
-    function approve(address spender, uint256 amount) external returns (bool);
-    function setFrozen(address account, bool isFrozen) external;
-    function setPaused(bool isPaused) external;
-    function balanceOf(address account) external view returns (uint256);
 }
 
 /// @dev The real contracts, the cast and the dice. This contract is governance.
@@ -68,17 +60,17 @@ abstract contract MarketWorld {
         for (uint256 who; who < ACCOUNTS; ++who) {
             accounts[who] = CHEATS.addr(who + 1);
         }
-        registry = IRegistry(_deploy("Registry", abi.encode(this)));
-        ledger = ILedger(_deploy("Ledger", abi.encode(registry)));
-        dollar = ITestDollar(_deploy("TestDollar", abi.encode(6)));
-        address settlement = _deploy("Settlement", abi.encode(ledger, dollar));
+        registry = IRegistry(deploy("Registry", abi.encode(this)));
+        ledger = ILedger(deploy("Ledger", abi.encode(registry)));
+        dollar = ITestDollar(deploy("TestDollar", abi.encode(6)));
+        address settlement = deploy("Settlement", abi.encode(ledger, dollar));
 
         address next = CHEATS.computeCreateAddress(address(this), CHEATS.getNonce(address(this)) + 3);
-        leases = ILeases(_deploy("Leases", abi.encode(next, ledger, 50e6, 21_600, 300, 600, 1000)));
-        rentals = IRentals(_deploy("Rentals", abi.encode(next, ledger, 57, 3)));
-        challenges = IChallenges(_deploy("Challenges", abi.encode(next, ledger)));
+        leases = ILeases(deploy("Leases", abi.encode(next, ledger, 50e6, 21_600, 300, 600, 1000)));
+        rentals = IRentals(deploy("Rentals", abi.encode(next, ledger, 57, 3)));
+        challenges = IChallenges(deploy("Challenges", abi.encode(next, ledger)));
         IMarket.Terms memory terms = IMarket.Terms(accounts[TREASURY], 8 days, 1000, 2000, 1250);
-        market = IMarket(_deploy("Market", abi.encode(settlement, leases, rentals, challenges, terms)));
+        market = IMarket(deploy("Market", abi.encode(settlement, leases, rentals, challenges, terms)));
 
         for (uint256 site; site < 2; ++site) {
             registry.addSite(_siteId(site), 0, accounts[2 + 2 * site], address(0));
@@ -139,14 +131,5 @@ abstract contract MarketWorld {
     function _begin(uint256 seed) private {
         _dice = uint256(keccak256(abi.encode(seed, block.timestamp)));
         _note("calls");
-    }
-
-    /// @dev Importing a contract would compile it again, and not as it is deployed.
-    function _deploy(string memory name, bytes memory arguments) private returns (address made) {
-        bytes memory code = bytes.concat(CHEATS.getCode(string.concat(name, ".sol:", name)), arguments);
-        assembly ("memory-safe") {
-            made := create(0, add(code, 32), mload(code))
-        }
-        require(made != address(0), name);
     }
 }

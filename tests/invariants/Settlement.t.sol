@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.39;
 
-import {Settlement} from "../../contracts/Settlement.sol";
 import {ISettlement} from "../../contracts/interfaces/ISettlement.sol";
 import {SITE, SettlementHandler} from "./SettlementHandler.sol";
 import {VM} from "./Vm.sol";
@@ -9,7 +8,7 @@ import {VM} from "./Vm.sol";
 /// @dev The numbers are those of SECURITY.md.
 contract SettlementInvariants {
     SettlementHandler private handler;
-    Settlement private settlement;
+    ISettlement private settlement;
 
     function setUp() external {
         VM.warp(1_790_000_000);

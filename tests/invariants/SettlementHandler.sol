@@ -1,23 +1,20 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.39;
 
-import {Ledger} from "../../contracts/Ledger.sol";
-import {Registry} from "../../contracts/Registry.sol";
-import {Settlement} from "../../contracts/Settlement.sol";
 import {ILedger} from "../../contracts/interfaces/ILedger.sol";
 import {IRegistry} from "../../contracts/interfaces/IRegistry.sol";
 import {ISettlement} from "../../contracts/interfaces/ISettlement.sol";
-import {TestDollar} from "../../contracts/testing/TestDollar.sol";
+import {ITestDollar, deploy} from "./Deploy.sol";
 import {VM} from "./Vm.sol";
 
 bytes32 constant SITE = "IAD-4";
 
 /// @dev Plays governance, a custodian whose totals are anything at all, a payer, and four payees.
 contract SettlementHandler {
-    Registry private immutable REGISTRY = new Registry(address(this));
-    Ledger private immutable LEDGER = new Ledger(REGISTRY);
-    TestDollar public immutable DOLLAR = new TestDollar(6);
-    Settlement public immutable SETTLEMENT = new Settlement(LEDGER, DOLLAR);
+    IRegistry private immutable REGISTRY = IRegistry(deploy("Registry", abi.encode(this)));
+    ILedger private immutable LEDGER = ILedger(deploy("Ledger", abi.encode(REGISTRY)));
+    ITestDollar public immutable DOLLAR = ITestDollar(deploy("TestDollar", abi.encode(6)));
+    ISettlement public immutable SETTLEMENT = ISettlement(deploy("Settlement", abi.encode(LEDGER, DOLLAR)));
     uint40 public immutable FIRST_DAY;
 
     mapping(uint40 day => bytes32) public termsAtStart;

@@ -3,6 +3,7 @@ pragma solidity 0.8.39;
 
 /// @dev The few of Forge's cheatcodes that these tests use.
 interface Vm {
+    function getCode(string calldata artifact) external view returns (bytes memory);
     function prank(address sender) external;
     function warp(uint256 time) external;
     function toString(uint256 value) external pure returns (string memory);

@@ -1,0 +1,21 @@
+// SPDX-License-Identifier: MIT
+pragma solidity 0.8.39;
+
+import {VM} from "./Vm.sol";
+
+interface ITestDollar {
+    function mint(address to, uint256 amount) external;
+    function approve(address spender, uint256 amount) external returns (bool);
+    function setFrozen(address account, bool isFrozen) external;
+    function setPaused(bool isPaused) external;
+    function balanceOf(address account) external view returns (uint256);
+}
+
+/// @dev Importing a contract would compile it again, and not as it is deployed.
+function deploy(string memory name, bytes memory arguments) returns (address made) {
+    bytes memory code = bytes.concat(VM.getCode(string.concat(name, ".sol:", name)), arguments);
+    assembly ("memory-safe") {
+        made := create(0, add(code, 32), mload(code))
+    }
+    require(made != address(0), name);
+}
