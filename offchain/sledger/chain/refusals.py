@@ -69,7 +69,7 @@ _WORDS = {
     "TermsAboveLimit": "The tariff can be $100 at most, the cap 100,000 Wh and the fee 100%.",
     "UnknownKey": "{key} never served as a custodian key. `sledger key list` shows those that did.",
     "UnknownMachine": "The Registry lists no machine {machineId}. Ids are case-sensitive.",
-    "UnknownSite": "The Registry lists no site {site}. Ids are case-sensitive.",
+    "UnknownSite": "The Registry lists no site {site}. Ids are case-sensitive, and governance adds sites.",
     "WrongCount": "The hour has {given} records and the Registry lists {expected} machines.",
     "ZeroAmount": "The amount must be above zero.",
     "ZeroAddress": "The zero address cannot be an operator or a meter key.",

@@ -61,6 +61,8 @@ def init(
     settings = create_meter(config, {name: value for name, value in given.items() if value}, uuids)
     address = read_keys(settings)(0).address
     print_fields({"file": str(config), "keyFile": str(settings.key_file), "address": address}, as_json)
+    if not as_json:
+        click.echo("Give that address to governance, edit the file, and run `sledger meter doctor`.")
 
 
 @meter.command(epilog=example("sledger meter doctor --config meter.toml --rpc http://127.0.0.1:8545"))

@@ -25,7 +25,7 @@ from sledger.errors import InputError, SledgerError
 from sledger.protocol.fields import ZERO_HASH
 from sledger.protocol.records import Record
 from sledger.protocol.signing import Domain
-from sledger.protocol.units import MINUTE, hour_of
+from sledger.protocol.units import MINUTE, count, hour_of
 from sledger.system.files import nearest_existing, read_bytes, reporting
 from sledger.system.findings import Caution, Finding, examine
 from sledger.system.http import origin
@@ -155,10 +155,10 @@ def _contracts(config: CustodianConfig, chain: Contracts | None, now: float) -> 
     path = config.contracts
     billed = len(read_tenancies(path).terms_at(hour_of(now)))
     if chain and chain.has_market and chain.market.bond(config.site).amount:
-        return f"it bills the market's bookings, and {billed:,} holders by {path}"
+        return f"it bills the market's bookings, and {count(billed, 'holder')} by {path}"
     if not billed:
         raise Caution(f"{path} bills nobody in this hour. Add a tenant with `sledger contract add`.")
-    return f"{path} bills {billed:,} holders in this hour"
+    return f"{path} bills {count(billed, 'holder')} in this hour"
 
 
 def _certificate(tls: Tls) -> str:

@@ -7,7 +7,7 @@ from sledger.chain.registry import Registry
 from sledger.errors import InputError
 from sledger.governance.machines_file import Enrolment
 from sledger.protocol.ids import pack_id
-from sledger.protocol.units import HOUR, hour_name
+from sledger.protocol.units import HOUR, count, hour_name
 
 # These keep a transaction under Ethereum's 16.7 million gas, and the 128 KiB that nodes relay.
 _MOST_MACHINES = 25
@@ -22,7 +22,8 @@ def enrolment_actions(registry: Registry, site: str, enrolments: Sequence[Enrolm
     size = min([_MOST_MACHINES, *(_MOST_SERIALS // len(row.serials) for row in new)])
     return [
         Action(
-            f"Enrol {len(batch)} machines at {site}, {batch[0].machine_id} to {batch[-1].machine_id}",
+            f"Enrol {count(len(batch), 'machine')} at {site}, "
+            f"{batch[0].machine_id} to {batch[-1].machine_id}",
             registry.functions.enrolMachines(pack_id(site), [(pack_id(row[0]), *row[1:]) for row in batch]),
         )
         for batch in (new[start : start + size] for start in range(0, len(new), size))

@@ -33,8 +33,9 @@ def test_init__options__reach_the_file_with_paths_as_typed(sledger, tmp_path, mo
     options = "--custodian https://127.0.0.1:1 --custodian https://127.0.0.1:2 --ca-file ca.pem --data d"
     options += " --monitor 127.0.0.1 --gpu GPU-A --gpu GPU-B"
 
-    sledger("meter", "init", "--config", "etc/meter.toml", "--machine", "sled", *options.split())
+    made = sledger("meter", "init", "--config", "etc/meter.toml", "--machine", "sled", *options.split())
 
+    assert "run `sledger meter doctor`" in made.out
     config = read_toml(MeterConfig, tmp_path / "etc" / "meter.toml")
     assert (len(config.custodian), config.ca_file, config.data) == (2, tmp_path / "ca.pem", tmp_path / "d")
     assert (config.monitor, config.gpus.uuids) == (("127.0.0.1", 8712), ("gpu-a", "gpu-b"))
