@@ -15,10 +15,10 @@ def explained() -> set[str]:
     return {name for group in groups for name in group["mutants"]}
 
 
-def report(mutants: list[Mutant], results: Results) -> bool:
-    """Whether the target is met, and exactly the survivors are explained."""
+def report(mutants: list[Mutant], chosen: list[Mutant], results: Results) -> bool:
+    """Whether the chosen mutants meet the target, and exactly the survivors are explained."""
     known, names = explained(), {mutant.name for mutant in mutants}
-    alive = [mutant for mutant in mutants if mutant.name not in results.killers]
+    alive = [mutant for mutant in chosen if mutant.name not in results.killers]
     unexplained = [mutant for mutant in alive if mutant.name not in known]
     stale = sorted(name for name in known if name in results.killers or name not in names)
     for mutant in unexplained:
@@ -27,10 +27,10 @@ def report(mutants: list[Mutant], results: Results) -> bool:
         print(f"Explained, but no survivor: {name}")
 
     print("\n| Contract | Mutants | Killed | Alive | Score |\n|---|--:|--:|--:|--:|")
-    for file in dict.fromkeys(mutant.file for mutant in mutants):
-        _print_row(PurePosixPath(file).stem, [mutant for mutant in mutants if mutant.file == file], results)
-    _print_row("All", mutants, results)
-    return len(alive) <= (1 - TARGET) * len(mutants) and not unexplained and not stale
+    for file in dict.fromkeys(mutant.file for mutant in chosen):
+        _print_row(PurePosixPath(file).stem, [mutant for mutant in chosen if mutant.file == file], results)
+    _print_row("All", chosen, results)
+    return len(alive) <= (1 - TARGET) * len(chosen) and not unexplained and not stale
 
 
 def _progress(mutant: Mutant, results: Results) -> str:
