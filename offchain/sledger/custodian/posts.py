@@ -19,7 +19,7 @@ from sledger.custodian.schema import chains, links, supplemented, transactions
 from sledger.errors import SledgerError
 from sledger.protocol.cids import format_cid
 from sledger.protocol.listings import PostedHour
-from sledger.protocol.units import FINALITY, HOUR, MINUTE
+from sledger.protocol.units import FINALITY, HOUR, MINUTE, count
 
 log = logging.getLogger(__name__)
 
@@ -89,9 +89,9 @@ class Witness:
             if not built:
                 self._account_for(bundle, posted)
             elif not posted.voided:
-                cid, records = format_cid(posted.summary.cid), posted.summary.record_count
+                cid, records = format_cid(posted.summary.cid), count(posted.summary.record_count, "record")
                 extra = {"event": "posted", "bundle": bundle.name, "cid": cid}
-                log.info("Posted %s: %d records, bundle %s.", bundle.name, records, cid, extra=extra)
+                log.info("Posted %s: %s, bundle %s.", bundle.name, records, cid, extra=extra)
         self._seen[bundle.name] = (bundle, posted)
         return posted
 
