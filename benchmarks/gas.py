@@ -16,8 +16,7 @@ from sledger.chain.contracts import Contracts
 from sledger.demo.chain import DevChain, anvil
 from sledger.governance.enrolling import enrolment_actions
 from sledger.governance.machines_file import Enrolment
-from sledger.protocol.fields import keccak
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import keccak, pack_id
 from sledger.protocol.listings import Summary, summarise
 from sledger.protocol.records import (
     Record,

@@ -17,19 +17,18 @@ from eth_account import Account
 from sledger.audit import Verifier
 from sledger.bundles.layout import Hour, bundle_folder
 from sledger.chain.deployment import write_deployment
+from sledger.custodian.config import configuration
 from sledger.custodian.database import Database
 from sledger.custodian.inbox import Chain, extend_chains
-from sledger.custodian.template import configuration
 from sledger.custodian.tenancies import add_tenancy
 from sledger.demo.chain import DevChain
 from sledger.protocol.codec import encode
-from sledger.protocol.fields import keccak
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import keccak, pack_id
 from sledger.protocol.samples import GpuSample, Sample, SampleChain
 from sledger.protocol.signing import Key
 from sledger.protocol.units import HOUR, SAMPLES_PER_HOUR, hour_of
-from sledger.protocol.uplink import UPLOAD_PATH, SignedSample, Upload
 from sledger.system.files import write_atomically
+from sledger.wire.uplink import UPLOAD_PATH, SignedSample, Upload
 
 GPUS = 8
 HOLDERS = [keccak(b"holder %d" % number) for number in range(100)]

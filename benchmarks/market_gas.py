@@ -11,14 +11,12 @@ from gas import MODEL, START, add_site, enrol, key
 from web3.contract.contract import ContractFunction
 from web3.types import RPCEndpoint
 
-from sledger.chain.market.values import Policy
+from sledger.chain.market import Policy
 from sledger.demo.chain import DevChain, anvil
-from sledger.protocol.fields import keccak
-from sledger.protocol.ids import pack_id
-from sledger.protocol.leases import LeaseLine
+from sledger.protocol.fields import keccak, pack_id
 from sledger.protocol.listings import summarise
 from sledger.protocol.quotes import Quote
-from sledger.protocol.records import Record, charge_down, record_hash, sign_record, signed_values
+from sledger.protocol.records import LeaseLine, Record, charge_down, record_hash, sign_record, signed_values
 from sledger.protocol.signing import Domain, Key, abi_words
 from sledger.protocol.tree import Tree
 from sledger.protocol.units import DAY, HOUR, MINUTE

@@ -18,8 +18,7 @@ from large_site import GPUS, HOLDERS, SLEDGER, LargeSite, peak_megabytes, wait_w
 from sledger.demo.chain import anvil
 from sledger.meter.buffer import Buffer
 from sledger.meter.config import MeterConfig
-from sledger.meter.observation import Observation
-from sledger.meter.sampler import Sampler
+from sledger.meter.sampler import Observation, Sampler
 from sledger.meter.status import read_status
 from sledger.protocol.units import DAY, HOUR, MINUTE
 from sledger.system.config import read_toml

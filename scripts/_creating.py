@@ -11,7 +11,7 @@ from ape.contracts import ContractInstance
 from web3.types import Nonce
 from web3.utils import get_create_address
 
-from sledger.chain.market.terms import PARTS
+from sledger.chain.market import PARTS
 from sledger.errors import InputError
 from sledger.protocol.codec import encode
 from sledger.protocol.fields import Address, Uint64, json_object

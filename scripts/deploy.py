@@ -13,7 +13,7 @@ from ape.exceptions import ApeException, ProviderError
 from scripts._creating import Creator, is_compiled_code
 from scripts._market_options import changed_terms, term_options
 from sledger.chain.deployment import Deployment, read_deployment, write_deployment
-from sledger.chain.market.terms import MarketTerms
+from sledger.chain.market import MarketTerms
 from sledger.cli.options import ADDRESS, PATH, example
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.fields import keccak, to_hex

@@ -9,8 +9,7 @@ from ape import chain
 from ape.exceptions import ContractLogicError
 
 from sledger.protocol.fields import ZERO_HASH, keccak, to_address
-from sledger.protocol.leases import LeaseLine, combine
-from sledger.protocol.records import Record, charge_down, record_hash
+from sledger.protocol.records import LeaseLine, Record, charge_down, combine, record_hash
 from sledger.protocol.signing import Domain, Key
 from sledger.protocol.tree import Tree
 from sledger.protocol.units import HOUR

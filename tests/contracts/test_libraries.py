@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from sledger.protocol.codec import decode
 from sledger.protocol.fields import ZERO_HASH, keccak, parse_hash, parse_id
-from sledger.protocol.leases import LeaseLine, combine, lines_match
-from sledger.protocol.records import SignedRecord
+from sledger.protocol.records import LeaseLine, SignedRecord, combine, lines_match
 from sledger.protocol.tree import Tree, includes, leaf_hash
 from sledger.protocol.units import MAX_RATE
 from tests.contracts.helpers import line_structs, make_record, pack, record_struct

@@ -1,7 +1,7 @@
 import pytest
 
 from sledger.protocol.fields import keccak
-from sledger.protocol.leases import LeaseLine
+from sledger.protocol.records import LeaseLine
 from sledger.protocol.units import HOUR
 from tests.contracts.helpers import (
     MACHINE,

@@ -6,7 +6,7 @@ import subprocess
 import click
 import pytest
 
-from sledger.chain.keystore import open_keystore
+from sledger.chain.signers import open_keystore
 from sledger.cli import sledger as root
 from tests.support.devices import serve_folder, snmp_agent
 from tests.support.docs import code_block

@@ -8,7 +8,7 @@ import pytest
 
 from sledger.chain.contracts import Contracts
 from sledger.chain.deployment import write_deployment
-from sledger.chain.market.terms import MarketTerms
+from sledger.chain.market import MarketTerms
 from sledger.chain.node import Node
 from sledger.demo.chain import DevChain, anvil
 from tests.support.programs import BIN, closed_port, running, wait_for

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from sledger.chain.deployment import write_deployment
 from sledger.demo.chain import DevChain, anvil
 from sledger.demo.site import new_key
-from sledger.protocol.cids import format_cid
+from sledger.protocol.fields import format_cid
 from sledger.protocol.units import HOUR, hour_name
 from sledger.system.files import write_atomically
 from tests.support.devices import serve_folder, snmp_agent

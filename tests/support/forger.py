@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from sledger.bundles.layout import Batch, SupplementProofFile, entry_name, proof_file, samples_file
 from sledger.bundles.writing import Companions, write_bundle
-from sledger.custodian.recovery import load, read_signed
+from sledger.custodian.archive import load, read_signed
 from sledger.protocol.billing import Evidence, LateEvidence, build_record
 from sledger.protocol.records import sign_record
 

@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 from sledger.bundles.sources import Folder
-from sledger.demo.market_site import running
+from sledger.demo.market import running
 from sledger.demo.site import SITE
 from sledger.demo.workload import MODEL, machine_id
 from sledger.market import Policy, Provider, Renter

@@ -18,7 +18,7 @@ from sledger.demo.workload import gpu_uuids, machine_id
 from sledger.meter.buffer import Buffer
 from sledger.meter.courier import Courier
 from sledger.meter.sampler import Sampler
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 
 BOTH = (0, 1)
 

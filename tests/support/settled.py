@@ -7,10 +7,9 @@ from contextlib import closing, contextmanager
 from sqlalchemy import make_url
 
 from sledger.bundles.kubo import Kubo
-from sledger.demo.payments import settle
-from sledger.demo.site import SITE, new_key
+from sledger.demo.site import SITE, new_key, settle
 from sledger.governance.photos import publish_photos
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from tests.support.rig import Rig
 from tests.support.sites import simulated_site
 

@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from sledger.devices.slurm.relay import Relay, RelayConfig, serving
+from sledger.holders.slurm.relay import Relay, RelayConfig, serving
 
 # If the folder has node.next, that is what the following question about nodes gets.
 _SCRIPT = """#!/bin/sh

@@ -6,7 +6,7 @@ from itertools import islice
 from json.encoder import encode_basestring_ascii
 
 from sledger.errors import InputError
-from sledger.system.spreadsheets import safe_cell
+from sledger.system.tables import safe_cell
 
 MEDIA_TYPES = {"csv": "text/csv; charset=utf-8", "json": "application/json", "ndjson": "application/x-ndjson"}
 

@@ -8,7 +8,7 @@ from sledger.audit.report import Check, Report, Status, judge
 from sledger.audit.words import bundle_arithmetic, noun
 from sledger.bundles.layout import Hour
 from sledger.errors import SledgerError
-from sledger.protocol.cids import format_cid
+from sledger.protocol.fields import format_cid
 from sledger.protocol.listings import Summary, summarise
 from sledger.protocol.records import SignedRecord, record_hash
 from sledger.protocol.tree import root_of

@@ -10,9 +10,8 @@ from sledger.bundles.layout import ProofFile, entry_name, proof_file, samples_fi
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.billing import Evidence, build_record, lease_lines, require_meter_signature
 from sledger.protocol.codec import decode_file
-from sledger.protocol.leases import lines_match
 from sledger.protocol.listings import Machine
-from sledger.protocol.records import SignedRecord, SignedSupplement, record_hash
+from sledger.protocol.records import SignedRecord, SignedSupplement, lines_match, record_hash
 from sledger.protocol.samples import InvalidSampleError
 from sledger.protocol.signing import Domain
 from sledger.protocol.units import count

@@ -35,9 +35,8 @@ from sledger.bundles.layout import (
 from sledger.bundles.sources import Folder, Gateway, Location, Source, bundle_limits
 from sledger.chain.contracts import Contracts
 from sledger.errors import InputError, UnreachableError
-from sledger.protocol.cids import format_cid, is_cid, parse_cid
 from sledger.protocol.codec import decode, decode_file
-from sledger.protocol.fields import parse_id
+from sledger.protocol.fields import format_cid, is_cid, parse_cid, parse_id
 from sledger.protocol.records import SignedRecord, SignedSupplement
 from sledger.protocol.units import HOUR, hour_name
 from sledger.protocol.verdicts import machine_hour

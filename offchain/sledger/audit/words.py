@@ -4,9 +4,8 @@ from decimal import ROUND_DOWN, Decimal
 
 from sledger.bundles.layout import Bundle, Hour
 from sledger.protocol.fields import to_hex
-from sledger.protocol.leases import LeaseLine
 from sledger.protocol.listings import Summary, summarise
-from sledger.protocol.records import Record, charge_down
+from sledger.protocol.records import LeaseLine, Record, charge_down
 from sledger.protocol.units import HOUR, count, money
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from aleph_cid import hash_folder
 
 from sledger.errors import InputError
-from sledger.protocol.cids import parse_cid
+from sledger.protocol.fields import parse_cid
 
 
 def folder_cid(folder: Path) -> bytes:

@@ -15,8 +15,8 @@ from sledger.bundles.copies import Limits, unpack_tar
 from sledger.bundles.layout import MAX_FILE_BYTES
 from sledger.bundles.sources import BUNDLE_SECONDS, FILE_SECONDS, Location
 from sledger.errors import UnreachableError
-from sledger.protocol.cids import format_cid, is_cid, parse_cid
 from sledger.protocol.codec import decode
+from sledger.protocol.fields import format_cid, is_cid, parse_cid
 from sledger.system.http import fetch, origin, stream
 
 # ipfshttpclient causes this on every call. Our urllib3 stops short of the version that it warns of.

@@ -7,9 +7,8 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field
 
 from sledger.protocol.fields import Address, Amount, Hash, Id, Time, Uint32, Uint64, json_object
-from sledger.protocol.leases import LeaseLine
 from sledger.protocol.listings import Summary
-from sledger.protocol.records import Record, SignedRecord
+from sledger.protocol.records import LeaseLine, Record, SignedRecord
 from sledger.protocol.signing import Domain
 from sledger.protocol.units import hour_name
 from sledger.system.files import MIB

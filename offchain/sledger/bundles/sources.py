@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from sledger.bundles.copies import Limits, copy_folder, is_plain, unpack_tar
 from sledger.bundles.layout import MAX_FILE_BYTES, Bundle, Photos, bundle_folder
-from sledger.protocol.cids import format_cid
+from sledger.protocol.fields import format_cid
 from sledger.system.files import read_bytes
 from sledger.system.http import fetch, origin, stream
 

@@ -19,9 +19,8 @@ from sledger.bundles.layout import (
 )
 from sledger.protocol.billing import Evidence, lease_lines
 from sledger.protocol.codec import encode
-from sledger.protocol.leases import LeaseLine
 from sledger.protocol.listings import Summary, summarise
-from sledger.protocol.records import SignedRecord, record_hash
+from sledger.protocol.records import LeaseLine, SignedRecord, record_hash
 from sledger.protocol.signing import Domain
 from sledger.protocol.tree import Tree
 from sledger.system.files import reporting

@@ -1,15 +1,17 @@
-"""The compiled contracts that the package ships, and how values cross their ABI."""
+"""The compiled contracts that the package ships, and how calls, events and values cross their ABI."""
 
 import json
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
+from eth_abi.abi import decode
+from eth_utils.abi import collapse_if_tuple, event_abi_to_log_topic
 from web3.contract.contract import ContractFunction
-from web3.types import Wei
+from web3.types import LogReceipt, Wei
 
-from sledger.protocol.fields import to_address
-from sledger.protocol.ids import unpack_id
+from sledger.protocol.fields import format_cid, to_address, unpack_id
+from sledger.protocol.listings import STATUSES
 from sledger.protocol.units import YEAR_10000, format_time
 
 
@@ -36,3 +38,46 @@ def spell(abi_type: str, value: Any) -> Any:
         case "uint40" | "uint64" if value < YEAR_10000:
             return format_time(value)
     return value
+
+
+class Action(NamedTuple):
+    description: str
+    call: ContractFunction
+    # It would fail until the action before it is mined, so it cannot be tried ahead.
+    builds_on_the_last: bool = False
+
+
+DESCRIBED = ("Registry", "Settlement")
+
+
+@cache
+def _events() -> dict[bytes, Any]:
+    entries = (entry for name in DESCRIBED for entry in artifact(name)["abi"])
+    return {event_abi_to_log_topic(entry): entry for entry in entries if entry["type"] == "event"}
+
+
+def describe(log: LogReceipt) -> dict[str, Any] | None:
+    """`event` and then its fields, or None if it is not the Registry's or the Settlement's."""
+    event = _events().get(log["topics"][0]) if log["topics"] else None
+    if event is None:
+        return None
+    # As bytes, since a contract does not check that text is UTF-8.
+    types = {field["name"]: collapse_if_tuple(field).replace("string", "bytes") for field in event["inputs"]}
+    values: dict[str, Any] = {}
+    for indexed, data in ((True, b"".join(log["topics"][1:])), (False, log["data"])):
+        names = [field["name"] for field in event["inputs"] if field["indexed"] is indexed]
+        values |= dict(zip(names, decode([types[name] for name in names], data), strict=True))
+    return {
+        "event": event["name"],
+        **{name: _spell(name, types[name], value) for name, value in values.items()},
+    }
+
+
+def _spell(name: str, abi_type: str, value: Any) -> Any:
+    if name == "photos":
+        return format_cid(value) if any(value) else None
+    if abi_type == "bytes[]":
+        return [_spell(name, "bytes", item) for item in value]
+    if abi_type == "bytes":
+        return value.decode(errors="replace")
+    return STATUSES[value] if name == "status" else spell(abi_type, value)

@@ -1,5 +1,7 @@
 """A deployment's contracts, on a node that is checked to hold them."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -10,12 +12,11 @@ from web3.contract.contract import Contract
 from sledger.chain.abi import artifact
 from sledger.chain.deployment import Deployment, read_deployment
 from sledger.chain.ledger import Ledger
-from sledger.chain.market.reader import Market
-from sledger.chain.market.terms import PARTS
-from sledger.chain.node import Node
+from sledger.chain.market import PARTS, Market
+from sledger.chain.node import Node, NodeError
 from sledger.chain.registry import Registry
 from sledger.chain.settlement import Settlement
-from sledger.errors import InputError
+from sledger.errors import InputError, SledgerError
 
 
 class Contracts:
@@ -72,3 +73,33 @@ class Contracts:
             f"The node at {self.node.name} does not hold this deployment: {why}. "
             "Check the RPC address and the deployment file."
         )
+
+
+class Endpoints:
+    """A whole piece of work runs on one node, so that it never mixes two views of the chain."""
+
+    def __init__(self, deployment: Deployment, urls: Sequence[str], seconds: float) -> None:
+        self._deployment = deployment
+        self._nodes = [Node.at(url, seconds) for url in urls]
+        self._opened: dict[int, Contracts] = {}
+        self._current = 0
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def move_on(self) -> None:
+        self._current = (self._current + 1) % len(self._nodes)
+
+    @contextmanager
+    def connected(self) -> Iterator[Contracts]:
+        try:
+            if self._current not in self._opened:
+                self._opened[self._current] = Contracts(self._nodes[self._current], self._deployment)
+        except SledgerError:
+            self.move_on()
+            raise
+        try:
+            yield self._opened[self._current]
+        except NodeError:
+            self.move_on()
+            raise

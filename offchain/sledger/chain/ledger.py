@@ -7,7 +7,7 @@ from web3.contract.contract import Contract
 from web3.types import TxReceipt
 
 from sledger.chain.node import Node
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from sledger.protocol.listings import PostedHour, Summary
 from sledger.protocol.records import SignedRecord, SignedSupplement, signed_values
 from sledger.protocol.signing import Key

@@ -7,9 +7,8 @@ from web3.contract.contract import Contract
 
 from sledger.chain.node import Node
 from sledger.errors import RefusedError
-from sledger.protocol.ids import pack_id, unpack_id
-from sledger.protocol.listings import Machine, MeterKey
-from sledger.protocol.statuses import STATUSES
+from sledger.protocol.fields import pack_id, unpack_id
+from sledger.protocol.listings import STATUSES, Machine, MeterKey
 from sledger.protocol.units import YEAR_10000
 
 _PAGE = 500

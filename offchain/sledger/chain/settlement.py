@@ -1,4 +1,4 @@
-"""The Settlement, read as Python values. Money is in base units."""
+"""The Settlement and its stablecoin, read as Python values. Money is in base units."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,10 +6,11 @@ from typing import NamedTuple
 from eth_utils.address import to_checksum_address
 from web3.contract.contract import Contract
 
-from sledger.chain.abi import artifact
+from sledger.chain.abi import Action, artifact
 from sledger.chain.node import Node
-from sledger.protocol.ids import pack_id
-from sledger.protocol.units import DAY, day_name, day_of, dollars
+from sledger.errors import InputError
+from sledger.protocol.fields import pack_id
+from sledger.protocol.units import DAY, day_name, day_of, dollars, money
 
 _DAYS_IN_A_CALL = 31
 
@@ -81,3 +82,23 @@ class Settlement:
             shown = self.node.call(self.functions.getDays(pack_id(site), page[0], len(page)))
             for start, (*figures, credited) in zip(page, shown, strict=True):
                 yield Day(start, *figures, *credited)
+
+
+def require_balance(node: Node, token: Contract, payer: str, amount: int) -> None:
+    if (held := node.call(token.functions.balanceOf(payer))) < amount:
+        raise InputError(
+            f"{payer} holds {money(held)} of the stablecoin {token.address}, and needs {money(amount)}."
+        )
+
+
+def approvals(node: Node, token: Contract, payer: str, spender: str, name: str, amount: int) -> list[Action]:
+    """What must be sent before `spender`, which people know as `name`, can take that amount."""
+    allowance = node.call(token.functions.allowance(payer, spender))
+    if allowance >= amount:
+        return []
+    # Some tokens refuse to change an allowance that is not zero.
+    first = (
+        [Action("Take back the earlier approval", token.functions.approve(spender, 0))] if allowance else []
+    )
+    approval = token.functions.approve(spender, amount)
+    return [*first, Action(f"Let {name} take {money(amount)}", approval, builds_on_the_last=bool(first))]

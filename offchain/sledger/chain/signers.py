@@ -1,7 +1,9 @@
-"""A custodian key, held here or by a remote signer."""
+"""Keys: in Web3 Secret Storage files, as geth, Foundry and Ape write them, or held by a remote signer."""
 
 import json
+import secrets
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
 import requests
@@ -10,7 +12,7 @@ from eth_account.typed_transactions.typed_transaction import TypedTransaction
 from hexbytes import HexBytes
 from rlp.exceptions import RLPException
 
-from sledger.errors import UnreachableError
+from sledger.errors import InputError, UnreachableError
 from sledger.protocol.fields import parse_hex, to_hex
 from sledger.protocol.records import (
     SIGNED_FIELDS,
@@ -22,7 +24,27 @@ from sledger.protocol.records import (
     with_signature,
 )
 from sledger.protocol.signing import CURVE_ORDER, Domain, Key, recover
+from sledger.system.files import read_text, write_atomically
 from sledger.system.http import origin
+
+
+def open_keystore(path: Path, password: str) -> Key:
+    text = read_text(path)
+    try:
+        return Key(bytes(Account.decrypt(text, password)))
+    except (ValueError, TypeError, LookupError, AttributeError, NotImplementedError, RecursionError) as error:
+        if "MAC mismatch" in str(error):
+            raise InputError(f"{path}: the password is wrong.") from None
+        raise InputError(f"{path}: it is not a keystore. Make one with `sledger keygen keystore`.") from None
+
+
+def create_keystore(path: Path, password: str) -> Key:
+    key = Key(secrets.token_bytes(32))
+    write_atomically(
+        path, json.dumps(Account.encrypt(key.secret, password)).encode(), mode=0o600, replace=False
+    )
+    return key
+
 
 _ANSWER_SECONDS = 20
 _DOMAIN_FIELDS = "string name,string version,uint256 chainId,address verifyingContract"

@@ -15,7 +15,7 @@ import click
 from sledger.cli.options import PATH, URL, F, chain_options, from_environment, stack
 from sledger.errors import InputError
 from sledger.protocol.units import HOUR, hour_name
-from sledger.system.memory import collect_rarely
+from sledger.system.processes import collect_rarely
 
 if TYPE_CHECKING:
     from sledger.audit.site.auditor import Auditor

@@ -51,7 +51,7 @@ def add(
     DOCUMENT is the contract, in any format. Hours that are already closed do not change.
     """
     from sledger.custodian.tenancies import add_tenancy
-    from sledger.devices.holders import holder_id
+    from sledger.holders.file import holder_id
     from sledger.protocol.fields import to_hex
     from sledger.system.secrets import read_secret
 
@@ -122,7 +122,7 @@ def read_ref(document: Path, salt_file: Path) -> bytes:
 
 
 def _ref(document: Path, salt: bytes) -> bytes:
-    from sledger.protocol.leases import tenant_ref
+    from sledger.protocol.records import tenant_ref
     from sledger.system.files import read_bytes
 
     return tenant_ref(salt, read_bytes(document, _MAX_DOCUMENT_BYTES))

@@ -41,7 +41,7 @@ def custodian() -> None:
 def init(config: Path, site: str, deployment: Path, rpc: str | None, as_json: bool) -> None:
     """Write a commented configuration, and the keys and files that it names. Nothing is overwritten."""
     from sledger.chain.deployment import read_deployment
-    from sledger.custodian.template import configuration
+    from sledger.custodian.config import configuration
     from sledger.system.files import write_atomically
     from sledger.system.secrets import create_secret
 

@@ -57,9 +57,9 @@ def demo(
     from sledger.audit.site.index import Index
     from sledger.bundles.sources import Folder
     from sledger.cli.market.demo import show_market
-    from sledger.demo.market_story import WORKLOAD
+    from sledger.demo.chain import INDEX, open_chain
+    from sledger.demo.market import WORKLOAD
     from sledger.demo.site import SITE, SimulatedSite, new_key
-    from sledger.demo.stage import INDEX, open_chain
     from sledger.demo.workload import GPUS, Workload
     from sledger.explorer.app import Explorer
 
@@ -95,8 +95,7 @@ def _show_invoiced(site: "SimulatedSite", auditor: "Auditor", paths: dict[str, s
     from sledger.audit.site.report import read_tally
     from sledger.bundles.layout import hour_folder
     from sledger.demo.cheats import try_cheats
-    from sledger.demo.payments import settle
-    from sledger.demo.site import SITE
+    from sledger.demo.site import SITE, settle
 
     verifier, reports = Verifier(site.deployment, site.chain.node.web3), []
     for hour_start in site.run():
@@ -158,8 +157,8 @@ def _print_cheats(cheats: list["Cheat"]) -> None:
 
 def _print_next_steps(site: "SimulatedSite", out: Path, rpc: str | None) -> None:
     from sledger.bundles.layout import hour_folder, record_file
+    from sledger.demo.chain import SAVED_CHAIN
     from sledger.demo.site import SITE
-    from sledger.demo.stage import SAVED_CHAIN
     from sledger.demo.workload import machine_id
     from sledger.system.http import origin
 

@@ -8,7 +8,7 @@ from sledger.cli.options import ADDRESS, ID, TIME, example, group_with_example, 
 from sledger.cli.output import print_list
 from sledger.cli.sending import Plan, plan_one, sends
 from sledger.errors import InputError
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from sledger.protocol.units import FINALITY, format_time
 
 if TYPE_CHECKING:

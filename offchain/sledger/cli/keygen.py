@@ -28,7 +28,7 @@ def keygen() -> None:
 @json_option
 def keystore(file: Path, password_file: Path | None, as_json: bool) -> None:
     """An encrypted key, for a custodian, an operator or governance."""
-    from sledger.chain.keystore import create_keystore
+    from sledger.chain.signers import create_keystore
 
     key = create_keystore(file, ask_password(password_file, new=True))
     print_fields({"file": str(file), "address": key.address}, as_json)

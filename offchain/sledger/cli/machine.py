@@ -21,8 +21,8 @@ from sledger.cli.options import (
 from sledger.cli.output import print_list
 from sledger.cli.sending import Plan, plan_one, sends
 from sledger.errors import InputError
-from sledger.protocol.ids import pack_id
-from sledger.protocol.statuses import STATUSES
+from sledger.protocol.fields import pack_id
+from sledger.protocol.listings import STATUSES
 from sledger.protocol.units import format_time, hour_name, hour_of
 
 if TYPE_CHECKING:

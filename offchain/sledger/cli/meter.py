@@ -49,7 +49,7 @@ def init(
 
     Nothing is overwritten. The default paths are beside the configuration.
     """
-    from sledger.meter.keys import read_keys
+    from sledger.meter.config import read_keys
     from sledger.meter.template import create_meter
 
     given: dict[str, str | list[str] | None] = {

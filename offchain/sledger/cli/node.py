@@ -49,7 +49,7 @@ def init(
 ) -> None:
     """Write a commented configuration, and the keys and the token that it names. Nothing is overwritten."""
     from sledger.chain.deployment import read_deployment
-    from sledger.provider.template import configuration
+    from sledger.provider.config import configuration
     from sledger.system.files import write_atomically
     from sledger.system.secrets import create_token
 
@@ -104,9 +104,9 @@ def doctor(config: Path, as_json: bool) -> int:
 @json_option
 def status(config: Path, as_json: bool) -> int:
     """Ask the running node what is failing. It exits with 1 if anything is."""
-    from sledger.protocol.node_api import Problems
     from sledger.provider.parts import read_admin_token
     from sledger.renter.client import NodeClient
+    from sledger.wire.node_api import Problems
 
     settings = _read(config)
     client = NodeClient(settings.url, settings.ca_file)

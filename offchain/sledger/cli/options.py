@@ -134,6 +134,6 @@ def ask_password(password_file: Path | None, *, new: bool = False) -> str:
 
 
 def unlock(keystore: Path, password_file: Path | None) -> "Key":
-    from sledger.chain.keystore import open_keystore
+    from sledger.chain.signers import open_keystore
 
     return open_keystore(keystore, ask_password(password_file))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def _checked(_: click.Context, __: click.Parameter, name: str) -> str:
-    from sledger.protocol.launching import WORKSPACE_NAME
+    from sledger.wire.launcher import WORKSPACE_NAME
 
     if not re.fullmatch(WORKSPACE_NAME, name):
         raise click.BadParameter("give a name that `sledger qemu status` shows")
@@ -52,8 +52,8 @@ def status(config: Path) -> None:
 def start(config: Path, name: str) -> None:
     """Boot the guest that standard input specifies, and print what it sees."""
     from sledger.protocol.codec import decode, encode
-    from sledger.protocol.launching import Specification
     from sledger.qemu import guests
+    from sledger.wire.launcher import Specification
 
     wanted = decode(Specification, sys.stdin.buffer.read(64 * 1024), "Standard input")
     click.echo(encode(guests.start(_read(config), name, wanted)), nl=False)
@@ -64,8 +64,8 @@ def start(config: Path, name: str) -> None:
 @click.pass_obj
 def shell(config: Path, name: str) -> int:
     """Run a shell in the guest. It exits with the shell's status, or 255 if the guest is out of reach."""
-    from sledger.protocol.launching import NO_GUEST
     from sledger.qemu import guests
+    from sledger.wire.launcher import NO_GUEST
 
     try:
         return guests.shell(_read(config), name)

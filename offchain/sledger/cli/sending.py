@@ -22,7 +22,7 @@ from sledger.cli.output import cell, print_fields, print_json
 if TYPE_CHECKING:
     from web3.types import TxReceipt
 
-    from sledger.chain.actions import Action
+    from sledger.chain.abi import Action
     from sledger.chain.contracts import Contracts
     from sledger.protocol.signing import Key
 
@@ -36,7 +36,7 @@ class Plan(NamedTuple):
 
 
 def plan_one(description: str, call: Any, sender: str) -> Plan:
-    from sledger.chain.actions import Action
+    from sledger.chain.abi import Action
 
     return Plan([Action(description, call)], sender)
 
@@ -120,7 +120,7 @@ def _command(named_after: Callable[..., Plan], make_plan: Callable[..., Plan]) -
 
 
 def _send(contracts: "Contracts", plan: Plan, key: "Key", as_json: bool) -> None:
-    from sledger.chain.events import DESCRIBED, describe
+    from sledger.chain.abi import DESCRIBED, describe
 
     sent, described = [], {contracts.deployment.contracts.get(name) for name in DESCRIBED}
     for action in plan.actions:

@@ -15,7 +15,7 @@ from sledger.cli.output import print_check, print_json
 
 if TYPE_CHECKING:
     from sledger.system.clock import Clock
-    from sledger.system.findings import Finding
+    from sledger.system.health import Finding
 
 
 def config_option(command: F) -> F:
@@ -38,7 +38,7 @@ def run_options(command: F) -> F:
 
 def own_keys(config: Path, *keystores: Path) -> list[str]:
     """Their addresses. Each is made if absent, and so is password.txt beside `config` if all are."""
-    from sledger.chain.keystore import create_keystore, open_keystore
+    from sledger.chain.signers import create_keystore, open_keystore
     from sledger.system.secrets import create_token, read_password
 
     file = config.with_name("password.txt")
@@ -59,7 +59,7 @@ def open_clock(clock_file: Path | None, deployment: Path) -> "Clock":
 
 def start_service(log_format: str) -> Event:
     """Start the log, and return an event that SIGTERM and SIGINT set."""
-    from sledger.system.logs import start_logging
+    from sledger.system.service import start_logging
 
     start_logging(as_json=log_format == "json")
     stop = Event()

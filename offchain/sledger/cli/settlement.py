@@ -18,7 +18,7 @@ from sledger.cli.options import (
 from sledger.cli.output import print_fields, print_list
 from sledger.cli.sending import Plan, plan_one, sends_as_anyone, sends_in_a_role
 from sledger.errors import InputError
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from sledger.protocol.units import MAX_WATTS, YEAR_10000, day_name, day_of, dollars, money, percent
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from sledger.cli.options import ADDRESS, HOUR, ID, example, group_with_example, 
 from sledger.cli.output import print_fields
 from sledger.cli.sending import Plan, plan_one, sends
 from sledger.errors import InputError
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from sledger.protocol.units import format_time
 
 if TYPE_CHECKING:

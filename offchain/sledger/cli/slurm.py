@@ -17,7 +17,7 @@ def slurm() -> None:
 @log_option
 def relay(config: Path, log_format: str) -> None:
     """Ask the controller once a minute, and answer the meters, until stopped."""
-    from sledger.devices.slurm.relay import RelayConfig, run_relay
+    from sledger.holders.slurm.relay import RelayConfig, run_relay
     from sledger.system.config import read_toml
 
     run_relay(read_toml(RelayConfig, config), start_service(log_format))
@@ -28,8 +28,8 @@ def relay(config: Path, log_format: str) -> None:
 @json_option
 def show(config: Path, as_json: bool) -> None:
     """Ask the controller once, and list the GPUs that are held and the nodes that would not be sampled."""
-    from sledger.devices.slurm.cluster import Unknown
-    from sledger.devices.slurm.relay import RelayConfig, ask_slurm
+    from sledger.holders.slurm.cluster import Unknown
+    from sledger.holders.slurm.relay import RelayConfig, ask_slurm
     from sledger.system.config import read_toml
 
     rows: list[dict[str, object]] = []

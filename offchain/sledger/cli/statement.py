@@ -54,7 +54,7 @@ def machines(site: str, ids: tuple[str, ...], form: str, as_json: bool, **option
     from sledger.audit.site import schema
     from sledger.audit.site.index import read_machines
     from sledger.audit.statements import MACHINE_COLUMNS, machine_statement, unattributed
-    from sledger.system.spreadsheets import to_csv
+    from sledger.system.tables import to_csv
 
     with _audited(site, **options) as (db, period, heading):
         listed = [
@@ -108,7 +108,7 @@ def tenant(
     """
     from sledger.audit.statements import TENANT_COLUMNS, tenant_statement
     from sledger.protocol.fields import to_hex
-    from sledger.system.spreadsheets import to_csv
+    from sledger.system.tables import to_csv
 
     ref = read_ref(document, salt_file)
     with _audited(site, **options) as (db, period, heading):

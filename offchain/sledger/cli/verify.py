@@ -56,7 +56,7 @@ def verify(
     Exits with 0 if it is valid, 1 if it is not, and 2 if it could not be checked.
     """
     from sledger.audit import Verifier
-    from sledger.protocol.cids import is_cid
+    from sledger.protocol.fields import is_cid
 
     given = {"target": target, "machine": machine, "site": site, "hour": hour, "batch": batch}
     if {name for name, value in given.items() if value not in (None, "")} not in _FORMS:

@@ -1,26 +1,46 @@
-"""The custodian's own copies of its bundles: a folder, and any number of Kubo nodes."""
+"""The custodian's own copies of its bundles, in a folder and on Kubo nodes, and reading them back."""
 
 import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import RLock
+from typing import TypeVar
 
 from sledger.bundles.cids import folder_cid
 from sledger.bundles.copies import Limits
 from sledger.bundles.kubo import Kubo
-from sledger.bundles.layout import Bundle, bundle_folder
+from sledger.bundles.layout import (
+    MAX_FILE_BYTES,
+    Batch,
+    BatchFile,
+    Bundle,
+    Hour,
+    HourFile,
+    Original,
+    ProofFile,
+    bundle_folder,
+    entry_name,
+    proof_file,
+    record_file,
+    samples_file,
+)
 from sledger.bundles.sources import Folder, Location, bundle_limits
-from sledger.errors import SledgerError, UnreachableError
-from sledger.protocol.cids import format_cid
-from sledger.protocol.codec import encode
-from sledger.protocol.listings import PostedHour, Summary
+from sledger.custodian.frozen import Entry
+from sledger.errors import InputError, SledgerError, UnreachableError
+from sledger.protocol.billing import Evidence, LateEvidence, build_record
+from sledger.protocol.codec import decode, encode
+from sledger.protocol.fields import format_cid
+from sledger.protocol.listings import Machine, PostedHour, Summary
+from sledger.protocol.records import SignedRecord, SignedSupplement, record_hash
 from sledger.protocol.signing import Domain
-from sledger.system.files import reporting
+from sledger.protocol.tree import root_of
+from sledger.protocol.verdicts import Verdict, check_record
+from sledger.system.files import read_bytes, reporting
 
 log = logging.getLogger(__name__)
 
@@ -129,3 +149,64 @@ class Archive:
 
     def _pin_name(self, bundle: Bundle) -> str:
         return f"sledger/{self.domain.chain_id}/{self.domain.ledger}/{bundle.site}/{bundle.name}"
+
+
+T = TypeVar("T")
+
+
+def load(shape: type[T], path: Path) -> T:
+    return decode(shape, read_bytes(path, MAX_FILE_BYTES), str(path))
+
+
+def read_signed(folder: Path, bundle: Bundle, domain: Domain) -> list[SignedRecord]:
+    """The folder's records in the order of the tree, checked against its cover."""
+    path = folder / bundle.cover_file
+    cover = load(BatchFile, path) if isinstance(bundle, Batch) else load(HourFile, path)
+    if (cover.chain_id, cover.ledger) != (domain.chain_id, domain.ledger):
+        raise InputError(f"{folder}: it belongs to another deployment. Set `bundles` to a new folder.")
+    shape = SignedSupplement if isinstance(bundle, Batch) else SignedRecord
+    records = [load(shape, file) for file in folder.glob("[!._]*.json")]
+    records.sort(key=lambda record: (record.machine_id, record.hour_start))
+    if root_of([record_hash(record, domain) for record in records]) != cover.root:
+        raise _damaged(folder)
+    return records
+
+
+def read_entries(folder: Path, bundle: Bundle, domain: Domain) -> Iterator[Entry]:
+    shape = LateEvidence if isinstance(bundle, Batch) else Evidence
+    for signed in read_signed(folder, bundle, domain):
+        evidence = load(shape, folder / samples_file(entry_name(signed)))
+        record = build_record(evidence, bundle.site, signed.prev_hash)
+        if record_hash(record, domain) != record_hash(signed, domain):
+            raise _damaged(folder)
+        yield Entry.of(record, evidence)
+
+
+def read_original(
+    archive: Archive, hour: Hour, posted: PostedHour, machine: Machine
+) -> tuple[Original, Evidence]:
+    """A posted record and its samples. Only if those files fail is the whole bundle checked and restored."""
+
+    def read() -> tuple[Original, Evidence]:
+        folder, name = archive.folder(hour), machine.machine_id
+        record = load(SignedRecord, folder / record_file(name))
+        proof = load(ProofFile, folder / proof_file(name))
+        evidence = load(Evidence, folder / samples_file(name))
+        verdict = check_record(
+            record, proof.index, proof.proof, archive.domain, machine, posted._replace(voided=False)
+        )
+        rebuilt = build_record(evidence, hour.site, record.prev_hash)
+        samples_give_it = record_hash(rebuilt, archive.domain) == record_hash(record, archive.domain)
+        if verdict is not Verdict.Valid or not samples_give_it:
+            raise InputError(f"{folder}: it does not hold the posted record of {name}. Restore the bundle.")
+        return Original(record, proof.index, proof.proof), evidence
+
+    try:
+        return read()
+    except InputError:
+        archive.restore(hour, posted.summary)
+        return read()
+
+
+def _damaged(folder: Path) -> InputError:
+    return InputError(f"{folder}: its files do not give its root. Restore it, or remove it if Kubo holds it.")

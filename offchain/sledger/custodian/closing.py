@@ -4,14 +4,17 @@ import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from sledger.bundles.layout import Hour
+from sledger.chain.node import NodeError
 from sledger.custodian import inbox
 from sledger.custodian.database import Database
 from sledger.custodian.frozen import Entry, freeze
+from sledger.custodian.posts import View
 from sledger.custodian.schema import chains
+from sledger.custodian.tenancies import Tenancies
 from sledger.protocol.billing import Evidence, Tally, Terms, bill
 from sledger.protocol.fields import ZERO_HASH, to_hex
 from sledger.protocol.signing import Domain
-from sledger.protocol.units import HOUR
+from sledger.protocol.units import HOUR, MINUTE, hour_name
 
 log = logging.getLogger(__name__)
 
@@ -93,3 +96,22 @@ def _entry(
 def _warn(hour: Hour, event: str, what: str, names: Sequence[str]) -> None:
     extra = {"event": event, "hour": hour.name}
     log.warning("%s: %d %s: %s", hour.name, len(names), what, " ".join(names[:_MOST_NAMED]), extra=extra)
+
+
+def terms_of(
+    view: View, tenancies: Tenancies, hour_start: int, holders: Collection[bytes]
+) -> dict[bytes, Terms]:
+    terms = tenancies.terms_at(hour_start)
+    others = sorted(holder for holder in holders if holder not in terms)
+    if not (others and view.contracts.has_market):
+        return terms
+    market = view.contracts.market
+    rates = market.rates(others)
+    # A line that is left out now can never be paid, so the node must have seen what the meters saw.
+    is_behind = view.last_block_time < hour_start + HOUR - MINUTE
+    if len(rates) < len(others) and is_behind and market.bond(view.site_id).since:
+        raise NodeError(
+            f"The node at {view.contracts.node.name} has no block from the end of {hour_name(hour_start)}, "
+            "and may lack its bookings. Let it catch up."
+        )
+    return terms | {ref: Terms(ref, rate) for ref, rate in rates.items()}

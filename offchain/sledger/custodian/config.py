@@ -1,14 +1,18 @@
-"""The custodian's TOML file."""
+"""The custodian's TOML file, and the keys that it lists."""
 
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
+import tomlkit
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from sqlalchemy import URL
 
+from sledger.chain.signers import LocalSigner, RemoteSigner, Signer, open_keystore
 from sledger.protocol.fields import Address, Id
 from sledger.system.config import RelativePath, Section, Url, Urls, host_and_port
+from sledger.system.secrets import read_password, read_token
 from sledger.system.sql import parse_postgresql
 from sledger.system.tls import Tls
 from sledger.system.typed import parse_time
@@ -75,3 +79,97 @@ class CustodianConfig(Section):
     @property
     def fee_cap(self) -> int:
         return int(self.max_fee_gwei * 10**9)
+
+
+class Keyring:
+    def __init__(self, read_sources: Callable[[], Iterable[KeySource]]) -> None:
+        self._read_sources = read_sources
+        self._opened: dict[KeySource, Signer] = {}
+        self._open_new()
+
+    @property
+    def signers(self) -> list[Signer]:
+        return list(self._opened.values())
+
+    def find(self, address: str) -> Signer | None:
+        if all(signer.address != address for signer in self.signers):
+            self._open_new()
+        return next((signer for signer in self.signers if signer.address == address), None)
+
+    def _open_new(self) -> None:
+        for source in self._read_sources():
+            if source not in self._opened:
+                self._opened[source] = _open(source)
+
+
+def _open(source: KeySource) -> Signer:
+    if source.keystore and source.password_file:
+        return LocalSigner(open_keystore(source.keystore, read_password(source.password_file)))
+    return RemoteSigner(
+        str(source.signer), str(source.address), read_token(source.token_file) if source.token_file else None
+    )
+
+
+_TEMPLATE = """\
+# A Sledger custodian. Paths are relative to this file.
+version = 1
+site = {site}
+deployment = {deployment}
+# One node's URL, or a list to fail over through. If it holds an API key, keep this file private.
+rpc = {rpc}
+
+# Where meters send. Those on other hosts need a management address here, and [tls] below.
+listen = "127.0.0.1:8710"
+# /metrics and /health.
+monitor = "127.0.0.1:8711"
+
+# Holds the SQLite database.
+data = "custodian-data"
+# PostgreSQL instead, which allows a standby. Put its password in ~/.pgpass.
+# database = "postgresql://sledger@127.0.0.1/sledger"
+
+bundles = "bundles"
+# The API of a Kubo node, or a list. Without it, bundles are only in the folder.
+# kubo = "http://127.0.0.1:5001"
+
+# Who is billed at what rate. `sledger contract add` writes it.
+contracts = "contracts.toml"
+# Every meter of the site needs a copy of this file.
+holder_key_file = "holders.key"
+
+# How long after the hour a meter that was working is waited for. At most 480.
+# grace_seconds = 120
+# How long the meters get after the custodian's own outage. It is extended while backlogs arrive.
+# drain_seconds = 300
+# The least time between two batches of supplements.
+# supplement_seconds = 600
+# The most that a unit of gas may cost, and how long a transaction may wait before it is outbid.
+# max_fee_gwei = 100
+# bump_seconds = 45
+# How long a node may take to answer before the next is tried.
+# rpc_seconds = 20
+# How long a standby waits for a leader that has gone quiet.
+# takeover_seconds = 30
+# For each network address. Raise it if all meters come through one proxy.
+# uploads_per_second = 500
+
+# [tls]
+# certificate = "custodian.pem"
+# key_file = "custodian-key.pem"
+
+# To rotate, add another [[key]]. It is taken up when governance names it, with no restart.
+[[key]]
+keystore = "custodian.json"
+password_file = "password.txt"
+
+# Or a remote signer. token_file is optional, and holds a bearer token.
+# [[key]]
+# signer = "http://127.0.0.1:9000"
+# address = "0x70997970C51812dc3A010C7d01b50e0d17dc79C8"
+# token_file = "signer-token.txt"
+"""
+
+
+def configuration(site: str, deployment: str, rpc: str) -> str:
+    values = {"site": site, "deployment": deployment, "rpc": rpc}
+    return _TEMPLATE.format(**{name: tomlkit.string(value).as_string() for name, value in values.items()})

@@ -16,22 +16,18 @@ from sledger.chain.contracts import Contracts
 from sledger.chain.node import Node, NodeError
 from sledger.chain.signers import Signer
 from sledger.custodian import frozen, metrics
-from sledger.custodian.archive import Archive
-from sledger.custodian.closing import close_hour, is_due
+from sledger.custodian.archive import Archive, read_entries, read_signed
+from sledger.custodian.closing import close_hour, is_due, terms_of
 from sledger.custodian.database import Database, Mark, read_mark, set_mark
-from sledger.custodian.drain import Drain
-from sledger.custodian.intake import Intake
+from sledger.custodian.frozen import SETTLING_SECONDS, prune_samples, settle
+from sledger.custodian.intake import Drain, Intake, Roster
 from sledger.custodian.posts import View, Witness
-from sledger.custodian.pruning import SETTLING_SECONDS, prune_samples, settle
 from sledger.custodian.publishing import Publisher
-from sledger.custodian.rates import terms_of
-from sledger.custodian.recovery import read_entries, read_signed
-from sledger.custodian.roster import Roster
 from sledger.custodian.sending import Sender
 from sledger.custodian.supplements import Supplements
 from sledger.custodian.tenancies import read_tenancies
 from sledger.errors import RefusedError, SledgerError, UnreachableError
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from sledger.protocol.listings import PostedHour
 from sledger.protocol.records import record_hash
 from sledger.protocol.units import HOUR, MINUTE

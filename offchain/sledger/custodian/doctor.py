@@ -14,9 +14,8 @@ from sledger.bundles.kubo import Kubo
 from sledger.chain.contracts import Contracts
 from sledger.chain.deployment import read_deployment
 from sledger.chain.node import Node
-from sledger.custodian.config import CustodianConfig
+from sledger.custodian.config import CustodianConfig, Keyring
 from sledger.custodian.database import Database
-from sledger.custodian.keyring import Keyring
 from sledger.custodian.schema import identity
 from sledger.custodian.sending import gwei, market_fees
 from sledger.custodian.status import free_bytes, posts_affordable
@@ -27,7 +26,7 @@ from sledger.protocol.records import Record
 from sledger.protocol.signing import Domain
 from sledger.protocol.units import MINUTE, count, hour_of
 from sledger.system.files import nearest_existing, read_bytes, reporting
-from sledger.system.findings import Caution, Finding, examine
+from sledger.system.health import Caution, Finding, examine
 from sledger.system.http import origin
 from sledger.system.tls import Tls, server_context
 

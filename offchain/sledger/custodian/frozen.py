@@ -1,4 +1,4 @@
-"""A bundle's content, fixed for good before anything is signed, and the summaries built from it."""
+"""A bundle's content in the database: fixed before anything is signed, and pruned once it is anchored."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import count, islice
@@ -10,15 +10,26 @@ from sqlalchemy import Connection, select
 from sledger.bundles.layout import Batch, Bundle, Hour
 from sledger.bundles.writing import Companions
 from sledger.custodian import inbox
-from sledger.custodian.database import Database
-from sledger.custodian.schema import builds, entries, frozen, links, supplemented
+from sledger.custodian.database import Database, Mark, read_mark, set_mark
+from sledger.custodian.schema import (
+    MAX_LATENESS,
+    builds,
+    chains,
+    entries,
+    frozen,
+    has_chain,
+    is_over,
+    is_supplemented,
+    links,
+    supplemented,
+)
 from sledger.protocol.billing import Evidence, lease_lines
 from sledger.protocol.codec import decode, encode, encode_items
-from sledger.protocol.ids import pack_id, unpack_id
-from sledger.protocol.leases import LeaseLine
+from sledger.protocol.fields import pack_id, unpack_id
 from sledger.protocol.listings import Summary
-from sledger.protocol.records import Record, Supplement, record_hash
+from sledger.protocol.records import LeaseLine, Record, Supplement, record_hash
 from sledger.protocol.signing import Domain
+from sledger.protocol.units import DAY, HOUR, MINUTE
 from sledger.system.sql import upsert
 
 _PAGE = 500
@@ -138,3 +149,46 @@ def move_up(db: Connection, old: Batch) -> None:
 def discard(db: Connection, bundle: Bundle) -> None:
     for table in (frozen, entries, builds):
         db.execute(table.delete().where(table.c.bundle == bundle.name))
+
+
+# Longer than Ethereum takes to finalise. After a deeper reorg, the content is read back from the bundle.
+SETTLING_SECONDS = 30 * MINUTE
+# Intake waits while a page is deleted.
+_PRUNING_PAGE = 1000
+
+
+def settle(database: Database, bundle: Bundle) -> None:
+    """The bundle is the oldest unsettled one of its kind, and its folder was checked."""
+    with database.writing() as db:
+        discard(db, bundle)
+        if isinstance(bundle, Hour):
+            set_mark(db, Mark.UNSETTLED_HOUR, bundle.start + HOUR)
+            db.execute(links.delete().where(links.c.hour_start < bundle.start))
+            db.execute(
+                supplemented.delete().where(
+                    supplemented.c.hour_start < bundle.start - MAX_LATENESS - DAY, ~has_chain()
+                )
+            )
+        else:
+            set_mark(db, Mark.UNSETTLED_BATCH, bundle.number + 1)
+
+
+def prune_samples(database: Database, now: float) -> bool:
+    """Delete a page of the machine-hours that are billed in full, and say whether there was one."""
+    with database.reading() as db:
+        settled_hour = chains.c.hour_start < read_mark(db, Mark.UNSETTLED_HOUR)
+        settled_batch = supplemented.c.batch < read_mark(db, Mark.UNSETTLED_BATCH)
+        done = (
+            settled_hour,
+            is_over(now),
+            (chains.c.length <= chains.c.billed) | is_supplemented(settled_batch),
+        )
+        hour_start = db.scalar(select(chains.c.hour_start).where(*done).limit(1))
+    if hour_start is None:
+        return False
+    with database.writing() as db:
+        page = (
+            select(chains.c.machine_id).where(chains.c.hour_start == hour_start, *done).limit(_PRUNING_PAGE)
+        )
+        inbox.drop_chains(db, hour_start, db.scalars(page).all())
+    return True

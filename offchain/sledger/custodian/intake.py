@@ -3,23 +3,97 @@
 import logging
 import secrets
 from collections.abc import Sequence
+from math import inf
 from typing import NamedTuple
 
 from sqlalchemy import Connection
 
+from sledger.chain.contracts import Contracts
+from sledger.chain.registry import Site
 from sledger.custodian import inbox, metrics
 from sledger.custodian.database import Database
-from sledger.custodian.drain import Drain
 from sledger.custodian.inbox import Chain
-from sledger.custodian.lateness import MAX_LATENESS
-from sledger.custodian.roster import Roster
-from sledger.custodian.schema import chains, meters
+from sledger.custodian.schema import MAX_LATENESS, chains, meters
 from sledger.protocol.listings import Machine
 from sledger.protocol.samples import Head, InvalidSampleError, Sample, SampleChain
 from sledger.protocol.signing import Domain, recover
 from sledger.protocol.units import DAY, HOUR, MINUTE, hour_name
-from sledger.protocol.uplink import Receipt, SignedSample, Upload
 from sledger.system.sql import upsert
+from sledger.wire.uplink import Receipt, SignedSample, Upload
+
+# The machines are read again this long after a change: once no reorg can move it, and before the first
+# hour that it affects is closed.
+_SECOND_LOOK = 30 * MINUTE
+
+
+class Roster:
+    def __init__(self, site: str) -> None:
+        self.site = site
+        self.machines: dict[str, Machine] | None = None
+        self.next_hour = 0
+        self._revision: int | None = None
+        self._second_look_at = inf
+        self._serving: dict[int, dict[str, str]] = {}
+
+    def follow(self, contracts: Contracts, block_time: int) -> Site:
+        # In this order: the post before `next_hour` was mined once that hour's machines were fixed.
+        self.next_hour = contracts.ledger.next_hour(self.site)
+        site = contracts.registry.site(self.site)
+        # A reorg can move a change to another hour, and leave the revision as it was.
+        if site.revision != self._revision or block_time >= self._second_look_at:
+            revision, self.machines = contracts.registry.listing(self.site)
+            self._second_look_at = inf if revision == self._revision else block_time + _SECOND_LOOK
+            self._revision, self._serving = revision, {}
+        return site
+
+    def meters_in(self, hour_start: int) -> dict[str, str]:
+        """The meter key of each machine that serves in the hour, in the order of the tree."""
+        if hour_start not in self._serving:
+            listed = sorted((self.machines or {}).items())
+            meters = {
+                name: machine.meter_key_at(hour_start)
+                for name, machine in listed
+                if machine.serves(self.site, hour_start)
+            }
+            self._serving = {hour_start: meters}
+        return self._serving[hour_start]
+
+
+# A working site sends a sample every minute.
+_SILENCE = 3 * MINUTE
+_LONGEST_DRAIN = 6 * HOUR
+
+
+class Drain:
+    """The time that meters are given after an outage: `seconds`, and longer while backlogs still arrive."""
+
+    def __init__(self, seconds: int, now: float) -> None:
+        self._seconds = seconds
+        self._heard_at = self._looked_at = now
+        self.begin(now)
+
+    def begin(self, now: float) -> None:
+        self._began_at, self._until = now, now + self._seconds
+
+    def heard(self, now: float, *, backlog: bool) -> None:
+        if now - self._heard_at > _SILENCE:
+            self.begin(now)
+        elif backlog and now < self._until:
+            self._until = max(
+                self._until, min(now + min(self._seconds, MINUTE), self._began_at + _LONGEST_DRAIN)
+            )
+        self._heard_at = now
+
+    def looked(self, now: float) -> None:
+        """The chain has answered. If it and the meters were both gone, the fault was here."""
+        stepped_back = now < self._began_at - MINUTE
+        if stepped_back or now - max(self._heard_at, self._looked_at) > _SILENCE:
+            self.begin(now)
+        self._looked_at = now
+
+    def is_on(self, now: float) -> bool:
+        return now < self._until
+
 
 log = logging.getLogger(__name__)
 

@@ -11,13 +11,11 @@ from sledger.bundles.layout import Batch, Bundle, Hour
 from sledger.chain.contracts import Contracts
 from sledger.chain.registry import Site
 from sledger.custodian import frozen, metrics
-from sledger.custodian.archive import Archive
+from sledger.custodian.archive import Archive, read_signed
 from sledger.custodian.database import Database, Mark, read_mark, set_mark
-from sledger.custodian.lateness import MAX_LATENESS
-from sledger.custodian.recovery import read_signed
-from sledger.custodian.schema import chains, links, supplemented, transactions
+from sledger.custodian.schema import MAX_LATENESS, chains, links, supplemented, transactions
 from sledger.errors import SledgerError
-from sledger.protocol.cids import format_cid
+from sledger.protocol.fields import format_cid
 from sledger.protocol.listings import PostedHour
 from sledger.protocol.units import FINALITY, HOUR, MINUTE, count
 

@@ -14,8 +14,8 @@ from aiohttp import web
 from sledger.custodian import metrics
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.codec import decode, encode
-from sledger.protocol.uplink import MAX_UPLOAD_BYTES, UPLOAD_PATH, Receipt, Upload
 from sledger.system.web import RateLimit, in_background, read_body
+from sledger.wire.uplink import MAX_UPLOAD_BYTES, UPLOAD_PATH, Receipt, Upload
 
 log = logging.getLogger(__name__)
 

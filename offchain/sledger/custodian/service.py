@@ -9,31 +9,29 @@ from pathlib import Path
 from threading import Event, Thread
 
 from sledger.bundles.kubo import Kubo
+from sledger.chain.contracts import Endpoints
 from sledger.chain.deployment import read_deployment
-from sledger.chain.endpoints import Endpoints
 from sledger.chain.node import NodeError
 from sledger.custodian import metrics
 from sledger.custodian.archive import Archive
-from sledger.custodian.config import CustodianConfig
+from sledger.custodian.config import CustodianConfig, Keyring
 from sledger.custodian.custodian import Custodian, Rules
-from sledger.custodian.database import Database, DeposedError
-from sledger.custodian.keeping import Keeper
-from sledger.custodian.keyring import Keyring
-from sledger.custodian.lease import Lease
+from sledger.custodian.database import Database, DeposedError, Lease
 from sledger.custodian.posts import ForeignRootError, View
+from sledger.custodian.publishing import Keeper
 from sledger.custodian.server import serving
 from sledger.custodian.status import free_bytes, meter_states, posts_affordable
 from sledger.custodian.tenancies import read_tenancies
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.units import HOUR, MINUTE, POSTING_WINDOW, hour_name, hour_of
-from sledger.protocol.uplink import Receipt, Upload
 from sledger.system.clock import Clock
 from sledger.system.config import read_toml
+from sledger.system.files import exclusive
 from sledger.system.health import Health
-from sledger.system.lock import exclusive
-from sledger.system.memory import collect_rarely
-from sledger.system.monitoring import monitoring
+from sledger.system.processes import collect_rarely
+from sledger.system.service import monitoring
 from sledger.system.tls import server_context
+from sledger.wire.uplink import Receipt, Upload
 
 log = logging.getLogger(__name__)
 

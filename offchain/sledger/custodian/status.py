@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select
 
+from sledger.chain.contracts import Endpoints
 from sledger.chain.deployment import read_deployment
-from sledger.chain.endpoints import Endpoints
 from sledger.chain.node import Node
 from sledger.custodian.config import CustodianConfig
 from sledger.custodian.database import Database
-from sledger.custodian.lateness import is_late
-from sledger.custodian.roster import Roster
-from sledger.custodian.schema import chains, identity, meters
+from sledger.custodian.intake import Roster
+from sledger.custodian.schema import chains, identity, is_late, meters
 from sledger.custodian.sending import last_attempt, market_fees, next_nonce
 from sledger.errors import InputError, UnreachableError
 from sledger.protocol.units import HOUR, MINUTE, format_time, hour_of

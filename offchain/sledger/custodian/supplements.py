@@ -9,15 +9,13 @@ from sqlalchemy import select
 
 from sledger.bundles.layout import Batch, Hour
 from sledger.custodian import frozen, inbox
-from sledger.custodian.archive import Archive
+from sledger.custodian.archive import Archive, read_original
+from sledger.custodian.closing import terms_of
 from sledger.custodian.database import Database, Mark, read_mark
 from sledger.custodian.frozen import Entry
 from sledger.custodian.inbox import Chain
-from sledger.custodian.lateness import is_late, is_over
 from sledger.custodian.posts import View
-from sledger.custodian.rates import terms_of
-from sledger.custodian.recovery import read_original
-from sledger.custodian.schema import chains
+from sledger.custodian.schema import chains, is_late, is_over
 from sledger.custodian.tenancies import Tenancies
 from sledger.errors import SledgerError
 from sledger.protocol.billing import LateEvidence, Terms, build_record

@@ -11,8 +11,8 @@ from sledger.audit import Outcome, Status, Verifier
 from sledger.bundles.layout import hour_folder, record_file
 from sledger.demo.site import SITE, SimulatedSite
 from sledger.demo.workload import GPUS, machine_id
-from sledger.protocol.cids import format_cid
 from sledger.protocol.codec import encode
+from sledger.protocol.fields import format_cid
 from sledger.protocol.records import SignedRecord, charge_down, record_hash, sign_record
 from sledger.protocol.units import HOUR, hour_name
 from sledger.system.files import read_json

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from sledger.chain.deployment import write_deployment
-from sledger.chain.settlement import Terms
+from sledger.chain.settlement import Day, Terms
 from sledger.chain.signers import LocalSigner
 from sledger.custodian.archive import Archive
 from sledger.custodian.custodian import Custodian, Rules
@@ -15,15 +15,16 @@ from sledger.custodian.server import serving
 from sledger.custodian.tenancies import add_tenancy
 from sledger.demo.chain import DevChain
 from sledger.demo.workload import GPUS, MODEL, RATES, Workload, gpu_uuids, machine_id
-from sledger.devices.holders import holder_id
 from sledger.errors import SledgerError
 from sledger.governance.enrolling import enrolment_actions
 from sledger.governance.machines_file import Enrolment
+from sledger.governance.settling import closing_actions, payment_actions
+from sledger.holders.file import holder_id
 from sledger.meter.buffer import Buffer
 from sledger.meter.courier import Courier
 from sledger.meter.sampler import Sampler
-from sledger.protocol.ids import pack_id
-from sledger.protocol.leases import tenant_ref
+from sledger.protocol.fields import pack_id
+from sledger.protocol.records import tenant_ref
 from sledger.protocol.signing import Key
 from sledger.protocol.units import DAY, HOUR, MINUTE, SAMPLES_PER_HOUR, day_of, hour_of
 
@@ -172,3 +173,26 @@ class SimulatedSite:
             ref = tenant_ref(salt, rental_contract(account))
             add_tenancy(path, account, [holder_ids[account]], ref, salt, rate, self.first_hour, None)
         return holder_ids
+
+
+_LAST_DAYS_PERCENT = 80
+
+
+def settle(site: SimulatedSite) -> list[Day]:
+    contracts, tenant, span = (
+        site.contracts,
+        site.funded_key(),
+        (site.first_hour, site.hour_start(site.workload.hours)),
+    )
+    days = list(contracts.settlement.days(SITE, *span))
+    payments = {day.start: day.gross for day in days}
+    payments[days[-1].start] = days[-1].gross * _LAST_DAYS_PERCENT // 100
+    contracts.node.send(
+        contracts.settlement.token().functions.mint(tenant.address, sum(payments.values())), tenant
+    )
+    for action in (
+        *payment_actions(contracts, SITE, tenant.address, payments),
+        *closing_actions(contracts, SITE, days),
+    ):
+        contracts.node.send(action.call, tenant)
+    return list(contracts.settlement.days(SITE, *span))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sledger.devices.gpus import GpuReading
-from sledger.meter.observation import Observation
+from sledger.meter.sampler import Observation
 
 GPUS = 8
 MODEL = "L40S (simulated)"

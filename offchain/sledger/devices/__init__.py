@@ -1,4 +1,4 @@
-"""Readers for GPUs, PDUs, BMCs and schedulers."""
+"""Readers for GPUs, PDUs and BMCs."""
 
 import sys
 

@@ -1,12 +1,12 @@
-"""What a GPU reader returns, and what one reading says about a board's health."""
+"""What a GPU reader returns, and how a GPU's readings and its past become a sample."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import StringConstraints
 
-from sledger.protocol.samples import Health
+from sledger.protocol.samples import MAX_GPU_WATTS, GpuSample, Health
 
 Uuid = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True, min_length=1)]
 
@@ -61,3 +61,84 @@ def worst(*healths: Health | None) -> Health | None:
 
 def severity(health: Health | None) -> int:
     return _BEST_TO_WORST.index(health)
+
+
+# A mean over more seconds than this says little about the present minute.
+_LONGEST_GAP = 300
+
+_UNSEEN = GpuSample(activity=None, watts=None, celsius=None, health=None, ecc_errors=None)
+_MISSING = _UNSEEN._replace(health="missing")
+
+
+class GpuTracker:
+    """The GPUs of one machine, in the order that its samples list them."""
+
+    def __init__(self, uuids: Sequence[str]) -> None:
+        self.uuids = [uuid.lower() for uuid in uuids]
+        self._histories = {uuid: _History() for uuid in self.uuids}
+
+    def sample(
+        self, readings: Sequence[GpuReading] | None, now: float, passed_through: Sequence[GpuReading] = ()
+    ) -> tuple[GpuSample, ...]:
+        """`readings` is None if their source did not answer, which says nothing about the GPUs.
+
+        `passed_through` is what is known of the GPUs that the source need not see.
+        """
+        seen = {reading.uuid.lower(): reading for reading in readings or ()}
+        elsewhere = {reading.uuid.lower(): reading for reading in passed_through}
+
+        def one(uuid: str) -> GpuSample:
+            if uuid in seen:
+                return self._histories[uuid].sample(seen[uuid], now)
+            if uuid in elsewhere:
+                # What the host's driver once said of a GPU does not describe it inside a VM.
+                return _History().sample(elsewhere[uuid], now)
+            return _UNSEEN if readings is None else _MISSING
+
+        return tuple(map(one, self.uuids))
+
+
+class _Energy(NamedTuple):
+    millijoules: int
+    time: float
+
+
+@dataclass
+class _History:
+    energy: _Energy | None = None
+    xid: int | None = None
+    # What the XIDs raised since the driver last started add up to.
+    raised: Health | None = None
+
+    def sample(self, reading: GpuReading, now: float) -> GpuSample:
+        health = self._health(reading)
+        mean = self._mean_watts(reading.millijoules, now)
+        watts = reading.watts if mean is None else mean
+        return GpuSample(
+            activity=reading.activity,
+            watts=None if watts is None else round(watts),
+            celsius=reading.celsius,
+            health=health,
+            ecc_errors=reading.ecc_errors,
+        )
+
+    def _health(self, reading: GpuReading) -> Health | None:
+        if self.energy and reading.millijoules is not None and reading.millijoules < self.energy.millijoules:
+            self.raised = None if reading.xid is None else "ok"
+        # The last XID is repeated for ever, so only a change is news. Clean-up after a fault raises
+        # harmless ones, which must not clear it.
+        if reading.xid != self.xid and self.raised != "fault":
+            self.raised = xid_health(reading.xid)
+        self.xid = reading.xid
+        return worst(reading.health, self.raised)
+
+    def _mean_watts(self, millijoules: int | None, now: float) -> float | None:
+        before = self.energy
+        # A counter that stood still is stale. Its next step will cover the time since it last moved.
+        if millijoules is None or (before and millijoules == before.millijoules):
+            return None
+        self.energy = _Energy(millijoules, now)
+        if before is None or not 0 < now - before.time <= _LONGEST_GAP:
+            return None
+        watts = (millijoules - before.millijoules) / 1000 / (now - before.time)
+        return watts if 0 < watts <= MAX_GPU_WATTS else None

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from sledger.devices.choices import one_of
 from sledger.devices.snmp_agent import Agent
 from sledger.devices.vendors import VENDORS, read_outlets, recognise
 from sledger.errors import InputError
 from sledger.protocol.units import MAX_WATTS
+from sledger.system.config import one_of
 
 if TYPE_CHECKING:
     from sledger.devices.snmp import Session

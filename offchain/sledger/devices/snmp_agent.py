@@ -4,8 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from sledger.devices.choices import one_of
-from sledger.system.config import RelativePath, Section
+from sledger.system.config import RelativePath, Section, one_of
 from sledger.system.typed import parse_host_port
 
 _PORT = 161

@@ -29,7 +29,7 @@ from sledger.explorer.views import Fields, NotFoundError
 from sledger.protocol.fields import parse_id
 from sledger.protocol.listings import Machine
 from sledger.system.clock import DEVELOPMENT_CHAINS
-from sledger.system.spreadsheets import to_csv
+from sledger.system.tables import to_csv
 from sledger.system.typed import parse_hour, parse_month
 from sledger.system.web import in_background
 

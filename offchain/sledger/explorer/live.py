@@ -33,9 +33,8 @@ from sledger.chain.contracts import Contracts
 from sledger.errors import SledgerError, UnreachableError
 from sledger.explorer.views import Fields, NotFoundError
 from sledger.protocol.billing import Evidence, LateEvidence
-from sledger.protocol.cids import format_cid, parse_cid
 from sledger.protocol.codec import encode
-from sledger.protocol.fields import to_hex
+from sledger.protocol.fields import format_cid, parse_cid, to_hex
 from sledger.protocol.listings import Machine
 from sledger.protocol.records import SignedRecord, SignedSupplement, charge_down, record_hash
 from sledger.protocol.units import dollars, format_time, hour_name

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from functools import cache
 
 from sledger.chain.contracts import Contracts
-from sledger.chain.market.reader import Market
-from sledger.chain.market.values import Booking
+from sledger.chain.market import Booking, Market
 from sledger.errors import InputError
 from sledger.explorer.views import Fields, NotFoundError
 from sledger.protocol.units import format_time

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from sledger.chain.actions import Action
+from sledger.chain.abi import Action
 from sledger.chain.registry import Registry
 from sledger.errors import InputError
 from sledger.governance.machines_file import Enrolment
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from sledger.protocol.units import HOUR, count, hour_name
 
 # These keep a transaction under Ethereum's 16.7 million gas, and the 128 KiB that nodes relay.

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from sledger.chain.abi import calldata
-from sledger.chain.actions import Action
+from sledger.chain.abi import Action, calldata
 from sledger.chain.contracts import Contracts
 from sledger.errors import InputError
 from sledger.protocol.fields import keccak, to_hex

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from sledger.chain.actions import Action
+from sledger.chain.abi import Action
 from sledger.chain.contracts import Contracts
-from sledger.chain.settlement import Day
-from sledger.chain.token import approvals, require_balance
+from sledger.chain.settlement import Day, approvals, require_balance
 from sledger.errors import InputError
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from sledger.protocol.units import DAY, FINALITY, HOUR, count, day_name, money
 
 _CLOSING_TIMEOUT = 14 * DAY

@@ -1,8 +1,8 @@
 """The market's clients. Money is in base units, and times are in seconds."""
 
 from sledger.chain.contracts import Contracts
-from sledger.chain.keystore import open_keystore
-from sledger.chain.market.values import Policy
+from sledger.chain.market import Policy
+from sledger.chain.signers import open_keystore
 from sledger.market.provider import Provider
 from sledger.market.renter import Renter
 

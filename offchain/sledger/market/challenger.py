@@ -18,7 +18,7 @@ from sledger.bundles.sources import Location, Source, bundle_limits, on_disk
 from sledger.chain.contracts import Contracts
 from sledger.errors import InputError, RefusedError, SledgerError
 from sledger.market.steps import Step
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from sledger.protocol.listings import Machine, PostedHour
 from sledger.protocol.records import SignedRecord, record_hash, signed_values
 from sledger.protocol.signing import Key

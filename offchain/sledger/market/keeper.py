@@ -11,10 +11,10 @@ from sledger.audit.reading import load
 from sledger.bundles.layout import Hour, ProofFile, proof_file, record_file
 from sledger.bundles.sources import Location, Source
 from sledger.chain.contracts import Contracts
-from sledger.chain.market.values import Booking, Lease, Rental
+from sledger.chain.market import Booking, Lease, Rental
 from sledger.errors import RefusedError, SledgerError, UnreachableError
 from sledger.market.steps import Step
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from sledger.protocol.records import SignedRecord, charge_down, signed_values
 from sledger.protocol.signing import Key
 from sledger.protocol.units import DAY, EVIDENCE_WINDOW, HOUR, hour_name, hour_of

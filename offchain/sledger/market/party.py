@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from web3.contract.contract import ContractFunction
 from web3.types import TxReceipt
 
-from sledger.chain.actions import Action
+from sledger.chain.abi import Action
 from sledger.chain.contracts import Contracts
-from sledger.chain.token import approvals, require_balance
+from sledger.chain.settlement import approvals, require_balance
 from sledger.errors import InputError, RefusedError
 from sledger.protocol.fields import keccak
 from sledger.protocol.quotes import positions_of

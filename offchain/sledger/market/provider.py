@@ -4,10 +4,10 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sledger.chain.market.values import Policy
+from sledger.chain.market import Policy
 from sledger.errors import InputError
 from sledger.market.party import Party, choose_gpus
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from sledger.protocol.quotes import MAX_IMAGE_LENGTH, Quote
 from sledger.protocol.units import MAX_RATE, count, money
 

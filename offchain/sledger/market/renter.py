@@ -7,7 +7,7 @@ from web3.types import TxReceipt
 from sledger.chain.contracts import Contracts
 from sledger.errors import InputError
 from sledger.market.party import Party, choose_gpus
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from sledger.protocol.quotes import Quote, mask_of
 from sledger.protocol.signing import recover
 from sledger.protocol.units import count, format_time, money

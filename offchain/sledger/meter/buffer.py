@@ -11,7 +11,7 @@ from sledger.errors import InputError, UnreachableError
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.samples import Head, Sample
 from sledger.protocol.signing import Domain
-from sledger.protocol.uplink import Receipt, SignedSample, Upload
+from sledger.wire.uplink import Receipt, SignedSample, Upload
 
 # Both count metered hours, and not time, so that no jump of the clock can empty the buffer.
 KEPT_HOURS = 7 * 24

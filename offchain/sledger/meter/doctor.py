@@ -10,19 +10,18 @@ from http import HTTPStatus
 from sledger.chain.deployment import read_deployment
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.meter.buffer import KEPT_HOURS, MOST_HOURS
-from sledger.meter.config import MeterConfig
-from sledger.meter.keys import read_keys
+from sledger.meter.config import MeterConfig, read_keys
+from sledger.meter.courier import Uplink
 from sledger.meter.sources import Sources
 from sledger.meter.status import read_status
 from sledger.meter.timekeeper import MOST_SKEW, NOTABLE_SKEW, describe_skew
-from sledger.meter.uplink import Uplink
 from sledger.protocol.signing import Domain
 from sledger.protocol.units import SAMPLES_PER_HOUR, format_time, hour_name, hour_of
-from sledger.protocol.uplink import Upload
 from sledger.system.clock import Clock
 from sledger.system.files import MIB, nearest_existing, reporting
-from sledger.system.findings import Caution, Finding, examine
+from sledger.system.health import Caution, Finding, examine
 from sledger.system.http import StatusError, origin
+from sledger.wire.uplink import Upload
 
 # Generous sizes of a stored sample.
 _SAMPLE_BYTES, _GPU_BYTES = 400, 100

@@ -14,19 +14,17 @@ from sledger.chain.deployment import read_deployment
 from sledger.errors import SledgerError
 from sledger.meter.buffer import Buffer
 from sledger.meter.complaints import Complaint, without_repeats
-from sledger.meter.config import MeterConfig
+from sledger.meter.config import MeterConfig, read_keys
 from sledger.meter.courier import Courier
-from sledger.meter.keys import read_keys
-from sledger.meter.metrics import Metrics, Reason
 from sledger.meter.sampler import Sampler
 from sledger.meter.sources import Sources
-from sledger.meter.status import read_status
+from sledger.meter.status import Metrics, Reason, read_status
 from sledger.meter.timekeeper import MOST_SKEW, Timekeeper
 from sledger.protocol.signing import Domain, Key
 from sledger.protocol.units import MINUTE, hour_of
 from sledger.system.clock import Clock
-from sledger.system.lock import exclusive
-from sledger.system.monitoring import monitoring
+from sledger.system.files import exclusive
+from sledger.system.service import monitoring
 
 log = logging.getLogger(__name__)
 

@@ -5,30 +5,72 @@ A reader is imported where it is configured, to keep the meter small.
 
 import logging
 import socket
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from threading import Thread
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from sledger.chain.deployment import read_deployment
-from sledger.devices.deadline import Device
 from sledger.devices.gpus import GpuReading, health_of
-from sledger.devices.holders import holder_id, read_holders
-from sledger.devices.market import MarketTable
 from sledger.devices.pdu import Pdu, read_pdu
 from sledger.errors import InputError, SledgerError, UnreachableError
+from sledger.holders.file import holder_id, read_holders
+from sledger.holders.market import MarketTable
 from sledger.meter.config import MeterConfig
-from sledger.meter.observation import Observation
-from sledger.system.findings import Caution, Finding, examine
+from sledger.meter.sampler import Observation
+from sledger.system.health import Caution, Finding, examine
 from sledger.system.secrets import read_secret
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Device(Generic[T]):
+    """It has one thread at most, however long it hangs."""
+
+    def __init__(self, name: str, read: Callable[[], T]) -> None:
+        self.name = name
+        self._read = read
+        self._running: Future[T] | None = None
+        self._asked: Future[T] | None = None
+        self._deadline = 0.0
+
+    def ask(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+        # The late answer to an earlier minute is not taken for this one's.
+        self._asked = None
+        if self._running is None or self._running.done():
+            self._asked = self._running = Future()
+            Thread(target=self._run, args=(self._asked,), daemon=True).start()
+
+    def answer(self) -> T:
+        if self._asked is None:
+            raise UnreachableError("It has not answered since an earlier minute. Check that it is up.")
+        try:
+            return self._asked.result(max(0, self._deadline - time.monotonic()))
+        except TimeoutError:
+            raise UnreachableError("It did not answer in time. Check that it is up.") from None
+
+    def _run(self, answer: Future[T]) -> None:
+        try:
+            answer.set_result(self._read())
+        except SledgerError as error:
+            answer.set_exception(error)
+        except Exception as error:
+            # A reader's defect, too, must cost only its own reading.
+            log.exception("%s could not be read.", self.name)
+            answer.set_exception(
+                UnreachableError(f"Reading it failed ({type(error).__name__}). See the log.")
+            )
+
 
 if TYPE_CHECKING:
     from prometheus_client.samples import Sample
 
     from sledger.devices.bmc import BmcReader, ChassisReading
-
-log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 _READ_SECONDS = 20
 
@@ -148,12 +190,12 @@ class Sources:
         if bmc and (keys := table.property):
             return lambda: self._hashed(bmc.accounts(uuids, keys, table.resource))
         if table.source == "slurm" and table.url:
-            from sledger.devices.slurm.node import node_holders
+            from sledger.holders.slurm import node_holders
 
             node = table.node or socket.gethostname().partition(".")[0]
             ask = partial(node_holders, table.url, node, self._holder_key, table.gpu_order or ("minor",))
             return lambda: {uuid: Holder(holder) for uuid, holder in ask().items()}
-        from sledger.devices.kubernetes import namespaces
+        from sledger.holders.kubernetes import namespaces
 
         exporter = self._exporter(table.url or self._config.gpus.url)
         read = partial(namespaces, uuids=uuids, trust_idle=table.trust_idle, skip_shared=table.skip_shared)
@@ -185,7 +227,7 @@ class Sources:
         if warning := self._strangers(holders):
             raise Caution(warning)
         if table.source == "slurm" and not table.gpu_order:
-            from sledger.devices.slurm.node import driver_order
+            from sledger.holders.slurm import driver_order
 
             if driver_order("minor") != driver_order("pci"):
                 raise Caution(

@@ -1,8 +1,15 @@
-"""How a meter stands, read from its buffer without disturbing it."""
+"""How a meter stands, for `status` and for Prometheus. It is read from the buffer without disturbing it."""
 
-from typing import NamedTuple
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Literal, NamedTuple, get_args
 
-from sledger.errors import InputError
+from prometheus_client import CollectorRegistry, Counter, Gauge, Info, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from sledger.errors import InputError, SledgerError
 from sledger.meter.buffer import OWED, reading
 from sledger.meter.config import MeterConfig
 from sledger.protocol.signing import Domain
@@ -61,3 +68,59 @@ def read_status(config: MeterConfig, domain: Domain) -> Status:
             f" FROM (SELECT *, {OWED} AND refusal IS NULL AND NOT withheld AS waiting FROM hours)"
         ).fetchone()
         return Status(*hours, *db.execute("SELECT time, custodian, skew FROM last_receipt").fetchone())
+
+
+Reason = Literal["leases", "clock", "late", "error"]
+
+_NAMESPACE = "sledger_meter"
+_FROM_STATUS = {
+    "last_sample": ("last_sample_timestamp_seconds", "The minute of the newest sample."),
+    "last_delivery": ("last_delivery_timestamp_seconds", "The last receipt, by the custodian's clock."),
+    "backlog_samples": ("backlog_samples", "Samples that wait to be delivered."),
+    "buffered_hours": ("buffered_hours", "Hours on disk."),
+    "refused_hours": ("refused_hours", "Hours on disk that the custodian refused."),
+    "withheld_hours": ("withheld_hours", "Hours on disk that a wrong clock signed."),
+    "skew": ("clock_skew_seconds", "How far this clock was ahead of the custodian's at the last receipt."),
+}
+
+
+class Metrics:
+    def __init__(self, config: MeterConfig, domain: Domain) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.samples = Counter("samples", "Samples stored.", (), _NAMESPACE, registry=registry)
+        self.missed = Counter(
+            "missed_minutes", "Minutes with no sample.", ["reason"], _NAMESPACE, registry=registry
+        )
+        self.failed_deliveries = Counter(
+            "failed_deliveries", "Rounds of delivery that failed.", (), _NAMESPACE, registry=registry
+        )
+        self.source_up = Gauge(
+            "source_up", "Whether it answered in the last minute.", ["source"], _NAMESPACE, registry=registry
+        )
+        self.clock_doubted = Gauge(
+            "clock_doubted", "Whether the system's clock is disbelieved.", (), _NAMESPACE, registry=registry
+        )
+        for reason in get_args(Reason):
+            self.missed.labels(reason)
+        Info(_NAMESPACE, "The machine.", registry=registry).info({"machine": config.machine})
+        ProcessCollector(_NAMESPACE, registry=registry)
+        registry.register(_OnDisk(config, domain))
+
+
+class _OnDisk(Collector):
+    """Read at each scrape, so that these outlast a restart. What cannot be read is left out."""
+
+    def __init__(self, config: MeterConfig, domain: Domain) -> None:
+        self._config = config
+        self._domain = domain
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        with suppress(SledgerError, OSError):
+            free = shutil.disk_usage(self._config.data).free
+            yield GaugeMetricFamily(f"{_NAMESPACE}_disk_free_bytes", "Free space for the buffer.", free)
+            status = read_status(self._config, self._domain)
+            for field, (name, meaning) in _FROM_STATUS.items():
+                if (value := getattr(status, field)) is not None:
+                    yield GaugeMetricFamily(f"{_NAMESPACE}_{name}", meaning, value)
+            refused = status.refusal is not None
+            yield GaugeMetricFamily(f"{_NAMESPACE}_refused", "Whether the newest hour is refused.", refused)

@@ -9,9 +9,8 @@ from typing import Literal, NamedTuple
 from pydantic import StrictBool
 
 from sledger.protocol.fields import Amount, Hash, Id, Signature, Time, Uint8, json_object
-from sledger.protocol.leases import LeaseLine, combine
 from sledger.protocol.listings import Machine
-from sledger.protocol.records import Record, Supplement, charge_down, signed_values
+from sledger.protocol.records import LeaseLine, Record, Supplement, charge_down, combine, signed_values
 from sledger.protocol.samples import Head, InvalidSampleError, Sample, SampleChain
 from sledger.protocol.signing import Domain, recover
 from sledger.protocol.units import MINUTE, SAMPLES_PER_HOUR

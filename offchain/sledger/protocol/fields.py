@@ -1,6 +1,7 @@
 """Field types. In memory they are plain ints and bytes; the annotations say how JSON spells them."""
 
 import re
+from base64 import b32decode, b32encode
 from binascii import unhexlify
 from datetime import datetime
 from functools import lru_cache
@@ -120,3 +121,28 @@ Id = Annotated[str, BeforeValidator(parse_id)]
 
 # Marks a dataclass as a JSON object with exactly its fields as keys, in camel case.
 json_object = with_config(ConfigDict(alias_generator=to_camel, extra="forbid"))
+
+
+def pack_id(text: str) -> bytes:
+    """A site's or a machine's id as the contracts take it: left-aligned in one word."""
+    return text.encode().ljust(32, b"\0")
+
+
+def unpack_id(word: bytes) -> str:
+    return word.rstrip(b"\0").decode(errors="replace")
+
+
+# A CID is always version 1, dag-pb and SHA-256, so the chain stores only the digest.
+_CID_PREFIX = bytes([0x01, 0x70, 0x12, 0x20])
+
+
+def format_cid(digest: bytes) -> str:
+    return "b" + b32encode(_CID_PREFIX + digest).decode().rstrip("=").lower()
+
+
+def is_cid(text: str) -> bool:
+    return bool(re.fullmatch(r"bafybei[a-h][a-z2-7]{51}", text))
+
+
+def parse_cid(text: str) -> bytes:
+    return b32decode(text[1:].upper() + "======").removeprefix(_CID_PREFIX)

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from sledger.protocol.records import Record
 
+# What an operator can log about a machine, in the order of the Solidity enum.
+STATUSES = ("in-service", "maintenance", "gpu-fault", "seal-broken", "module-replaced", "retired")
+
 
 class MeterKey(NamedTuple):
     address: str

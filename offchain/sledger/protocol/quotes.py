@@ -17,8 +17,8 @@ from sledger.protocol.fields import (
     Uint64,
     json_object,
     keccak,
+    pack_id,
 )
-from sledger.protocol.ids import pack_id
 from sledger.protocol.records import charge_down
 from sledger.protocol.signing import Domain
 from sledger.protocol.units import MAX_GPUS

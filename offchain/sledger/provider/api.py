@@ -4,13 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from sledger.chain.endpoints import Endpoints
-from sledger.chain.market.values import Booking
-from sledger.protocol import node_api as shapes
+from sledger.chain.contracts import Endpoints
+from sledger.chain.market import Booking
 from sledger.protocol.fields import Address, Hash
-from sledger.provider.callers import Callers
+from sledger.provider.callers import Callers, DeniedError, NotFoundError
 from sledger.provider.database import read_access, read_shells
-from sledger.provider.errors import DeniedError, NotFoundError
 from sledger.provider.gate import Gate
 from sledger.provider.machines import Machine
 from sledger.provider.passkeys import Passkeys
@@ -19,6 +17,7 @@ from sledger.provider.supervisor import Supervisor
 from sledger.provider.watch import Watch, workspace_name
 from sledger.system.health import Health
 from sledger.system.sql import Store
+from sledger.wire import node_api as shapes
 
 F = TypeVar("F", bound=Callable[..., Any])
 RouteClass = Literal["open", "owner", "admin"]

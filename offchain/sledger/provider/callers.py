@@ -1,14 +1,40 @@
-"""Tells who sent a request: a wallet by its signature, or the operator by its token."""
+"""Who sent a request, be it a wallet or the operator, and the refusals that a caller is told."""
 
 import hmac
 import secrets
 import time
+from http import HTTPStatus
 from threading import Lock
 
+from sledger.errors import InputError
 from sledger.protocol.fields import parse_hash, parse_hex
-from sledger.protocol.node_signing import SCHEME, NodeIdentity
 from sledger.protocol.signing import recover
-from sledger.provider.errors import UnknownCallerError
+from sledger.wire.node_api import SCHEME, NodeIdentity
+
+
+class ApiError(InputError):
+    status = HTTPStatus.BAD_REQUEST
+
+
+class UnknownCallerError(ApiError):
+    status = HTTPStatus.UNAUTHORIZED
+
+
+class DeniedError(ApiError):
+    status = HTTPStatus.FORBIDDEN
+
+
+class NotFoundError(ApiError):
+    status = HTTPStatus.NOT_FOUND
+
+
+class NotNowError(ApiError):
+    status = HTTPStatus.CONFLICT
+
+
+class TooManyError(ApiError):
+    status = HTTPStatus.TOO_MANY_REQUESTS
+
 
 NONCE_SECONDS = 120
 

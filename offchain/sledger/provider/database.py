@@ -7,8 +7,8 @@ from typing import TypeVar
 from sqlalchemy import JSON, URL, Column, Integer, LargeBinary, MetaData, Table, Text, select, text
 
 from sledger.errors import InputError
-from sledger.protocol.node_api import Access, ShellReceipt
 from sledger.system.sql import Store
+from sledger.wire.node_api import Access, ShellReceipt
 
 T = TypeVar("T")
 

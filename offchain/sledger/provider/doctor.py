@@ -11,7 +11,6 @@ from sledger.errors import InputError, SledgerError
 from sledger.protocol.signing import Key
 from sledger.protocol.units import count
 from sledger.provider.config import NodeConfig
-from sledger.provider.gas import require_gas
 from sledger.provider.machines import Machine
 from sledger.provider.parts import (
     ROLES,
@@ -19,10 +18,11 @@ from sledger.provider.parts import (
     open_keys,
     open_machines,
     read_admin_token,
+    require_gas,
     require_ours,
     status_at,
 )
-from sledger.system.findings import Caution, Finding, examine
+from sledger.system.health import Caution, Finding, examine
 from sledger.system.http import TlsError, origin
 from sledger.system.tls import client_context
 

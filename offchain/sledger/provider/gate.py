@@ -11,9 +11,17 @@ from typing import Any
 
 from sqlalchemy import Row, select
 
-from sledger.chain.market.values import Booking
+from sledger.chain.market import Booking
 from sledger.protocol.codec import encode
-from sledger.protocol.node_api import (
+from sledger.protocol.units import format_time
+from sledger.provider import metrics
+from sledger.provider.callers import ApiError, DeniedError, NotFoundError, NotNowError, TooManyError
+from sledger.provider.database import access, read_access, shells, workspaces
+from sledger.provider.machines import Machine
+from sledger.provider.passkeys import Passkeys, Pending
+from sledger.provider.watch import Watch, workspace_name
+from sledger.system.sql import Store, upsert
+from sledger.wire.node_api import (
     Access,
     AccessRequest,
     Ending,
@@ -22,14 +30,6 @@ from sledger.protocol.node_api import (
     SignIn,
     SignInRequest,
 )
-from sledger.protocol.units import format_time
-from sledger.provider import metrics
-from sledger.provider.database import access, read_access, shells, workspaces
-from sledger.provider.errors import ApiError, DeniedError, NotFoundError, NotNowError, TooManyError
-from sledger.provider.machines import Machine
-from sledger.provider.passkeys import Passkeys, Pending
-from sledger.provider.watch import Watch, workspace_name
-from sledger.system.sql import Store, upsert
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from threading import Lock
 
 from sledger.errors import SledgerError, UnreachableError
 from sledger.protocol.codec import decode, encode
-from sledger.protocol.launching import Guest, Inventory, Launched, Specification
 from sledger.provider.config import MachineConfig
-from sledger.system.programs import run_program
+from sledger.system.processes import run_program
+from sledger.wire.launcher import Guest, Inventory, Launched, Specification
 
 _START_SECONDS, _STOP_SECONDS, _ANSWER_SECONDS = 540, 180, 30
 _LOOK_SECONDS = 30

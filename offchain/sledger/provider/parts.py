@@ -6,16 +6,17 @@ from sledger.audit.reading import require_source
 from sledger.audit.verifier import open_source
 from sledger.bundles.sources import Source
 from sledger.chain.contracts import Contracts
-from sledger.chain.keystore import open_keystore
+from sledger.chain.node import Node
+from sledger.chain.signers import open_keystore
 from sledger.errors import InputError
 from sledger.protocol.codec import decode
-from sledger.protocol.node_api import NodeStatus
 from sledger.protocol.signing import Key
 from sledger.provider.config import NodeConfig
 from sledger.provider.machines import Machine
 from sledger.system.clock import DEVELOPMENT_CHAINS
 from sledger.system.http import fetch
 from sledger.system.secrets import read_password, read_token
+from sledger.wire.node_api import NodeStatus
 
 ROLES = ("agent", "keeper")
 _SHORTEST_TOKEN = 32
@@ -58,3 +59,19 @@ def status_at(config: NodeConfig) -> NodeStatus:
     """Asked the way that a renter would."""
     answer = fetch(f"{config.url}/v1/status", limit=4096, seconds=10, ca_file=config.ca_file)
     return decode(NodeStatus, answer, config.url)
+
+
+# The dearest thing that either key sends, at twice the present price, as a wallet would bid.
+_GAS = 2 * 250_000
+_IN_HAND = 20
+
+
+def can_pay(node: Node, address: str, transactions: int) -> bool:
+    with node.talking() as web3:
+        return node.balance(address) >= transactions * _GAS * web3.eth.gas_price
+
+
+def require_gas(node: Node, role: str, address: str) -> str:
+    if not can_pay(node, address, _IN_HAND):
+        raise InputError(f"The {role}, {address}, lacks the gas for {_IN_HAND} transactions. Fund it.")
+    return f"the {role} has the gas for {_IN_HAND} transactions"

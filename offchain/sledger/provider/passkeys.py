@@ -20,12 +20,11 @@ from webauthn.helpers.structs import (
 
 from sledger.errors import SledgerError
 from sledger.protocol.fields import keccak
-from sledger.protocol.node_api import Binding, Ceremony, Credential, Passkey
-from sledger.protocol.node_signing import NodeIdentity
 from sledger.protocol.signing import recover
+from sledger.provider.callers import DeniedError, NotFoundError, NotNowError, TooManyError
 from sledger.provider.database import passkeys
-from sledger.provider.errors import DeniedError, NotFoundError, NotNowError, TooManyError
 from sledger.system.sql import Store
+from sledger.wire.node_api import Binding, Ceremony, Credential, NodeIdentity, Passkey
 
 log = logging.getLogger(__name__)
 

@@ -7,15 +7,15 @@ from dataclasses import replace
 from threading import Lock
 
 from sledger.chain.contracts import Contracts
-from sledger.chain.market.values import Booking
+from sledger.chain.market import Booking
 from sledger.errors import InputError, RefusedError
 from sledger.market import Provider
-from sledger.protocol.node_api import MachineOffer, Quoted, QuoteRequest
 from sledger.protocol.quotes import Quote, positions_of
 from sledger.protocol.signing import Key
-from sledger.provider.errors import ApiError, DeniedError, NotNowError
-from sledger.provider.gas import can_pay
+from sledger.provider.callers import ApiError, DeniedError, NotNowError
 from sledger.provider.machines import Machine
+from sledger.provider.parts import can_pay
+from sledger.wire.node_api import MachineOffer, Quoted, QuoteRequest
 
 _OFFERS_SECONDS = 1
 

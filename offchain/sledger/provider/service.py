@@ -8,19 +8,15 @@ from pathlib import Path
 from threading import Event, Thread
 
 from sledger.audit.site.prices import prices_in
-from sledger.chain.contracts import Contracts
+from sledger.chain.contracts import Contracts, Endpoints
 from sledger.chain.deployment import read_deployment
-from sledger.chain.endpoints import Endpoints
 from sledger.errors import InputError, UnreachableError
 from sledger.market.keeper import Keeper
-from sledger.protocol.node_api import NodeStatus
-from sledger.protocol.node_signing import NodeIdentity
 from sledger.provider import metrics
 from sledger.provider.api import Api
 from sledger.provider.callers import Callers
 from sledger.provider.config import NodeConfig
 from sledger.provider.database import open_database
-from sledger.provider.gas import require_gas
 from sledger.provider.gate import Gate
 from sledger.provider.parts import (
     ROLES,
@@ -28,6 +24,7 @@ from sledger.provider.parts import (
     open_keys,
     open_machines,
     read_admin_token,
+    require_gas,
     require_ours,
     status_at,
 )
@@ -36,12 +33,13 @@ from sledger.provider.sales import Sales
 from sledger.provider.server import application
 from sledger.provider.supervisor import Supervisor
 from sledger.provider.watch import Watch
+from sledger.system.files import exclusive
 from sledger.system.health import Health
-from sledger.system.lock import exclusive
-from sledger.system.monitoring import monitoring
+from sledger.system.service import monitoring
 from sledger.system.sql import Store
 from sledger.system.tls import server_context
 from sledger.system.web import RateLimit, in_background
+from sledger.wire.node_api import NodeIdentity, NodeStatus
 
 log = logging.getLogger(__name__)
 

@@ -11,23 +11,23 @@ from typing import Any
 
 from sqlalchemy import Row, select
 
-from sledger.chain.endpoints import Endpoints
-from sledger.chain.market.values import Booking
+from sledger.chain.contracts import Endpoints
+from sledger.chain.market import Booking
 from sledger.errors import SledgerError, UnreachableError
 from sledger.market import Provider
 from sledger.protocol.codec import decode
-from sledger.protocol.launching import Launched
-from sledger.protocol.node_api import WorkspaceState
 from sledger.protocol.quotes import Quote, mask_of, positions_of
 from sledger.protocol.signing import Key
 from sledger.protocol.units import format_time
 from sledger.provider import metrics
 from sledger.provider.database import access, workspaces
-from sledger.provider.jobs import Jobs
 from sledger.provider.machines import Machine
 from sledger.provider.watch import BELIEVED_SECONDS, Watch, workspace_name
 from sledger.system.health import Health
+from sledger.system.service import Jobs
 from sledger.system.sql import Store
+from sledger.wire.launcher import Launched
+from sledger.wire.node_api import WorkspaceState
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from sledger.chain.contracts import Contracts
-from sledger.chain.market.values import Booking
+from sledger.chain.market import Booking
 from sledger.chain.node import NodeError
 from sledger.protocol.fields import keccak
 from sledger.protocol.units import MINUTE

@@ -10,8 +10,8 @@ import subprocess
 from pathlib import Path
 
 from sledger.errors import UnreachableError
-from sledger.system.lock import waiting_for
-from sledger.system.programs import run_program
+from sledger.system.files import waiting_for
+from sledger.system.processes import run_program
 
 PORT = "port"
 

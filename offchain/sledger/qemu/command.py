@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from sledger.protocol.launching import Specification
 from sledger.qemu import network
 from sledger.qemu.config import QemuConfig
+from sledger.wire.launcher import Specification
 
 DISK = "disk.qcow2"
 # QEMU's own test device, which stands in for a GPU.

@@ -12,13 +12,12 @@ from threading import Thread
 
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.codec import decode, encode
-from sledger.protocol.launching import Guest, Inventory, Launched, Specification
 from sledger.qemu import channel, network, processes, vfio
 from sledger.qemu.command import DISK, SIMULATED_GPU, qemu_command, uid_of
 from sledger.qemu.config import QemuConfig
-from sledger.system.files import reporting, write_atomically
-from sledger.system.lock import waiting_for
-from sledger.system.programs import run_program
+from sledger.system.files import reporting, waiting_for, write_atomically
+from sledger.system.processes import run_program
+from sledger.wire.launcher import Guest, Inventory, Launched, Specification
 
 _SPECIFICATION, _PID, _CHECKED, _UP, _LOG = "specification.json", "pid", "guest.json", "up", "qemu.log"
 _PROGRAMS = "qemu-system-x86_64 qemu-img ssh ssh-keygen socat setpriv unshare nsenter"

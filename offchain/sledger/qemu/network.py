@@ -17,7 +17,7 @@ from typing import IO
 from sledger.errors import UnreachableError
 from sledger.qemu.config import Internet
 from sledger.system.files import reporting
-from sledger.system.programs import run_program
+from sledger.system.processes import run_program
 
 GUEST, GATEWAY = "10.0.2.15", "10.0.2.1"
 

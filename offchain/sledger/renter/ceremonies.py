@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 
 from sledger.errors import InputError, UnreachableError
-from sledger.protocol.node_api import Binding, Ceremony, Enrolment, Passkey, Passkeys, SignIn, SignInRequest
 from sledger.protocol.signing import Key
 from sledger.renter.client import NodeClient
+from sledger.wire.node_api import Binding, Ceremony, Enrolment, Passkey, Passkeys, SignIn, SignInRequest
 
 # Is given a link, and the code that its page will show.
 Invite = Callable[[str, str], None]

@@ -12,11 +12,10 @@ import requests
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.fields import to_hex
-from sledger.protocol.node_api import Failure, NodeStatus, Nonce
-from sledger.protocol.node_signing import SCHEME, NodeIdentity
 from sledger.protocol.signing import Key
 from sledger.system.files import MIB
 from sledger.system.http import StatusError, fetch
+from sledger.wire.node_api import SCHEME, Failure, NodeIdentity, NodeStatus, Nonce
 
 T = TypeVar("T")
 

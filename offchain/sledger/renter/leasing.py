@@ -4,14 +4,14 @@ import time
 from contextlib import suppress
 
 from sledger.chain.contracts import Contracts
-from sledger.chain.market.values import Lease
+from sledger.chain.market import Lease
 from sledger.errors import InputError, RefusedError, UnreachableError
 from sledger.market import Renter
 from sledger.market.renter import require_genuine
-from sledger.protocol.node_api import AccessRequest, OpenedAccess, Quoted, QuoteRequest, WorkspaceStatus
 from sledger.protocol.quotes import Quote
 from sledger.protocol.signing import Key
 from sledger.renter.client import NodeClient, UnknownToNodeError
+from sledger.wire.node_api import AccessRequest, OpenedAccess, Quoted, QuoteRequest, WorkspaceStatus
 
 _POLL_SECONDS, _CATCH_UP_SECONDS = 0.5, 60
 

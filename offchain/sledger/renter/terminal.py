@@ -17,9 +17,9 @@ import aiohttp
 
 from sledger.errors import InputError, UnreachableError
 from sledger.protocol.codec import decode, encode
-from sledger.protocol.terminal import CHUNK, STDOUT, TERMINAL_TYPE, Closed, Control, Terminal
 from sledger.renter.client import NodeClient
 from sledger.system.tls import client_context
+from sledger.wire.terminal import CHUNK, STDOUT, TERMINAL_TYPE, Closed, Control, Terminal
 
 _STDIN = 0
 _MOST_GREETING_BYTES = 1024 * 1024

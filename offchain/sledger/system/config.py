@@ -1,5 +1,6 @@
 """TOML files that people edit."""
 
+import re
 import tomllib
 from decimal import Decimal
 from pathlib import Path
@@ -60,3 +61,15 @@ def parse_toml(shape: type[S], text: str, path: Path) -> S:
 
 def read_toml(shape: type[S], path: Path, limit: int = MIB) -> S:
     return parse_toml(shape, read_text(path, limit), path)
+
+
+def one_of(*names: str) -> AfterValidator:
+    """A name from this list, in any letter case and with or without hyphens."""
+
+    def choose(text: str) -> str:
+        for name in names:
+            if name.replace("-", "") == re.sub(r"[-_ ]", "", text.lower()):
+                return name
+        raise ValueError(f"write one of {', '.join(names)}")
+
+    return AfterValidator(choose)

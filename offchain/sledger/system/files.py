@@ -1,5 +1,6 @@
-"""Reading files within limits, and writing them so that a crash leaves the old or the new."""
+"""Reading files within limits, writing them so that a crash leaves the old or the new, and locking them."""
 
+import fcntl
 import os
 import tempfile
 from collections.abc import Iterator
@@ -76,3 +77,28 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o644, replace: boo
 def nearest_existing(folder: Path) -> Path:
     """A service's folders are only made at its first start."""
     return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    with reporting(folder, "write"):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / "lock").open("w")
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"{folder}: another process is using it. Stop that one first.") from None
+        yield
+
+
+@contextmanager
+def waiting_for(path: Path) -> Iterator[None]:
+    """Takes turns with other processes on a file or folder that exists."""
+    with reporting(path, "read"):
+        descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,13 +1,36 @@
-"""What is wrong with a running service: for its log, its metrics and /health."""
+"""What is wrong with a service: for `doctor`, and for its log, its metrics and /health while it runs."""
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Literal, NamedTuple
 
 from prometheus_client import Gauge
 
 from sledger.errors import SledgerError
+
+
+class Finding(NamedTuple):
+    """Unless it passed, `detail` says how to mend it."""
+
+    name: str
+    status: Literal["passed", "warning", "failed", "skipped"]
+    detail: str
+
+
+class Caution(SledgerError):  # noqa: N818 (it is no error)
+    """A check raises this for what works now, and should still be seen to."""
+
+
+def examine(name: str, check: Callable[[], str]) -> Finding:
+    try:
+        return Finding(name, "passed", check())
+    except Caution as caution:
+        return Finding(name, "warning", str(caution))
+    except SledgerError as error:
+        return Finding(name, "failed", str(error))
+
 
 log = logging.getLogger(__name__)
 

@@ -1,8 +1,9 @@
-"""CSV files as spreadsheets save them: with any separator, titles above the header, and empty rows."""
+"""CSV files: read as spreadsheets save them, and written so that a spreadsheet reads them as meant."""
 
 import csv
+import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -67,3 +68,24 @@ def _rows(
             raise InputError(
                 f"{path}: line {reader.line_num}: it is not a CSV file ({error}). Look for an unclosed quote."
             ) from None
+
+
+_PART_OF_NAMES = "\N{NO-BREAK SPACE}\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"
+
+
+def to_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(columns)
+    writer.writerows([safe_cell(row[column]) for column in columns] for row in rows)
+    return text.getvalue()
+
+
+def safe_cell(value: object) -> object:
+    if isinstance(value, list | tuple):
+        value = " ".join(map(str, value))
+    if not isinstance(value, str):
+        return value
+    # Control codes could reach a terminal, and these four characters begin a formula.
+    text = "".join(char if char.isprintable() or char in _PART_OF_NAMES else " " for char in value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

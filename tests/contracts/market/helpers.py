@@ -10,7 +10,7 @@ from eth_account import Account
 from eth_account.messages import encode_typed_data
 
 from sledger.protocol.fields import ZERO_HASH, keccak, to_address
-from sledger.protocol.leases import LeaseLine
+from sledger.protocol.records import LeaseLine
 from sledger.protocol.units import DAY, HOUR
 from tests.contracts.helpers import MACHINE, SITE, logged
 

@@ -4,8 +4,7 @@ from dataclasses import astuple, replace
 
 import pytest
 
-from sledger.protocol.leases import LeaseLine, combine
-from sledger.protocol.records import Supplement, record_hash
+from sledger.protocol.records import LeaseLine, Supplement, combine, record_hash
 from sledger.protocol.units import DAY, HOUR
 from sledger.protocol.verdicts import Verdict
 from tests.contracts.helpers import (

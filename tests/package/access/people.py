@@ -10,8 +10,8 @@ from playwright.sync_api import expect
 from websockets.sync.client import connect
 
 from sledger.market import Renter
-from sledger.protocol.node_api import QuoteRequest, SignIn, SignInRequest
 from sledger.renter import ceremonies, leasing
+from sledger.wire.node_api import QuoteRequest, SignIn, SignInRequest
 from tests.support.programs import BIN, wait_for
 
 _AUTHENTICATOR = {

@@ -9,11 +9,11 @@ import requests
 import tomlkit
 
 from sledger.demo.site import SITE
-from sledger.protocol.node_api import WorkspaceStatus
 from sledger.provider.config import NodeConfig
 from sledger.provider.service import Service
 from sledger.renter.client import NodeClient
 from sledger.system.config import read_toml
+from sledger.wire.node_api import WorkspaceStatus
 from tests.support.market import FIRST, SECOND, open_shop
 from tests.support.programs import BIN, closed_port, running, wait_for
 from tests.support.sites import write_keystore

@@ -10,7 +10,8 @@ import pytest
 from websockets.exceptions import InvalidStatus
 
 from sledger.errors import InputError
-from sledger.protocol.node_api import (
+from sledger.renter import ceremonies
+from sledger.wire.node_api import (
     AccessRequest,
     Binding,
     Ceremony,
@@ -18,7 +19,6 @@ from sledger.protocol.node_api import (
     OpenedAccess,
     Passkey,
 )
-from sledger.renter import ceremonies
 from tests.package.access.people import ask, shell
 from tests.package.access.stand import TOKEN
 from tests.support.programs import wait_for

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from sledger.protocol.launching import Specification
 from sledger.qemu import vfio
 from sledger.qemu.command import qemu_command
 from sledger.qemu.config import QemuConfig
 from sledger.system.config import read_toml
+from sledger.wire.launcher import Specification
 from tests.package.access.stand import Launcher
 
 NAME, GPU, AUDIO = "1-0123456789ab", "0000:41:00.0", "0000:41:00.1"

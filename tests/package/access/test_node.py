@@ -14,11 +14,11 @@ from sledger.demo.site import new_key
 from sledger.errors import InputError
 from sledger.market import Provider
 from sledger.protocol.codec import decode
-from sledger.protocol.node_api import AccessRequest, NodeStatus, OpenedAccess, Quoted, QuoteRequest
 from sledger.provider.config import MachineConfig
 from sledger.provider.database import open_database
 from sledger.provider.machines import Machine
 from sledger.renter import leasing
+from sledger.wire.node_api import AccessRequest, NodeStatus, OpenedAccess, Quoted, QuoteRequest
 from tests.package.access.people import ask, shell
 from tests.package.access.stand import TOKEN
 from tests.support.link import link

@@ -10,8 +10,7 @@ from sledger.bundles.sources import bundle_limits
 from sledger.bundles.writing import Companions, write_bundle
 from sledger.demo.site import SITE
 from sledger.protocol.billing import Evidence, build_record
-from sledger.protocol.cids import format_cid
-from sledger.protocol.fields import ZERO_HASH
+from sledger.protocol.fields import ZERO_HASH, format_cid
 from sledger.protocol.records import sign_record
 from tests.support.devices import serve_folder
 from tests.support.sites import edit_json

@@ -7,7 +7,7 @@ from sledger.bundles.cids import folder_cid
 from sledger.bundles.copies import Limits, copy_folder, unpack_tar
 from sledger.bundles.kubo import Kubo
 from sledger.errors import InputError, UnreachableError
-from sledger.protocol.cids import format_cid, is_cid, parse_cid
+from sledger.protocol.fields import format_cid, is_cid, parse_cid
 from sledger.system.http import fetch
 from tests.support.devices import serve_folder
 

@@ -1,9 +1,8 @@
 import pytest
 
-from sledger.custodian.config import CustodianConfig
-from sledger.custodian.template import configuration
+from sledger.custodian.config import CustodianConfig, configuration
 from sledger.custodian.tenancies import read_tenancies
-from sledger.devices.holders import holder_id
+from sledger.holders.file import holder_id
 from sledger.system.config import read_toml
 from sledger.system.secrets import read_secret
 from sledger.system.typed import parse_hour

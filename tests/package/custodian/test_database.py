@@ -7,8 +7,7 @@ from alembic.migration import MigrationContext
 from sqlalchemy import make_url, text
 
 from sledger.custodian import schema
-from sledger.custodian.database import Database, DeposedError, Mark, read_mark, set_mark
-from sledger.custodian.lease import Lease
+from sledger.custodian.database import Database, DeposedError, Lease, Mark, read_mark, set_mark
 from sledger.errors import InputError, UnreachableError
 from tests.support.programs import closed_port
 from tests.support.vectors import DOMAIN

@@ -8,9 +8,7 @@ import requests
 
 from sledger.custodian import inbox, schema
 from sledger.custodian.database import Database
-from sledger.custodian.drain import Drain
-from sledger.custodian.intake import Intake
-from sledger.custodian.roster import Roster
+from sledger.custodian.intake import Drain, Intake, Roster
 from sledger.custodian.server import serving
 from sledger.custodian.status import meter_states
 from sledger.errors import InputError, UnreachableError
@@ -18,7 +16,7 @@ from sledger.protocol.codec import encode
 from sledger.protocol.listings import Machine, MeterKey
 from sledger.protocol.samples import GpuSample, Sample, SampleChain
 from sledger.protocol.signing import Domain, Key
-from sledger.protocol.uplink import SignedSample, Upload
+from sledger.wire.uplink import SignedSample, Upload
 from tests.support.sites import START
 from tests.support.vectors import DOMAIN
 

@@ -11,7 +11,7 @@ from sledger.custodian.posts import ForeignRootError
 from sledger.custodian.tenancies import end_tenancy
 from sledger.demo.site import SITE
 from sledger.errors import InputError, SledgerError, UnreachableError
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from sledger.protocol.listings import Summary
 from tests.support.programs import closed_port
 

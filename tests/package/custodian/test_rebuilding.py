@@ -7,11 +7,11 @@ import pytest
 
 from sledger.bundles.kubo import Kubo
 from sledger.bundles.sources import bundle_limits
-from sledger.custodian.keeping import Keeper
 from sledger.custodian.posts import ForeignRootError
+from sledger.custodian.publishing import Keeper
 from sledger.demo.site import SITE
 from sledger.errors import UnreachableError
-from sledger.protocol.cids import format_cid
+from sledger.protocol.fields import format_cid
 from tests.support.programs import closed_port, kubo_node
 
 

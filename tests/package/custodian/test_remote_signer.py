@@ -11,7 +11,7 @@ import requests
 from sledger.chain.signers import RemoteSigner
 from sledger.demo.site import SITE
 from sledger.errors import UnreachableError
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from sledger.protocol.signing import CURVE_ORDER
 
 

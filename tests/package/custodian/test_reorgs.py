@@ -2,7 +2,7 @@
 
 import shutil
 
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 
 
 def test_look__reorg_moves_a_retirement_and_keeps_the_revision__reads_the_machines_again(rig, site):

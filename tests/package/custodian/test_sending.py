@@ -4,7 +4,7 @@ from sledger.custodian import schema
 from sledger.custodian.sending import GWEI, FeeCapError
 from sledger.demo.site import SITE
 from sledger.errors import SledgerError
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from sledger.protocol.listings import Summary
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from sledger.devices.dcgm import scrape
-from sledger.devices.kubernetes import namespaces
 from sledger.errors import UnreachableError
+from sledger.holders.kubernetes import namespaces
 from tests.support.devices import serve_folder
 from tests.support.shared import shared
 

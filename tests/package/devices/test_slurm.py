@@ -9,17 +9,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from sledger.devices.holders import holder_id
-from sledger.devices.slurm import node as node_module
-from sledger.devices.slurm import relay as relay_module
-from sledger.devices.slurm import scontrol as scontrol_module
-from sledger.devices.slurm.answers import Answer, ask_relay, sealed
-from sledger.devices.slurm.cluster import Held, read_cluster
-from sledger.devices.slurm.node import node_holders
-from sledger.devices.slurm.notation import expand_hosts, parse_gres
-from sledger.devices.slurm.relay import RelayConfig, ask_slurm, run_relay
-from sledger.devices.slurm.scontrol import Scontrol
 from sledger.errors import SledgerError
+from sledger.holders import slurm as node_module
+from sledger.holders.file import holder_id
+from sledger.holders.slurm import Answer, ask_relay, node_holders, sealed
+from sledger.holders.slurm import controllers as scontrol_module
+from sledger.holders.slurm import relay as relay_module
+from sledger.holders.slurm.cluster import Held, expand_hosts, parse_gres, read_cluster
+from sledger.holders.slurm.controllers import Scontrol
+from sledger.holders.slurm.relay import RelayConfig, ask_slurm, run_relay
 from sledger.protocol.codec import encode
 from sledger.system.config import parse_toml
 from sledger.system.secrets import create_secret

@@ -3,8 +3,7 @@ from statistics import median
 
 import pytest
 
-from sledger.devices.gpus import GpuReading
-from sledger.devices.tracking import GpuTracker
+from sledger.devices.gpus import GpuReading, GpuTracker
 from sledger.protocol.samples import GpuSample
 from tests.support.shared import shared
 

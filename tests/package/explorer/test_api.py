@@ -7,7 +7,7 @@ import pytest
 import requests
 
 from sledger.demo.site import SITE
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from sledger.protocol.listings import Summary
 from sledger.protocol.units import DAY, day_of
 from tests.support.forger import Draft

@@ -10,9 +10,8 @@ from sledger.bundles.layout import Batch, BatchFile, Hour, HourFile, ProofFile, 
 from sledger.protocol.billing import Evidence, LateEvidence, build_record, require_meter_signature
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.fields import ZERO_HASH, parse_hash, to_hex
-from sledger.protocol.leases import lines_match
 from sledger.protocol.listings import Machine, MeterKey, PostedHour, summarise
-from sledger.protocol.records import SignedRecord, SignedSupplement, record_hash
+from sledger.protocol.records import SignedRecord, SignedSupplement, lines_match, record_hash
 from sledger.protocol.samples import InvalidSampleError
 from sledger.protocol.verdicts import check_record
 from tests.package.fuzz.mutations import damaged_json, fuzz, only_clear_errors

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from sledger.devices import dcgm
 from sledger.devices.endpoint import Reply
 from sledger.devices.gpus import health_of
-from sledger.devices.holders import holder_id, read_holders
-from sledger.devices.kubernetes import namespaces
-from sledger.devices.slurm import answers, node, rest
-from sledger.devices.slurm.answers import Answer, sealed
-from sledger.devices.slurm.cluster import Held, read_cluster
-from sledger.devices.slurm.notation import expand_hosts, parse_gres
-from sledger.devices.slurm.scontrol import Scontrol
+from sledger.holders import slurm as node
+from sledger.holders.file import holder_id, read_holders
+from sledger.holders.kubernetes import namespaces
+from sledger.holders.slurm import Answer, sealed
+from sledger.holders.slurm import controllers as rest
+from sledger.holders.slurm.cluster import Held, expand_hosts, parse_gres, read_cluster
+from sledger.holders.slurm.controllers import Scontrol
 from sledger.protocol.codec import decode, encode
 from tests.package.fuzz.mutations import damaged_json, damaged_text, fuzz, no_hang, only_clear_errors
 from tests.support import slurm
@@ -71,8 +71,8 @@ def relay(cluster):
 
 def from_relay(body):
     with (
-        patch.object(answers, "fetch", lambda *_, **__: body),
-        patch.object(answers.secrets, "token_hex", lambda _: "nonce"),
+        patch.object(node, "fetch", lambda *_, **__: body),
+        patch.object(node.secrets, "token_hex", lambda _: "nonce"),
     ):
         return node.node_holders(URL, "n1", KEY, ["gpu-a", "gpu-b"])
 

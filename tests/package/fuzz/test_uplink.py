@@ -9,15 +9,13 @@ from sqlalchemy import make_url
 
 from sledger.custodian import inbox
 from sledger.custodian.database import Database
-from sledger.custodian.drain import Drain
-from sledger.custodian.intake import Intake
-from sledger.custodian.roster import Roster
+from sledger.custodian.intake import Drain, Intake, Roster
 from sledger.errors import InputError
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.listings import Machine, MeterKey
 from sledger.protocol.samples import Sample, SampleChain
 from sledger.protocol.signing import Key
-from sledger.protocol.uplink import Receipt, SignedSample, Upload
+from sledger.wire.uplink import Receipt, SignedSample, Upload
 from tests.package.fuzz.mutations import by_values, damaged_json, fuzz, only_clear_errors
 from tests.support.vectors import DOMAIN, RECORDS
 

@@ -1,7 +1,7 @@
 import pytest
 
 from sledger.demo.site import SITE
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from sledger.protocol.listings import Summary
 from tests.support.sites import execute_safe_file, simulated_site, write_keystore
 

@@ -9,7 +9,7 @@ from sledger.demo.site import SITE
 from sledger.demo.workload import gpu_uuids
 from sledger.errors import UnreachableError
 from sledger.market.keeper import Keeper
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from sledger.protocol.units import DAY, HOUR
 from tests.support.market import FIRST, FUNDS, RATE, SECOND
 from tests.support.programs import BIN, running

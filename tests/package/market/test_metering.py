@@ -8,13 +8,12 @@ import pytest
 
 from sledger.bundles.layout import ProofFile
 from sledger.chain.node import NodeError
+from sledger.custodian.closing import terms_of
 from sledger.custodian.posts import View
-from sledger.custodian.rates import terms_of
 from sledger.custodian.tenancies import Tenancies
 from sledger.demo.site import SITE
 from sledger.demo.workload import gpu_uuids
-from sledger.devices.gpus import GpuReading
-from sledger.devices.tracking import GpuTracker
+from sledger.devices.gpus import GpuReading, GpuTracker
 from sledger.meter.config import MeterConfig
 from sledger.meter.sources import Sources
 from sledger.protocol.fields import keccak

@@ -5,10 +5,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
 from sledger.devices.gpus import GpuReading
-from sledger.meter.observation import Observation
+from sledger.meter.sampler import Observation
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.signing import Key
-from sledger.protocol.uplink import Receipt, Upload
+from sledger.wire.uplink import Receipt, Upload
 from tests.support.sites import START
 
 KEY, HOLDER = Key(b"\1" * 32), b"\7" * 32

@@ -6,8 +6,8 @@ from threading import Event
 import pytest
 
 from sledger.chain.deployment import Deployment, write_deployment
-from sledger.devices.holders import holder_id, read_holders
 from sledger.errors import SledgerError
+from sledger.holders.file import holder_id, read_holders
 from sledger.meter.buffer import Buffer
 from sledger.meter.config import MeterConfig
 from sledger.meter.service import run_meter
@@ -16,7 +16,7 @@ from sledger.protocol.samples import SampleChain
 from sledger.protocol.signing import Domain, Key, recover
 from sledger.system.clock import Clock
 from sledger.system.config import read_toml
-from sledger.system.lock import exclusive
+from sledger.system.files import exclusive
 from sledger.system.secrets import create_secret, read_secret
 from tests.support.devices import serve_folder, snmp_agent
 from tests.support.sites import START

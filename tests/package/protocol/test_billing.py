@@ -16,9 +16,8 @@ from sledger.protocol.billing import (
 )
 from sledger.protocol.codec import decode
 from sledger.protocol.fields import ZERO_HASH, parse_hash
-from sledger.protocol.leases import LeaseLine, combine, lines_match, tenant_ref
 from sledger.protocol.listings import Machine, MeterKey
-from sledger.protocol.records import Record, Supplement
+from sledger.protocol.records import LeaseLine, Record, Supplement, combine, lines_match, tenant_ref
 from sledger.protocol.samples import InvalidSampleError, Sample, SampleChain
 from sledger.protocol.signing import Key
 from tests.support.shared import ROOT

@@ -12,11 +12,10 @@ from pydantic import Field, TypeAdapter
 from sledger.errors import InputError
 from sledger.protocol.codec import decode, decode_file, encode, encode_items
 from sledger.protocol.fields import Address, Amount, Hash, Hex, Id, Time, Uint8, Uint32, Uint64, keccak
-from sledger.protocol.leases import LeaseLine
 from sledger.protocol.quotes import Position
-from sledger.protocol.records import SignedRecord
+from sledger.protocol.records import LeaseLine, SignedRecord
 from sledger.protocol.samples import Sample
-from sledger.protocol.uplink import Count, Receipt, Upload
+from sledger.wire.uplink import Count, Receipt, Upload
 from tests.support.vectors import CUSTODIAN, HOUR, RECORDS
 
 RECORD, ADDRESS = HOUR["records"][0]["record"], CUSTODIAN.address

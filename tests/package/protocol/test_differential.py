@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sledger.demo.chain import DevChain, anvil
-from sledger.protocol.fields import keccak, parse_hash
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import keccak, pack_id, parse_hash
 from sledger.protocol.listings import summarise
 from sledger.protocol.records import Record, SignedRecord, charge_down, record_hash, sign_record
 from sledger.protocol.signing import CURVE_ORDER, Key

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from sledger.protocol.billing import Evidence, Terms, build_record, lease_lines
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.fields import ZERO_HASH, keccak, to_hex
-from sledger.protocol.leases import LeaseLine, lines_match
-from sledger.protocol.records import charge_down
+from sledger.protocol.records import LeaseLine, charge_down, lines_match
 from sledger.protocol.samples import GpuSample, InvalidSampleError, Sample, SampleChain
 from sledger.protocol.signing import Domain, recover
 from sledger.protocol.tree import Tree, includes, leaf_hash

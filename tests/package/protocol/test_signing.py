@@ -11,13 +11,11 @@ from eth_keys import keys
 from eth_utils import keccak
 
 from sledger.protocol.codec import decode, encode
-from sledger.protocol.fields import ZERO_HASH
-from sledger.protocol.ids import pack_id, unpack_id
-from sledger.protocol.node_api import Credential
-from sledger.protocol.node_signing import NodeIdentity
+from sledger.protocol.fields import ZERO_HASH, pack_id, unpack_id
 from sledger.protocol.quotes import Quote, mask_of, positions_of
 from sledger.protocol.records import SignedSupplement, Supplement, record_hash, sign_record, signed_values
 from sledger.protocol.signing import CURVE_ORDER, Key, abi_words, recover
+from sledger.wire.node_api import Credential, NodeIdentity
 from tests.support.shared import ROOT
 from tests.support.vectors import CUSTODIAN, DOMAIN, HOUR, RECORDS
 

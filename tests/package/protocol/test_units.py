@@ -3,7 +3,7 @@ from datetime import datetime
 
 import pytest
 
-from sledger.protocol.cids import format_cid, is_cid, parse_cid
+from sledger.protocol.fields import format_cid, is_cid, parse_cid
 from sledger.protocol.units import (
     count,
     day_name,

@@ -9,8 +9,7 @@ from eth_account import Account
 from sledger.audit.words import record_arithmetic
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.fields import parse_hash
-from sledger.protocol.leases import LeaseLine, lines_match
-from sledger.protocol.records import charge_down, record_hash, sign_record
+from sledger.protocol.records import LeaseLine, charge_down, lines_match, record_hash, sign_record
 from sledger.protocol.signing import CURVE_ORDER, recover
 from sledger.protocol.tree import Tree, includes
 from tests.support.shared import ROOT, shared

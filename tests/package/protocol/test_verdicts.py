@@ -6,10 +6,9 @@ from dataclasses import replace
 import pytest
 
 from sledger.protocol.fields import ZERO_HASH, parse_hash
-from sledger.protocol.listings import Machine, MeterKey, PostedHour, summarise
+from sledger.protocol.listings import STATUSES, Machine, MeterKey, PostedHour, summarise
 from sledger.protocol.records import Supplement, record_hash, sign_record, signed_values
 from sledger.protocol.signing import Key
-from sledger.protocol.statuses import STATUSES
 from sledger.protocol.tree import Tree
 from sledger.protocol.verdicts import Claim, Verdict, check_record, check_rules, check_supplement
 from tests.support.shared import ROOT

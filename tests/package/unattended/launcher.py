@@ -18,7 +18,7 @@ STEPS = {
         "meter.sources:Sources.observe",
         "meter.buffer:Buffer.append",
         "meter.buffer:Buffer.end_hour",
-        "meter.uplink:Uplink.send",
+        "meter.courier:Uplink.send",
         "meter.buffer:Buffer.acknowledge",
     ],
     "custodian": [

@@ -15,7 +15,7 @@ import pytest
 
 from sledger.demo.site import SITE
 from sledger.demo.workload import machine_id
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from tests.package.unattended.launcher import STEPS
 from tests.package.unattended.plant import Plant
 from tests.support.link import link

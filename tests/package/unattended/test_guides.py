@@ -9,7 +9,7 @@ from pathlib import Path
 from sledger.chain.deployment import write_deployment
 from sledger.demo.chain import DevChain, anvil
 from sledger.demo.site import SITE, new_key
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from sledger.protocol.signing import Key
 from sledger.protocol.units import HOUR, hour_of
 from sledger.system.secrets import create_secret

@@ -7,7 +7,7 @@ import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
 from sledger.demo.site import SITE
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 from tests.package.unattended.plant import Plant
 from tests.support.link import link
 from tests.support.programs import BIN, closed_port, wait_for

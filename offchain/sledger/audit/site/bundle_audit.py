@@ -27,11 +27,18 @@ from sledger.bundles.layout import (
 from sledger.bundles.sources import Folder, Location, Source, bundle_limits, on_disk
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.billing import Evidence, LateEvidence, Tally, bill, require_meter_signature
-from sledger.protocol.cids import format_cid
 from sledger.protocol.codec import decode_file
-from sledger.protocol.leases import LeaseLine, lines_match
+from sledger.protocol.fields import format_cid
 from sledger.protocol.listings import Machine, PostedHour, summarise
-from sledger.protocol.records import Record, SignedRecord, SignedSupplement, record_hash, signed_values
+from sledger.protocol.records import (
+    LeaseLine,
+    Record,
+    SignedRecord,
+    SignedSupplement,
+    lines_match,
+    record_hash,
+    signed_values,
+)
 from sledger.protocol.samples import Head, InvalidSampleError, Sample, SampleChain
 from sledger.protocol.signing import Domain
 from sledger.protocol.tree import root_of

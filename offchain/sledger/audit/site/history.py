@@ -13,11 +13,10 @@ from web3.types import FilterParams, LogReceipt
 from sledger.audit.site.index import Index
 from sledger.audit.site.schema import cursors, events
 from sledger.audit.site.sealing import Sealer
+from sledger.chain.abi import describe
 from sledger.chain.contracts import Contracts
-from sledger.chain.events import describe
 from sledger.chain.node import Node, NodeError
-from sledger.protocol.fields import to_hex
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id, to_hex
 from sledger.protocol.units import format_time
 
 _FIRST_PAGE, _LARGEST_PAGE = 10_000, 1_000_000

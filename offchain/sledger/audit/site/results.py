@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from sledger.audit.report import Outcome
 from sledger.bundles.layout import Batch, Bundle, Hour
-from sledger.protocol.leases import LeaseLine
 from sledger.protocol.listings import PostedHour
-from sledger.protocol.records import Record, Supplement
+from sledger.protocol.records import LeaseLine, Record, Supplement
 from sledger.protocol.units import format_time
 
 _LINE = Struct(">32sIQ")

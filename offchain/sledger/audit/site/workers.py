@@ -15,7 +15,7 @@ from sledger.audit.site.results import Audited
 from sledger.bundles.layout import Bundle
 from sledger.errors import SledgerError
 from sledger.protocol.listings import PostedHour
-from sledger.system.memory import collect_rarely
+from sledger.system.processes import collect_rarely
 
 # Begins a bundle's audit, and gives a function that waits for it.
 Begin = Callable[[Bundle, PostedHour], Callable[[], Audited]]

@@ -8,7 +8,7 @@ import click
 
 from sledger.cli.options import from_environment, stack
 from sledger.cli.output import printable
-from sledger.system.memory import collect_rarely
+from sledger.system.processes import collect_rarely
 
 Command = Callable[..., Any]
 

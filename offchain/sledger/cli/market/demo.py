@@ -6,7 +6,7 @@ import click
 
 from sledger.audit.site.prices import read_prices
 from sledger.cli.output import print_json, print_table
-from sledger.demo.market_story import MarketStory
+from sledger.demo.market import MarketStory
 from sledger.demo.site import SITE
 from sledger.protocol.units import format_time, micro_dollars
 

@@ -16,7 +16,7 @@ from sledger.protocol.units import HOUR, MAX_GPUS
 if TYPE_CHECKING:
     from web3.types import TxReceipt
 
-    from sledger.chain.actions import Action
+    from sledger.chain.abi import Action
     from sledger.chain.contracts import Contracts
     from sledger.market.steps import Step
     from sledger.protocol.signing import Key

@@ -95,7 +95,7 @@ def open_access(
     as_json: bool,
 ) -> None:
     """Set the list of wallets, and get a new service key. The old key and live shells stop working."""
-    from sledger.protocol.node_api import AccessRequest, OpenedAccess
+    from sledger.wire.node_api import AccessRequest, OpenedAccess
 
     if out and out.exists():
         raise InputError(f"{out}: it exists and is left as it is. Choose another name.")
@@ -109,7 +109,7 @@ def open_access(
 @_about_a_booking
 def revoke(node: "NodeClient", by: "Key | str", path: str, as_json: bool) -> None:
     """Void the service key, and close live shells at once."""
-    from sledger.protocol.node_api import Access
+    from sledger.wire.node_api import Access
 
     revoked = node.ask(Access, "DELETE", f"{path}/access", by=by)
     print_fields(as_fields(revoked), as_json)
@@ -120,7 +120,7 @@ def revoke(node: "NodeClient", by: "Key | str", path: str, as_json: bool) -> Non
 @_about_a_booking
 def shells(node: "NodeClient", by: "Key | str", path: str, as_json: bool) -> None:
     """Show the receipt of each shell: who signed in, when, and how it ended."""
-    from sledger.protocol.node_api import ShellReceipts
+    from sledger.wire.node_api import ShellReceipts
 
     print_list(
         "shells",
@@ -135,8 +135,8 @@ def shells(node: "NodeClient", by: "Key | str", path: str, as_json: bool) -> Non
 @json_option
 def list_access(node: "NodeClient", token_file: Path, as_json: bool) -> None:
     """Show the access to each booking, newest first."""
-    from sledger.protocol.node_api import AccessList
     from sledger.system.secrets import read_token
+    from sledger.wire.node_api import AccessList
 
     listed = node.ask(AccessList, "GET", "/v1/admin/access", by=read_token(token_file))
     print_list("access", [as_fields(each) for each in listed.access], as_json)

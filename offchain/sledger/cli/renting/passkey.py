@@ -61,7 +61,7 @@ def remove(
     node: "NodeClient", passkey_id: bytes, keystore: Path, password_file: Path | None, as_json: bool
 ) -> None:
     """Remove a passkey and close its shells. It shows those that are left."""
-    from sledger.protocol.node_api import Passkeys
+    from sledger.wire.node_api import Passkeys
 
     key = unlock(keystore, password_file)
     left = node.ask(Passkeys, "DELETE", f"/v1/wallets/{key.address}/passkeys/0x{passkey_id.hex()}", by=key)

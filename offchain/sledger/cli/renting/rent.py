@@ -38,10 +38,10 @@ from sledger.protocol.units import MAX_GPUS, count, format_time, money
 if TYPE_CHECKING:
     from sledger.chain.contracts import Contracts
     from sledger.market import Renter
-    from sledger.protocol.node_api import Quoted, QuoteRequest
     from sledger.protocol.quotes import Quote
     from sledger.protocol.signing import Key
     from sledger.renter.client import NodeClient
+    from sledger.wire.node_api import Quoted, QuoteRequest
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -90,8 +90,8 @@ def rent(
     When the shell exits, the lease ends and the workspace is destroyed. The exit status is then the shell's.
     """
     from sledger.market import Contracts, Renter
-    from sledger.protocol.node_api import QuoteRequest
     from sledger.renter.leasing import get_quote
+    from sledger.wire.node_api import QuoteRequest
 
     if (no_shell and words) or (as_json and not no_shell):
         raise click.UsageError("--no-shell takes no command, and --json needs --no-shell.")

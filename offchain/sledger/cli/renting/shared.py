@@ -16,8 +16,8 @@ from sledger.cli.options import NODE_URL, PATH, from_environment, stack
 from sledger.cli.output import printable
 
 if TYPE_CHECKING:
-    from sledger.protocol.node_api import Ending
     from sledger.renter.client import NodeClient
+    from sledger.wire.node_api import Ending
 
 ENDINGS: dict["Ending", str] = {
     "disconnected": "The connection to the workspace was lost.",

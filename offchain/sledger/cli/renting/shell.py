@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 @json_option
 def gpus(node: "NodeClient", as_json: bool) -> None:
     """Show the GPUs and images that a provider's node has free, by its own word."""
-    from sledger.protocol.node_api import Offers
+    from sledger.wire.node_api import Offers
 
     rows = [
         {

@@ -13,8 +13,7 @@ import requests
 from sledger.audit.site.results import Entry
 from sledger.bundles.kubo import Kubo
 from sledger.demo.site import SITE
-from sledger.protocol.cids import format_cid
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import format_cid, pack_id
 from tests.support.devices import serve, serve_folder
 from tests.support.forger import Draft, findings
 from tests.support.programs import BIN, running, wait_for

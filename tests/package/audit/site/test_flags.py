@@ -8,8 +8,7 @@ import pytest
 
 from sledger.audit.site.flags import raise_flags
 from sledger.audit.site.gpu_models import read_models
-from sledger.devices.gpus import GpuReading
-from sledger.devices.tracking import GpuTracker
+from sledger.devices.gpus import GpuReading, GpuTracker
 from sledger.protocol.billing import Evidence, Terms
 from sledger.protocol.listings import Machine
 from sledger.protocol.samples import GpuSample, Sample

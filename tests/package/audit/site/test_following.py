@@ -8,7 +8,7 @@ from sledger.audit.site.index import Index
 from sledger.audit.site.report import read_tally
 from sledger.bundles.sources import Folder
 from sledger.demo.site import SITE
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import pack_id
 
 
 def test_catch_up__reorg_moves_a_retirement_and_keeps_the_revision__accuses_nobody(rig, site, tmp_path):

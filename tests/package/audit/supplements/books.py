@@ -6,8 +6,7 @@ from sledger.bundles.layout import Batch, Hour, Original, bundle_folder
 from sledger.bundles.writing import Companions, write_bundle
 from sledger.demo.site import SITE
 from sledger.protocol.billing import Evidence, LateEvidence, Terms, build_record
-from sledger.protocol.fields import ZERO_HASH, keccak
-from sledger.protocol.ids import pack_id
+from sledger.protocol.fields import ZERO_HASH, keccak, pack_id
 from sledger.protocol.listings import summarise
 from sledger.protocol.records import record_hash, sign_record
 from sledger.protocol.samples import GpuSample, Sample, SampleChain

@@ -8,7 +8,7 @@ from sledger.bundles.cids import folder_cid
 from sledger.bundles.kubo import Kubo
 from sledger.bundles.sources import bundle_limits
 from sledger.demo.site import SITE
-from sledger.protocol.cids import format_cid
+from sledger.protocol.fields import format_cid
 from tests.package.audit.supplements.books import ENTRY
 from tests.package.audit.supplements.reports import failures, statuses
 from tests.support.devices import serve_folder

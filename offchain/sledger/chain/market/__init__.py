@@ -1,1 +1,0 @@
-"""The market's four contracts, as Python values. Money is in base units."""

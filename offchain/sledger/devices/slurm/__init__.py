@@ -1,1 +1,0 @@
-"""Who holds which GPU under Slurm: one relay asks the controller, and the meters ask the relay."""

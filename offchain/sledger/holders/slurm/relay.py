@@ -1,0 +1,106 @@
+"""The site's one client of the Slurm controller. However many meters ask it, it asks once a minute."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Event
+from typing import Annotated, Literal, Self
+
+from aiohttp import web
+from pydantic import Field, StrictBool, model_validator
+
+from sledger.errors import SledgerError
+from sledger.holders.file import holder_id
+from sledger.holders.slurm import ROUTE, Answer, sealed
+from sledger.holders.slurm.cluster import Held, Unknown, read_cluster
+from sledger.holders.slurm.controllers import Scontrol, Slurmrestd
+from sledger.protocol.codec import encode
+from sledger.protocol.units import MINUTE
+from sledger.system.config import RelativePath, Section, host_and_port
+from sledger.system.secrets import read_secret
+from sledger.system.web import in_background
+
+log = logging.getLogger(__name__)
+
+# So that the answer is fresh at the top of the minute, when the meters sample.
+_ASK_AT_SECOND = 50
+
+
+class RelayConfig(Section):
+    version: Literal[1]
+    listen: Annotated[tuple[str, int], host_and_port(8720)] = "127.0.0.1"  # type: ignore[assignment]
+    holder_key_file: RelativePath
+    scontrol: Annotated[str, Field(min_length=1)] | None = None
+    slurmrestd: Slurmrestd | None = None
+    skip_shared: StrictBool = False
+
+    @model_validator(mode="after")
+    def _one_way_to_ask(self) -> Self:
+        if self.scontrol and self.slurmrestd:
+            raise ValueError("`scontrol` and [slurmrestd] are two ways to ask Slurm; keep one")
+        return self
+
+
+def ask_slurm(config: RelayConfig) -> dict[str, Held | Unknown]:
+    controller = config.slurmrestd or Scontrol(config.scontrol or "scontrol")
+    return read_cluster(controller, skip_shared=config.skip_shared)
+
+
+class Relay:
+    def __init__(self, config: RelayConfig) -> None:
+        self._config = config
+        self._key = read_secret(config.holder_key_file)
+        self._latest: tuple[float, dict[str, Held | Unknown] | None] = time.monotonic(), None
+
+    def refresh(self) -> None:
+        asked = time.monotonic()
+        try:
+            nodes = ask_slurm(self._config)
+        except SledgerError as error:
+            # The last answer goes too, or a dead controller would go on billing.
+            self._latest = asked, None
+            log.error("No node is sampled this minute. %s", error)
+            return
+        self._latest = asked, nodes
+        if unknown := [(name, state) for name, state in nodes.items() if isinstance(state, Unknown)]:
+            name, state = unknown[0]
+            log.warning(
+                "%d of %d nodes are not sampled. %r: %s.", len(unknown), len(nodes), name, state.reason
+            )
+
+    def answer(self, node: str, nonce: str) -> Answer:
+        asked, nodes = self._latest
+        age = int(time.monotonic() - asked)
+        if nodes is None:
+            state: Held | Unknown = Unknown("Slurm has not answered. See the relay's log")
+        else:
+            state = nodes.get(node, Unknown("Slurm has no such node. Set holders.node to its NodeName"))
+        if isinstance(state, Unknown):
+            return sealed(Answer(1, node, nonce, age, 0, {}, state.reason), self._key)
+        holders = {index: holder_id(self._key, account) for index, account in state.accounts.items()}
+        return sealed(Answer(1, node, nonce, age, state.gpus, holders, None), self._key)
+
+
+def run_relay(config: RelayConfig, stop: Event) -> None:
+    relay = Relay(config)
+    with serving(relay, config.listen) as port:
+        log.info("Serving Slurm's holders on %s:%d.", config.listen[0], port)
+        relay.refresh()
+        # The second is added since a wait can end a little early by the wall clock.
+        while not stop.wait(1 + (_ASK_AT_SECOND - 1 - time.time()) % MINUTE):
+            relay.refresh()
+
+
+@contextmanager
+def serving(relay: Relay, address: tuple[str, int]) -> Iterator[int]:
+    """Serve in the background, and yield the port."""
+
+    async def holders(request: web.Request) -> web.Response:
+        answer = relay.answer(request.query.get("node", ""), request.query.get("nonce", ""))
+        return web.Response(body=encode(answer), content_type="application/json")
+
+    app = web.Application()
+    app.router.add_get(ROUTE, holders)
+    with in_background(app, *address, "`listen`") as port:
+        yield port
