@@ -14,6 +14,7 @@ from scripts._creating import Creator, is_compiled_code
 from scripts._market_options import changed_terms, term_options
 from sledger.chain.deployment import Deployment, read_deployment, write_deployment
 from sledger.chain.market import MarketTerms
+from sledger.cli import refuse_repeated_options
 from sledger.cli.options import ADDRESS, PATH, example
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.fields import keccak, to_hex
@@ -26,6 +27,12 @@ class DeployError(click.ClickException):
 
 
 class DeployCommand(ConnectedProviderCommand):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # Afterwards, since Ape adds --network only now.
+        rest = super().parse_args(ctx, list(args))
+        refuse_repeated_options(ctx, args)
+        return rest
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

@@ -2,11 +2,13 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 
 import click
 import pytest
 
 from sledger.chain.signers import open_keystore
+from sledger.cli import SECTIONS
 from sledger.cli import sledger as root
 from tests.support.devices import serve_folder, snmp_agent
 from tests.support.docs import code_block
@@ -39,6 +41,73 @@ def test_help__every_command__has_an_example_of_its_own_flags(sledger, path):
     assert result.code == 0
     assert examples
     assert [word for line in examples for word in unknown_words(line)] == []
+
+
+def test_help__the_summaries_at_the_top__are_the_commands_own(sledger):
+    listed = {name: summary for section in SECTIONS.values() for name, (_, summary) in section.items()}
+    shown = " ".join(sledger("--help").out.split())
+
+    assert listed == {name: command.get_short_help_str(200) for name, command in root.commands.items()}
+    assert [name for name, summary in listed.items() if f"{name} {summary}" not in shown] == []
+
+
+def modules_loaded_by(*arguments, **variables):
+    script = (
+        "import atexit, sys, sledger.cli; atexit.register(lambda: print(*sys.modules)); sledger.cli.main()"
+    )
+    command = [sys.executable, "-c", script, *arguments]
+    return set(
+        subprocess.check_output(command, text=True, env=os.environ | variables).splitlines()[-1].split()
+    )
+
+
+def test_help_and_completion__at_the_top__load_no_command():
+    completing = {"_SLEDGER_COMPLETE": "bash_complete", "COMP_WORDS": "sledger ", "COMP_CWORD": "1"}
+
+    for loaded in (modules_loaded_by("--help"), modules_loaded_by(**completing)):
+        assert {name for name in loaded if name.startswith("sledger.")} == {
+            "sledger.cli",
+            "sledger.cli.output",
+            "sledger.errors",
+        }
+
+
+@pytest.mark.parametrize("command", ["meter run", "qemu start"])
+def test_command__of_a_small_host__loads_nothing_heavy(command):
+    heavy = {"web3", "eth_account", "sqlalchemy", "aiohttp", "sledger.meter.doctor"}
+
+    assert modules_loaded_by(*command.split(), "--help") & heavy == set()
+
+
+def test_option__of_one_value_given_twice__is_refused_by_every_command(sledger):
+    tried = {
+        (*path, flag): sledger(*path, flag, "1", f"{flag}=2")
+        for path, command in commands()
+        for option in command.params
+        if isinstance(option, click.Option) and not (option.multiple or option.is_flag)
+        for flag in option.opts
+    }
+
+    assert ("settlement", "set-terms", "--owner") in tried
+    for (*path, flag), result in tried.items():
+        assert (result.code, result.out) == (2, "")
+        assert result.err.startswith(f"Usage: sledger {' '.join(path)} ")
+        assert f"{flag} takes one value, and was given 2 times" in result.err
+
+
+def test_option__repeatable_or_a_flag_or_also_in_the_environment__is_not_refused(
+    sledger, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("SLEDGER_DEPLOYMENT", "other.json")
+    options = "--config", tmp_path / "meter.toml", "--machine", "M", "--deployment", "deployment.json"
+
+    result = sledger("meter", "init", *options, "--gpu", "GPU-a", "--gpu", "GPU-b", "--json", "--json")
+
+    assert (result.code, result.err) == (0, "")
+
+
+def test_option__twice_in_a_command_for_the_workspace__is_passed_on(sledger):
+    assert "Missing option '--node'" in sledger("shell", 7, "--", "x", "--wallet", 1, "--wallet", 2).err
 
 
 def test_command__its_reader_has_gone__exits_2_and_not_as_a_failed_check():

@@ -1,73 +1,145 @@
-"""The `sledger` command. Commands import what they need when they run, so that `--help` is quick."""
+"""The `sledger` command. A command's module is imported when it is called, so that `--help` is quick."""
 
 import sys
+from collections import Counter, UserDict
+from collections.abc import Iterator
+from importlib import import_module
 
 import click
+from click.shell_completion import CompletionItem, shell_complete
 
-from sledger.cli.allocations import allocations
-from sledger.cli.audit import audit
-from sledger.cli.completion import completion
-from sledger.cli.contract import contract
-from sledger.cli.custodian import custodian
-from sledger.cli.demo import demo
-from sledger.cli.explorer import explorer
-from sledger.cli.key import key
-from sledger.cli.keygen import keygen
-from sledger.cli.machine import machine
-from sledger.cli.market.bond import bond
-from sledger.cli.market.general import market
-from sledger.cli.market.lease import lease
-from sledger.cli.market.offer import offer
-from sledger.cli.market.rental import rental
-from sledger.cli.market.vault import vault
-from sledger.cli.meter import meter
-from sledger.cli.node import node
-from sledger.cli.options import group_with_example
-from sledger.cli.output import printable
-from sledger.cli.probe import probe
-from sledger.cli.qemu import qemu
-from sledger.cli.renting.access import access
-from sledger.cli.renting.passkey import passkey
-from sledger.cli.renting.rent import rent
-from sledger.cli.renting.shell import gpus, shell
-from sledger.cli.settlement import settlement
-from sledger.cli.site import ownership, site
-from sledger.cli.slurm import slurm
-from sledger.cli.statement import statement
-from sledger.cli.verify import verify
+from sledger.cli.output import print_error
 from sledger.errors import SledgerError
 
+# Each command's module, and the first sentence of its own help.
+SECTIONS = {
+    "Get started": {
+        "demo": ("demo", "Run a simulated site, and see cheats caught."),
+        "keygen": ("keystores", "Make a new key, in a file that only you can read."),
+        "completion": ("", "Print a script that lets your shell complete commands."),
+    },
+    "Check what a site has posted": {
+        "verify": ("verify", "Check a record or an hour against the chain."),
+        "audit": ("audit", "Check everything that a site has posted."),
+        "statement": ("statement", "Work out what was earned or is owed in a period."),
+        "explorer": ("explorer", "Serve an audit's results as web pages and a JSON API."),
+    },
+    "Meter a site": {
+        "meter": ("meter", "Run the service that samples a machine every minute."),
+        "probe": ("probe", "Read one device once, to check its set-up."),
+        "slurm": ("slurm", "Tell a site's meters who holds their GPUs under Slurm."),
+        "custodian": ("custodian", "Run the service that signs and posts a site's hours."),
+    },
+    "Bill tenants and pay owners": {
+        "contract": ("contract", "Enter tenants' agreements: who is billed, at what rate."),
+        "settlement": ("settlement", "Pay for a site's days, and see where the money went."),
+        "allocations": ("allocations", "Report exactly what each tenant had reserved."),
+    },
+    "Govern sites": {
+        "site": ("site", "Add a site, show it, or replace its operator."),
+        "machine": ("machine", "Enrol, list and retire machines, and log their status."),
+        "key": ("key", "List, rotate, suspend and revoke custodian keys."),
+        "ownership": ("site", "Hand governance to another account, in two steps."),
+    },
+    "Rent GPUs": {
+        "gpus": ("renting.shell", "Show the free GPUs that a provider's node reports."),
+        "rent": ("renting.rent", "Lease GPUs from a provider, and open a shell on them."),
+        "shell": ("renting.shell", "Open a shell in a booking's workspace."),
+        "passkey": ("renting.passkey", "Manage the passkeys that a wallet signs in with."),
+        "access": ("renting.access", "Choose who may open a shell in a booking's workspace."),
+        "vault": ("market.vault", "Put money into the market, and take it out."),
+        "lease": ("market.lease", "Lease GPUs by the second."),
+        "rental": ("market.rental", "Rent GPUs for a term, and pay hour by hour."),
+    },
+    "Offer GPUs for rent": {
+        "bond": ("market.bond", "Put up or take back the bond for a site's bookings."),
+        "offer": ("market.offer", "Offer GPUs at a price, and see what is on offer."),
+        "node": ("node", "Run the service that sells a provider's GPUs."),
+        "qemu": ("qemu", "Start and stop workspaces, as QEMU virtual machines."),
+        "market": ("market.general", "Show the market's terms and prices, or run its keeper."),
+    },
+}
 
-class _ByExtra(click.Group):
+
+class LazyCommands(UserDict[str, click.Command]):
+    """A group's commands. Each of `modules` is imported from that module of this package when it is used."""
+
+    def __init__(self, modules: dict[str, str]) -> None:
+        super().__init__()
+        self._modules = modules
+
+    def __missing__(self, name: str) -> click.Command:
+        command: click.Command = getattr(import_module(f"{__name__}.{self._modules[name]}"), name)
+        return command
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._modules or name in self.data
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._modules, *self.data])
+
+    def __len__(self) -> int:
+        return len(self._modules) + len(self.data)
+
+
+def refuse_repeated_options(context: click.Context, arguments: list[str]) -> None:
+    """Of an option that takes one value, click would keep the last. Subcommands are checked too."""
+    command = context.command
+    _, rest, given = command.make_parser(context).parse_args(list(arguments))
+    for option, times in Counter(given).items():
+        if times > 1 and isinstance(option, click.Option) and not (option.multiple or option.is_flag):
+            message = f"{option.opts[0]} takes one value, and was given {times} times. Give it once."
+            raise click.UsageError(message, context)
+    if rest and isinstance(command, click.Group) and (child := command.get_command(context, rest[0])):
+        refuse_repeated_options(click.Context(child, context, rest[0]), rest[1:])
+
+
+class _Root(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not ctx.resilient_parsing:
+            refuse_repeated_options(ctx, args)
+        return super().parse_args(ctx, args)
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for extra, commands in COMMANDS.items():
-            with formatter.section(f"With sledger[{extra}]" if extra else "With no extra"):
-                formatter.write_dl([(f"{each.name:<11}", each.get_short_help_str(200)) for each in commands])
+        for title, commands in SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{name:<11}", summary) for name, (_, summary) in commands.items()])
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        # A group's own way would import every command that matches, for its summary.
+        names = [
+            CompletionItem(name, help=summary)
+            for name, (_, summary) in sorted(_COMMANDS.items())
+            if name.startswith(incomplete)
+        ]
+        return names + click.Command.shell_complete(self, ctx, incomplete)
 
 
-@group_with_example("sledger demo", cls=_ByExtra, context_settings={"help_option_names": ["-h", "--help"]})
+_COMMANDS = {name: entry for commands in SECTIONS.values() for name, entry in commands.items()}
+
+
+@click.group(
+    cls=_Root,
+    commands=LazyCommands({name: module for name, (module, _) in _COMMANDS.items() if module}),
+    epilog="\b\nExample:\n  sledger demo",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="sledger")
 def sledger() -> None:
     """Provable GPU rent: signed hourly records, anchored on an EVM chain.
 
-    Exit status 0 is good, 1 is a check that failed, and 2 is bad input or something out of reach.
+    The exit status is 0 on success, 1 if a check failed, and 2 if the input was wrong or something could not
+    be reached.
     """
 
 
-# By the extra that installs what they import.
-COMMANDS = {
-    "demo": (demo,),
-    "verify": (key, keygen, machine, ownership, settlement, site, verify),
-    "audit": (audit, bond, lease, market, offer, rental, statement, vault),
-    "explorer": (explorer,),
-    "meter": (meter, probe),
-    "custodian": (contract, custodian, slurm),
-    "renter": (access, gpus, passkey, rent, shell),
-    "provider": (node,),
-    "allocations": (allocations,),
-    None: (completion, qemu),
-}
-sledger.commands = {str(each.name): each for commands in COMMANDS.values() for each in commands}
+@sledger.command(
+    epilog="\b\nExample:\n  sledger completion bash > ~/.local/share/bash-completion/completions/sledger"
+)
+@click.argument("shell", type=click.Choice(["bash", "fish", "zsh"], case_sensitive=False))
+def completion(shell: str) -> int:
+    """Print a script that lets your shell complete commands."""
+    return shell_complete(sledger, {}, "sledger", "_SLEDGER_COMPLETE", f"{shell}_source")
 
 
 def main() -> None:
@@ -83,15 +155,7 @@ def main() -> None:
     except click.Abort:
         click.echo("Stopped.", err=True)
     except (SledgerError, OSError) as error:
-        for line in str(error).splitlines():
-            click.echo(f"Error: {printable(line)}", err=True)
-    except ModuleNotFoundError as error:
-        click.echo(f"Error: {error.name} is not installed. Run: pip install 'sledger[{_extra()}]'", err=True)
+        print_error(str(error))
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)
     sys.exit(2)
-
-
-def _extra() -> str:
-    asked = sledger.commands.get(sys.argv[1])
-    return next((extra for extra, commands in COMMANDS.items() if extra and asked in commands), "all")

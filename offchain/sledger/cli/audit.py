@@ -6,12 +6,18 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from sledger.audit.site.auditor import Auditor
+from sledger.audit.site.index import Index, SiteState
+from sledger.audit.site.notices import PRINTED, WEBHOOK, post_findings, tell_news
+from sledger.audit.site.report import in_range, read_findings, read_tally
+from sledger.audit.site.results import Finding
 from sledger.cli.auditing import audit_options, open_audit, require_hours, run_audit
-from sledger.cli.market.shared import print_steps
+from sledger.cli.chain import print_steps
+from sledger.cli.keystores import unlock
 from sledger.cli.options import (
     ID,
     PATH,
@@ -21,18 +27,13 @@ from sledger.cli.options import (
     json_option,
     password_option,
     range_options,
-    unlock,
 )
 from sledger.cli.output import EXIT, print_check, printable
 from sledger.cli.services import start_service
 from sledger.errors import SledgerError
+from sledger.market.challenger import Challenger
+from sledger.market.steps import Step
 from sledger.protocol.units import HOUR, count, format_time, hour_name
-
-if TYPE_CHECKING:
-    from sledger.audit.site.auditor import Auditor
-    from sledger.audit.site.index import Index, SiteState
-    from sledger.audit.site.results import Finding
-    from sledger.market.steps import Step
 
 _MOST_SHOWN = 20
 _RETRY_SECONDS = 600
@@ -77,12 +78,11 @@ def audit(
     as_json: bool,
     **options: Any,
 ) -> int:
-    """Check everything that a site has posted, or a range of it. It needs no key.
+    """Check everything that a site has posted.
 
-    Exits with 0 if nothing failed, 1 if something did, and 2 if something could not be checked.
+    Give a range to check only those hours. It needs no key. Exits with 0 if nothing failed, 1 if something
+    did, and 2 if something could not be checked.
     """
-    from sledger.audit.site.notices import WEBHOOK, post_findings, tell_news
-
     with open_audit(site, **options) as auditor:
         challenge = _challenging(auditor, keystore, password_file, since, until)
         state = run_audit(auditor, since, until, again=again)
@@ -105,12 +105,10 @@ def audit(
 
 
 def _challenging(
-    auditor: "Auditor", keystore: Path | None, password_file: Path | None, since: int, until: int
-) -> Callable[[], Iterable["Step"]]:
+    auditor: Auditor, keystore: Path | None, password_file: Path | None, since: int, until: int
+) -> Callable[[], Iterable[Step]]:
     if keystore is None:
         return list
-    from sledger.market.challenger import Challenger
-
     key = unlock(keystore, password_file)
     return partial(
         Challenger(auditor.contracts, key, auditor.site, auditor.source).round, auditor.index, since, until
@@ -118,11 +116,9 @@ def _challenging(
 
 
 def print_audit(
-    index: "Index", state: "SiteState", since: int, until: int, *, quick: bool, as_json: bool, **more: object
+    index: Index, state: SiteState, since: int, until: int, *, quick: bool, as_json: bool, **more: object
 ) -> str:
     """Print what was found, and return the outcome."""
-    from sledger.audit.site.report import in_range, read_findings, read_tally
-
     first, end = max(since, state.first_hour), min(until, state.next_hour)
     with index.reading() as db:
         tally, findings = (
@@ -162,7 +158,7 @@ def print_audit(
     return tally.outcome
 
 
-def _print_finding(finding: "Finding") -> None:
+def _print_finding(finding: Finding) -> None:
     hour = hour_name(finding.hour_start) if finding.hour_start else ""
     where = " ".join(
         filter(None, (hour, finding.machine_id, f"batch {finding.batch}" if finding.batch > 0 else ""))
@@ -171,18 +167,16 @@ def _print_finding(finding: "Finding") -> None:
 
 
 def _follow(
-    auditor: "Auditor",
-    state: "SiteState",
+    auditor: Auditor,
+    state: SiteState,
     since: int,
     until: int,
     every: float,
     webhook: str | None,
-    challenge: Callable[[], Iterable["Step"]],
+    challenge: Callable[[], Iterable[Step]],
     as_json: bool,
 ) -> int:
-    from sledger.audit.site.notices import PRINTED, WEBHOOK, post_findings, tell_news
-
-    def show(findings: list["Finding"]) -> None:
+    def show(findings: list[Finding]) -> None:
         for finding in findings:
             if as_json:
                 click.echo(json.dumps(finding.fields()))

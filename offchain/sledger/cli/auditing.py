@@ -8,28 +8,20 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from sledger.cli.options import PATH, URL, F, chain_options, from_environment, stack
+from sledger.audit.reading import require_source
+from sledger.audit.site.auditor import Auditor
+from sledger.audit.site.gpu_models import read_models
+from sledger.audit.site.index import Index, SiteState
+from sledger.audit.verifier import open_source
+from sledger.chain.contracts import Contracts
+from sledger.cli.options import PATH, F, from_environment, source_options, stack
 from sledger.errors import InputError
 from sledger.protocol.units import HOUR, hour_name
 from sledger.system.processes import collect_rarely
-
-if TYPE_CHECKING:
-    from sledger.audit.site.auditor import Auditor
-    from sledger.audit.site.index import SiteState
-
-
-def source_options(command: F) -> F:
-    return stack(
-        click.option(
-            "--bundles", metavar="DIR|URL", help="Fetch from this folder of bundles or IPFS gateway."
-        ),
-        click.option("--kubo", type=URL, help="Fetch from this Kubo node's API."),
-        chain_options,
-    )(command)
+from sledger.system.secrets import create_secret, read_secret
 
 
 def audit_options(command: F) -> F:
@@ -60,14 +52,7 @@ def open_audit(
     models: Path | None,
     jobs: int | None,
     quick: bool = False,
-) -> Iterator["Auditor"]:
-    from sledger.audit.reading import require_source
-    from sledger.audit.site.auditor import Auditor
-    from sledger.audit.site.gpu_models import read_models
-    from sledger.audit.site.index import Index
-    from sledger.audit.verifier import open_source
-    from sledger.chain.contracts import Contracts
-
+) -> Iterator[Auditor]:
     source, thresholds = require_source(open_source(bundles, kubo)), None if quick else read_models(models)
     contracts = Contracts.open(deployment, rpc)
     contracts.registry.site(site)
@@ -81,13 +66,11 @@ def open_audit(
 
 
 def _read_key(path: Path | None) -> bytes:
-    from sledger.system.secrets import create_secret, read_secret
-
     path = path or Path(click.get_app_dir("sledger"), "index.key")
     return read_secret(path) if path.exists() else create_secret(path)
 
 
-def run_audit(auditor: "Auditor", since: int, until: int, *, again: bool = False) -> "SiteState":
+def run_audit(auditor: Auditor, since: int, until: int, *, again: bool = False) -> SiteState:
     """With a progress bar on a terminal."""
     shown = sys.stderr if sys.stderr.isatty() else io.StringIO()
     with click.progressbar(range(1), label="Auditing bundles", show_pos=True, file=shown) as bar:
@@ -99,7 +82,7 @@ def run_audit(auditor: "Auditor", since: int, until: int, *, again: bool = False
         return auditor.audit(since, until, progress, again=again)
 
 
-def require_hours(state: "SiteState", since: int, until: int) -> tuple[int, int]:
+def require_hours(state: SiteState, since: int, until: int) -> tuple[int, int]:
     """The posted part of the range. To find nothing wrong in no hours would prove nothing."""
     first, end = max(since, state.first_hour), min(until, state.next_hour)
     if first >= end:

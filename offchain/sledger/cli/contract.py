@@ -10,17 +10,19 @@ import click
 from sledger.cli.custodian import read_config
 from sledger.cli.options import HOUR, PATH, RATE, example, group_with_example, json_option
 from sledger.cli.output import print_fields, print_list
+from sledger.custodian.tenancies import add_tenancy, agreement_ref, end_tenancy, read_tenancies
 from sledger.errors import InputError
+from sledger.holders.file import holder_id
+from sledger.protocol.fields import to_hex
 from sledger.protocol.units import dollars, format_time, hour_of
-
-_MAX_DOCUMENT_BYTES = 256 * 1024 * 1024
+from sledger.system.secrets import read_secret
 
 _config = click.option("--config", type=PATH, required=True, help="The custodian's TOML file.")
 
 
 @group_with_example("sledger contract list --config custodian.toml")
 def contract() -> None:
-    """Say which accounts are billed, and at what rate."""
+    """Enter tenants' agreements: who is billed, at what rate."""
 
 
 @contract.command(
@@ -50,17 +52,12 @@ def add(
 
     DOCUMENT is the contract, in any format. Hours that are already closed do not change.
     """
-    from sledger.custodian.tenancies import add_tenancy
-    from sledger.holders.file import holder_id
-    from sledger.protocol.fields import to_hex
-    from sledger.system.secrets import read_secret
-
     if not all(account.strip() for account in accounts):
         raise InputError("--account is empty. Give the account's name as the scheduler writes it.")
     settings, salt = read_config(config), secrets.token_bytes(32)
     holder_key = read_secret(settings.holder_key_file)
     holders = [holder_id(holder_key, account.strip()) for account in accounts]
-    ref, name, start = _ref(document, salt), name or document.stem, start or hour_of(time.time())
+    ref, name, start = agreement_ref(document, salt), name or document.stem, start or hour_of(time.time())
     add_tenancy(settings.contracts, name, holders, ref, salt, rate, start, end)
     print_fields(
         {"name": name, "start": format_time(start), "tenantRef": to_hex(ref), "salt": to_hex(salt)}, as_json
@@ -77,8 +74,6 @@ def add(
 @_config
 def end(name: str, hour: int, config: Path) -> None:
     """Stop billing a contract. HOUR is the first hour no longer billed."""
-    from sledger.custodian.tenancies import end_tenancy
-
     end_tenancy(read_config(config).contracts, name, hour)
     click.echo(f"{name} is billed until {format_time(hour)}.")
 
@@ -88,9 +83,6 @@ def end(name: str, hour: int, config: Path) -> None:
 @json_option
 def list_contracts(config: Path, as_json: bool) -> None:
     """Check the contracts file and show it, without the salts."""
-    from sledger.custodian.tenancies import read_tenancies
-    from sledger.protocol.fields import to_hex
-
     rows = [
         {
             "name": tenancy.name,
@@ -110,19 +102,4 @@ def list_contracts(config: Path, as_json: bool) -> None:
 @json_option
 def ref(document: Path, salt_file: Path, as_json: bool) -> None:
     """Work out the tenantRef of your contract. For tenants."""
-    from sledger.protocol.fields import to_hex
-
-    print_fields({"tenantRef": to_hex(read_ref(document, salt_file))}, as_json)
-
-
-def read_ref(document: Path, salt_file: Path) -> bytes:
-    from sledger.system.secrets import read_secret
-
-    return _ref(document, read_secret(salt_file))
-
-
-def _ref(document: Path, salt: bytes) -> bytes:
-    from sledger.protocol.records import tenant_ref
-    from sledger.system.files import read_bytes
-
-    return tenant_ref(salt, read_bytes(document, _MAX_DOCUMENT_BYTES))
+    print_fields({"tenantRef": to_hex(agreement_ref(document, read_secret(salt_file)))}, as_json)

@@ -2,32 +2,36 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from sledger.chain.deployment import read_deployment
+from sledger.cli.keystores import own_keys
 from sledger.cli.options import ID, PATH, URL, example, from_environment, group_with_example, json_option
 from sledger.cli.output import print_fields, print_json, print_table
 from sledger.cli.services import (
     clock_option,
     config_option,
     open_clock,
-    own_keys,
     report_findings,
     run_options,
     start_service,
 )
+from sledger.custodian.config import CustodianConfig, configuration
+from sledger.custodian.doctor import examine_custodian
+from sledger.custodian.service import Service
+from sledger.custodian.status import site_status
 from sledger.errors import InputError
-
-if TYPE_CHECKING:
-    from sledger.custodian.config import CustodianConfig
+from sledger.system.config import read_toml
+from sledger.system.files import write_atomically
+from sledger.system.secrets import create_secret
 
 _MOST_METERS_SHOWN = 20
 
 
 @group_with_example("sledger custodian run --config custodian.toml")
 def custodian() -> None:
-    """The service that signs and posts a site's hours."""
+    """Run the service that signs and posts a site's hours."""
 
 
 @custodian.command(
@@ -40,11 +44,6 @@ def custodian() -> None:
 @json_option
 def init(config: Path, site: str, deployment: Path, rpc: str | None, as_json: bool) -> None:
     """Write a commented configuration, and the keys and files that it names. Nothing is overwritten."""
-    from sledger.chain.deployment import read_deployment
-    from sledger.custodian.config import configuration
-    from sledger.system.files import write_atomically
-    from sledger.system.secrets import create_secret
-
     read_deployment(deployment)
     if config.exists():
         raise InputError(f"{config}: it exists and is left as it is. Choose another name.")
@@ -67,8 +66,6 @@ def init(config: Path, site: str, deployment: Path, rpc: str | None, as_json: bo
 def run(config: Path, clock_file: Path | None, log_format: str) -> None:
     """Take samples, and close, sign, publish and post each hour, until stopped."""
     stop = start_service(log_format)
-    from sledger.custodian.service import Service
-
     settings = read_config(config)
     Service(config, settings, open_clock(clock_file, settings.deployment), stop).run()
 
@@ -79,8 +76,6 @@ def run(config: Path, clock_file: Path | None, log_format: str) -> None:
 @json_option
 def doctor(config: Path, clock_file: Path | None, as_json: bool) -> int:
     """Check the nodes, keys, clock, gas, IPFS and storage, and say how to mend each."""
-    from sledger.custodian.doctor import examine_custodian
-
     settings = read_config(config)
     return report_findings(
         examine_custodian(settings, open_clock(clock_file, settings.deployment).now()), as_json
@@ -93,8 +88,6 @@ def doctor(config: Path, clock_file: Path | None, as_json: bool) -> int:
 @json_option
 def status(config: Path, clock_file: Path | None, as_json: bool) -> None:
     """Show the last hour posted, the backlog, and the meters that are silent or have a wrong clock."""
-    from sledger.custodian.status import site_status
-
     settings = read_config(config)
     fields, silent, skewed = site_status(settings, open_clock(clock_file, settings.deployment).now())
     tables = {"silentMeters": silent, "skewedMeters": skewed}
@@ -109,8 +102,5 @@ def status(config: Path, clock_file: Path | None, as_json: bool) -> None:
             click.echo(f"and {len(rows) - _MOST_METERS_SHOWN:,} more, which --json lists")
 
 
-def read_config(path: Path) -> "CustodianConfig":
-    from sledger.custodian.config import CustodianConfig
-    from sledger.system.config import read_toml
-
+def read_config(path: Path) -> CustodianConfig:
     return read_toml(CustodianConfig, path)

@@ -7,23 +7,31 @@ import sys
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 from click.core import ParameterSource
 
+from sledger.audit import Report, Verifier
+from sledger.audit.site.auditor import Auditor
+from sledger.audit.site.gpu_models import read_models
+from sledger.audit.site.index import Index
+from sledger.audit.site.report import read_tally
+from sledger.bundles.layout import hour_folder, record_file
+from sledger.bundles.sources import Folder
 from sledger.cli.audit import print_audit
 from sledger.cli.explorer import LISTEN, serve_pages
+from sledger.cli.market.demo import show_market
 from sledger.cli.options import PATH, URL, example, json_option
 from sledger.cli.output import print_json, print_table
 from sledger.cli.verify import print_report
+from sledger.demo.chain import INDEX, SAVED_CHAIN, open_chain
+from sledger.demo.cheats import Cheat, try_cheats
+from sledger.demo.market import WORKLOAD
+from sledger.demo.site import SITE, SimulatedSite, new_key, settle
+from sledger.demo.workload import GPUS, Workload, machine_id
+from sledger.explorer.app import Explorer
 from sledger.protocol.units import YEAR_10000, hour_name
-
-if TYPE_CHECKING:
-    from sledger.audit import Report
-    from sledger.audit.site.auditor import Auditor
-    from sledger.demo.cheats import Cheat
-    from sledger.demo.site import SimulatedSite
+from sledger.system.http import origin
 
 
 @click.command(
@@ -51,18 +59,10 @@ def demo(
     listen: str,
     as_json: bool,
 ) -> int:
-    """Run a simulated site, verify, settle and audit it, then cheat in five ways and see each caught."""
-    from sledger.audit.site.auditor import Auditor
-    from sledger.audit.site.gpu_models import read_models
-    from sledger.audit.site.index import Index
-    from sledger.bundles.sources import Folder
-    from sledger.cli.market.demo import show_market
-    from sledger.demo.chain import INDEX, open_chain
-    from sledger.demo.market import WORKLOAD
-    from sledger.demo.site import SITE, SimulatedSite, new_key
-    from sledger.demo.workload import GPUS, Workload
-    from sledger.explorer.app import Explorer
+    """Run a simulated site, and see cheats caught.
 
+    It meters, verifies, settles and audits the site, and then tries five cheats on copies of its records.
+    """
     source_of = click.get_current_context().get_parameter_source
     if market and {source_of("machines"), source_of("hours")} != {ParameterSource.DEFAULT}:
         raise click.UsageError("--market has a site of its own size. Leave out --machines and --hours.")
@@ -90,13 +90,7 @@ def demo(
     return 0 if as_expected else 1
 
 
-def _show_invoiced(site: "SimulatedSite", auditor: "Auditor", paths: dict[str, str], as_json: bool) -> bool:
-    from sledger.audit import Verifier
-    from sledger.audit.site.report import read_tally
-    from sledger.bundles.layout import hour_folder
-    from sledger.demo.cheats import try_cheats
-    from sledger.demo.site import SITE, settle
-
+def _show_invoiced(site: SimulatedSite, auditor: Auditor, paths: dict[str, str], as_json: bool) -> bool:
     verifier, reports = Verifier(site.deployment, site.chain.node.web3), []
     for hour_start in site.run():
         reports.append(verifier.folder(hour_folder(site.bundles, SITE, hour_start)))
@@ -126,7 +120,7 @@ def _heading(text: str) -> None:
     click.secho(text, bold=True)
 
 
-def _print_hour(site: "SimulatedSite", report: "Report") -> None:
+def _print_hour(site: SimulatedSite, report: Report) -> None:
     workload, hour = site.workload, (report.hour_start - site.first_hour) // 3600
     click.echo(f"  {hour_name(report.hour_start)}  posted, {report.outcome}. {report.arithmetic}")
     stories = (
@@ -148,20 +142,14 @@ def _print_hour(site: "SimulatedSite", report: "Report") -> None:
         click.echo(f"{'':17}{story}")
 
 
-def _print_cheats(cheats: list["Cheat"]) -> None:
+def _print_cheats(cheats: list[Cheat]) -> None:
     _heading("\nFive cheats, each on a copy")
     for cheat in cheats:
         mark = click.style("caught", fg="green") if cheat.caught else click.style("MISSED", fg="red")
         click.echo(f"  {mark}  {cheat.name}: {cheat.attempt}.\n{'':10}{cheat.finding}")
 
 
-def _print_next_steps(site: "SimulatedSite", out: Path, rpc: str | None) -> None:
-    from sledger.bundles.layout import hour_folder, record_file
-    from sledger.demo.chain import SAVED_CHAIN
-    from sledger.demo.site import SITE
-    from sledger.demo.workload import machine_id
-    from sledger.system.http import origin
-
+def _print_next_steps(site: SimulatedSite, out: Path, rpc: str | None) -> None:
     sledger, folder = _spelled(sys.argv[0]), hour_folder(site.bundles, SITE, site.first_hour)
     record = shlex.quote(str(folder / record_file(machine_id(0))))
     _heading("\nTry next")

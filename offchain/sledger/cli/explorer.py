@@ -2,16 +2,16 @@
 
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from sledger.cli.auditing import source_options
-from sledger.cli.options import example, from_environment
+from sledger.audit.reading import require_source
+from sledger.audit.site.index import Index
+from sledger.audit.verifier import open_source
+from sledger.chain.contracts import Contracts
+from sledger.cli.options import example, from_environment, source_options
 from sledger.cli.services import listen_option, serve_until_stopped
-
-if TYPE_CHECKING:
-    from sledger.explorer.app import Explorer
+from sledger.explorer.app import Explorer
 
 _PORT = 8730
 LISTEN = listen_option(_PORT)
@@ -26,18 +26,15 @@ LISTEN = listen_option(_PORT)
 def explorer(
     index: str, bundles: str | None, kubo: str | None, deployment: Path, rpc: str, listen: str
 ) -> None:
-    """Serve an audit's index as pages and a JSON API, until stopped. It changes nothing."""
-    from sledger.audit.reading import require_source
-    from sledger.audit.site.index import Index
-    from sledger.audit.verifier import open_source
-    from sledger.chain.contracts import Contracts
-    from sledger.explorer.app import Explorer
+    """Serve an audit's results as web pages and a JSON API.
 
+    It serves until stopped, and changes nothing.
+    """
     source, contracts = require_source(open_source(bundles, kubo)), Contracts.open(deployment, rpc)
     with closing(Index.open(index, contracts.domain, create=False)) as opened:
         serve_pages(Explorer(opened, contracts, source), listen)
 
 
-def serve_pages(pages: "Explorer", listen: str, *, open_at: str | None = None) -> None:
+def serve_pages(pages: Explorer, listen: str, *, open_at: str | None = None) -> None:
     """With `open_at`, that page is opened in a browser if this is a terminal."""
     serve_until_stopped(pages.serving, listen, _PORT, "The explorer is", open_at or "/", browse=bool(open_at))

@@ -1,19 +1,16 @@
 """`sledger key`: a site's custodian keys."""
 
-from typing import TYPE_CHECKING
-
 import click
 
-from sledger.cli.options import ADDRESS, ID, TIME, example, group_with_example, reads
+from sledger.chain.contracts import Contracts
+from sledger.chain.registry import CustodianKey, Registry, Site
+from sledger.cli.chain import Plan, plan_one, reads, sends
+from sledger.cli.options import ADDRESS, ID, TIME, example, group_with_example
 from sledger.cli.output import print_list
-from sledger.cli.sending import Plan, plan_one, sends
 from sledger.errors import InputError
+from sledger.governance.enrolling import meter_keys_in_use
 from sledger.protocol.fields import pack_id
 from sledger.protocol.units import FINALITY, format_time
-
-if TYPE_CHECKING:
-    from sledger.chain.contracts import Contracts
-    from sledger.chain.registry import CustodianKey, Registry, Site
 
 _CLOCK_SLACK = 300
 
@@ -22,13 +19,13 @@ _site = click.argument("site", type=ID)
 
 @group_with_example("sledger key list IAD-4")
 def key() -> None:
-    """List, rotate, suspend and revoke a site's custodian keys."""
+    """List, rotate, suspend and revoke custodian keys."""
 
 
 @key.command("list", epilog=example("sledger key list IAD-4 --json"))
 @_site
 @reads
-def list_keys(contracts: "Contracts", site: str, as_json: bool) -> None:
+def list_keys(contracts: Contracts, site: str, as_json: bool) -> None:
     """Show every key that the site has had, and one that is named and has yet to accept."""
     registry = contracts.registry
     listed = registry.site(site)
@@ -46,7 +43,7 @@ def list_keys(contracts: "Contracts", site: str, as_json: bool) -> None:
     print_list("keys", rows, as_json)
 
 
-def _state(custodian: "CustodianKey", site: "Site") -> str:
+def _state(custodian: CustodianKey, site: Site) -> str:
     if custodian.address == site.key:
         return "suspended" if site.suspended else "current"
     return "revoked" if custodian.void_since else "replaced"
@@ -56,10 +53,8 @@ def _state(custodian: "CustodianKey", site: "Site") -> str:
 @_site
 @click.argument("address", type=ADDRESS)
 @sends
-def rotate(registry: "Registry", site: str, address: str) -> Plan:
+def rotate(registry: Registry, site: str, address: str) -> Plan:
     """Name the next key, which takes over when it accepts. For governance."""
-    from sledger.governance.enrolling import meter_keys_in_use
-
     if machine_id := meter_keys_in_use(registry, site).get(address):
         raise InputError(f"{address} is a meter key of {machine_id}. Use `sledger keygen keystore`.")
     call = registry.functions.nameKey(pack_id(site), address)
@@ -69,7 +64,7 @@ def rotate(registry: "Registry", site: str, address: str) -> Plan:
 @key.command(epilog=example("sledger key accept IAD-4 --keystore new-key.json"))
 @_site
 @sends
-def accept(registry: "Registry", site: str) -> Plan:
+def accept(registry: Registry, site: str) -> Plan:
     """Take over as the named key. A custodian that holds the key does this by itself."""
     named = registry.site(site).next_key
     if named is None:
@@ -80,7 +75,7 @@ def accept(registry: "Registry", site: str) -> Plan:
 @key.command(epilog=example("sledger key suspend IAD-4 --keystore operator.json"))
 @_site
 @sends
-def suspend(registry: "Registry", site: str) -> Plan:
+def suspend(registry: Registry, site: str) -> Plan:
     """Stop the site's key from posting, at once. For the operator, or governance."""
     call = registry.functions.suspendKey(pack_id(site))
     return plan_one(f"Suspend the key of {site}", call, registry.site(site).operator)
@@ -89,7 +84,7 @@ def suspend(registry: "Registry", site: str) -> Plan:
 @key.command(epilog=example("sledger key resume IAD-4 --safe-file resume.json"))
 @_site
 @sends
-def resume(registry: "Registry", site: str) -> Plan:
+def resume(registry: Registry, site: str) -> Plan:
     """Let a suspended key post again. For governance."""
     suspended = registry.site(site).key
     if suspended is None:
@@ -104,7 +99,7 @@ def resume(registry: "Registry", site: str) -> Plan:
     "--since", type=TIME, required=True, help="Void what it posted from then on, up to seven days back."
 )
 @sends
-def revoke(registry: "Registry", address: str, since: int) -> Plan:
+def revoke(registry: Registry, address: str, since: int) -> Plan:
     """End a key for good, and void its recent posts. Void hours are never billed. For governance."""
     # The Registry would move such a time, and a mistyped year would void a week for good.
     now = registry.node.time()

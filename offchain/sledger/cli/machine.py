@@ -2,32 +2,22 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from sledger.cli.options import (
-    ADDRESS,
-    HOUR,
-    ID,
-    PATH,
-    F,
-    example,
-    group_with_example,
-    kubo_option,
-    reads,
-    stack,
-)
+from sledger.bundles.kubo import Kubo
+from sledger.chain.contracts import Contracts
+from sledger.chain.registry import Registry
+from sledger.cli.chain import Plan, plan_one, reads, sends
+from sledger.cli.options import ADDRESS, HOUR, ID, PATH, F, example, group_with_example, kubo_option, stack
 from sledger.cli.output import print_list
-from sledger.cli.sending import Plan, plan_one, sends
 from sledger.errors import InputError
+from sledger.governance.enrolling import enrolment_actions, require_own_meter_keys
+from sledger.governance.machines_file import read_enrolments
+from sledger.governance.photos import publish_photos
 from sledger.protocol.fields import pack_id
 from sledger.protocol.listings import STATUSES
 from sledger.protocol.units import format_time, hour_name, hour_of
-
-if TYPE_CHECKING:
-    from sledger.chain.contracts import Contracts
-    from sledger.chain.registry import Registry
 
 _MAX_NOTE = 1000
 
@@ -43,22 +33,19 @@ def machine() -> None:
 @click.argument("site", type=ID)
 @click.argument("file", type=PATH)
 @sends
-def enrol(registry: "Registry", site: str, file: Path) -> Plan:
+def enrol(registry: Registry, site: str, file: Path) -> Plan:
     """Enrol the machines in a CSV file. For governance.
 
     Its columns are machine_id, gpus, model, meter_key, serials and, if not the next hour, first_hour.
     Machines that are already enrolled are left out, so the command can be run again.
     """
-    from sledger.governance.enrolling import enrolment_actions
-    from sledger.governance.machines_file import read_enrolments
-
     return Plan(enrolment_actions(registry, site, read_enrolments(file, site)), registry.owner())
 
 
 @machine.command("list", epilog=example("sledger machine list IAD-4 --json"))
 @click.argument("site", type=ID)
 @reads
-def list_machines(contracts: "Contracts", site: str, as_json: bool) -> None:
+def list_machines(contracts: Contracts, site: str, as_json: bool) -> None:
     """Show a site's machines, each with the meter key that it has now or starts with."""
     this_hour = hour_of(contracts.node.time())
     rows = [
@@ -80,7 +67,7 @@ def list_machines(contracts: "Contracts", site: str, as_json: bool) -> None:
 @_machine
 @click.option("--last-hour", type=HOUR, help="The last hour with a record. By default, the one under way.")
 @sends
-def retire(registry: "Registry", machine_id: str, last_hour: int | None) -> Plan:
+def retire(registry: Registry, machine_id: str, last_hour: int | None) -> Plan:
     """End a machine's records. For governance."""
     # The Registry would move such an hour up, and a mistyped year would retire the machine for good.
     if last_hour and last_hour < hour_of(registry.node.time()):
@@ -95,10 +82,8 @@ def retire(registry: "Registry", machine_id: str, last_hour: int | None) -> Plan
 @click.argument("address", type=ADDRESS)
 @click.option("--from", "from_hour", type=HOUR, help="The first hour that it signs. By default, the next.")
 @sends
-def set_meter(registry: "Registry", machine_id: str, address: str, from_hour: int | None) -> Plan:
+def set_meter(registry: Registry, machine_id: str, address: str, from_hour: int | None) -> Plan:
     """Change a machine's meter key. For governance."""
-    from sledger.governance.enrolling import require_own_meter_keys
-
     require_own_meter_keys(registry, registry.machine(machine_id).site, {machine_id: address})
     call = registry.functions.setMeterKey(pack_id(machine_id), address, from_hour or 0)
     return plan_one(f"Make {address} the meter key of {machine_id}", call, registry.owner())
@@ -120,7 +105,7 @@ def _log_options(command: F) -> F:
 @_log_options
 @sends
 def status(
-    registry: "Registry", machine_id: str, status: str, photos: Sequence[Path], note: str, kubo: str | None
+    registry: Registry, machine_id: str, status: str, photos: Sequence[Path], note: str, kubo: str | None
 ) -> Plan:
     """Log a change of status, as the operator. Records go on, but only one in service takes bookings."""
     operator = registry.site(registry.machine(machine_id).site).operator
@@ -138,7 +123,7 @@ def status(
 @_log_options
 @sends
 def inspect(
-    registry: "Registry", machine_id: str, seal: str, photos: Sequence[Path], note: str, kubo: str | None
+    registry: Registry, machine_id: str, seal: str, photos: Sequence[Path], note: str, kubo: str | None
 ) -> Plan:
     """Log an inspection of the meter's seal. For the operator."""
     operator = registry.site(registry.machine(machine_id).site).operator
@@ -149,9 +134,6 @@ def inspect(
 
 
 def _entry(photos: Sequence[Path], note: str, kubo: str | None) -> tuple[bytes, str]:
-    from sledger.bundles.kubo import Kubo
-    from sledger.governance.photos import publish_photos
-
     if len(note) > _MAX_NOTE:
         raise InputError(f"--note has {len(note):,} characters. Shorten it to {_MAX_NOTE:,}.")
     if note.encode(errors="replace").decode() != note:

@@ -2,11 +2,12 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 import click
 
+from sledger.chain.deployment import read_deployment
+from sledger.cli.keystores import own_keys
 from sledger.cli.options import (
     ID,
     NODE_URL,
@@ -18,16 +19,25 @@ from sledger.cli.options import (
     json_option,
 )
 from sledger.cli.output import print_fields, print_json, printable
-from sledger.cli.services import config_option, log_option, own_keys, report_findings, start_service
+from sledger.cli.services import config_option, log_option, report_findings, start_service
 from sledger.errors import InputError
-
-if TYPE_CHECKING:
-    from sledger.provider.config import NodeConfig
+from sledger.provider.config import NodeConfig, configuration
+from sledger.provider.doctor import examine_node
+from sledger.provider.parts import read_admin_token
+from sledger.provider.service import Service
+from sledger.renter.client import NodeClient
+from sledger.system.config import read_toml
+from sledger.system.files import write_atomically
+from sledger.system.secrets import create_token
+from sledger.wire.node_api import Problems
 
 
 @group_with_example("sledger node run --config node.toml")
 def node() -> None:
-    """A provider's service: it quotes, runs workspaces, opens shells and keeps the site's bookings."""
+    """Run the service that sells a provider's GPUs.
+
+    It gives quotes, runs workspaces, opens shells, and is the keeper of the site's bookings.
+    """
 
 
 @node.command(
@@ -48,11 +58,6 @@ def init(
     config: Path, site: str, machine: str, url: str, deployment: Path, rpc: str | None, as_json: bool
 ) -> None:
     """Write a commented configuration, and the keys and the token that it names. Nothing is overwritten."""
-    from sledger.chain.deployment import read_deployment
-    from sledger.provider.config import configuration
-    from sledger.system.files import write_atomically
-    from sledger.system.secrets import create_token
-
     read_deployment(deployment)
     if config.exists():
         raise InputError(f"{config}: it exists and is left as it is. Choose another name.")
@@ -84,8 +89,6 @@ def init(
 def run(config: Path, log_format: str) -> None:
     """Serve until stopped. Workspaces outlive it, and are taken up again at the next start."""
     stop = start_service(log_format)
-    from sledger.provider.service import Service
-
     Service(config, _read(config), stop).run()
 
 
@@ -94,8 +97,6 @@ def run(config: Path, log_format: str) -> None:
 @json_option
 def doctor(config: Path, as_json: bool) -> int:
     """Check the chain, keys, gas, offers, launchers and address, and say how to mend each."""
-    from sledger.provider.doctor import examine_node
-
     return report_findings(examine_node(config, _read(config)), as_json)
 
 
@@ -104,10 +105,6 @@ def doctor(config: Path, as_json: bool) -> int:
 @json_option
 def status(config: Path, as_json: bool) -> int:
     """Ask the running node what is failing. It exits with 1 if anything is."""
-    from sledger.provider.parts import read_admin_token
-    from sledger.renter.client import NodeClient
-    from sledger.wire.node_api import Problems
-
     settings = _read(config)
     client = NodeClient(settings.url, settings.ca_file)
     problems = client.ask(Problems, "GET", "/v1/admin/problems", by=read_admin_token(settings)).problems
@@ -118,8 +115,5 @@ def status(config: Path, as_json: bool) -> int:
     return 1 if problems else 0
 
 
-def _read(path: Path) -> "NodeConfig":
-    from sledger.provider.config import NodeConfig
-    from sledger.system.config import read_toml
-
+def _read(path: Path) -> NodeConfig:
     return read_toml(NodeConfig, path)

@@ -2,16 +2,13 @@
 
 from collections.abc import Callable
 from functools import wraps
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import click
 
-from sledger.protocol import units
-
-if TYPE_CHECKING:
-    from sledger.protocol.signing import Key
+from sledger.protocol import fields, units
+from sledger.system import http, typed
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,35 +25,33 @@ def group_with_example(line: str, **settings: Any) -> Callable[[Callable[..., An
 
 
 class _Parsed(click.ParamType):
-    """Converts with a function that raises ValueError, and is imported only when there is a value."""
+    """Converts with a function that raises ValueError."""
 
-    def __init__(self, name: str, module: str, function: str) -> None:
-        self.name = name
-        self._module = module
-        self._function = function
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name, self._parse = name, parse
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
-            return getattr(import_module(self._module), self._function)(value)
+            return self._parse(value)
         except ValueError as error:
             self.fail(str(error), param, ctx)
 
 
-ID = _Parsed("id", "sledger.protocol.fields", "parse_id")
-ADDRESS = _Parsed("address", "sledger.protocol.fields", "parse_address")
-HASH = _Parsed("hash", "sledger.protocol.fields", "parse_hash")
-URL = _Parsed("url", "sledger.system.http", "parse_url")
-NODE_URL = _Parsed("url", "sledger.system.http", "parse_node_url")
-GIBIBYTES = _Parsed("size", "sledger.system.typed", "parse_gibibytes")
-TIME = _Parsed("time", "sledger.system.typed", "parse_time")
-HOUR = _Parsed("hour", "sledger.system.typed", "parse_hour")
-RATE = _Parsed("dollars", "sledger.system.typed", "parse_rate")
-DOLLARS = _Parsed("dollars", "sledger.system.typed", "parse_dollars")
-PERCENT = _Parsed("percent", "sledger.system.typed", "parse_percent")
-DAY = _Parsed("day", "sledger.system.typed", "parse_day")
-DURATION = _Parsed("duration", "sledger.system.typed", "parse_duration")
-POSITIONS = _Parsed("positions", "sledger.system.typed", "parse_positions")
-MONTH = _Parsed("month", "sledger.system.typed", "parse_month")
+ID = _Parsed("id", fields.parse_id)
+ADDRESS = _Parsed("address", fields.parse_address)
+HASH = _Parsed("hash", fields.parse_hash)
+URL = _Parsed("url", http.parse_url)
+NODE_URL = _Parsed("url", http.parse_node_url)
+GIBIBYTES = _Parsed("size", typed.parse_gibibytes)
+TIME = _Parsed("time", typed.parse_time)
+HOUR = _Parsed("hour", typed.parse_hour)
+RATE = _Parsed("dollars", typed.parse_rate)
+DOLLARS = _Parsed("dollars", typed.parse_dollars)
+PERCENT = _Parsed("percent", typed.parse_percent)
+DAY = _Parsed("day", typed.parse_day)
+DURATION = _Parsed("duration", typed.parse_duration)
+POSITIONS = _Parsed("positions", typed.parse_positions)
+MONTH = _Parsed("month", typed.parse_month)
 
 
 def stack(*decorators: Callable[[F], F]) -> Callable[[F], F]:
@@ -86,18 +81,6 @@ def chain_options(command: F) -> F:
     return from_environment("--deployment", PATH, "The deployment file.", required=True)(command)
 
 
-def reads(show: Callable[..., int | None]) -> Callable[..., int | None]:
-    """Make a command of a function that takes `contracts` and `as_json`."""
-
-    @wraps(show)
-    def command(deployment: Path, rpc: str, **options: Any) -> int | None:
-        from sledger.chain.contracts import Contracts
-
-        return show(contracts=Contracts.open(deployment, rpc), **options)
-
-    return stack(chain_options, json_option)(command)
-
-
 def range_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Gives the command `since` and `until`. With no option, they span all time."""
 
@@ -125,15 +108,11 @@ def from_environment(flag: str, kind: click.ParamType, text: str, required: bool
     return click.option(flag, type=kind, help=text, envvar=variable, show_envvar=True, required=required)
 
 
-def ask_password(password_file: Path | None, *, new: bool = False) -> str:
-    from sledger.system.secrets import read_password
-
-    if password_file:
-        return read_password(password_file)
-    return str(click.prompt("Keystore password", hide_input=True, confirmation_prompt=new, err=True))
-
-
-def unlock(keystore: Path, password_file: Path | None) -> "Key":
-    from sledger.chain.signers import open_keystore
-
-    return open_keystore(keystore, ask_password(password_file))
+def source_options(command: F) -> F:
+    return stack(
+        click.option(
+            "--bundles", metavar="DIR|URL", help="Fetch from this folder of bundles or IPFS gateway."
+        ),
+        click.option("--kubo", type=URL, help="Fetch from this Kubo node's API."),
+        chain_options,
+    )(command)

@@ -62,3 +62,8 @@ def print_fields(fields: Mapping[str, object], as_json: bool) -> None:
     width = max(map(len, fields))
     for name, value in fields.items():
         click.echo(f"{name:<{width}}  {cell(value)}")
+
+
+def print_error(message: str) -> None:
+    for line in message.splitlines():
+        click.echo(f"Error: {printable(line)}", err=True)

@@ -1,21 +1,42 @@
-"""`sledger probe`: what one device says, for whoever is cabling a rack."""
+"""Setting a meter up: `sledger probe`, `meter init` and `meter doctor`."""
 
+import time
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+from pydantic import ValidationError
 
-from sledger.cli.options import PATH, URL, example, from_environment, group_with_example, json_option
+from sledger.cli.options import ID, PATH, URL, example, from_environment, group_with_example, json_option
 from sledger.cli.output import print_fields, print_json, print_list, print_table
-
-if TYPE_CHECKING:
-    from sledger.devices.gpus import GpuReading
+from sledger.cli.services import (
+    clock_option,
+    config_option,
+    open_clock,
+    report_findings,
+)
+from sledger.devices.bmc import BmcReader
+from sledger.devices.dcgm import read_dcgm
+from sledger.devices.gpus import GpuReading, health_of
+from sledger.devices.nvml import read_nvml
+from sledger.devices.pdu import Pdu, read_pdu
+from sledger.devices.redfish import Bmc
+from sledger.meter.config import MeterConfig, read_keys
+from sledger.meter.doctor import examine_meter
+from sledger.meter.sources import Sources
+from sledger.meter.template import create_meter
+from sledger.protocol.codec import explain
+from sledger.protocol.fields import to_hex
+from sledger.system.config import read_toml
 
 
 @group_with_example("sledger probe nvml")
 def probe() -> None:
-    """Read one device once. A reading that it lacks is "-", or null in JSON."""
+    """Read one device once, to check its set-up.
+
+    A reading that the device does not give is shown as "-", or as null in JSON.
+    """
 
 
 @probe.command(epilog=example("sledger probe dcgm http://127.0.0.1:9400/metrics"))
@@ -23,8 +44,6 @@ def probe() -> None:
 @json_option
 def dcgm(url: str, as_json: bool) -> None:
     """The GPUs that a dcgm-exporter reports."""
-    from sledger.devices.dcgm import read_dcgm
-
     print_list("gpus", [_gpu_row(gpu) for gpu in read_dcgm(url)], as_json)
 
 
@@ -32,8 +51,6 @@ def dcgm(url: str, as_json: bool) -> None:
 @json_option
 def nvml(as_json: bool) -> None:
     """This machine's GPUs, from the NVIDIA driver."""
-    from sledger.devices.nvml import read_nvml
-
     print_list("gpus", [_gpu_row(gpu) for gpu in read_nvml()], as_json)
 
 
@@ -60,11 +77,6 @@ def nvml(as_json: bool) -> None:
 @json_option
 def pdu(community: str | None, as_json: bool, **settings: Any) -> None:
     """The watts of a PDU's outlets, over SNMP. The options are the keys of a meter's [[pdu]] table."""
-    from pydantic import ValidationError
-
-    from sledger.devices.pdu import Pdu, read_pdu
-    from sledger.protocol.codec import explain
-
     try:
         target = Pdu(**settings)
     except ValidationError as error:
@@ -96,12 +108,6 @@ def pdu(community: str | None, as_json: bool, **settings: Any) -> None:
 @json_option
 def redfish(as_json: bool, **settings: Any) -> None:
     """A server's power, health, intrusion and GPUs, from its BMC. The options are keys of [bmc]."""
-    from pydantic import ValidationError
-
-    from sledger.devices.bmc import BmcReader
-    from sledger.devices.redfish import Bmc
-    from sledger.protocol.codec import explain
-
     try:
         bmc = Bmc(**settings)
     except ValidationError as error:
@@ -126,13 +132,6 @@ def redfish(as_json: bool, **settings: Any) -> None:
 @json_option
 def holders(config: Path, as_json: bool) -> None:
     """Who holds each of a meter's GPUs, from its lease source."""
-    import time
-
-    from sledger.meter.config import MeterConfig
-    from sledger.meter.sources import Sources
-    from sledger.protocol.fields import to_hex
-    from sledger.system.config import read_toml
-
     settings = read_toml(MeterConfig, config)
     with closing(Sources(settings)) as sources:
         held = sources.holders(time.time())
@@ -144,9 +143,7 @@ def holders(config: Path, as_json: bool) -> None:
     print_list("gpus", rows, as_json)
 
 
-def _gpu_row(gpu: "GpuReading") -> dict[str, object]:
-    from sledger.devices.gpus import health_of
-
+def _gpu_row(gpu: GpuReading) -> dict[str, object]:
     health = health_of(gpu)
     return {
         "uuid": gpu.uuid,
@@ -157,3 +154,55 @@ def _gpu_row(gpu: "GpuReading") -> dict[str, object]:
         "health": health,
         "lastXid": gpu.xid,
     }
+
+
+@click.command(
+    epilog=example(
+        "sledger meter init --config meter.toml --machine CR-01 --custodian https://custodian:8710"
+    )
+)
+@config_option
+@click.option("--machine", type=ID, required=True, help="Its id in the Registry.")
+@click.option("--custodian", "custodians", type=URL, multiple=True, help="Repeat it for each standby.")
+@click.option("--gpu", "uuids", metavar="UUID", multiple=True, help="Repeat it for each GPU.")
+@from_environment("--deployment", PATH, "The deployment file. By default deployment.json.")
+@click.option("--key-file", type=PATH, help="It is made if absent.  [default: meter.key]")
+@click.option("--data", type=PATH, help="The buffer's folder.  [default: meter-data]")
+@click.option("--ca-file", type=PATH, help="The issuer of the custodian's certificate.")
+@click.option("--monitor", metavar="HOST:PORT", help="Where to serve /metrics and /health.")
+@json_option
+def init(
+    config: Path,
+    machine: str,
+    custodians: tuple[str, ...],
+    uuids: tuple[str, ...],
+    monitor: str | None,
+    as_json: bool,
+    **paths: Path | None,
+) -> None:
+    """Write a commented configuration, and print the key's address for governance.
+
+    Nothing is overwritten. The default paths are beside the configuration.
+    """
+    given: dict[str, str | list[str] | None] = {
+        "machine": machine,
+        "custodian": custodians[0] if len(custodians) == 1 else list(custodians),
+        "monitor": monitor,
+        **{name: str(path.absolute()) for name, path in paths.items() if path},
+    }
+    settings = create_meter(config, {name: value for name, value in given.items() if value}, uuids)
+    address = read_keys(settings)(0).address
+    print_fields({"file": str(config), "keyFile": str(settings.key_file), "address": address}, as_json)
+    if not as_json:
+        click.echo("Give that address to governance, edit the file, and run `sledger meter doctor`.")
+
+
+@click.command(epilog=example("sledger meter doctor --config meter.toml --rpc http://127.0.0.1:8545"))
+@config_option
+@from_environment("--rpc", URL, "A node, to check the Registry's listing.")
+@clock_option
+@json_option
+def doctor(config: Path, rpc: str | None, clock_file: Path | None, as_json: bool) -> int:
+    """Check the key, disk, devices, custodian and clock, and say how to mend each."""
+    settings = read_toml(MeterConfig, config)
+    return report_findings(examine_meter(settings, open_clock(clock_file, settings.deployment), rpc), as_json)

@@ -3,21 +3,19 @@
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from sledger.cli.options import PATH, example, group_with_example
 from sledger.cli.output import printable
 from sledger.errors import SledgerError
-
-if TYPE_CHECKING:
-    from sledger.qemu.config import QemuConfig
+from sledger.protocol.codec import decode, encode
+from sledger.qemu import guests
+from sledger.qemu.config import QemuConfig, read_config
+from sledger.wire.launcher import NO_GUEST, WORKSPACE_NAME, Specification
 
 
 def _checked(_: click.Context, __: click.Parameter, name: str) -> str:
-    from sledger.wire.launcher import WORKSPACE_NAME
-
     if not re.fullmatch(WORKSPACE_NAME, name):
         raise click.BadParameter("give a name that `sledger qemu status` shows")
     return name
@@ -32,7 +30,10 @@ _name = click.argument("name", callback=_checked)
 )
 @click.pass_context
 def qemu(context: click.Context, config: Path) -> None:
-    """The launcher that a provider's node runs, as root. GPU passthrough has not been run on hardware."""
+    """Start and stop workspaces, as QEMU virtual machines.
+
+    A provider's node runs these commands as root. GPU passthrough has never been run on real hardware.
+    """
     context.obj = config
 
 
@@ -40,9 +41,6 @@ def qemu(context: click.Context, config: Path) -> None:
 @click.pass_obj
 def status(config: Path) -> None:
     """Print the images, the GPUs that can be passed through, the workspaces and what is wrong, as JSON."""
-    from sledger.protocol.codec import encode
-    from sledger.qemu import guests
-
     click.echo(encode(guests.status(_read(config)), indent=2), nl=False)
 
 
@@ -51,10 +49,6 @@ def status(config: Path) -> None:
 @click.pass_obj
 def start(config: Path, name: str) -> None:
     """Boot the guest that standard input specifies, and print what it sees."""
-    from sledger.protocol.codec import decode, encode
-    from sledger.qemu import guests
-    from sledger.wire.launcher import Specification
-
     wanted = decode(Specification, sys.stdin.buffer.read(64 * 1024), "Standard input")
     click.echo(encode(guests.start(_read(config), name, wanted)), nl=False)
 
@@ -64,9 +58,6 @@ def start(config: Path, name: str) -> None:
 @click.pass_obj
 def shell(config: Path, name: str) -> int:
     """Run a shell in the guest. It exits with the shell's status, or 255 if the guest is out of reach."""
-    from sledger.qemu import guests
-    from sledger.wire.launcher import NO_GUEST
-
     try:
         return guests.shell(_read(config), name)
     except SledgerError as error:
@@ -79,12 +70,8 @@ def shell(config: Path, name: str) -> int:
 @click.pass_obj
 def stop(config: Path, name: str) -> None:
     """Destroy the guest and its disk."""
-    from sledger.qemu import guests
-
     guests.stop(_read(config), name)
 
 
-def _read(path: Path) -> "QemuConfig":
-    from sledger.qemu.config import read_config
-
+def _read(path: Path) -> QemuConfig:
     return read_config(path)

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from threading import Event, Thread
-from typing import TYPE_CHECKING
 
 import click
 
+from sledger.chain.deployment import read_deployment
 from sledger.cli.options import PATH, F, stack
 from sledger.cli.output import print_check, print_json
-
-if TYPE_CHECKING:
-    from sledger.system.clock import Clock
-    from sledger.system.health import Finding
+from sledger.system.clock import WALL_CLOCK, Clock, file_clock
+from sledger.system.health import Finding
+from sledger.system.service import start_logging
+from sledger.system.typed import parse_host_port
 
 
 def config_option(command: F) -> F:
@@ -36,31 +36,12 @@ def run_options(command: F) -> F:
     return stack(config_option, clock_option, log_option)(command)
 
 
-def own_keys(config: Path, *keystores: Path) -> list[str]:
-    """Their addresses. Each is made if absent, and so is password.txt beside `config` if all are."""
-    from sledger.chain.signers import create_keystore, open_keystore
-    from sledger.system.secrets import create_token, read_password
-
-    file = config.with_name("password.txt")
-    if not any(path.exists() for path in (file, *keystores)):
-        create_token(file)
-    password = read_password(file)
-    return [
-        (open_keystore if path.exists() else create_keystore)(path, password).address for path in keystores
-    ]
-
-
-def open_clock(clock_file: Path | None, deployment: Path) -> "Clock":
-    from sledger.chain.deployment import read_deployment
-    from sledger.system.clock import WALL_CLOCK, file_clock
-
+def open_clock(clock_file: Path | None, deployment: Path) -> Clock:
     return file_clock(clock_file, read_deployment(deployment).chain_id) if clock_file else WALL_CLOCK
 
 
 def start_service(log_format: str) -> Event:
     """Start the log, and return an event that SIGTERM and SIGINT set."""
-    from sledger.system.service import start_logging
-
     start_logging(as_json=log_format == "json")
     stop = Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -89,8 +70,6 @@ def serve_until_stopped(
     browse: bool = False,
 ) -> None:
     """With `browse`, the page at `path` is opened in a browser if this is a terminal."""
-    from sledger.system.typed import parse_host_port
-
     try:
         host, port = parse_host_port(listen, default_port)
     except ValueError as error:
@@ -105,7 +84,7 @@ def serve_until_stopped(
             pass
 
 
-def report_findings(findings: Iterable["Finding"], as_json: bool) -> int:
+def report_findings(findings: Iterable[Finding], as_json: bool) -> int:
     """Print each as it is made, and return the exit status."""
     made = []
     for finding in findings:

@@ -1,45 +1,30 @@
 """`sledger settlement`."""
 
-from typing import TYPE_CHECKING
-
 import click
 
-from sledger.cli.options import (
-    ADDRESS,
-    DAY,
-    DOLLARS,
-    ID,
-    PERCENT,
-    example,
-    group_with_example,
-    range_options,
-    reads,
-)
+from sledger.chain.contracts import Contracts
+from sledger.cli.chain import Plan, plan_one, reads, sends_as_anyone, sends_in_a_role
+from sledger.cli.options import ADDRESS, DAY, DOLLARS, ID, PERCENT, example, group_with_example, range_options
 from sledger.cli.output import print_fields, print_list
-from sledger.cli.sending import Plan, plan_one, sends_as_anyone, sends_in_a_role
 from sledger.errors import InputError
+from sledger.governance.settling import closing_actions, invoiced_days, payment_actions, spread
 from sledger.protocol.fields import pack_id
 from sledger.protocol.units import MAX_WATTS, YEAR_10000, day_name, day_of, dollars, money, percent
-
-if TYPE_CHECKING:
-    from sledger.chain.contracts import Contracts
 
 _site = click.argument("site", type=ID)
 
 
 @group_with_example("sledger settlement show IAD-4 --month 2026-09")
 def settlement() -> None:
-    """Pay for a site's days, and see what came in and where it went."""
+    """Pay for a site's days, and see where the money went."""
 
 
 @settlement.command(epilog=example("sledger settlement show IAD-4 --month 2026-09"))
 @_site
 @range_options
 @reads
-def show(contracts: "Contracts", site: str, since: int, until: int, as_json: bool) -> None:
+def show(contracts: Contracts, site: str, since: int, until: int, as_json: bool) -> None:
     """Show each day's gross, what was received, the gap, and the split."""
-    from sledger.governance.settling import invoiced_days
-
     days = invoiced_days(contracts, site, since, until)
     print_list("days", [day.fields() for day in days], as_json)
 
@@ -48,7 +33,7 @@ def show(contracts: "Contracts", site: str, since: int, until: int, as_json: boo
 @_site
 @click.option("--day", type=DAY, help="By default today, or the first with terms.")
 @reads
-def terms(contracts: "Contracts", site: str, day: int | None, as_json: bool) -> None:
+def terms(contracts: Contracts, site: str, day: int | None, as_json: bool) -> None:
     """Show the terms of a day."""
     day = day or max(day_of(contracts.node.time()), contracts.settlement.first_day(site) or 0)
     found = contracts.settlement.terms(site, day)
@@ -82,7 +67,7 @@ def terms(contracts: "Contracts", site: str, day: int | None, as_json: bool) -> 
 @click.option("--from", "day", type=DAY, help="The first day. At the earliest, and by default, tomorrow.")
 @sends_in_a_role
 def set_terms(
-    contracts: "Contracts",
+    contracts: Contracts,
     site: str,
     owner: str,
     power_payee: str,
@@ -118,11 +103,9 @@ def set_terms(
 )
 @sends_as_anyone
 def pay(
-    contracts: "Contracts", sender: str, site: str, amount: int, since: int, until: int, overpay: bool
+    contracts: Contracts, sender: str, site: str, amount: int, since: int, until: int, overpay: bool
 ) -> Plan:
     """Pay AMOUNT dollars in the stablecoin. It fills the days' gaps, oldest first."""
-    from sledger.governance.settling import invoiced_days, payment_actions, spread
-
     if (since, until) == (0, YEAR_10000):
         raise click.UsageError("Say which days it is for, with --month, --day, or --from and --until.")
     payments = spread(amount, invoiced_days(contracts, site, since, until), overpay=overpay)
@@ -133,10 +116,8 @@ def pay(
 @_site
 @range_options
 @sends_as_anyone
-def close(contracts: "Contracts", sender: str, site: str, since: int, until: int) -> Plan:
+def close(contracts: Contracts, sender: str, site: str, since: int, until: int) -> Plan:
     """Close every day that can be, so that its receipts are credited. Also takes out hours voided since."""
-    from sledger.governance.settling import closing_actions, invoiced_days
-
     days = invoiced_days(contracts, site, since, until)
     actions = list(closing_actions(contracts, site, days))
     if not actions and len(days) == 1 and not days[0].closed:
@@ -148,7 +129,7 @@ def close(contracts: "Contracts", sender: str, site: str, since: int, until: int
 @settlement.command(epilog=example("sledger settlement credit 0xOWNER"))
 @click.argument("payee", type=ADDRESS)
 @reads
-def credit(contracts: "Contracts", payee: str, as_json: bool) -> None:
+def credit(contracts: Contracts, payee: str, as_json: bool) -> None:
     """Show what a payee can withdraw."""
     amount = contracts.settlement.credit(payee)
     print_fields({"payee": payee, "creditUsd": dollars(amount)}, as_json)
@@ -157,7 +138,7 @@ def credit(contracts: "Contracts", payee: str, as_json: bool) -> None:
 @settlement.command(epilog=example("sledger settlement withdraw --keystore owner.json"))
 @click.option("--to", type=ADDRESS, help="By default, the payee's own address.")
 @sends_as_anyone
-def withdraw(contracts: "Contracts", sender: str, to: str | None) -> Plan:
+def withdraw(contracts: Contracts, sender: str, to: str | None) -> Plan:
     """Take all of your credit, from every site."""
     amount = contracts.settlement.credit(sender)
     if not amount:

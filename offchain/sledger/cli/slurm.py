@@ -5,6 +5,9 @@ from pathlib import Path
 from sledger.cli.options import example, group_with_example, json_option
 from sledger.cli.output import print_list
 from sledger.cli.services import config_option, log_option, start_service
+from sledger.holders.slurm.cluster import Unknown
+from sledger.holders.slurm.relay import RelayConfig, ask_slurm, run_relay
+from sledger.system.config import read_toml
 
 
 @group_with_example("sledger slurm relay --config relay.toml")
@@ -17,9 +20,6 @@ def slurm() -> None:
 @log_option
 def relay(config: Path, log_format: str) -> None:
     """Ask the controller once a minute, and answer the meters, until stopped."""
-    from sledger.holders.slurm.relay import RelayConfig, run_relay
-    from sledger.system.config import read_toml
-
     run_relay(read_toml(RelayConfig, config), start_service(log_format))
 
 
@@ -28,10 +28,6 @@ def relay(config: Path, log_format: str) -> None:
 @json_option
 def show(config: Path, as_json: bool) -> None:
     """Ask the controller once, and list the GPUs that are held and the nodes that would not be sampled."""
-    from sledger.holders.slurm.cluster import Unknown
-    from sledger.holders.slurm.relay import RelayConfig, ask_slurm
-    from sledger.system.config import read_toml
-
     rows: list[dict[str, object]] = []
     for node, state in ask_slurm(read_toml(RelayConfig, config)).items():
         if isinstance(state, Unknown):

@@ -3,21 +3,31 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+from sqlalchemy import Connection
 
+from sledger.audit.site import schema
+from sledger.audit.site.index import read_machines
+from sledger.audit.site.report import read_tally
+from sledger.audit.statements import (
+    MACHINE_COLUMNS,
+    TENANT_COLUMNS,
+    Period,
+    machine_statement,
+    tenant_statement,
+    unattributed,
+)
 from sledger.cli.auditing import audit_options, open_audit, require_hours, run_audit
-from sledger.cli.contract import read_ref
 from sledger.cli.options import DOLLARS, ID, PATH, F, example, group_with_example, range_options, stack
 from sledger.cli.output import EXIT, print_fields, print_json, print_table
+from sledger.custodian.tenancies import agreement_ref
 from sledger.errors import InputError
+from sledger.protocol.fields import to_hex
 from sledger.protocol.units import YEAR_10000, dollars, format_time, money
-
-if TYPE_CHECKING:
-    from sqlalchemy import Connection
-
-    from sledger.audit.statements import Period
+from sledger.system.secrets import read_secret
+from sledger.system.tables import to_csv
 
 _CAVEATS = {
     "invalid": "The audit FAILED, and only records that verify are counted. `sledger audit` says why.",
@@ -36,7 +46,10 @@ def _options(command: F) -> F:
 
 @group_with_example("sledger statement machines IAD-4 --month 2026-09 --bundles http://127.0.0.1:8080")
 def statement() -> None:
-    """Audit a month or any range, and say what was earned or is owed."""
+    """Work out what was earned or is owed in a period.
+
+    It audits the period first, and counts only the records that verify.
+    """
 
 
 @statement.command(
@@ -51,11 +64,6 @@ def machines(site: str, ids: tuple[str, ...], form: str, as_json: bool, **option
 
     The exit status is that of the audit.
     """
-    from sledger.audit.site import schema
-    from sledger.audit.site.index import read_machines
-    from sledger.audit.statements import MACHINE_COLUMNS, machine_statement, unattributed
-    from sledger.system.tables import to_csv
-
     with _audited(site, **options) as (db, period, heading):
         listed = [
             each
@@ -106,11 +114,7 @@ def tenant(
 
     Exits with 1 if the audit fails or the invoice is above the records, and 2 if that could not be checked.
     """
-    from sledger.audit.statements import TENANT_COLUMNS, tenant_statement
-    from sledger.protocol.fields import to_hex
-    from sledger.system.tables import to_csv
-
-    ref = read_ref(document, salt_file)
+    ref = agreement_ref(document, read_secret(salt_file))
     with _audited(site, **options) as (db, period, heading):
         found = tenant_statement(db, period, ref)
     names = {
@@ -153,10 +157,7 @@ def tenant(
 @contextmanager
 def _audited(
     site: str, since: int, until: int, **options: Any
-) -> Iterator[tuple["Connection", "Period", dict[str, Any]]]:
-    from sledger.audit.site.report import read_tally
-    from sledger.audit.statements import Period
-
+) -> Iterator[tuple[Connection, Period, dict[str, Any]]]:
     with open_audit(site, **options) as auditor:
         state = run_audit(auditor, since, until)
         first, end = require_hours(state, since, until)

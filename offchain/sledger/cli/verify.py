@@ -1,17 +1,14 @@
 """`sledger verify`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from sledger.cli.auditing import source_options
-from sledger.cli.options import HOUR, ID, example, json_option
+from sledger.audit import Check, Report, Verifier
+from sledger.cli.options import HOUR, ID, example, json_option, source_options
 from sledger.cli.output import EXIT, print_check, print_json
+from sledger.protocol.fields import is_cid
 from sledger.protocol.units import format_time, hour_name
-
-if TYPE_CHECKING:
-    from sledger.audit import Check, Report
 
 _FORMS = ({"target"}, {"machine", "hour"}, {"site", "hour"}, {"site", "batch"})
 _MOST_REMARKS_SHOWN = 20
@@ -51,13 +48,11 @@ def verify(
     rpc: str,
     as_json: bool,
 ) -> int:
-    """Check a record, a supplement, or a whole hour or batch, against the chain.
+    """Check a record or an hour against the chain.
 
-    Exits with 0 if it is valid, 1 if it is not, and 2 if it could not be checked.
+    It also checks a supplement, or a whole batch of supplements. Exits with 0 if it is valid, 1 if it is not,
+    and 2 if it could not be checked.
     """
-    from sledger.audit import Verifier
-    from sledger.protocol.fields import is_cid
-
     given = {"target": target, "machine": machine, "site": site, "hour": hour, "batch": batch}
     if {name for name, value in given.items() if value not in (None, "")} not in _FORMS:
         raise click.UsageError(
@@ -84,7 +79,7 @@ def verify(
     return EXIT[report.outcome]
 
 
-def print_report(report: "Report") -> None:
+def print_report(report: Report) -> None:
     click.secho(_title(report), bold=True)
     for check in report.checks:
         _print_check(check, check.name)
@@ -110,7 +105,7 @@ def print_report(report: "Report") -> None:
         print_report(supplement)
 
 
-def _title(report: "Report") -> str:
+def _title(report: Report) -> str:
     hour = f"{report.site}, hour {hour_name(report.hour_start)} UTC"
     return {
         "record": f"{report.machine_id} at {hour}",
@@ -120,11 +115,11 @@ def _title(report: "Report") -> str:
     }[report.kind]
 
 
-def _print_check(check: "Check", name: str) -> None:
+def _print_check(check: Check, name: str) -> None:
     print_check(name, check.status, check.detail)
 
 
-def _print_calldata(report: "Report") -> None:
+def _print_calldata(report: Report) -> None:
     for each in (report, *report.records, *report.supplements):
         if each.calldata:
             click.echo(
@@ -132,7 +127,7 @@ def _print_calldata(report: "Report") -> None:
             )
 
 
-def _as_json(report: "Report", calldata: bool) -> dict[str, object]:
+def _as_json(report: Report, calldata: bool) -> dict[str, object]:
     fields: dict[str, object] = {
         "kind": report.kind,
         "outcome": report.outcome,

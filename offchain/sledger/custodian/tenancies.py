@@ -13,9 +13,10 @@ from pydantic import BeforeValidator, Field, model_validator
 from sledger.errors import InputError
 from sledger.protocol.billing import Terms
 from sledger.protocol.fields import ZERO_HASH, Hash, to_hex
+from sledger.protocol.records import tenant_ref
 from sledger.protocol.units import dollars
 from sledger.system.config import Section, parse_toml, read_toml
-from sledger.system.files import MIB, read_text, write_atomically
+from sledger.system.files import MIB, read_bytes, read_text, write_atomically
 from sledger.system.typed import parse_hour, parse_rate
 
 _MAX_BYTES = 16 * MIB
@@ -131,3 +132,8 @@ def _save(path: Path, text: str) -> None:
     except InputError as error:
         raise InputError(f"{error}\nThe file is left as it was.") from None
     write_atomically(path, text.encode(), mode=0o600)
+
+
+def agreement_ref(document: Path, salt: bytes) -> bytes:
+    """The tenantRef that records name an agreement by."""
+    return tenant_ref(salt, read_bytes(document, 256 * MIB))

@@ -35,9 +35,7 @@ HOLDER_KEY = keccak(b"holder key")
 
 # Forked from a process that has done the imports, so that a restart takes a moment and not seconds.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    ["sledger.cli", "sledger.custodian.service", "sledger.meter.service", "alembic.command", "psycopg"]
-)
+_FORKS.set_forkserver_preload(["sledger.cli.custodian", "sledger.cli.meter", "alembic.command", "psycopg"])
 
 
 class Service:

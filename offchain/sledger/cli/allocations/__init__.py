@@ -6,7 +6,10 @@ from sledger.cli.options import group_with_example
 
 @group_with_example("sledger allocations import intervals.csv --db ledger.db")
 def allocations() -> None:
-    """Report exactly what each tenant had reserved. It needs no chain and no network."""
+    """Report exactly what each tenant had reserved.
+
+    It needs no chain and no network.
+    """
 
 
 for _module in (metering, exporting, adjusting, serving, reconciling):

@@ -2,16 +2,14 @@
 
 import re
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from sledger.allocations import Allocations
 from sledger.cli.allocations.shared import period_option, tenant_option, with_ledger
 from sledger.cli.options import F, example, group_with_example, json_option, stack
 from sledger.cli.output import print_list
-
-if TYPE_CHECKING:
-    from sledger.allocations import Allocations
 
 
 def _signed(command: F) -> F:
@@ -36,7 +34,7 @@ def adjust() -> None:
 @tenant_option
 @json_option
 @with_ledger()
-def list_adjustments(ledger: "Allocations", period: str | None, tenant: str | None, as_json: bool) -> None:
+def list_adjustments(ledger: Allocations, period: str | None, tenant: str | None, as_json: bool) -> None:
     """Show what has been decided, and what late events propose."""
     found = [*ledger.adjustments(period, tenant), *ledger.proposals(period, tenant)]
     print_list("adjustments", [each._asdict() for each in found], as_json)
@@ -51,7 +49,7 @@ def list_adjustments(ledger: "Allocations", period: str | None, tenant: str | No
 @tenant_option
 @_resource
 @with_ledger()
-def accept(ledger: "Allocations", as_json: bool, **options: Any) -> None:
+def accept(ledger: Allocations, as_json: bool, **options: Any) -> None:
     """Turn a period's proposals into adjustments."""
     print_list("adjustments", [each._asdict() for each in ledger.decide(accept=True, **options)], as_json)
 
@@ -65,7 +63,7 @@ def accept(ledger: "Allocations", as_json: bool, **options: Any) -> None:
 @tenant_option
 @_resource
 @with_ledger()
-def decline(ledger: "Allocations", as_json: bool, **options: Any) -> None:
+def decline(ledger: Allocations, as_json: bool, **options: Any) -> None:
     """Set a period's proposals aside, on the record."""
     print_list("adjustments", [each._asdict() for each in ledger.decide(accept=False, **options)], as_json)
 
@@ -87,7 +85,7 @@ def decline(ledger: "Allocations", as_json: bool, **options: Any) -> None:
 @click.option("--profile", default="", help="For gpu. By default whole.")
 @click.option("--quantity", required=True, help="In the meter's unit, and below zero for a credit.")
 @with_ledger()
-def add(ledger: "Allocations", quantity: str, as_json: bool, **options: Any) -> None:
+def add(ledger: Allocations, quantity: str, as_json: bool, **options: Any) -> None:
     """Make an adjustment that no event proposes."""
     if not re.fullmatch(r"[+-]?[0-9]{1,18}(\.[0-9]{1,6})?", quantity):
         raise click.BadParameter(

@@ -2,16 +2,13 @@
 
 import sys
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import click
 
+from sledger.allocations import Allocations, Query
 from sledger.cli.allocations.shared import query_options, warn, with_ledger
 from sledger.cli.options import example, json_option
 from sledger.cli.output import print_json, print_table
-
-if TYPE_CHECKING:
-    from sledger.allocations import Allocations, Query
 
 
 @click.command(
@@ -39,7 +36,7 @@ if TYPE_CHECKING:
 @with_ledger()
 @query_options
 def export(
-    ledger: "Allocations", query: "Query", form: str, as_json: bool, group_by: str | None, adjustments: bool
+    ledger: Allocations, query: Query, form: str, as_json: bool, group_by: str | None, adjustments: bool
 ) -> None:
     """Write the hourly rows, or their totals, to standard output."""
     form = "json" if as_json else form
@@ -62,7 +59,7 @@ def export(
 @json_option
 @with_ledger()
 @query_options
-def explain(ledger: "Allocations", query: "Query", as_json: bool) -> None:
+def explain(ledger: Allocations, query: Query, as_json: bool) -> None:
     """Show the sum, and the events, behind the rows that an export with these options gives."""
     _warn_if_unfinished(ledger, query)
     found = ledger.explain(query)
@@ -86,7 +83,7 @@ def _spelled(value: object) -> str:
     return str(value)
 
 
-def _warn_if_unfinished(ledger: "Allocations", query: "Query") -> None:
+def _warn_if_unfinished(ledger: Allocations, query: Query) -> None:
     if since := ledger.unfinished_from(query):
         warn(f"Hours from {since} are unfinished, so rows may be missing or old. See `allocations run`.")
 

@@ -1,16 +1,14 @@
 """From files to closed periods."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from sledger.allocations import Allocations, Reading
 from sledger.cli.allocations.shared import pairs, warn, with_ledger
 from sledger.cli.options import PATH, example, json_option
 from sledger.cli.output import print_fields, print_json, print_list, printable
-
-if TYPE_CHECKING:
-    from sledger.allocations import Allocations
 
 
 @click.command(epilog=example("sledger allocations configure --timezone Europe/Berlin --db ledger.db"))
@@ -23,7 +21,7 @@ if TYPE_CHECKING:
 )
 @json_option
 @with_ledger(create=True)
-def configure(ledger: "Allocations", timezone: str | None, period: str | None, as_json: bool) -> None:
+def configure(ledger: Allocations, timezone: str | None, period: str | None, as_json: bool) -> None:
     """Set or show what a period is. It is fixed once one is closed."""
     print_fields(
         dict(zip(("timezone", "period"), ledger.configure(timezone=timezone, period=period), strict=True)),
@@ -67,7 +65,7 @@ def configure(ledger: "Allocations", timezone: str | None, period: str | None, a
 @json_option
 @with_ledger(create=True)
 def import_files(
-    ledger: "Allocations",
+    ledger: Allocations,
     files: tuple[Path, ...],
     mapping: tuple[str, ...],
     end_unlisted: str | None,
@@ -75,8 +73,6 @@ def import_files(
     **reading: Any,
 ) -> None:
     """Add events, intervals, quantities, `sacct -P` output or pods to the history, all or nothing."""
-    from sledger.allocations import Reading
-
     paths = [Path("/dev/stdin") if str(path) == "-" else path for path in files]
     done = ledger.import_files(
         *paths, reading=Reading(columns=pairs("--map", mapping), **reading), end_unlisted=end_unlisted
@@ -108,7 +104,7 @@ def import_files(
 @click.option("--recompute", metavar="PERIOD", help="Meter this open period anew.")
 @json_option
 @with_ledger()
-def run(ledger: "Allocations", until: str | None, recompute: str | None, as_json: bool) -> None:
+def run(ledger: Allocations, until: str | None, recompute: str | None, as_json: bool) -> None:
     """Meter every hour that is due, or that an import has touched. It is safe to repeat or interrupt."""
     done = ledger.run(until, recompute=recompute)
     if as_json:
@@ -120,7 +116,7 @@ def run(ledger: "Allocations", until: str | None, recompute: str | None, as_json
 @click.command(epilog=example("sledger allocations periods --db ledger.db"))
 @json_option
 @with_ledger()
-def periods(ledger: "Allocations", as_json: bool) -> None:
+def periods(ledger: Allocations, as_json: bool) -> None:
     """Show each period: unfinished, complete, or closed with its digest."""
     print_list("periods", [each._asdict() for each in ledger.periods()], as_json)
 
@@ -129,7 +125,7 @@ def periods(ledger: "Allocations", as_json: bool) -> None:
 @click.argument("period")
 @json_option
 @with_ledger()
-def close(ledger: "Allocations", period: str, as_json: bool) -> None:
+def close(ledger: Allocations, period: str, as_json: bool) -> None:
     """Freeze a complete period's rows for good, and record the SHA-256 of its NDJSON export."""
     print_fields(ledger.close_period(period)._asdict(), as_json)
 
@@ -138,7 +134,7 @@ def close(ledger: "Allocations", period: str, as_json: bool) -> None:
 @click.argument("period")
 @json_option
 @with_ledger()
-def verify(ledger: "Allocations", period: str, as_json: bool) -> int:
+def verify(ledger: Allocations, period: str, as_json: bool) -> int:
     """Check that a closed period's rows still give its digest. Exits with 1 if they do not."""
     valid = ledger.verify(period)
     if as_json:

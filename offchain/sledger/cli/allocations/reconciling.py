@@ -1,18 +1,18 @@
 """`sledger allocations reconcile`."""
 
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from sledger.allocations import Allocations, Query, reconciling
+from sledger.allocations.exact import SECOND, format_time, hour_after, rounded
+from sledger.audit.site.report import read_tally
 from sledger.cli.allocations.shared import pairs, period_option, warn, with_ledger
 from sledger.cli.auditing import audit_options, open_audit, require_hours, run_audit
 from sledger.cli.options import ID, example, json_option
 from sledger.cli.output import EXIT, print_json, print_table
 from sledger.protocol.units import YEAR_10000
-
-if TYPE_CHECKING:
-    from sledger.allocations import Allocations
 
 _FIGURES = ("allocated", "sampling", "missed", "unverified", "unexplained", "signed")
 
@@ -42,7 +42,7 @@ _FIGURES = ("allocated", "sampling", "missed", "unverified", "unexplained", "sig
 @json_option
 @with_ledger()
 def reconcile(
-    ledger: "Allocations",
+    ledger: Allocations,
     site: str,
     period: str | None,
     since: str | None,
@@ -56,10 +56,6 @@ def reconcile(
 
     Exits with 1 if something is unexplained or the audit fails, and with 2 if something could not be checked.
     """
-    from sledger.allocations import Query, reconciling
-    from sledger.allocations.exact import SECOND, format_time, hour_after, rounded
-    from sledger.audit.site.report import read_tally
-
     with ledger.database.snapshot() as db:
         asked = Query(period=period, since=since, until=until).resolve(db)
     # An hour that a period's end cuts in two goes with the period that it starts in.

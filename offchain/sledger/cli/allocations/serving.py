@@ -2,26 +2,25 @@
 
 import time
 from functools import partial
-from typing import TYPE_CHECKING
 
 import click
 
+from sledger.allocations import Allocations, tokens
+from sledger.allocations.exact import SECOND
+from sledger.allocations.queries import checked_text
+from sledger.allocations.server import serving
+from sledger.allocations.tokens import issue, read_tokens
 from sledger.cli.allocations.shared import with_ledger
 from sledger.cli.options import ID, example, group_with_example, json_option
 from sledger.cli.output import print_json, print_list
 from sledger.cli.services import listen_option, serve_until_stopped
 
-if TYPE_CHECKING:
-    from sledger.allocations import Allocations
-
 
 @click.command(epilog=example("sledger allocations serve --db ledger.db"))
 @listen_option(8740)
 @with_ledger()
-def serve(ledger: "Allocations", listen: str) -> None:
+def serve(ledger: Allocations, listen: str) -> None:
     """Serve each tenant its own exports, until stopped. It changes nothing."""
-    from sledger.allocations.server import serving
-
     serve_until_stopped(partial(serving, ledger), listen, 8740, "The exports are", "/v1/export")
 
 
@@ -34,12 +33,8 @@ def token() -> None:
 @click.argument("tenant")
 @json_option
 @with_ledger()
-def add(ledger: "Allocations", tenant: str, as_json: bool) -> None:
+def add(ledger: Allocations, tenant: str, as_json: bool) -> None:
     """Print a new token for TENANT. It is shown only this once."""
-    from sledger.allocations.exact import SECOND
-    from sledger.allocations.queries import checked_text
-    from sledger.allocations.tokens import issue
-
     with ledger.database.writing() as db:
         secret = issue(db, checked_text(tenant, "tenant"), int(time.time()) * SECOND)
     if as_json:
@@ -51,10 +46,8 @@ def add(ledger: "Allocations", tenant: str, as_json: bool) -> None:
 @token.command("list", epilog=example("sledger allocations token list --db ledger.db"))
 @json_option
 @with_ledger()
-def list_tokens(ledger: "Allocations", as_json: bool) -> None:
+def list_tokens(ledger: Allocations, as_json: bool) -> None:
     """Show each token's id and tenant."""
-    from sledger.allocations.tokens import read_tokens
-
     with ledger.database.snapshot() as db:
         print_list("tokens", [each._asdict() for each in read_tokens(db)], as_json)
 
@@ -62,10 +55,8 @@ def list_tokens(ledger: "Allocations", as_json: bool) -> None:
 @token.command(epilog=example("sledger allocations token revoke 9f86d081884c --db ledger.db"))
 @click.argument("token_id", metavar="ID", type=ID)
 @with_ledger()
-def revoke(ledger: "Allocations", token_id: str) -> None:
+def revoke(ledger: Allocations, token_id: str) -> None:
     """Revoke a token, from its next request on."""
-    from sledger.allocations import tokens
-
     with ledger.database.writing() as db:
         tokens.revoke(db, token_id)
     click.echo("Revoked.")

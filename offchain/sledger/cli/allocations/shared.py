@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from sledger.allocations import Allocations, Query
 from sledger.cli.options import from_environment, stack
 from sledger.cli.output import printable
 from sledger.system.processes import collect_rarely
@@ -22,8 +23,6 @@ def with_ledger(*, create: bool = False) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         @wraps(command)
         def opened(db: str, **options: Any) -> Any:
-            from sledger.allocations import Allocations
-
             collect_rarely()
             with Allocations(db, create=create) as ledger:
                 return command(ledger, **options)
@@ -39,8 +38,6 @@ def query_options(command: Command) -> Command:
 
     @wraps(command)
     def with_query(*arguments: Any, **options: Any) -> Any:
-        from sledger.allocations import Query
-
         query = Query(**{name: options.pop(name) for name in Query.__dataclass_fields__})
         return command(*arguments, query=query, **options)
 

@@ -1,18 +1,13 @@
 """`sledger demo --market`."""
 
-from typing import TYPE_CHECKING
-
 import click
 
+from sledger.audit.site.auditor import Auditor
 from sledger.audit.site.prices import read_prices
 from sledger.cli.output import print_json, print_table
 from sledger.demo.market import MarketStory
-from sledger.demo.site import SITE
+from sledger.demo.site import SITE, SimulatedSite
 from sledger.protocol.units import format_time, micro_dollars
-
-if TYPE_CHECKING:
-    from sledger.audit.site.auditor import Auditor
-    from sledger.demo.site import SimulatedSite
 
 _LEASE_COLUMNS = (
     "id",
@@ -29,7 +24,7 @@ _LEASE_COLUMNS = (
 _RENTAL_COLUMNS = ("id", "gpus", "totalUsd", "epochPriceUsd", "paidUsd", "refundedUsd", "closure")
 
 
-def show_market(site: "SimulatedSite", auditor: "Auditor", paths: dict[str, str], as_json: bool) -> bool:
+def show_market(site: SimulatedSite, auditor: Auditor, paths: dict[str, str], as_json: bool) -> bool:
     """False unless the cheat was slashed and every booking finished."""
     story, market = MarketStory(site, auditor), site.contracts.market
     for happened in story.play():

@@ -1,12 +1,15 @@
 """`sledger market`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from sledger.cli.auditing import source_options
-from sledger.cli.market.shared import print_steps, site_argument
+from sledger.audit.reading import require_source
+from sledger.audit.site.prices import prices_in
+from sledger.audit.verifier import open_source
+from sledger.cli.chain import print_steps, reads
+from sledger.cli.keystores import unlock
+from sledger.cli.market.shared import site_argument
 from sledger.cli.options import (
     ADDRESS,
     PATH,
@@ -14,26 +17,24 @@ from sledger.cli.options import (
     from_environment,
     group_with_example,
     password_option,
-    reads,
-    unlock,
+    source_options,
 )
 from sledger.cli.output import print_fields, print_list, printable
 from sledger.cli.services import start_service
 from sledger.errors import SledgerError
+from sledger.market import Contracts
+from sledger.market.keeper import Keeper
 from sledger.protocol.units import micro_dollars, percent
-
-if TYPE_CHECKING:
-    from sledger.chain.contracts import Contracts
 
 
 @group_with_example("sledger market terms")
 def market() -> None:
-    """See the market's terms and price index, and keep its bookings moving."""
+    """Show the market's terms and prices, or run its keeper."""
 
 
 @market.command(epilog=example("sledger market terms"))
 @reads
-def terms(contracts: "Contracts", as_json: bool) -> None:
+def terms(contracts: Contracts, as_json: bool) -> None:
     """Show what was fixed at deployment."""
 
     fixed = contracts.market.terms
@@ -58,10 +59,8 @@ def terms(contracts: "Contracts", as_json: bool) -> None:
 @market.command(epilog=example("sledger market prices --index index.db"))
 @from_environment("--index", click.STRING, "The index that `sledger audit` keeps.", required=True)
 @reads
-def prices(contracts: "Contracts", index: str, as_json: bool) -> None:
+def prices(contracts: Contracts, index: str, as_json: bool) -> None:
     """Show the price index of the sites that you have audited. Nothing settles on it."""
-    from sledger.audit.site.prices import prices_in
-
     print_list("prices", [price.fields() for price in prices_in(index, contracts).values()], as_json)
 
 
@@ -90,11 +89,6 @@ def keep(
     as_json: bool,
 ) -> int:
     """Submit a site's evidence, and trigger its timeouts. An hour that is not proved in a day is not paid."""
-    from sledger.audit.reading import require_source
-    from sledger.audit.verifier import open_source
-    from sledger.market import Contracts
-    from sledger.market.keeper import Keeper
-
     source, contracts = require_source(open_source(bundles, kubo)), Contracts.open(deployment, rpc)
     contracts.registry.site(site)
     keeper = Keeper(contracts, unlock(keystore, password_file), site, source, renter)

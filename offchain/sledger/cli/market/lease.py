@@ -2,10 +2,13 @@
 
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from sledger.chain.contracts import Contracts
+from sledger.cli.chain import reads
+from sledger.cli.keystores import unlock
 from sledger.cli.market.shared import (
     Result,
     acts_as,
@@ -25,17 +28,15 @@ from sledger.cli.options import (
     example,
     group_with_example,
     password_option,
-    reads,
-    unlock,
 )
 from sledger.cli.output import print_fields
 from sledger.errors import InputError
+from sledger.market import Provider, Renter
+from sledger.market.renter import require_genuine
+from sledger.protocol.codec import encode
+from sledger.protocol.quotes import Quote
 from sledger.protocol.units import format_time, micro_dollars
-
-if TYPE_CHECKING:
-    from sledger.chain.contracts import Contracts
-    from sledger.market import Provider, Renter
-    from sledger.protocol.quotes import Quote
+from sledger.system.files import read_json, write_atomically
 
 _quote_file = click.argument("quote_file", metavar="QUOTE", type=PATH)
 _WAIT_SECONDS = 2
@@ -76,7 +77,7 @@ def lease() -> None:
 @index_option
 @reads
 def quote(
-    contracts: "Contracts",
+    contracts: Contracts,
     machine: str,
     renter: str,
     gpus: int | tuple[int, ...],
@@ -90,10 +91,6 @@ def quote(
     as_json: bool,
 ) -> None:
     """Sign a quote, as the provider. It sends nothing and reserves nothing."""
-    from sledger.market import Provider
-    from sledger.protocol.codec import encode
-    from sledger.system.files import write_atomically
-
     provider = Provider(contracts, unlock(keystore, password_file))
     signed = provider.quote_lease(renter, machine, gpus, image, seconds, rate)
     shown = _quote_fields(contracts, signed, index)
@@ -105,7 +102,7 @@ def quote(
 @_quote_file
 @index_option
 @reads
-def inspect(contracts: "Contracts", quote_file: Path, index: str | None, as_json: bool) -> None:
+def inspect(contracts: Contracts, quote_file: Path, index: str | None, as_json: bool) -> None:
     """Check that the provider signed a quote, and show it."""
     print_fields(_quote_fields(contracts, _read_quote(contracts, quote_file), index), as_json)
 
@@ -113,7 +110,7 @@ def inspect(contracts: "Contracts", quote_file: Path, index: str | None, as_json
 @lease.command("open", epilog=example("sledger lease open quote.json --keystore renter.json"))
 @_quote_file
 @acts_as("Renter")
-def open_lease(renter: "Renter", quote_file: Path) -> Result:
+def open_lease(renter: Renter, quote_file: Path) -> Result:
     """Take a quote, and escrow its greatest cost from your balance in the vault."""
     renter.open_lease(_read_quote(renter.contracts, quote_file))
     return lambda receipt: renter.market.lease(renter.market.booked_in(receipt)).fields()
@@ -122,7 +119,7 @@ def open_lease(renter: "Renter", quote_file: Path) -> Result:
 @lease.command(epilog=example("sledger lease ready 7 --keystore agent.json"))
 @id_argument
 @acts_as("Provider")
-def ready(provider: "Provider", booking_id: int) -> Result:
+def ready(provider: Provider, booking_id: int) -> Result:
     """Say that you have checked the GPUs, the price and the renter's access. This starts the billing."""
     provider.report_ready(booking_id)
     return lambda _: provider.market.lease(booking_id).fields()
@@ -131,7 +128,7 @@ def ready(provider: "Provider", booking_id: int) -> Result:
 @lease.command(epilog=example("sledger lease end 7 --keystore renter.json"))
 @id_argument
 @acts_as("Renter")
-def end(party: "Renter", booking_id: int) -> Result:
+def end(party: Renter, booking_id: int) -> Result:
     """Stop the billing and free the GPUs. Either side may."""
     party.end_lease(booking_id)
     return lambda _: party.market.lease(booking_id).fields()
@@ -140,7 +137,7 @@ def end(party: "Renter", booking_id: int) -> Result:
 @lease.command(epilog=example("sledger lease expire 7 --keystore anyone.json"))
 @id_argument
 @acts_as("Renter")
-def expire(party: "Renter", booking_id: int) -> Result:
+def expire(party: Renter, booking_id: int) -> Result:
     """Refund a lease that was not ready in time. Anyone may."""
     party.expire_lease(booking_id)
     return lambda _: party.market.lease(booking_id).fields()
@@ -150,7 +147,7 @@ def expire(party: "Renter", booking_id: int) -> Result:
 @id_argument
 @click.option("--wait", is_flag=True, help="Wait until it is finished, and so show its receipt.")
 @reads
-def show(contracts: "Contracts", booking_id: int, wait: bool, as_json: bool) -> None:
+def show(contracts: Contracts, booking_id: int, wait: bool, as_json: bool) -> None:
     """Show a lease, and where its escrow has gone."""
     while wait and contracts.market.lease(booking_id).booking.is_open:
         time.sleep(_WAIT_SECONDS)
@@ -160,16 +157,12 @@ def show(contracts: "Contracts", booking_id: int, wait: bool, as_json: bool) -> 
 @lease.command("list", epilog=example("sledger lease list --site IAD-4"))
 @list_options
 @reads
-def list_leases(contracts: "Contracts", **options: Any) -> None:
+def list_leases(contracts: Contracts, **options: Any) -> None:
     """Show the newest leases."""
     print_newest(contracts, "leases", _LISTED, **options)
 
 
-def _read_quote(contracts: "Contracts", path: Path) -> "Quote":
-    from sledger.market.renter import require_genuine
-    from sledger.protocol.quotes import Quote
-    from sledger.system.files import read_json
-
+def _read_quote(contracts: Contracts, path: Path) -> Quote:
     found = read_json(Quote, path)
     try:
         require_genuine(contracts, found)
@@ -180,16 +173,13 @@ def _read_quote(contracts: "Contracts", path: Path) -> "Quote":
 
 def _holds_a_quote(path: Path) -> bool:
     """No other file is ever written over."""
-    from sledger.protocol.quotes import Quote
-    from sledger.system.files import read_json
-
     try:
         return bool(read_json(Quote, path))
     except InputError:
         return False
 
 
-def _quote_fields(contracts: "Contracts", signed: "Quote", index: str | None) -> dict[str, object]:
+def _quote_fields(contracts: Contracts, signed: Quote, index: str | None) -> dict[str, object]:
     market = contracts.market
     expires = signed.issued_at + market.terms.quote_life
     used = contracts.node.call(market.leases.functions.leaseOf(signed.digest()))

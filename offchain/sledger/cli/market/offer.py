@@ -1,9 +1,10 @@
 """`sledger offer`."""
 
-from typing import TYPE_CHECKING
-
 import click
 
+from sledger.audit.site.prices import prices_in
+from sledger.chain.contracts import Contracts
+from sledger.cli.chain import reads
 from sledger.cli.market.shared import (
     Result,
     acts_as,
@@ -11,18 +12,15 @@ from sledger.cli.market.shared import (
     site_argument,
     whole_hours,
 )
-from sledger.cli.options import DURATION, ID, PERCENT, RATE, example, group_with_example, reads
+from sledger.cli.options import DURATION, ID, PERCENT, RATE, example, group_with_example
 from sledger.cli.output import print_list
+from sledger.market import Policy, Provider
 from sledger.protocol.units import micro_dollars
-
-if TYPE_CHECKING:
-    from sledger.chain.contracts import Contracts
-    from sledger.market import Provider
 
 
 @group_with_example("sledger offer list")
 def offer() -> None:
-    """Pledge classes of GPU at a price, and see what is on offer."""
+    """Offer GPUs at a price, and see what is on offer."""
 
 
 @offer.command(
@@ -58,7 +56,7 @@ def offer() -> None:
 )
 @acts_as("Provider")
 def set_offer(
-    provider: "Provider",
+    provider: Provider,
     site: str,
     model: str,
     capacity: int,
@@ -72,8 +70,6 @@ def set_offer(
     week_discount: int | None,
 ) -> Result:
     """Pledge the site's machines of MODEL, in place of its whole earlier offer. Bookings keep their rates."""
-    from sledger.market import Policy
-
     if floor is None and ceiling is None:
         floor = ceiling = rate
     if floor is None or ceiling is None:
@@ -93,10 +89,8 @@ def set_offer(
 @click.option("--site", type=ID, help="Only this site's.")
 @index_option
 @reads
-def list_offers(contracts: "Contracts", site: str | None, index: str | None, as_json: bool) -> None:
+def list_offers(contracts: Contracts, site: str | None, index: str | None, as_json: bool) -> None:
     """Show each class, with its rate now. `sledger machine list` shows a site's machines."""
-    from sledger.audit.site.prices import prices_in
-
     prices = prices_in(index, contracts) if index else {}
     rows = [
         each.fields() | {"indexUsd": micro_dollars(prices[each.model].rate) if each.model in prices else None}

@@ -1,9 +1,11 @@
 """`sledger rental`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from sledger.chain.contracts import Contracts
+from sledger.cli.chain import reads
 from sledger.cli.market.shared import (
     Result,
     acts_as,
@@ -15,13 +17,10 @@ from sledger.cli.market.shared import (
     print_newest,
     whole_hours,
 )
-from sledger.cli.options import DOLLARS, DURATION, ID, example, group_with_example, reads
+from sledger.cli.options import DOLLARS, DURATION, ID, example, group_with_example
 from sledger.cli.output import print_fields, print_json, print_table
+from sledger.market import Renter
 from sledger.protocol.units import hour_name
-
-if TYPE_CHECKING:
-    from sledger.chain.contracts import Contracts
-    from sledger.market import Renter
 
 _machine = click.argument("machine", type=ID)
 _term = click.option("--term", type=DURATION, required=True, help="Whole hours, like 12h, 3d or 2w.")
@@ -52,7 +51,7 @@ def rental() -> None:
 @index_option
 @reads
 def quote(
-    contracts: "Contracts",
+    contracts: Contracts,
     machine: str,
     gpus: int | tuple[int, ...],
     term: int,
@@ -77,7 +76,7 @@ def quote(
 @_term
 @click.option("--max-total", type=DOLLARS, required=True, help="Fail if the whole term costs more dollars.")
 @acts_as("Renter")
-def book(renter: "Renter", machine: str, gpus: int | tuple[int, ...], term: int, max_total: int) -> Result:
+def book(renter: Renter, machine: str, gpus: int | tuple[int, ...], term: int, max_total: int) -> Result:
     """Lock the whole term's price from your balance in the vault. It cannot be cancelled."""
     renter.book(machine, gpus, whole_hours(term), max_total)
     return lambda receipt: renter.market.rental(renter.market.booked_in(receipt)).fields()
@@ -86,7 +85,7 @@ def book(renter: "Renter", machine: str, gpus: int | tuple[int, ...], term: int,
 @rental.command(epilog=example("sledger rental show 8"))
 @id_argument
 @reads
-def show(contracts: "Contracts", booking_id: int, as_json: bool) -> None:
+def show(contracts: Contracts, booking_id: int, as_json: bool) -> None:
     """Show a rental, with each epoch's verdict."""
     found = contracts.market.rental(booking_id)
     verdicts = contracts.market.verdicts(found)
@@ -106,6 +105,6 @@ def show(contracts: "Contracts", booking_id: int, as_json: bool) -> None:
 @rental.command("list", epilog=example("sledger rental list --renter 0xRENTER"))
 @list_options
 @reads
-def list_rentals(contracts: "Contracts", **options: Any) -> None:
+def list_rentals(contracts: Contracts, **options: Any) -> None:
     """Show the newest rentals."""
     print_newest(contracts, "rentals", _LISTED, **options)

@@ -1,28 +1,25 @@
 """What the market's commands share."""
 
-import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import click
+from web3.types import TxReceipt
 
+from sledger import market
+from sledger.audit.site.prices import prices_in
+from sledger.chain.abi import Action
+from sledger.chain.contracts import Contracts
+from sledger.cli.chain import Plan, sends_with_key
 from sledger.cli.options import ADDRESS, ID, POSITIONS, F, from_environment, stack
-from sledger.cli.output import print_list, printable
-from sledger.cli.sending import Plan, sends_with_key
+from sledger.cli.output import print_list
+from sledger.protocol.signing import Key
 from sledger.protocol.units import HOUR, MAX_GPUS
 
-if TYPE_CHECKING:
-    from web3.types import TxReceipt
-
-    from sledger.chain.abi import Action
-    from sledger.chain.contracts import Contracts
-    from sledger.market.steps import Step
-    from sledger.protocol.signing import Key
-
 # Reads what stands on the chain after a command's last transaction.
-Result = Callable[["TxReceipt"], Mapping[str, object]]
+Result = Callable[[TxReceipt], Mapping[str, object]]
 
 site_argument = click.argument("site", type=ID)
 id_argument = click.argument("booking_id", metavar="ID", type=click.IntRange(1, 2**64 - 1))
@@ -33,9 +30,7 @@ def acts_as(role: Literal["Renter", "Provider"]) -> Callable[[Callable[..., Resu
 
     def decorate(act: Callable[..., Result]) -> Callable[..., None]:
         @wraps(act)
-        def make_plan(contracts: "Contracts", sender: "Key | str", **options: Any) -> Plan:
-            from sledger import market
-
+        def make_plan(contracts: Contracts, sender: Key | str, **options: Any) -> Plan:
             actions: list[Action] = []
             party = getattr(market, role)(contracts, sender, plan=actions)
             return Plan(actions, party.address, act(party, **options))
@@ -73,7 +68,7 @@ def list_options(command: F) -> F:
 
 
 def print_newest(
-    contracts: "Contracts",
+    contracts: Contracts,
     kind: Literal["leases", "rentals"],
     columns: Sequence[str],
     *,
@@ -100,9 +95,7 @@ def index_option(command: F) -> F:
     )
 
 
-def beside_the_index(contracts: "Contracts", machine_id: str, index: str | None) -> dict[str, object]:
-    from sledger.audit.site.prices import prices_in
-
+def beside_the_index(contracts: Contracts, machine_id: str, index: str | None) -> dict[str, object]:
     model = contracts.registry.machine(machine_id).model
     price = prices_in(index, contracts).get(model) if index else None
     return {
@@ -110,20 +103,6 @@ def beside_the_index(contracts: "Contracts", machine_id: str, index: str | None)
         "indexUsd": price and price.fields()["rateUsd"],
         "indexSites": price and price.sites,
     }
-
-
-def print_steps(steps: Iterable["Step"], as_json: bool) -> list["Step"]:
-    """A line for each, as it is done."""
-    done = []
-    for step in steps:
-        done.append(step)
-        if as_json:
-            click.echo(json.dumps(step._asdict()))
-        elif step.error:
-            click.echo(f"Error: {step.description}: {printable(step.error)}", err=True)
-        else:
-            click.echo(step.description + (f": done in {step.transaction}" if step.transaction else "."))
-    return done
 
 
 def whole_hours(seconds: int) -> int:

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from sledger.cli.keystores import unlock
 from sledger.cli.options import (
     ADDRESS,
     PATH,
@@ -16,7 +17,6 @@ from sledger.cli.options import (
     json_option,
     password_option,
     stack,
-    unlock,
 )
 from sledger.cli.output import print_fields, print_list
 from sledger.cli.renting.shared import (
@@ -28,10 +28,10 @@ from sledger.cli.renting.shared import (
     usual_key_file,
 )
 from sledger.errors import InputError
-
-if TYPE_CHECKING:
-    from sledger.protocol.signing import Key
-    from sledger.renter.client import NodeClient
+from sledger.protocol.signing import Key
+from sledger.renter.client import NodeClient
+from sledger.system.secrets import read_token
+from sledger.wire.node_api import Access, AccessList, AccessRequest, OpenedAccess, ShellReceipts
 
 _TOKEN_HELP = "As the operator: the node's admin token."
 
@@ -47,8 +47,6 @@ def _about_a_booking(command: Callable[..., None]) -> Callable[..., None]:
         token_file: Path | None,
         **options: Any,
     ) -> None:
-        from sledger.system.secrets import read_token
-
         if keystore:
             command(by=unlock(keystore, password_file), path=f"/v1/bookings/{booking_id}", **options)
         elif token_file:
@@ -68,7 +66,10 @@ def _about_a_booking(command: Callable[..., None]) -> Callable[..., None]:
 
 @group_with_example("sledger access list --node https://gpus.example.com --token-file admin-token.txt")
 def access() -> None:
-    """Say who may have a shell in a booking's workspace, as its renter or as the node's operator."""
+    """Choose who may open a shell in a booking's workspace.
+
+    These commands are for the booking's renter and for the node's operator.
+    """
 
 
 @access.command(
@@ -86,8 +87,8 @@ def access() -> None:
 )
 @_about_a_booking
 def open_access(
-    node: "NodeClient",
-    by: "Key | str",
+    node: NodeClient,
+    by: Key | str,
     path: str,
     wallets: tuple[str, ...],
     image: str | None,
@@ -95,8 +96,6 @@ def open_access(
     as_json: bool,
 ) -> None:
     """Set the list of wallets, and get a new service key. The old key and live shells stop working."""
-    from sledger.wire.node_api import AccessRequest, OpenedAccess
-
     if out and out.exists():
         raise InputError(f"{out}: it exists and is left as it is. Choose another name.")
     opened = node.ask(OpenedAccess, "PUT", f"{path}/access", AccessRequest(wallets, image=image), by=by)
@@ -107,10 +106,8 @@ def open_access(
 
 @access.command(epilog=example("sledger access revoke 7 --token-file admin-token.txt"))
 @_about_a_booking
-def revoke(node: "NodeClient", by: "Key | str", path: str, as_json: bool) -> None:
+def revoke(node: NodeClient, by: Key | str, path: str, as_json: bool) -> None:
     """Void the service key, and close live shells at once."""
-    from sledger.wire.node_api import Access
-
     revoked = node.ask(Access, "DELETE", f"{path}/access", by=by)
     print_fields(as_fields(revoked), as_json)
     say("The workspace and the charge go on. `sledger lease end` ends a lease.")
@@ -118,10 +115,8 @@ def revoke(node: "NodeClient", by: "Key | str", path: str, as_json: bool) -> Non
 
 @access.command(epilog=example("sledger access shells 7 --keystore renter.json"))
 @_about_a_booking
-def shells(node: "NodeClient", by: "Key | str", path: str, as_json: bool) -> None:
+def shells(node: NodeClient, by: Key | str, path: str, as_json: bool) -> None:
     """Show the receipt of each shell: who signed in, when, and how it ended."""
-    from sledger.wire.node_api import ShellReceipts
-
     print_list(
         "shells",
         [as_fields(each) for each in node.ask(ShellReceipts, "GET", f"{path}/shells", by=by).shells],
@@ -133,10 +128,7 @@ def shells(node: "NodeClient", by: "Key | str", path: str, as_json: bool) -> Non
 @at_node
 @from_environment("--token-file", PATH, _TOKEN_HELP, required=True)
 @json_option
-def list_access(node: "NodeClient", token_file: Path, as_json: bool) -> None:
+def list_access(node: NodeClient, token_file: Path, as_json: bool) -> None:
     """Show the access to each booking, newest first."""
-    from sledger.system.secrets import read_token
-    from sledger.wire.node_api import AccessList
-
     listed = node.ask(AccessList, "GET", "/v1/admin/access", by=read_token(token_file))
     print_list("access", [as_fields(each) for each in listed.access], as_json)

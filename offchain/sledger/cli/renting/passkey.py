@@ -1,25 +1,16 @@
 """`sledger passkey`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from sledger.cli.options import (
-    HASH,
-    PATH,
-    example,
-    group_with_example,
-    json_option,
-    password_option,
-    stack,
-    unlock,
-)
+from sledger.cli.keystores import unlock
+from sledger.cli.options import HASH, PATH, example, group_with_example, json_option, password_option, stack
 from sledger.cli.output import print_fields, print_list
 from sledger.cli.renting.shared import as_fields, at_node, invite
-
-if TYPE_CHECKING:
-    from sledger.renter.client import NodeClient
+from sledger.renter.ceremonies import add_passkey, passkeys_of
+from sledger.renter.client import NodeClient
+from sledger.wire.node_api import Passkeys
 
 _as_wallet = stack(
     at_node,
@@ -31,15 +22,13 @@ _as_wallet = stack(
 
 @group_with_example("sledger passkey add --node https://gpus.example.com --keystore renter.json")
 def passkey() -> None:
-    """The passkeys with which a wallet signs in at a provider's node."""
+    """Manage the passkeys that a wallet signs in with."""
 
 
 @passkey.command(epilog=example("sledger passkey add --keystore renter.json"))
 @_as_wallet
-def add(node: "NodeClient", keystore: Path, password_file: Path | None, as_json: bool) -> None:
+def add(node: NodeClient, keystore: Path, password_file: Path | None, as_json: bool) -> None:
     """Make a passkey in a browser, and bind it to the wallet with the wallet's signature."""
-    from sledger.renter.ceremonies import add_passkey
-
     print_fields(
         as_fields(add_passkey(node, unlock(keystore, password_file), invite("make a passkey"))), as_json
     )
@@ -47,10 +36,8 @@ def add(node: "NodeClient", keystore: Path, password_file: Path | None, as_json:
 
 @passkey.command("list", epilog=example("sledger passkey list --keystore renter.json"))
 @_as_wallet
-def list_passkeys(node: "NodeClient", keystore: Path, password_file: Path | None, as_json: bool) -> None:
+def list_passkeys(node: NodeClient, keystore: Path, password_file: Path | None, as_json: bool) -> None:
     """Show the wallet's passkeys."""
-    from sledger.renter.ceremonies import passkeys_of
-
     print_list("passkeys", [*map(as_fields, passkeys_of(node, unlock(keystore, password_file)))], as_json)
 
 
@@ -58,11 +45,9 @@ def list_passkeys(node: "NodeClient", keystore: Path, password_file: Path | None
 @click.argument("passkey_id", metavar="ID", type=HASH)
 @_as_wallet
 def remove(
-    node: "NodeClient", passkey_id: bytes, keystore: Path, password_file: Path | None, as_json: bool
+    node: NodeClient, passkey_id: bytes, keystore: Path, password_file: Path | None, as_json: bool
 ) -> None:
     """Remove a passkey and close its shells. It shows those that are left."""
-    from sledger.wire.node_api import Passkeys
-
     key = unlock(keystore, password_file)
     left = node.ask(Passkeys, "DELETE", f"/v1/wallets/{key.address}/passkeys/0x{passkey_id.hex()}", by=key)
     print_list("passkeys", [*map(as_fields, left.passkeys)], as_json)

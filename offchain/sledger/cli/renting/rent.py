@@ -5,10 +5,11 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+from sledger.audit.site.prices import prices_in
+from sledger.cli.keystores import unlock
 from sledger.cli.market.shared import index_option
 from sledger.cli.options import (
     DURATION,
@@ -19,7 +20,6 @@ from sledger.cli.options import (
     example,
     json_option,
     password_option,
-    unlock,
 )
 from sledger.cli.output import print_fields
 from sledger.cli.renting.shared import (
@@ -33,15 +33,15 @@ from sledger.cli.renting.shared import (
     usual_key_file,
 )
 from sledger.errors import InputError, SledgerError
+from sledger.market import Contracts, Renter
+from sledger.protocol.quotes import Quote
+from sledger.protocol.signing import Key
 from sledger.protocol.units import MAX_GPUS, count, format_time, money
-
-if TYPE_CHECKING:
-    from sledger.chain.contracts import Contracts
-    from sledger.market import Renter
-    from sledger.protocol.quotes import Quote
-    from sledger.protocol.signing import Key
-    from sledger.renter.client import NodeClient
-    from sledger.wire.node_api import Quoted, QuoteRequest
+from sledger.renter.ceremonies import add_passkey, passkeys_of, sign_in
+from sledger.renter.client import NodeClient
+from sledger.renter.leasing import end, fund, get_quote, open_access, renewed, wait_until_ready
+from sledger.renter.terminal import run_shell
+from sledger.wire.node_api import Quoted, QuoteRequest
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -68,7 +68,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @json_option
 @command_argument
 def rent(
-    node: "NodeClient",
+    node: NodeClient,
     memory: int,
     gpus: int,
     image: str,
@@ -85,14 +85,11 @@ def rent(
     as_json: bool,
     words: tuple[str, ...],
 ) -> int:
-    """Lease GPUs from a provider's node, and open a shell on them or run a command.
+    """Lease GPUs from a provider, and open a shell on them.
 
-    When the shell exits, the lease ends and the workspace is destroyed. The exit status is then the shell's.
+    Give a command to run that in place of a shell. When the shell exits, the lease ends and the workspace is
+    destroyed. The exit status is then the shell's.
     """
-    from sledger.market import Contracts, Renter
-    from sledger.renter.leasing import get_quote
-    from sledger.wire.node_api import QuoteRequest
-
     if (no_shell and words) or (as_json and not no_shell):
         raise click.UsageError("--no-shell takes no command, and --json needs --no-shell.")
     if not (yes or sys.stdin.isatty()):
@@ -126,13 +123,11 @@ def rent(
     return _use(node, renter, lease_id, grant, command_line(words), keep)
 
 
-def _show(quoted: "Quoted", contracts: "Contracts", index: str | None) -> None:
+def _show(quoted: Quoted, contracts: Contracts, index: str | None) -> None:
 
     quote, offer, gpus = quoted.quote, quoted.offer, len(quoted.quote.gpus)
     model = contracts.registry.machine(quote.machine_id).model
     if index:
-        from sledger.audit.site.prices import prices_in
-
         price = prices_in(index, contracts).get(model)
         beside = f"{money(price.rate)} by your own audit" if price else "none in your own audit"
     else:
@@ -152,12 +147,7 @@ def _show(quoted: "Quoted", contracts: "Contracts", index: str | None) -> None:
         say(f"{name:<12} {text}")
 
 
-def _prepare(
-    node: "NodeClient", renter: "Renter", key: "Key", asked: "QuoteRequest", quoted: "Quoted"
-) -> "Quote":
-    from sledger.renter.ceremonies import add_passkey, passkeys_of
-    from sledger.renter.leasing import fund, renewed
-
+def _prepare(node: NodeClient, renter: Renter, key: Key, asked: QuoteRequest, quoted: Quoted) -> Quote:
     if deposited := fund(renter, quoted.quote):
         say(f"Deposited {money(deposited)} in the vault. `sledger vault withdraw` returns what is not spent.")
     # Before anything is locked, in case this person has no way to make one.
@@ -177,9 +167,7 @@ def _on_signals(handler: Callable[..., None] | signal.Handlers) -> None:
         signal.signal(number, handler)
 
 
-def _get_ready(node: "NodeClient", contracts: "Contracts", key: "Key", lease_id: int, quote: "Quote") -> str:
-    from sledger.renter.leasing import open_access, wait_until_ready
-
+def _get_ready(node: NodeClient, contracts: Contracts, key: Key, lease_id: int, quote: Quote) -> str:
     service_key = open_access(node, key, lease_id, quote)
     save_service_key(usual_key_file(node, lease_id), service_key, replace=True)
     wait_until_ready(node, contracts, lease_id)
@@ -187,17 +175,11 @@ def _get_ready(node: "NodeClient", contracts: "Contracts", key: "Key", lease_id:
     return service_key
 
 
-def _sign_in(node: "NodeClient", key: "Key", lease_id: int, service_key: str) -> str:
-    from sledger.renter.ceremonies import sign_in
-
+def _sign_in(node: NodeClient, key: Key, lease_id: int, service_key: str) -> str:
     return sign_in(node, lease_id, key.address, service_key, invite("sign in"))
 
 
-def _use(
-    node: "NodeClient", renter: "Renter", lease_id: int, grant: str, command: str | None, keep: bool
-) -> int:
-    from sledger.renter.terminal import run_shell
-
+def _use(node: NodeClient, renter: Renter, lease_id: int, grant: str, command: str | None, keep: bool) -> int:
     finish = _leave_running if keep else _end
     try:
         closed = run_shell(node, grant, command)
@@ -211,14 +193,12 @@ def _use(
     return 2 if closed.status is None else closed.status
 
 
-def _leave_running(node: "NodeClient", renter: "Renter", lease_id: int) -> None:
+def _leave_running(node: NodeClient, renter: Renter, lease_id: int) -> None:
     say(f"Lease {lease_id} is charged for until its time is up, or you run `sledger lease end`.")
     say(f"For a shell: sledger shell {lease_id} --node {node.url} --wallet {renter.address}")
 
 
-def _end(node: "NodeClient", renter: "Renter", lease_id: int) -> None:
-    from sledger.renter.leasing import end
-
+def _end(node: NodeClient, renter: Renter, lease_id: int) -> None:
     _on_signals(signal.SIG_IGN)
     try:
         lease = end(renter, lease_id)

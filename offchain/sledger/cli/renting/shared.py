@@ -7,19 +7,20 @@ import sys
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote
 
 import click
 
 from sledger.cli.options import NODE_URL, PATH, from_environment, stack
 from sledger.cli.output import printable
+from sledger.protocol.codec import encode
+from sledger.renter.client import NodeClient
+from sledger.system.files import write_atomically
+from sledger.system.tls import client_context
+from sledger.wire.node_api import Ending
 
-if TYPE_CHECKING:
-    from sledger.renter.client import NodeClient
-    from sledger.wire.node_api import Ending
-
-ENDINGS: dict["Ending", str] = {
+ENDINGS: dict[Ending, str] = {
     "disconnected": "The connection to the workspace was lost.",
     "revoked": "Access was revoked.",
     "replaced": "Access was opened anew, with another service key.",
@@ -37,9 +38,6 @@ def at_node(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(command)
     def with_client(*arguments: Any, node: str, ca_file: Path | None, **options: Any) -> Any:
-        from sledger.renter.client import NodeClient
-        from sledger.system.tls import client_context
-
         if ca_file:
             client_context(ca_file)
         return command(*arguments, node=NodeClient(node, ca_file), **options)
@@ -67,13 +65,11 @@ def invite(purpose: str) -> Callable[[str, str], None]:
     return show
 
 
-def usual_key_file(node: "NodeClient", booking_id: int) -> Path:
+def usual_key_file(node: NodeClient, booking_id: int) -> Path:
     return Path(click.get_app_dir("sledger"), "service-keys", quote(node.url, safe=""), f"{booking_id}.key")
 
 
 def save_service_key(path: Path, service_key: str, *, replace: bool) -> None:
-    from sledger.system.files import write_atomically
-
     write_atomically(path, f"{service_key}\n".encode(), mode=0o600, replace=replace)
 
 
@@ -83,6 +79,4 @@ def command_line(words: tuple[str, ...]) -> str | None:
 
 
 def as_fields(answer: object) -> dict[str, object]:
-    from sledger.protocol.codec import encode
-
     return dict(json.loads(encode(answer)))

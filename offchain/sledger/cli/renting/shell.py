@@ -1,7 +1,6 @@
 """`sledger shell` and `sledger gpus`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -18,18 +17,18 @@ from sledger.cli.renting.shared import (
 )
 from sledger.errors import InputError, UnreachableError
 from sledger.protocol.units import micro_dollars
-
-if TYPE_CHECKING:
-    from sledger.renter.client import NodeClient
+from sledger.renter.ceremonies import sign_in
+from sledger.renter.client import NodeClient
+from sledger.renter.terminal import run_shell
+from sledger.system.secrets import read_token
+from sledger.wire.node_api import Offers
 
 
 @click.command(epilog=example("sledger gpus --node https://gpus.example.com"))
 @at_node
 @json_option
-def gpus(node: "NodeClient", as_json: bool) -> None:
-    """Show the GPUs and images that a provider's node has free, by its own word."""
-    from sledger.wire.node_api import Offers
-
+def gpus(node: NodeClient, as_json: bool) -> None:
+    """Show the free GPUs that a provider's node reports."""
     rows = [
         {
             "machineId": each.machine_id,
@@ -58,16 +57,13 @@ def gpus(node: "NodeClient", as_json: bool) -> None:
 )
 @command_argument
 def shell(
-    node: "NodeClient", booking_id: int, wallet: str, service_key_file: Path | None, words: tuple[str, ...]
+    node: NodeClient, booking_id: int, wallet: str, service_key_file: Path | None, words: tuple[str, ...]
 ) -> int:
-    """Sign in with a passkey, and open a shell in a booking's workspace or run a command.
+    """Open a shell in a booking's workspace.
 
-    The exit status is the shell's. The booking goes on afterwards.
+    You sign in with a passkey. Give a command to run that in place of a shell. The exit status is the
+    shell's. The booking goes on afterwards.
     """
-    from sledger.renter.ceremonies import sign_in
-    from sledger.renter.terminal import run_shell
-    from sledger.system.secrets import read_token
-
     file = service_key_file or usual_key_file(node, booking_id)
     if not (service_key_file or file.exists()):
         raise InputError(

@@ -1,13 +1,18 @@
-"""What every command that sends a transaction shares: send with a keystore, or write a file for a Safe."""
+"""What the commands that read the chain or send transactions share."""
 
+import json
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import click
+from web3.types import TxReceipt
 
+from sledger.chain.abi import DESCRIBED, Action, describe
+from sledger.chain.contracts import Contracts
+from sledger.cli.keystores import unlock
 from sledger.cli.options import (
     ADDRESS,
     PATH,
@@ -15,29 +20,22 @@ from sledger.cli.options import (
     json_option,
     password_option,
     stack,
-    unlock,
 )
-from sledger.cli.output import cell, print_fields, print_json
-
-if TYPE_CHECKING:
-    from web3.types import TxReceipt
-
-    from sledger.chain.abi import Action
-    from sledger.chain.contracts import Contracts
-    from sledger.protocol.signing import Key
+from sledger.cli.output import cell, print_fields, print_json, printable
+from sledger.governance.safe import write_safe_files
+from sledger.market.steps import Step
+from sledger.protocol.signing import Key
 
 
 class Plan(NamedTuple):
-    actions: Sequence["Action"]
+    actions: Sequence[Action]
     # The account that the contract expects these from, and so by default the Safe's address.
     sender: str
     # What stands on the chain afterwards, given the last receipt.
-    result: Callable[["TxReceipt"], Mapping[str, object]] | None = None
+    result: Callable[[TxReceipt], Mapping[str, object]] | None = None
 
 
 def plan_one(description: str, call: Any, sender: str) -> Plan:
-    from sledger.chain.abi import Action
-
     return Plan([Action(description, call)], sender)
 
 
@@ -45,7 +43,7 @@ def sends(make_plan: Callable[..., Plan]) -> Callable[..., None]:
     """Make a command of a function that takes the Registry and the command's own options."""
 
     @wraps(make_plan)
-    def with_registry(contracts: "Contracts", **options: Any) -> Plan:
+    def with_registry(contracts: Contracts, **options: Any) -> Plan:
         return make_plan(contracts.registry, **options)
 
     return sends_in_a_role(with_registry)
@@ -60,7 +58,7 @@ def sends_as_anyone(make_plan: Callable[..., Plan]) -> Callable[..., None]:
     """The same, of a function that takes the contracts and the sender's address."""
 
     @wraps(make_plan)
-    def with_address(contracts: "Contracts", sender: "Key | str", **options: Any) -> Plan:
+    def with_address(contracts: Contracts, sender: Key | str, **options: Any) -> Plan:
         return make_plan(contracts, sender if isinstance(sender, str) else sender.address, **options)
 
     return sends_with_key(with_address)
@@ -69,7 +67,7 @@ def sends_as_anyone(make_plan: Callable[..., Plan]) -> Callable[..., None]:
 def sends_with_key(make_plan: Callable[..., Plan]) -> Callable[..., None]:
     """The same, of a function that takes the contracts and the key, or else the Safe's address."""
 
-    def with_sender(contracts: "Contracts", sender: "Key | str | None", **options: Any) -> Plan:
+    def with_sender(contracts: Contracts, sender: Key | str | None, **options: Any) -> Plan:
         if sender is None:
             raise click.UsageError("Anyone can send this, so --safe-file needs --safe, the Safe's address.")
         return make_plan(contracts, sender, **options)
@@ -89,8 +87,6 @@ def _command(named_after: Callable[..., Plan], make_plan: Callable[..., Plan]) -
         as_json: bool,
         **options: Any,
     ) -> None:
-        from sledger.chain.contracts import Contracts
-
         if (keystore is None) == (safe_file is None):
             raise click.UsageError(
                 "Give either --keystore, to send now, or --safe-file, to write it for a Safe."
@@ -119,9 +115,7 @@ def _command(named_after: Callable[..., Plan], make_plan: Callable[..., Plan]) -
     )(command)
 
 
-def _send(contracts: "Contracts", plan: Plan, key: "Key", as_json: bool) -> None:
-    from sledger.chain.abi import DESCRIBED, describe
-
+def _send(contracts: Contracts, plan: Plan, key: Key, as_json: bool) -> None:
     sent, described = [], {contracts.deployment.contracts.get(name) for name in DESCRIBED}
     for action in plan.actions:
         receipt = contracts.node.send(action.call, key)
@@ -145,9 +139,7 @@ def _send(contracts: "Contracts", plan: Plan, key: "Key", as_json: bool) -> None
         click.echo("Nothing to do: the chain already says so.")
 
 
-def _write_for_safe(contracts: "Contracts", plan: Plan, safe_file: Path, as_json: bool) -> None:
-    from sledger.governance.safe import write_safe_files
-
+def _write_for_safe(contracts: Contracts, plan: Plan, safe_file: Path, as_json: bool) -> None:
     # Owners should not gather signatures for a call that would fail.
     for action in plan.actions:
         if not action.builds_on_the_last:
@@ -159,3 +151,27 @@ def _write_for_safe(contracts: "Contracts", plan: Plan, safe_file: Path, as_json
     for path, action in zip(paths, plan.actions, strict=True):
         click.echo(f"{action.description}: wrote {path}")
     click.echo(f"Nothing was sent. Load {len(paths)} file(s) into the Transaction Builder of {plan.sender}.")
+
+
+def reads(show: Callable[..., int | None]) -> Callable[..., int | None]:
+    """Make a command of a function that takes `contracts` and `as_json`."""
+
+    @wraps(show)
+    def command(deployment: Path, rpc: str, **options: Any) -> int | None:
+        return show(contracts=Contracts.open(deployment, rpc), **options)
+
+    return stack(chain_options, json_option)(command)
+
+
+def print_steps(steps: Iterable[Step], as_json: bool) -> list[Step]:
+    """A line for each, as it is done."""
+    done = []
+    for step in steps:
+        done.append(step)
+        if as_json:
+            click.echo(json.dumps(step._asdict()))
+        elif step.error:
+            click.echo(f"Error: {step.description}: {printable(step.error)}", err=True)
+        else:
+            click.echo(step.description + (f": done in {step.transaction}" if step.transaction else "."))
+    return done

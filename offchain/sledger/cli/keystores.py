@@ -1,18 +1,14 @@
-"""`sledger keygen`. No command here overwrites a file or prints a secret."""
+"""`sledger keygen`, and unlocking a keystore. Nothing here overwrites a file or prints a secret."""
 
 from pathlib import Path
 
 import click
 
-from sledger.cli.options import (
-    PATH,
-    ask_password,
-    example,
-    group_with_example,
-    json_option,
-    password_option,
-)
+from sledger.chain.signers import create_keystore, open_keystore
+from sledger.cli.options import PATH, example, group_with_example, json_option, password_option
 from sledger.cli.output import print_fields
+from sledger.protocol.signing import Key
+from sledger.system.secrets import create_secret, create_token, read_password
 
 _file = click.argument("file", type=PATH)
 
@@ -28,8 +24,6 @@ def keygen() -> None:
 @json_option
 def keystore(file: Path, password_file: Path | None, as_json: bool) -> None:
     """An encrypted key, for a custodian, an operator or governance."""
-    from sledger.chain.signers import create_keystore
-
     key = create_keystore(file, ask_password(password_file, new=True))
     print_fields({"file": str(file), "address": key.address}, as_json)
 
@@ -39,9 +33,6 @@ def keystore(file: Path, password_file: Path | None, as_json: bool) -> None:
 @json_option
 def meter(file: Path, as_json: bool) -> None:
     """A meter's key. Make it on the meter, and give governance the address."""
-    from sledger.protocol.signing import Key
-    from sledger.system.secrets import create_secret
-
     print_fields({"file": str(file), "address": Key(create_secret(file)).address}, as_json)
 
 
@@ -50,7 +41,26 @@ def meter(file: Path, as_json: bool) -> None:
 @json_option
 def holders(file: Path, as_json: bool) -> None:
     """The secret that hides accounts' names. A site's custodian and all its meters share one."""
-    from sledger.system.secrets import create_secret
-
     create_secret(file)
     print_fields({"file": str(file)}, as_json)
+
+
+def ask_password(password_file: Path | None, *, new: bool = False) -> str:
+    if password_file:
+        return read_password(password_file)
+    return str(click.prompt("Keystore password", hide_input=True, confirmation_prompt=new, err=True))
+
+
+def unlock(keystore: Path, password_file: Path | None) -> Key:
+    return open_keystore(keystore, ask_password(password_file))
+
+
+def own_keys(config: Path, *keystores: Path) -> list[str]:
+    """Their addresses. Each is made if absent, and so is password.txt beside `config` if all are."""
+    file = config.with_name("password.txt")
+    if not any(path.exists() for path in (file, *keystores)):
+        create_token(file)
+    password = read_password(file)
+    return [
+        (open_keystore if path.exists() else create_keystore)(path, password).address for path in keystores
+    ]
