@@ -16,10 +16,10 @@ from coincurve import PublicKey
 from figures import Figure, report
 from large_site import GPUS, HOLDERS, KEY, SLEDGER, LargeSite, peak_megabytes, wait_while_running
 
+from sledger.audit import schema
+from sledger.audit.index import Index, SiteState, store
 from sledger.audit.report import Outcome
-from sledger.audit.site import schema
-from sledger.audit.site.index import Index, SiteState, store
-from sledger.audit.site.results import Audited, Entry
+from sledger.audit.results import Audited, Entry
 from sledger.bundles.layout import Hour, bundle_folder
 from sledger.bundles.writing import Companions, write_bundle
 from sledger.chain.settlement import Day

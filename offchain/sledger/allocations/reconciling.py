@@ -13,9 +13,9 @@ from sledger.allocations.exact import HOUR, SECOND, hour_of, number
 from sledger.allocations.facts import RESERVED, is_whole_card
 from sledger.allocations.metering import overlapping
 from sledger.allocations.rows import levels_of
-from sledger.audit.site.index import read_machines
-from sledger.audit.site.results import Standing
-from sledger.audit.site.schema import entries, machines
+from sledger.audit.index import read_machines
+from sledger.audit.results import Standing
+from sledger.audit.schema import entries, machines
 from sledger.errors import InputError
 
 _MINUTE = 60 * SECOND

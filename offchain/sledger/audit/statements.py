@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, case, func, select
 
-from sledger.audit.site.history import site_events
-from sledger.audit.site.index import Indexed, SiteState, read_hours
-from sledger.audit.site.results import Entry, Standing
-from sledger.audit.site.schema import days, entries, events
+from sledger.audit.history import site_events
+from sledger.audit.index import Indexed, SiteState, read_hours
+from sledger.audit.results import Entry, Standing
+from sledger.audit.schema import days, entries, events
 from sledger.chain.settlement import Day
 from sledger.protocol.listings import Machine
 from sledger.protocol.records import charge_down

@@ -10,11 +10,18 @@ from typing import Any
 
 import click
 
-from sledger.audit.site.auditor import Auditor
-from sledger.audit.site.index import Index, SiteState
-from sledger.audit.site.notices import PRINTED, WEBHOOK, post_findings, tell_news
-from sledger.audit.site.report import in_range, read_findings, read_tally
-from sledger.audit.site.results import Finding
+from sledger.audit.auditor import Auditor
+from sledger.audit.findings import (
+    PRINTED,
+    WEBHOOK,
+    in_range,
+    post_findings,
+    read_findings,
+    read_tally,
+    tell_news,
+)
+from sledger.audit.index import Index, SiteState
+from sledger.audit.results import Finding
 from sledger.cli.auditing import audit_options, open_audit, require_hours, run_audit
 from sledger.cli.chain import print_steps
 from sledger.cli.keystores import unlock

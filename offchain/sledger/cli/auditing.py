@@ -11,10 +11,10 @@ from pathlib import Path
 
 import click
 
+from sledger.audit.auditor import Auditor
+from sledger.audit.flags import read_models
+from sledger.audit.index import Index, SiteState
 from sledger.audit.reading import require_source
-from sledger.audit.site.auditor import Auditor
-from sledger.audit.site.gpu_models import read_models
-from sledger.audit.site.index import Index, SiteState
 from sledger.audit.verifier import open_source
 from sledger.chain.contracts import Contracts
 from sledger.cli.options import PATH, F, from_environment, source_options, stack

@@ -12,10 +12,10 @@ import click
 from click.core import ParameterSource
 
 from sledger.audit import Report, Verifier
-from sledger.audit.site.auditor import Auditor
-from sledger.audit.site.gpu_models import read_models
-from sledger.audit.site.index import Index
-from sledger.audit.site.report import read_tally
+from sledger.audit.auditor import Auditor
+from sledger.audit.findings import read_tally
+from sledger.audit.flags import read_models
+from sledger.audit.index import Index
 from sledger.bundles.layout import hour_folder, record_file
 from sledger.bundles.sources import Folder
 from sledger.cli.audit import print_audit

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
+from sledger.audit.index import Index
 from sledger.audit.reading import require_source
-from sledger.audit.site.index import Index
 from sledger.audit.verifier import open_source
 from sledger.chain.contracts import Contracts
 from sledger.cli.options import example, from_environment, source_options

@@ -8,9 +8,9 @@ from typing import Any
 import click
 from sqlalchemy import Connection
 
-from sledger.audit.site import schema
-from sledger.audit.site.index import read_machines
-from sledger.audit.site.report import read_tally
+from sledger.audit import schema
+from sledger.audit.findings import read_tally
+from sledger.audit.index import read_machines
 from sledger.audit.statements import (
     MACHINE_COLUMNS,
     TENANT_COLUMNS,

@@ -4,7 +4,7 @@ from collections.abc import Collection, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from sledger.audit.site.auditor import Auditor
+from sledger.audit.auditor import Auditor
 from sledger.bundles.layout import Hour, samples_file
 from sledger.bundles.sources import Folder
 from sledger.bundles.writing import Companions, write_bundle

@@ -13,11 +13,11 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from sledger.audit.site import schema
-from sledger.audit.site.history import site_events
-from sledger.audit.site.index import Index, read_entries
-from sledger.audit.site.prices import read_prices
-from sledger.audit.site.report import of_machine, read_findings
+from sledger.audit import schema
+from sledger.audit.findings import of_machine, read_findings
+from sledger.audit.history import site_events
+from sledger.audit.index import Index, read_entries
+from sledger.audit.prices import read_prices
 from sledger.audit.statements import MACHINE_COLUMNS
 from sledger.bundles.sources import Source
 from sledger.chain.contracts import Contracts

@@ -10,10 +10,10 @@ from functools import cache
 from pathlib import Path
 from threading import Lock
 
+from sledger.audit.flags import billed_gpus
 from sledger.audit.reading import Context, load, open_bundle
 from sledger.audit.report import Outcome, Report, Status
-from sledger.audit.site.flags import billed_gpus
-from sledger.audit.site.results import Entry
+from sledger.audit.results import Entry
 from sledger.audit.verdict_checks import bundle_of
 from sledger.audit.verifier import check_entry, parse_entry
 from sledger.bundles.cids import folder_cid

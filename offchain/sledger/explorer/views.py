@@ -7,12 +7,12 @@ from typing import Any
 
 from sqlalchemy import Connection, func, select
 
-from sledger.audit.site import schema
-from sledger.audit.site.auditor import QUICK
-from sledger.audit.site.history import site_events
-from sledger.audit.site.index import Indexed, SiteState, read_bundles, read_entries, read_machines, read_site
-from sledger.audit.site.report import count_levels, in_range, of_machine, read_findings, read_tally
-from sledger.audit.site.results import Entry, Finding, Level, Standing
+from sledger.audit import schema
+from sledger.audit.auditor import QUICK
+from sledger.audit.findings import count_levels, in_range, of_machine, read_findings, read_tally
+from sledger.audit.history import site_events
+from sledger.audit.index import Indexed, SiteState, read_bundles, read_entries, read_machines, read_site
+from sledger.audit.results import Entry, Finding, Level, Standing
 from sledger.audit.statements import Period, gpu_hours, machine_statement, posted_by_day, read_days
 from sledger.errors import SledgerError
 from sledger.protocol.listings import Machine

@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeVar
 from sqlalchemy import select
 from web3.contract.contract import ContractFunction
 
+from sledger.audit.index import Index
 from sledger.audit.reading import load
-from sledger.audit.site.index import Index
-from sledger.audit.site.results import Level
-from sledger.audit.site.schema import findings
+from sledger.audit.results import Level
+from sledger.audit.schema import findings
 from sledger.bundles.layout import HOUR_FILE, MAX_FILE_BYTES, Hour, ProofFile, proof_file
 from sledger.bundles.sources import Location, Source, bundle_limits, on_disk
 from sledger.chain.contracts import Contracts

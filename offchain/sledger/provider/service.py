@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from threading import Event, Thread
 
-from sledger.audit.site.prices import prices_in
+from sledger.audit.prices import prices_in
 from sledger.chain.contracts import Contracts, Endpoints
 from sledger.chain.deployment import read_deployment
 from sledger.errors import InputError, UnreachableError

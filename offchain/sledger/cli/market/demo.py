@@ -2,8 +2,8 @@
 
 import click
 
-from sledger.audit.site.auditor import Auditor
-from sledger.audit.site.prices import read_prices
+from sledger.audit.auditor import Auditor
+from sledger.audit.prices import read_prices
 from sledger.cli.output import print_json, print_table
 from sledger.demo.market import MarketStory
 from sledger.demo.site import SITE, SimulatedSite

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
+from sledger.audit.prices import prices_in
 from sledger.audit.reading import require_source
-from sledger.audit.site.prices import prices_in
 from sledger.audit.verifier import open_source
 from sledger.cli.chain import print_steps, reads
 from sledger.cli.keystores import unlock

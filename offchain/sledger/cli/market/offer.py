@@ -2,7 +2,7 @@
 
 import click
 
-from sledger.audit.site.prices import prices_in
+from sledger.audit.prices import prices_in
 from sledger.chain.contracts import Contracts
 from sledger.cli.chain import reads
 from sledger.cli.market.shared import (

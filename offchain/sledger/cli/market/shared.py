@@ -9,7 +9,7 @@ import click
 from web3.types import TxReceipt
 
 from sledger import market
-from sledger.audit.site.prices import prices_in
+from sledger.audit.prices import prices_in
 from sledger.chain.abi import Action
 from sledger.chain.contracts import Contracts
 from sledger.cli.chain import Plan, sends_with_key

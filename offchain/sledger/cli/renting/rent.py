@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from sledger.audit.site.prices import prices_in
+from sledger.audit.prices import prices_in
 from sledger.cli.keystores import unlock
 from sledger.cli.market.shared import index_option
 from sledger.cli.options import (

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 import requests
 
-from sledger.audit.site.results import Entry
+from sledger.audit.results import Entry
 from sledger.bundles.kubo import Kubo
 from sledger.demo.site import SITE
 from sledger.protocol.fields import format_cid, pack_id

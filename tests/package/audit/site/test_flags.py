@@ -6,8 +6,7 @@ from itertools import accumulate
 
 import pytest
 
-from sledger.audit.site.flags import raise_flags
-from sledger.audit.site.gpu_models import read_models
+from sledger.audit.flags import raise_flags, read_models
 from sledger.devices.gpus import GpuReading, GpuTracker
 from sledger.protocol.billing import Evidence, Terms
 from sledger.protocol.listings import Machine

@@ -3,9 +3,9 @@
 from contextlib import closing
 
 from sledger.audit import Outcome
-from sledger.audit.site.auditor import Auditor
-from sledger.audit.site.index import Index
-from sledger.audit.site.report import read_tally
+from sledger.audit.auditor import Auditor
+from sledger.audit.findings import read_tally
+from sledger.audit.index import Index
 from sledger.bundles.sources import Folder
 from sledger.demo.site import SITE
 from sledger.protocol.fields import pack_id

@@ -1,8 +1,8 @@
 from contextlib import closing
 
-from sledger.audit.site import schema
-from sledger.audit.site.index import Index
-from sledger.audit.site.prices import Price, read_prices
+from sledger.audit import schema
+from sledger.audit.index import Index
+from sledger.audit.prices import Price, read_prices
 from sledger.protocol.codec import encode
 from sledger.protocol.listings import Machine
 from sledger.protocol.units import DAY, HOUR

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select
 
-from sledger.audit.site import schema
-from sledger.audit.site.index import Index, read_machines
-from sledger.audit.site.results import Standing
+from sledger.audit import schema
+from sledger.audit.index import Index, read_machines
+from sledger.audit.results import Standing
 from sledger.chain.contracts import Contracts
 from sledger.protocol.units import DAY, format_time, hour_of, micro_dollars
 

@@ -1,14 +1,21 @@
 """Audits one bundle by itself. It needs no node and no index, so any process can do it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from threading import Thread
 from typing import NamedTuple, TypeVar
 
+from sledger.audit.flags import GpuModels, raise_flags
 from sledger.audit.report import Outcome
-from sledger.audit.site.flags import raise_flags
-from sledger.audit.site.gpu_models import GpuModels
-from sledger.audit.site.results import Audited, Entry, Finding, Level, Standing, pack_lines, place
+from sledger.audit.results import Audited, Entry, Finding, Level, Standing, pack_lines, place
 from sledger.audit.verdict_checks import failure_words, posted_check
 from sledger.audit.words import bundle_arithmetic
 from sledger.bundles.cids import folder_cid
@@ -44,6 +51,7 @@ from sledger.protocol.signing import Domain
 from sledger.protocol.tree import root_of
 from sledger.protocol.units import count, hour_name, money
 from sledger.protocol.verdicts import Verdict, check_proof, check_rules, check_signer, machine_hour
+from sledger.system.processes import collect_rarely
 
 T = TypeVar("T")
 
@@ -275,3 +283,41 @@ def _amounts(record: Record) -> tuple[int, ...]:
 def _claim(record: Record) -> str:
     usage = f"{record.gpu_seconds:,} GPU-seconds for {money(record.gross_usdc)} and {record.energy_wh:,} Wh"
     return f"{usage} in {count(record.samples, 'sample')}"
+
+
+# Begins a bundle's audit, and gives a function that waits for it.
+Begin = Callable[[Bundle, PostedHour], Callable[[], Audited]]
+
+_setting: Setting
+
+
+@contextmanager
+def workers(setting: Setting, jobs: int) -> Iterator[Begin]:
+    if jobs == 1:
+        yield lambda bundle, posted: partial(audit_bundle, setting, bundle, posted)
+        return
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start, (setting,))
+    try:
+        yield lambda bundle, posted: pool.submit(_audit, bundle, posted).result
+    except BrokenProcessPool:
+        raise SledgerError("A worker was killed, perhaps for memory. Try fewer --jobs.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start(setting: Setting) -> None:
+    global _setting
+    _setting = setting
+    collect_rarely()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    Thread(target=_end_with_the_parent, daemon=True).start()
+
+
+def _end_with_the_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _audit(bundle: Bundle, posted: PostedHour) -> Audited:
+    return audit_bundle(_setting, bundle, posted)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Table, inspect, select
 
+from sledger.audit import schema
 from sledger.audit.report import Outcome
-from sledger.audit.site import schema
-from sledger.audit.site.results import Audited, Entry, Finding, bundle_at, place
+from sledger.audit.results import Audited, Entry, Finding, bundle_at, place
 from sledger.bundles.layout import Bundle, Hour
 from sledger.chain.registry import CustodianKey
 from sledger.errors import InputError

@@ -1,16 +1,48 @@
 """Warnings about what the samples show, each with its evidence. None changes a bill."""
 
+import re
 from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, groupby
+from pathlib import Path
 from statistics import median_low
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from sledger.audit.site.gpu_models import GpuModel, GpuModels
+from pydantic import Field
+
 from sledger.protocol.billing import Evidence, LateEvidence
 from sledger.protocol.listings import Machine
 from sledger.protocol.samples import Sample
 from sledger.protocol.units import SAMPLES_PER_HOUR, count
+from sledger.system.config import Section, read_toml
+
+_Positive = Annotated[int, Field(strict=True, gt=0)]
+
+
+class GpuModel(Section):
+    names: tuple[Annotated[str, Field(min_length=1)], ...]
+    limit_watts: _Positive
+    idle_watts: _Positive
+    least_watts: _Positive
+    host_watts: _Positive
+    hot_celsius: _Positive
+    reason: str
+
+
+class GpuModels(Section):
+    version: Literal[1]
+    model: tuple[GpuModel, ...]
+
+    def find(self, listed: str) -> GpuModel | None:
+        def is_named(name: str) -> bool:
+            return bool(re.search(rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])", listed, re.IGNORECASE))
+
+        return next((model for model in self.model if any(map(is_named, model.names))), None)
+
+
+def read_models(path: Path | None = None) -> GpuModels:
+    return read_toml(GpuModels, path or Path(__file__).with_name("gpu_models.toml"))
+
 
 # Loading a model or saving a checkpoint leaves a GPU idle for less.
 _LASTING_MINUTES = 15
