@@ -19,11 +19,11 @@ def interval(start, end, resource_id="vm", **fields):
     return {"resource_id": resource_id, "tenant": "a", "start": at(start), "end": end and at(end), **fields}
 
 
-def totals(ledger, columns="meter,profile", **query):
+def totals(allocations, columns="meter,profile", **query):
     names = columns.split(",")
-    rows = ledger.rows(Query(**query), names)
+    rows = allocations.rows(Query(**query), names)
     return {" ".join(filter(None, map(row.get, names))): f"{row['quantity'].normalize():f}" for row in rows}
 
 
-def ndjson(ledger, **query):
-    return b"".join(ledger.export("ndjson", Query(**query)))
+def ndjson(allocations, **query):
+    return b"".join(allocations.export("ndjson", Query(**query)))

@@ -1,4 +1,4 @@
-"""The ledger's database. Writers take turns, and a reader sees one moment."""
+"""The allocation database. Writers take turns, and a reader sees one moment."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ class Database(Store):
         where = where.removeprefix("sqlite:///")
         url = parse_location(where, "--db")
         if "://" not in where and not Path(where).is_file() and (not create or where in ("", ":memory:")):
-            raise InputError(f"{where}: there is no such ledger. `sledger allocations import` makes one.")
+            raise InputError(f"{where}: there is no such database. `sledger allocations import` makes one.")
         database = cls(url)
         try:
             database._prepare(create)

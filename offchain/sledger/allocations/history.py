@@ -10,12 +10,18 @@ from typing import NamedTuple, TypeVar
 from sqlalchemy import ColumnElement, Connection, bindparam, exists, func, select, union
 
 from sledger.allocations import schema
-from sledger.allocations.contradictions import ContradictionError, require_consistent
-from sledger.allocations.exact import FOR_EVER, hour_after, hour_of
-from sledger.allocations.facts import Fact, Kind
+from sledger.allocations.facts import FOR_EVER, Fact, Kind, hour_after, hour_of
 from sledger.allocations.metering import Range, mark_unfinished, merged, reach_of
 from sledger.allocations.periods import closed_periods
-from sledger.allocations.replay import Span, State, differences, is_waiting, replay
+from sledger.allocations.replay import (
+    ContradictionError,
+    Span,
+    State,
+    differences,
+    is_waiting,
+    replay,
+    require_consistent,
+)
 from sledger.errors import InputError
 from sledger.system.sql import insert_many
 

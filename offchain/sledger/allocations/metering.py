@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, Connection, or_, select, text
 
 from sledger.allocations import schema
 from sledger.allocations.database import Database
-from sledger.allocations.exact import FOR_EVER, HOUR, hour_after, hour_of
+from sledger.allocations.facts import FOR_EVER, HOUR, hour_after, hour_of
 from sledger.allocations.periods import closed_periods, read_calendar
 from sledger.system.sql import insert_many
 

@@ -1,4 +1,4 @@
-"""Reporting periods, which start at midnight in the ledger's time zone."""
+"""Reporting periods, which start at midnight in the allocation database's time zone."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo, available_timezones
 from sqlalchemy import Connection, select
 
 from sledger.allocations import schema
-from sledger.allocations.exact import from_datetime, to_datetime
+from sledger.allocations.facts import from_datetime, to_datetime
 from sledger.errors import InputError
 
 # How each kind of period is named.
@@ -47,7 +47,7 @@ class Calendar:
         if not 1969 <= day.year <= 9000:
             sample = date(2026, 9, 27).strftime(LENGTHS[self.length])
             raise InputError(
-                f"{name[:40]!r} is not a period of this ledger. Write a {self.length}, like {sample}."
+                f"{name[:40]!r} is not a period of this database. Write a {self.length}, like {sample}."
             )
         period = self._holding(day)
         return self.closed.get(period.name, period)

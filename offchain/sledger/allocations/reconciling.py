@@ -9,8 +9,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, func, select
 
 from sledger.allocations import schema
-from sledger.allocations.exact import HOUR, SECOND, hour_of, number
-from sledger.allocations.facts import RESERVED, is_whole_card
+from sledger.allocations.facts import HOUR, RESERVED, SECOND, hour_of, is_whole_card, number
 from sledger.allocations.metering import overlapping
 from sledger.allocations.rows import levels_of
 from sledger.audit.index import read_machines

@@ -1,4 +1,4 @@
-"""The ledger's rows, and their totals. Quantities are added exactly, and rounded as they leave."""
+"""Rows, their totals and their bytes. Quantities are added exactly, and rounded as they leave."""
 
 import json
 from collections import Counter, defaultdict
@@ -7,17 +7,18 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, islice
+from json.encoder import encode_basestring_ascii
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
 from sledger.allocations import schema
-from sledger.allocations.exact import FOR_EVER, HOUR, format_time, hour_of, number, rounded
+from sledger.allocations.facts import FOR_EVER, HOUR, format_time, hour_of, number, rounded
 from sledger.allocations.periods import read_calendar
 from sledger.errors import InputError
-from sledger.system.tables import column_key
+from sledger.system.tables import column_key, safe_cell
 
 _WHEN = ("hour", "period")
 _WHO = ("tenant", "tenant_name", "resource_id", "resource_name", "machine")
@@ -26,7 +27,9 @@ _FIGURE = ("meter", "profile", "quantity", "unit", "basis")
 # A closed period's digest is of these, so they can never change.
 COLUMNS = (*_WHEN, *_WHO, *_FIGURE)
 
-_ROWS_AT_ONCE = 5000
+MEDIA_TYPES = {"csv": "text/csv; charset=utf-8", "json": "application/json", "ndjson": "application/x-ndjson"}
+
+_ROWS_AT_ONCE, _ROWS_IN_A_CHUNK = 5000, 1000
 
 Row = tuple[str | Decimal, ...]
 
@@ -171,3 +174,36 @@ def _figures(pieces: Iterable[tuple[str, str, int]], selection: Selection) -> li
 @lru_cache(maxsize=16_384)
 def _total(*parts: tuple[int, int]) -> Decimal:
     return rounded(sum((Fraction(above, below * HOUR) for below, above in parts), Fraction()))
+
+
+def encode(form: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[bytes]:
+    """The same rows always give the same bytes. A period's digest is taken of its NDJSON."""
+    if form not in MEDIA_TYPES:
+        raise InputError(f"The format is one of {', '.join(MEDIA_TYPES)}, not {form[:40]!r}.")
+    remaining = iter(rows)
+    chunks = iter(lambda: list(islice(remaining, _ROWS_IN_A_CHUNK)), [])
+    return _csv(columns, chunks) if form == "csv" else _json(columns, chunks, as_list=form == "json")
+
+
+def _csv(columns: Sequence[str], chunks: Iterable[list[Sequence[object]]]) -> Iterator[bytes]:
+    yield (",".join(columns) + "\n").encode()
+    for chunk in chunks:
+        yield "".join([",".join(map(_csv_cell, row)) + "\n" for row in chunk]).encode()
+
+
+@lru_cache(maxsize=65_536, typed=True)
+def _csv_cell(value: object) -> str:
+    """Text is always quoted, so that no other separator can make a formula of its middle."""
+    return '"' + str(safe_cell(value)).replace('"', '""') + '"' if isinstance(value, str) else str(value)
+
+
+def _json(
+    columns: Sequence[str], chunks: Iterable[list[Sequence[object]]], *, as_list: bool
+) -> Iterator[bytes]:
+    template, before = "{" + ",".join(f'"{name}":%s' for name in columns) + "}", "[\n"
+    for chunk in chunks:
+        objects = [template % tuple(map(encode_basestring_ascii, map(str, row))) for row in chunk]
+        yield (before + ",\n".join(objects) if as_list else "\n".join(objects) + "\n").encode()
+        before = ",\n"
+    if as_list:
+        yield b"\n]\n" if before == ",\n" else b"[]\n"

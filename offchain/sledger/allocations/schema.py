@@ -1,4 +1,4 @@
-"""The allocation ledger's tables. Times are microseconds since 1970."""
+"""The allocation database's tables. Times are microseconds since 1970."""
 
 from typing import Any
 

@@ -1,18 +1,23 @@
-"""Serves each tenant its own exports."""
+"""Serves each tenant its own exports. A bearer token reaches one tenant, and only its hash is stored."""
 
 import asyncio
 import logging
+import secrets
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from hashlib import sha256
+from typing import NamedTuple
 
 from aiohttp import web
+from sqlalchemy import Connection, select
 
-from sledger.allocations.formats import MEDIA_TYPES
-from sledger.allocations.ledger import Allocations
+from sledger.allocations.api import Allocations
+from sledger.allocations.facts import format_time
 from sledger.allocations.queries import Query
-from sledger.allocations.tokens import tenant_of
+from sledger.allocations.rows import MEDIA_TYPES
+from sledger.allocations.schema import tokens
 from sledger.errors import InputError, SledgerError
 from sledger.system.web import in_background
 
@@ -25,11 +30,44 @@ _PARAMETERS = {
     "adjustments": ("format", "period", "tenant"),
 }
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+_ID_LENGTH = 12
+
+
+class Token(NamedTuple):
+    id: str
+    tenant: str
+    made_at: str
+
+
+def issue_token(db: Connection, tenant: str, now: int) -> str:
+    token = f"sledger_{secrets.token_urlsafe(32)}"
+    db.execute(tokens.insert().values((_digest(token), tenant, now)))
+    return token
+
+
+def tenant_of(db: Connection, token: str) -> str | None:
+    tenant: str | None = db.scalar(select(tokens.c.tenant).filter_by(digest=_digest(token)))
+    return tenant
+
+
+def read_tokens(db: Connection) -> list[Token]:
+    found = db.execute(select(tokens).order_by(tokens.c.made_at, tokens.c.digest))
+    return [Token(row.digest[:_ID_LENGTH], row.tenant, format_time(row.made_at)) for row in found]
+
+
+def revoke_token(db: Connection, token_id: str) -> None:
+    named = tokens.delete().where(tokens.c.digest.startswith(token_id, autoescape=True))
+    if len(token_id) != _ID_LENGTH or not db.execute(named).rowcount:
+        raise InputError("No token has that id. `sledger allocations token list` shows the ids.")
+
+
+def _digest(token: str) -> str:
+    return sha256(token.encode(errors="replace")).hexdigest()
 
 
 class _Exports:
-    def __init__(self, ledger: Allocations) -> None:
-        self._ledger = ledger
+    def __init__(self, allocations: Allocations) -> None:
+        self._allocations = allocations
         self._running: Counter[str] = Counter()
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
@@ -39,7 +77,7 @@ class _Exports:
             return _failure(400, str(error))
         except SledgerError as error:
             log.error("%s", error)
-            return _failure(503, "The ledger cannot be read now. Try again later.")
+            return _failure(503, "The allocation database cannot be read now. Try again later.")
 
     async def _answer(self, request: web.Request) -> web.StreamResponse:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
@@ -70,13 +108,13 @@ class _Exports:
         form, group_by = asked("format", "csv").lower(), asked("group_by")
         query = Query(period=asked("period"), since=asked("from"), until=asked("until"), tenant=tenant)
         if what == "export":
-            chunks = self._ledger.export(form, query, None if group_by is None else group_by.split(","))
+            chunks = self._allocations.export(form, query, None if group_by is None else group_by.split(","))
         else:
-            chunks = self._ledger.export_adjustments(form, query.period, tenant)
+            chunks = self._allocations.export_adjustments(form, query.period, tenant)
         # One thread for the whole export, since it holds a connection.
         loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1)
         try:
-            unfinished = await loop.run_in_executor(thread, self._ledger.unfinished_from, query)
+            unfinished = await loop.run_in_executor(thread, self._allocations.unfinished_from, query)
             chunk = await loop.run_in_executor(thread, next, chunks, b"")
             headers = {
                 "Content-Type": MEDIA_TYPES[form],
@@ -101,14 +139,14 @@ class _Exports:
             thread.shutdown(wait=False)
 
     def _tenant_of(self, token: str) -> str | None:
-        with self._ledger.database.snapshot() as db:
+        with self._allocations.database.snapshot() as db:
             return tenant_of(db, token)
 
 
 @contextmanager
-def serving(ledger: Allocations, host: str, port: int) -> Iterator[int]:
+def serving(allocations: Allocations, host: str, port: int) -> Iterator[int]:
     app = web.Application()
-    app.router.add_get("/v1/{what:export|adjustments}", _Exports(ledger).handle, allow_head=False)
+    app.router.add_get("/v1/{what:export|adjustments}", _Exports(allocations).handle, allow_head=False)
     app.router.add_route("*", "/{path:.*}", _no_such_route)
     with in_background(app, host, port, "--listen") as bound:
         yield bound

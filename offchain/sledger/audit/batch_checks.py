@@ -8,8 +8,7 @@ from sledger.audit.reading import Context, load
 from sledger.audit.report import Report, judge
 from sledger.audit.verdict_checks import posted_check
 from sledger.audit.words import bundle_arithmetic
-from sledger.bundles.cids import folder_cid
-from sledger.bundles.layout import BATCH_FILE, Batch, entry_name, record_file
+from sledger.bundles.layout import BATCH_FILE, Batch, entry_name, folder_cid, record_file
 from sledger.errors import SledgerError
 from sledger.protocol.listings import Summary
 from sledger.protocol.records import SignedSupplement

@@ -8,8 +8,7 @@ from sledger.audit.reading import Context
 from sledger.audit.report import Report, judge
 from sledger.audit.verdict_checks import posted_check
 from sledger.audit.words import bundle_arithmetic
-from sledger.bundles.cids import folder_cid
-from sledger.bundles.layout import Hour, record_file
+from sledger.bundles.layout import Hour, folder_cid, record_file
 from sledger.errors import SledgerError
 from sledger.protocol.codec import decode_file
 from sledger.protocol.listings import Machine, Summary

@@ -18,7 +18,6 @@ from sledger.audit.report import Outcome
 from sledger.audit.results import Audited, Entry, Finding, Level, Standing, pack_lines, place
 from sledger.audit.verdict_checks import failure_words, posted_check
 from sledger.audit.words import bundle_arithmetic
-from sledger.bundles.cids import folder_cid
 from sledger.bundles.layout import (
     BATCH_FILE,
     MAX_FILE_BYTES,
@@ -27,6 +26,7 @@ from sledger.bundles.layout import (
     ProofFile,
     SupplementProofFile,
     entry_name,
+    folder_cid,
     proof_file,
     record_file,
     samples_file,

@@ -10,9 +10,8 @@ from aleph_cid import write_folder_car
 from ipfshttpclient import Client
 from ipfshttpclient.exceptions import Error as KuboError
 
-from sledger.bundles.cids import folder_cid
 from sledger.bundles.copies import Limits, unpack_tar
-from sledger.bundles.layout import MAX_FILE_BYTES
+from sledger.bundles.layout import MAX_FILE_BYTES, folder_cid
 from sledger.bundles.sources import BUNDLE_SECONDS, FILE_SECONDS, Location
 from sledger.errors import UnreachableError
 from sledger.protocol.codec import decode

@@ -1,12 +1,14 @@
-"""The files of a bundle."""
+"""The files of a bundle, and its CID."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
+from aleph_cid import hash_folder
 from pydantic import Field
 
-from sledger.protocol.fields import Address, Amount, Hash, Id, Time, Uint32, Uint64, json_object
+from sledger.errors import InputError
+from sledger.protocol.fields import Address, Amount, Hash, Id, Time, Uint32, Uint64, json_object, parse_cid
 from sledger.protocol.listings import Summary
 from sledger.protocol.records import LeaseLine, Record, SignedRecord
 from sledger.protocol.signing import Domain
@@ -161,3 +163,13 @@ def proof_file(entry: str) -> str:
 
 def samples_file(entry: str) -> str:
     return f"samples/{entry}.json"
+
+
+def folder_cid(folder: Path) -> bytes:
+    """Equals `ipfs add -r --cid-version 1` for a folder with no hidden file and no empty subfolder."""
+    try:
+        return parse_cid(hash_folder(folder, cid_version=1))
+    except ValueError:
+        raise InputError(
+            "A file in the bundle has a name that is not UTF-8, so its CID cannot be checked."
+        ) from None

@@ -1,18 +1,17 @@
 """Writing a bundle's folder."""
 
-import os
 import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from sledger.bundles.cids import folder_cid
 from sledger.bundles.layout import (
     Bundle,
     Original,
     ProofFile,
     SupplementProofFile,
     entry_name,
+    folder_cid,
     proof_file,
     record_file,
     samples_file,
@@ -23,7 +22,7 @@ from sledger.protocol.listings import Summary, summarise
 from sledger.protocol.records import LeaseLine, SignedRecord, record_hash
 from sledger.protocol.signing import Domain
 from sledger.protocol.tree import Tree
-from sledger.system.files import reporting
+from sledger.system.files import make_folder, replace_folder, reporting
 
 
 class Companions(NamedTuple):
@@ -57,7 +56,8 @@ def write_bundle(
 
     with reporting(folder, "write"):
         shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
+        make_folder(folder.parent)
+        draft.mkdir()
         for subfolder in ("proofs", "samples") if records else ():
             (draft / subfolder).mkdir()
         write(bundle.cover_file, encode(bundle.cover(domain, summary), indent=2))
@@ -69,9 +69,5 @@ def write_bundle(
                 encode(SupplementProofFile(*proof, original) if original else ProofFile(*proof), indent=2),
             )
             write(samples_file(entry), samples)
-        # The folder is about to be taken for whole, so its files must outlive a power cut.
-        os.sync()
-        shutil.rmtree(folder, ignore_errors=True)
-        draft.rename(folder)
-        os.sync()
+        replace_folder(draft, folder)
         return summary._replace(cid=folder_cid(folder))

@@ -1,8 +1,6 @@
 """The custodian's own copies of its bundles, in a folder and on Kubo nodes, and reading them back."""
 
 import logging
-import os
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,7 +9,6 @@ from pathlib import Path
 from threading import RLock
 from typing import TypeVar
 
-from sledger.bundles.cids import folder_cid
 from sledger.bundles.copies import Limits
 from sledger.bundles.kubo import Kubo
 from sledger.bundles.layout import (
@@ -25,6 +22,7 @@ from sledger.bundles.layout import (
     ProofFile,
     bundle_folder,
     entry_name,
+    folder_cid,
     proof_file,
     record_file,
     samples_file,
@@ -40,7 +38,7 @@ from sledger.protocol.records import SignedRecord, SignedSupplement, record_hash
 from sledger.protocol.signing import Domain
 from sledger.protocol.tree import root_of
 from sledger.protocol.verdicts import Verdict, check_record
-from sledger.system.files import read_bytes, reporting
+from sledger.system.files import make_folder, read_bytes, replace_folder, reporting
 
 log = logging.getLogger(__name__)
 
@@ -134,16 +132,14 @@ class Archive:
     def _fetch(self, node: Kubo, location: Location, limits: Limits) -> Path:
         folder = bundle_folder(self.bundles, location.bundle)
         with reporting(folder, "write"):
-            folder.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(folder.parent)
             with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
                 copy = Path(scratch, "copy")
                 copy.mkdir()
                 node.download(location, copy, limits)
                 if folder_cid(copy) != location.cid:
                     raise UnreachableError(f"Kubo gave other bytes for {format_cid(location.cid)}.")
-                os.sync()
-                shutil.rmtree(folder, ignore_errors=True)
-                copy.rename(folder)
+                replace_folder(copy, folder)
         log.info("Restored %s from Kubo.", folder.name, extra={"event": "restored", "bundle": folder.name})
         return folder
 

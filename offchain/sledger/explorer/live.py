@@ -16,7 +16,6 @@ from sledger.audit.report import Outcome, Report, Status
 from sledger.audit.results import Entry
 from sledger.audit.verdict_checks import bundle_of
 from sledger.audit.verifier import check_entry, parse_entry
-from sledger.bundles.cids import folder_cid
 from sledger.bundles.copies import Limits
 from sledger.bundles.layout import (
     Batch,
@@ -24,6 +23,7 @@ from sledger.bundles.layout import (
     Photos,
     ProofFile,
     SupplementProofFile,
+    folder_cid,
     proof_file,
     record_file,
     samples_file,

@@ -1,12 +1,13 @@
 """Field types. In memory they are plain ints and bytes; the annotations say how JSON spells them."""
 
 import re
-from base64 import b32decode, b32encode
+from base64 import b32encode
 from binascii import unhexlify
 from datetime import datetime
 from functools import lru_cache
 from typing import Annotated
 
+import multibase
 from pydantic import (
     BeforeValidator,
     ConfigDict,
@@ -141,8 +142,23 @@ def format_cid(digest: bytes) -> str:
 
 
 def is_cid(text: str) -> bool:
-    return bool(re.fullmatch(r"bafybei[a-h][a-z2-7]{51}", text))
+    try:
+        return bool(parse_cid(text))
+    except ValueError:
+        return False
 
 
 def parse_cid(text: str) -> bytes:
-    return b32decode(text[1:].upper() + "======").removeprefix(_CID_PREFIX)
+    """In any spelling that IPFS prints. Version 0 has the same digest, so it names the same folder."""
+    try:
+        if not re.fullmatch(r"[\w+/-]{46,80}", text):
+            raise ValueError
+        if text.startswith("Qm"):
+            raw: bytes = _CID_PREFIX[:2] + multibase.decode(f"z{text}")
+        else:
+            raw = multibase.decode(text.lower() if text[0] in "BF" else text)
+    except ValueError:
+        raw = b""
+    if raw[:-32] != _CID_PREFIX or (text[0] in "bB" and len(text) != 59):
+        raise ValueError("it is not a folder's CID, which starts with bafybei or Qm; copy it again")
+    return raw[-32:]

@@ -1,14 +1,17 @@
 """Reading files within limits, writing them so that a crash leaves the old or the new, and locking them."""
 
 import fcntl
+import logging
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from charset_normalizer import from_bytes
+from bs4 import UnicodeDammit
 
 from sledger.errors import InputError
 from sledger.protocol.codec import decode_file
@@ -16,6 +19,18 @@ from sledger.protocol.codec import decode_file
 T = TypeVar("T")
 
 MIB = 1024 * 1024
+
+_USUAL_ENCODINGS = ("utf-8", "windows-1252")
+# The file system commits together the flushes that wait at once.
+_FLUSHES_AT_ONCE = 32
+
+# It warns of an empty file, and of one that `decode_text` refuses in its own words.
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
+
+
+class Decoded(NamedTuple):
+    text: str
+    encoding: str
 
 
 @contextmanager
@@ -31,7 +46,10 @@ def reporting(path: Path, action: str) -> Iterator[None]:
 
 def read_bytes(path: Path, limit: int = MIB) -> bytes:
     with reporting(path, "read"), path.open("rb") as file:
-        data = file.read(limit + 1)
+        # In steps, since a read takes all the memory that it asks for.
+        data = file.read(2**16)
+        while len(data) <= limit and (more := file.read(min(len(data), limit + 1 - len(data)))):
+            data += more
     if len(data) > limit:
         raise InputError(f"{path}: it is over the limit of {limit:,} bytes. Check that it is the right file.")
     return data
@@ -42,11 +60,23 @@ def read_text(path: Path, limit: int = MIB) -> str:
 
 
 def as_text(data: bytes, path: Path) -> str:
-    """A file that a person or another program saved, in whatever encoding."""
-    text = from_bytes(data).best()
-    if text is None:
-        raise InputError(f"{path}: it is not a text file. Save it as plain UTF-8 text.")
-    return str(text)
+    try:
+        return decode_text(data).text
+    except ValueError as error:
+        raise InputError(f"{path}: {error}. Save it as UTF-8.") from None
+
+
+def decode_text(data: bytes, encoding: str | None = None) -> Decoded:
+    """By its byte-order mark, or else in `encoding`, or else as UTF-8 or Windows-1252. Raises ValueError."""
+    wanted = [encoding] if encoding else _USUAL_ENCODINGS
+    found = UnicodeDammit(data, user_encodings=wanted)
+    text, marked = found.unicode_markup or "", found.detector.sniffed_encoding
+    # Past these it guesses, and a guess would spell one name in several ways, for good.
+    wanted = [marked] if marked else wanted
+    is_guess = found.original_encoding not in map(found.find_codec, wanted)
+    if found.detector.markup and (is_guess or found.contains_replacement_characters or "\0" in text):
+        raise ValueError(f"it is not text in {' or '.join(wanted)}")
+    return Decoded(text, str(found.original_encoding))
 
 
 def read_json(shape: type[T], path: Path, limit: int = MIB) -> T:
@@ -57,7 +87,7 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o644, replace: boo
     if not replace and path.exists():
         raise InputError(f"{path}: it exists and is left as it is. Choose another name.")
     with reporting(path, "write"):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
             draft = Path(scratch, path.name)
             with draft.open("wb") as file:
@@ -67,11 +97,38 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o644, replace: boo
                 os.fsync(file.fileno())
             # Unlike a rename, a link fails if the name has been taken meanwhile.
             (os.replace if replace else os.link)(draft, path)
-        folder = os.open(path.parent, os.O_RDONLY)
+        _flush(path.parent)
+
+
+def make_folder(folder: Path) -> None:
+    """With any parents that it lacks, so that they outlive a power cut."""
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    _flush(*(path.parent for path in made))
+
+
+def replace_folder(draft: Path, folder: Path) -> None:
+    """A crash leaves the old folder whole, or none, or the draft whole in its place."""
+    paths = [f"{parent}/{name}" for parent, _, names in os.walk(draft) for name in (*names, ".")]
+    with ThreadPoolExecutor(_FLUSHES_AT_ONCE) as pool:
+        for share in [pool.submit(_flush, *paths[n::_FLUSHES_AT_ONCE]) for n in range(_FLUSHES_AT_ONCE)]:
+            share.result()
+    old = folder.with_name(f".{folder.name}.old")
+    shutil.rmtree(old, ignore_errors=True)
+    if folder.exists():
+        folder.rename(old)
+    draft.rename(folder)
+    _flush(folder.parent)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _flush(*paths: Path | str) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            os.fsync(descriptor)
         finally:
-            os.close(folder)
+            os.close(descriptor)
 
 
 def nearest_existing(folder: Path) -> Path:

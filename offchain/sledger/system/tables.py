@@ -1,4 +1,4 @@
-"""CSV files: read as spreadsheets save them, and written so that a spreadsheet reads them as meant."""
+"""CSV files as spreadsheets save them, and CSV that a spreadsheet reads as it was meant."""
 
 import csv
 import io
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from sledger.errors import InputError
 
 _MOST_TITLE_ROWS = 20
+_PART_OF_NAMES = "\N{NO-BREAK SPACE}\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"
 
 
 class Table(NamedTuple):
@@ -68,9 +69,6 @@ def _rows(
             raise InputError(
                 f"{path}: line {reader.line_num}: it is not a CSV file ({error}). Look for an unclosed quote."
             ) from None
-
-
-_PART_OF_NAMES = "\N{NO-BREAK SPACE}\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"
 
 
 def to_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:

@@ -12,9 +12,9 @@ def db(tmp_path):
 
 
 @pytest.fixture
-def ledger(db):
-    with Allocations(db) as ledger:
-        yield ledger
+def allocations(db):
+    with Allocations(db) as allocations:
+        yield allocations
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -25,9 +25,9 @@ def any_db(request, db):
 
 
 @pytest.fixture
-def any_ledger(any_db):
-    with Allocations(any_db) as ledger:
-        yield ledger
+def any_allocations(any_db):
+    with Allocations(any_db) as allocations:
+        yield allocations
 
 
 @pytest.fixture

@@ -40,7 +40,7 @@ def test_import__the_production_trace__gives_every_expected_total(load, exported
         name: total for name, total in expected.items() if "cross-check" not in name
     }
     assert expected["gpu whole"] == "44393.187222"
-    # The ledger never adds profiles together, so these two are added here.
+    # An export never adds profiles together, so these two are added here.
     exact = command("explain", "--meter", "gpu", "--json").json["totals"]
     shares = {
         int(each["profile"][6:9]): Fraction(each["exact"]) for each in exact if each["profile"] != "whole"
@@ -180,15 +180,15 @@ def test_import__a_wrong_file__says_why(load, text, words):
     ],
 )
 def test_import__any_length_of_file__spells_a_tenant_the_same(
-    command, ledger, tmp_path, rows, tenant, encoding, options
+    command, allocations, tmp_path, rows, tenant, encoding, options
 ):
     text = HEADER + "".join(f"vm{n},{tenant},0,60,1\n" for n in range(rows))
     (tmp_path / "file.csv").write_bytes(text.encode(encoding))
 
     said = command("import", tmp_path / "file.csv", *options)
 
-    ledger.run()
-    assert ({row["tenant"] for row in ledger.rows()}, "Windows-1252" in said.err) == (
+    allocations.run()
+    assert ({row["tenant"] for row in allocations.rows()}, "Windows-1252" in said.err) == (
         {tenant},
         encoding == "cp1252",
     )
@@ -218,8 +218,8 @@ def test_export__a_formula_as_a_tenants_name__stays_text_in_csv_and_whole_in_jso
     assert command("export", "--tenant", "' OR 1=1 --", "--json").json == []
 
 
-def test_commands__no_ledger_or_another_database__are_refused(sledger, command, db):
-    assert ("there is no such ledger" in command("export").err, db.exists()) == (True, False)
+def test_commands__no_database_or_another_one__are_refused(sledger, command, db):
+    assert ("there is no such database" in command("export").err, db.exists()) == (True, False)
     db.write_text("x" * 4096)
     assert command("run").code == 2
     assert "secret" not in sledger("allocations", "run", "--db", "mysql://a:secret@127.0.0.1/x").err

@@ -20,33 +20,33 @@ SIGNED = {"author": "finance", "reason": "Late"}
         ("America/Havana", "week", {"2026-W10": "167", "2026-W44": "169"}),
     ],
 )
-def test_periods__both_changes_of_the_clocks__have_their_real_hours(ledger, zone, length, hours):
-    ledger.add([event("create", "2026-02-01T00:00Z", gpu=1)])
-    ledger.run(END)
-    ledger.configure(timezone=zone, period=length)
-    ledger.run(END)
+def test_periods__both_changes_of_the_clocks__have_their_real_hours(allocations, zone, length, hours):
+    allocations.add([event("create", "2026-02-01T00:00Z", gpu=1)])
+    allocations.run(END)
+    allocations.configure(timezone=zone, period=length)
+    allocations.run(END)
 
-    by_period = totals(ledger, "period")
+    by_period = totals(allocations, "period")
 
     assert {name: by_period[name] for name in hours} == hours
-    assert {name: totals(ledger, period=name)["gpu whole"] for name in hours} == hours
+    assert {name: totals(allocations, period=name)["gpu whole"] for name in hours} == hours
     assert sum(map(Decimal, by_period.values())) == 303 * 24
 
 
-def test_close__a_period_ends_in_mid_hour__freezes_only_its_half(any_ledger):
-    any_ledger.configure(timezone="Asia/Kolkata")
-    any_ledger.add([interval("2026-09-30T18:00Z", "2026-09-30T19:00Z", gpu=1)])
-    any_ledger.run(END)
-    any_ledger.close_period("2026-09")
+def test_close__a_period_ends_in_mid_hour__freezes_only_its_half(any_allocations):
+    any_allocations.configure(timezone="Asia/Kolkata")
+    any_allocations.add([interval("2026-09-30T18:00Z", "2026-09-30T19:00Z", gpu=1)])
+    any_allocations.run(END)
+    any_allocations.close_period("2026-09")
 
-    any_ledger.add([interval("2026-09-30T18:15Z", "2026-09-30T18:45Z", "late", gpu=4)])
-    any_ledger.run(END)
+    any_allocations.add([interval("2026-09-30T18:15Z", "2026-09-30T18:45Z", "late", gpu=4)])
+    any_allocations.run(END)
 
-    assert totals(any_ledger, "hour,period") == {
+    assert totals(any_allocations, "hour,period") == {
         "2026-09-30T18:00:00Z 2026-09": "0.5",
         "2026-09-30T18:00:00Z 2026-10": "1.5",
     }
-    assert [each.quantity for each in any_ledger.proposals()] == [1]
+    assert [each.quantity for each in any_allocations.proposals()] == [1]
 
 
 def test_close__digest__is_the_sha256_of_the_ndjson_export_and_never_changes(sledger, any_db, tmp_path):
@@ -74,77 +74,81 @@ def test_close__digest__is_the_sha256_of_the_ndjson_export_and_never_changes(sle
     assert command("verify", "2026-09").code == 0
 
 
-def test_close__too_early__is_refused_and_once_closed_nothing_recomputes_it(ledger, command):
-    ledger.add([event("create", "10:00", gpu=1)])
-    ledger.run("2026-09-30T23:59Z")
+def test_close__too_early__is_refused_and_once_closed_nothing_recomputes_it(allocations, command):
+    allocations.add([event("create", "10:00", gpu=1)])
+    allocations.run("2026-09-30T23:59Z")
     assert "not metered from 2026-09-30T23:59" in command("close", "2026-09").err
     assert "can be closed from then" in command("close", "2999-01").err
     assert "Write a month, like 2026-09" in command("close", "2026-09-01").err
-    ledger.run(END)
+    allocations.run(END)
     assert command("close", "2026-09").code == 0
 
     assert "closed for good" in command("run", "--recompute", "2026-09").err
     assert "stay months in UTC" in command("configure", "--timezone", "Asia/Tokyo").err
-    assert ledger.run(END, recompute="2026-10").hours == 744
-    assert [each.state for each in ledger.periods()] == ["closed", "complete", "complete"]
+    assert allocations.run(END, recompute="2026-10").hours == 744
+    assert [each.state for each in allocations.periods()] == ["closed", "complete", "complete"]
 
 
-def test_verify__a_frozen_row_is_edited_in_the_database__exits_1(ledger, command):
-    ledger.add([interval("10:00", "11:00", gpu=1)])
-    ledger.run(END), ledger.close_period("2026-09")
-    with ledger.database.writing() as db:
+def test_verify__a_frozen_row_is_edited_in_the_database__exits_1(allocations, command):
+    allocations.add([interval("10:00", "11:00", gpu=1)])
+    allocations.run(END), allocations.close_period("2026-09")
+    with allocations.database.writing() as db:
         db.exec_driver_sql("UPDATE alloc_spans SET tenant = 'b'")
 
     assert command("verify", "2026-09").code == 1
 
 
-def test_late_event__closed_period__proposes_the_difference_and_leaves_the_rows(any_ledger):
-    ledger = any_ledger
-    ledger.add([event("create", "2026-09-30T20:00Z", gpu=2, storage_gib=10)])
-    ledger.run(END), ledger.close_period("2026-09")
-    frozen = ndjson(ledger, period="2026-09")
+def test_late_event__closed_period__proposes_the_difference_and_leaves_the_rows(any_allocations):
+    allocations = any_allocations
+    allocations.add([event("create", "2026-09-30T20:00Z", gpu=2, storage_gib=10)])
+    allocations.run(END), allocations.close_period("2026-09")
+    frozen = ndjson(allocations, period="2026-09")
 
-    assert ledger.add(
+    assert allocations.add(
         [event("stop", "2026-09-30T22:40Z"), event("rename", "2026-09-30T21:00Z", name="x")]
     ).closed_periods == ["2026-09"]
-    ledger.run(END)
+    allocations.run(END)
 
-    assert [(each.meter, str(each.quantity)) for each in ledger.proposals()] == [("gpu", "-2.666667")]
-    assert (ndjson(ledger, period="2026-09"), totals(ledger, period="2026-10")) == (
+    assert [(each.meter, str(each.quantity)) for each in allocations.proposals()] == [("gpu", "-2.666667")]
+    assert (ndjson(allocations, period="2026-09"), totals(allocations, period="2026-10")) == (
         frozen,
         {"storage": "7440"},
     )
-    assert [each["after_close"] for each in ledger.explain(Query(period="2026-09")).events] == [
+    assert [each["after_close"] for each in allocations.explain(Query(period="2026-09")).events] == [
         False,
         True,
         True,
     ]
-    (accepted,) = ledger.decide("2026-09", accept=True, **SIGNED)
-    assert (accepted.author, accepted.reason, ledger.proposals()) == ("finance", "Late", [])
+    (accepted,) = allocations.decide("2026-09", accept=True, **SIGNED)
+    assert (accepted.author, accepted.reason, allocations.proposals()) == ("finance", "Late", [])
 
-    ledger.add([event("start", "2026-09-30T23:30Z")])
-    assert [each.quantity for each in ledger.decide("2026-09", accept=False, **SIGNED)] == [1]
-    assert (ledger.proposals(), ndjson(ledger, period="2026-09"), ledger.verify("2026-09")) == (
+    allocations.add([event("start", "2026-09-30T23:30Z")])
+    assert [each.quantity for each in allocations.decide("2026-09", accept=False, **SIGNED)] == [1]
+    assert (
+        allocations.proposals(),
+        ndjson(allocations, period="2026-09"),
+        allocations.verify("2026-09"),
+    ) == (
         [],
         frozen,
         True,
     )
-    assert b"".join(ledger.export_adjustments("ndjson")).count(b"\n") == 1
-    ledger.add([event("stop", "2026-09-30T23:45Z")])
-    assert [each.quantity for each in ledger.proposals()] == [Decimal("0.5")]
+    assert b"".join(allocations.export_adjustments("ndjson")).count(b"\n") == 1
+    allocations.add([event("stop", "2026-09-30T23:45Z")])
+    assert [each.quantity for each in allocations.proposals()] == [Decimal("0.5")]
 
 
-def test_verify__the_zones_rules_are_revised_after_the_close__still_holds(ledger):
-    ledger.add([interval("2026-08-31T20:00Z", "2026-10-01T05:00Z", gpu=1)])
-    ledger.run(END), ledger.close_period("2026-09")
+def test_verify__the_zones_rules_are_revised_after_the_close__still_holds(allocations):
+    allocations.add([interval("2026-08-31T20:00Z", "2026-10-01T05:00Z", gpu=1)])
+    allocations.run(END), allocations.close_period("2026-09")
 
-    with ledger.database.writing() as db:
+    with allocations.database.writing() as db:
         db.exec_driver_sql("UPDATE alloc_about SET timezone = 'Etc/GMT+1'")
 
-    assert ledger.verify("2026-09")
+    assert allocations.verify("2026-09")
 
 
-def test_adjust__by_hand__needs_a_closed_period_an_author_and_a_reason(ledger, command):
+def test_adjust__by_hand__needs_a_closed_period_an_author_and_a_reason(allocations, command):
     add = (
         "adjust",
         "add",
@@ -158,12 +162,12 @@ def test_adjust__by_hand__needs_a_closed_period_an_author_and_a_reason(ledger, c
         "--author",
         "finance",
     )
-    ledger.run(END)
+    allocations.run(END)
     assert "is not closed" in command(*add, "--reason", "Outage").err
-    ledger.close_period("2026-09")
+    allocations.close_period("2026-09")
     assert "reason: it is empty" in command(*add, "--reason", " ").err
     with pytest.raises(InputError, match="Nothing like that is proposed"):
-        ledger.decide("2026-09", accept=True, **SIGNED)
+        allocations.decide("2026-09", accept=True, **SIGNED)
 
     assert command(*add, "--reason", "=Outage").code == 0
 

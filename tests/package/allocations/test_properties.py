@@ -33,7 +33,7 @@ shapes = st.fixed_dictionaries(
 
 @st.composite
 def resource(draw, name):
-    """Its records, and what it holds in amount-seconds, by a model that shares no code with the ledger."""
+    """Its records, and what it holds in amount-seconds, by a model that shares no code with the database."""
     times = sorted(draw(st.sets(instants, min_size=1, max_size=6)))
     as_intervals, tenant, ends = (
         draw(st.booleans()),
@@ -82,44 +82,44 @@ class CrashError(Exception):
 
 
 @contextmanager
-def fresh_ledger():
-    with tempfile.TemporaryDirectory() as folder, Allocations(f"{folder}/ledger.db") as ledger:
-        ledger.configure(timezone="Asia/Kolkata")
-        yield ledger
+def fresh_database():
+    with tempfile.TemporaryDirectory() as folder, Allocations(f"{folder}/allocations.db") as allocations:
+        allocations.configure(timezone="Asia/Kolkata")
+        yield allocations
 
 
 @contextmanager
-def crashing_after(ledger, statements):
+def crashing_after(allocations, statements):
     left = itertools.count(statements, -1)
 
     def count(*_):
         if next(left) == 0:
             raise CrashError
 
-    sql_event.listen(ledger.database._engine, "after_cursor_execute", count)
+    sql_event.listen(allocations.database._engine, "after_cursor_execute", count)
     with (
         suppress(CrashError),
         patch.object(metering, "_WORK_IN_A_TRANSACTION", 2 * metering._WORK_OF_AN_HOUR),
     ):
         yield
-    sql_event.remove(ledger.database._engine, "after_cursor_execute", count)
+    sql_event.remove(allocations.database._engine, "after_cursor_execute", count)
 
 
 @settings(max_examples=60)
 @given(histories)
 def test_pieces__of_every_hour__sum_to_the_whole(history):
     whole = {key: seconds / 3600 for key, seconds in sum((held for _, held in history), Counter()).items()}
-    with fresh_ledger() as ledger:
-        ledger.add(record for records, _ in history for record in records)
-        ledger.run(str(END))
+    with fresh_database() as allocations:
+        allocations.add(record for records, _ in history for record in records)
+        allocations.run(str(END))
 
         hourly = Counter()
-        for hour, tenant in {(row["hour"], row["tenant"]) for row in ledger.rows()}:
-            for total in ledger.explain(Query(hour=hour, tenant=tenant)).totals:
+        for hour, tenant in {(row["hour"], row["tenant"]) for row in allocations.rows()}:
+            for total in allocations.explain(Query(hour=hour, tenant=tenant)).totals:
                 hourly[tenant, total["meter"], total["profile"]] += Fraction(total["exact"])
         grouped = {
             (row["tenant"], row["meter"], row["profile"]): row["quantity"]
-            for row in ledger.rows(group_by=["tenant"])
+            for row in allocations.rows(group_by=["tenant"])
         }
 
     assert hourly == whole
@@ -132,21 +132,21 @@ def test_export__any_order_repeats_and_crashes__is_the_same(history, data):
     records = [record for records, _ in history for record in records]
     records += [{"event": "rename", "time": data.draw(instants), "tenant": "a", "name": "A"}]
     records += [{"event": "offboard", "time": data.draw(instants), "tenant": "b"}]
-    with fresh_ledger() as ledger:
-        ledger.add(records)
-        ledger.run(str(END))
-        expected = ndjson(ledger)
+    with fresh_database() as allocations:
+        allocations.add(records)
+        allocations.run(str(END))
+        expected = ndjson(allocations)
 
     arriving = data.draw(st.permutations(records + data.draw(st.lists(st.sampled_from(records), max_size=5))))
-    with fresh_ledger() as ledger:
+    with fresh_database() as allocations:
         while arriving:
             size = data.draw(st.integers(1, 5))
-            with crashing_after(ledger, data.draw(st.integers(0, 40))):
-                ledger.add(arriving[:size])
-            ledger.add(arriving[:size])
+            with crashing_after(allocations, data.draw(st.integers(0, 40))):
+                allocations.add(arriving[:size])
+            allocations.add(arriving[:size])
             arriving = arriving[size:]
-            with crashing_after(ledger, data.draw(st.integers(0, 80))):
-                ledger.run(str(data.draw(instants)))
-        ledger.run(str(END))
+            with crashing_after(allocations, data.draw(st.integers(0, 80))):
+                allocations.run(str(data.draw(instants)))
+        allocations.run(str(END))
 
-        assert ndjson(ledger) == expected
+        assert ndjson(allocations) == expected

@@ -2,7 +2,7 @@ from fractions import Fraction
 
 import pytest
 
-from sledger.allocations.exact import HOUR, SECOND
+from sledger.allocations.facts import HOUR, SECOND
 from sledger.allocations.reconciling import Holding, Signed, balance
 from sledger.demo.site import SITE
 from tests.support.allocations import interval
@@ -29,7 +29,7 @@ def test_balance__one_gpu_all_hour_and_one_for_a_part__separates_each_cause(sign
 
 
 def test_reconcile__a_real_site__explains_sampling_and_missed_samples_and_fails_on_the_rest(
-    ledger, command, posted_site
+    allocations, command, posted_site
 ):
     def reconcile(*options):
         result = command(
@@ -43,10 +43,10 @@ def test_reconcile__a_real_site__explains_sampling_and_missed_samples_and_fails_
 
     site = ("--bundles", posted_site.bundles, *posted_site.options, "--json", "--machine", "node3=SIM-0003")
     for machine in ("sim-0001", "node3", "SIM-0004", "SIM-0005"):
-        ledger.add([interval("12:00", "15:00", machine, gpu=7, machine=machine)])
-        ledger.add([interval("13:00", "13:35:24", f"{machine}+", gpu=1, machine=machine)])
-    ledger.add([interval("13:00", "14:00", "slice", gpu=1, gpu_profile="1g.10gb", machine="node3")])
-    ledger.add(
+        allocations.add([interval("12:00", "15:00", machine, gpu=7, machine=machine)])
+        allocations.add([interval("13:00", "13:35:24", f"{machine}+", gpu=1, machine=machine)])
+    allocations.add([interval("13:00", "14:00", "slice", gpu=1, gpu_profile="1g.10gb", machine="node3")])
+    allocations.add(
         [
             interval("13:00", "14:00", "away", gpu=2, machine="cloud"),
             interval("13:00", "14:00", gpu=4, machine="SIM-0002"),
@@ -59,5 +59,5 @@ def test_reconcile__a_real_site__explains_sampling_and_missed_samples_and_fails_
     assert machines["SIM-0003"] == ["7.590000", "0.010000", "-0.400000", "0.000000", "0.000000", "7.200000"]
     assert machines["SIM-0002"] == ["4.000000", "0.000000", "0.000000", "0.000000", "2.000000", "6.000000"]
     assert (code, said["elsewhere"], reconcile("--tolerance", 120)[0]) == (1, {"cloud": "2.000000"}, 0)
-    ledger.add([interval("13:30", "14:00", "forgotten", gpu=4, machine="SIM-0002")])
+    allocations.add([interval("13:30", "14:00", "forgotten", gpu=4, machine="SIM-0002")])
     assert reconcile()[0] == 0

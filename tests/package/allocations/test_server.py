@@ -9,17 +9,19 @@ from tests.support.programs import BIN, running, wait_for
 
 
 @pytest.fixture
-def token(ledger, command):
+def token(allocations, command):
     """Tenant a's, beside tenant b's rows and adjustments."""
-    ledger.add([interval("10:00", "12:00", gpu=1), interval("10:00", "12:00", "secret", tenant="b", gpu=2)])
-    ledger.run(), ledger.close_period("2026-09")
-    ledger.adjust("2026-09", "b", "gpu", -1, author="finance", reason="secret")
+    allocations.add(
+        [interval("10:00", "12:00", gpu=1), interval("10:00", "12:00", "secret", tenant="b", gpu=2)]
+    )
+    allocations.run(), allocations.close_period("2026-09")
+    allocations.adjust("2026-09", "b", "gpu", -1, author="finance", reason="secret")
     return command("token", "add", "a").out.strip()
 
 
 @pytest.fixture
-def port(ledger):
-    with serving(ledger, "127.0.0.1", 0) as port:
+def port(allocations):
+    with serving(allocations, "127.0.0.1", 0) as port:
         yield port
 
 
@@ -66,18 +68,18 @@ def test_export__a_wrong_parameter__is_400_with_the_cause(get, query):
     assert (answer.status_code, list(answer.json())) == (400, ["error"])
 
 
-def test_export__hours_wait_for_a_run__says_so_in_a_header(get, ledger):
-    ledger.add([interval("2026-10-05T10:00Z", "2026-10-05T11:00Z", gpu=1)])
+def test_export__hours_wait_for_a_run__says_so_in_a_header(get, allocations):
+    allocations.add([interval("2026-10-05T10:00Z", "2026-10-05T11:00Z", gpu=1)])
 
     assert get("export").headers["Sledger-Unfinished-From"] == "2026-10-05T10:00:00Z"
     assert "Sledger-Unfinished-From" not in get("export?period=2026-09").headers
 
 
 def test_export__a_tenant_stalls_its_downloads__holds_up_only_itself_and_only_until_it_hangs_up(
-    get, ledger, port, token, command
+    get, allocations, port, token, command
 ):
-    ledger.add([interval("2026-10-01T00:00Z", None, f"vm{n}", gpu=1, vcpu=1) for n in range(50)])
-    ledger.run("2026-12-01T00:00Z")
+    allocations.add([interval("2026-10-01T00:00Z", None, f"vm{n}", gpu=1, vcpu=1) for n in range(50)])
+    allocations.run("2026-12-01T00:00Z")
     request = (
         f"GET /v1/export?format=json HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token}\r\n\r\n".encode()
     )

@@ -3,9 +3,9 @@ import tarfile
 
 import pytest
 
-from sledger.bundles.cids import folder_cid
 from sledger.bundles.copies import Limits, copy_folder, unpack_tar
 from sledger.bundles.kubo import Kubo
+from sledger.bundles.layout import folder_cid
 from sledger.errors import InputError, UnreachableError
 from sledger.protocol.fields import format_cid, is_cid, parse_cid
 from sledger.system.http import fetch

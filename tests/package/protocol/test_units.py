@@ -89,13 +89,12 @@ def test_is_cid__lowest_and_highest_digest__are_cids():
         EMPTY_FOLDER[:-1],
         EMPTY_FOLDER + "a",
         EMPTY_FOLDER + "\n",
-        EMPTY_FOLDER.upper(),
         EMPTY_FOLDER.replace("bafybei", "bafkrei"),
         EMPTY_FOLDER.replace("bafybeic", "bafybeii"),
-        "QmUNLLsPACCz1vLxQVkXqqLX5R1X345qqfHbsf67hvA3Nn",
+        "QmUNLLsPACCz1vLxQVkXqqLX5R1X345qqfHbsf67hvA3N0",
     ],
 )
-def test_is_cid__other_length_case_codec_or_version__is_not_one(text):
+def test_is_cid__other_length_codec_or_letters__is_not_one(text):
     assert not is_cid(text)
 
 

@@ -1,32 +1,30 @@
 """From a file, or from objects in Python, to facts."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from math import inf
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal, TypeVar
-
-from charset_normalizer import from_bytes
 
 from sledger.allocations.facts import Fact
 from sledger.allocations.history import MOST_PROBLEMS_SHOWN, refusal
 from sledger.allocations.periods import parse_zone
 from sledger.allocations.readers.columns import Columns, Layout
-from sledger.allocations.readers.documents import documents_in
 from sledger.allocations.readers.pods import is_kubernetes, read_pods
 from sledger.allocations.readers.records import Row, read_event, read_interval, read_quantity
 from sledger.allocations.readers.sacct import read_job
 from sledger.allocations.readers.values import Amounts, Times, day_first_in
 from sledger.errors import InputError
-from sledger.system.files import MIB, read_bytes
+from sledger.system.files import MIB, decode_text, read_bytes
 from sledger.system.tables import find_table
 
 T = TypeVar("T")
 
 _MAX_BYTES = 256 * MIB
-_USUAL_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_MOST_NESTED = 100
 _READERS = {"events": read_event, "intervals": read_interval, "quantities": read_quantity, "sacct": read_job}
 
 
@@ -59,24 +57,20 @@ class Reader:
         if not text.strip():
             raise InputError(f"{path}: it is empty. Check the command that wrote it.")
         if re.match(r"\s*(\{|\[\s*[{\]])", text):
-            return self._of_objects(documents_in(text, path), str(path), text)
+            return self._of_objects(_documents_in(text, path), str(path), text)
         return self._of_table(text, path)
 
     def of_objects(self, objects: Iterable[Mapping[str, object]], source: str) -> Iterator[Fact]:
         return self._of_objects(enumerate(objects, 1), source, "")
 
     def _text_of(self, path: Path) -> str:
-        # A free guess among all code pages would spell one tenant in several ways, for good.
-        encodings = [self._reading.encoding] if self._reading.encoding else _USUAL_ENCODINGS
-        readings = from_bytes(read_bytes(path, _MAX_BYTES), cp_isolation=encodings, threshold=inf)
-        text = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
-        if text is None:
-            raise InputError(
-                f"{path}: it is not text in {', '.join(encodings)}. Save it as UTF-8, or give --encoding."
-            )
-        if text.encoding == "cp1252" and not self._reading.encoding:
+        try:
+            text, encoding = decode_text(read_bytes(path, _MAX_BYTES), self._reading.encoding)
+        except ValueError as error:
+            raise InputError(f"{path}: {error}. Save it as UTF-8, or give its --encoding.") from None
+        if encoding == "windows-1252" and not self._reading.encoding:
             self.read_as_windows.append(str(path))
-        return str(text)
+        return text
 
     def _of_table(self, text: str, path: Path) -> Iterator[Fact]:
         table = find_table(text, path, self._columns.is_header)
@@ -171,3 +165,41 @@ def _facts(
         at_the_end()
     except ValueError as error:
         raise refusal([f"{source}: {error}."]) from None
+
+
+def _documents_in(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """JSON values one after another, or in one list, each with the line that it starts on."""
+    _require_shallow(text, path)
+    # Numbers stay text, so that none passes through a float.
+    decoder = json.JSONDecoder(
+        parse_float=str, parse_int=str, parse_constant=str, object_pairs_hook=_without_repeats
+    )
+    in_list = text.lstrip().startswith("[")
+    between = re.compile(r"[\s,\[\]]*" if in_list else r"\s*")
+    line, counted, position = 1, 0, 0
+    while (gap := between.match(text, position)) and (position := gap.end()) < len(text):
+        line, counted = line + text.count("\n", counted, position), position
+        try:
+            document, position = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            raise refusal(
+                [f"{path}: line {error.lineno}: it is not JSON ({error.msg}). Mend or remove it."]
+            ) from None
+        except ValueError as error:
+            raise refusal([f"{path}: line {line}: {error}. Mend or remove it."]) from None
+        yield line, document
+    if in_list and not text.rstrip().endswith("]"):
+        raise refusal([f"{path}: its list has no closing ]. Check that the file is whole."])
+
+
+def _require_shallow(text: str, path: Path) -> None:
+    """Python's own limit is no guard, since some libraries raise it beyond the stack."""
+    brackets = re.sub(r'"(?:[^"\\\n]++|\\.)*+"?|[^][{}"]++', "", text)
+    if max(accumulate(1 if bracket in "[{" else -1 for bracket in brackets), default=0) > _MOST_NESTED:
+        raise refusal([f"{path}: it is nested too deeply, past {_MOST_NESTED} levels. Check the file."])
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(document := dict(pairs)) < len(pairs):
+        raise ValueError("a key appears twice in one object")
+    return document

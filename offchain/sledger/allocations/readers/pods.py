@@ -9,8 +9,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 
-from sledger.allocations.exact import spell
-from sledger.allocations.facts import SHARE, WHOLE, Fact, Kind, profile_named
+from sledger.allocations.facts import SHARE, WHOLE, Fact, Kind, profile_named, spell
 from sledger.allocations.readers.records import without_zeros
 from sledger.allocations.readers.values import MAX_AMOUNT, parse_instant, parse_text
 from sledger.protocol.codec import explain

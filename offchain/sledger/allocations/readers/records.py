@@ -5,16 +5,19 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, TypeVar
 
-from sledger.allocations.exact import FOR_EVER, HOUR, number, spell
 from sledger.allocations.facts import (
     BASES,
+    FOR_EVER,
+    HOUR,
     RESERVED,
     UNITS,
     WHOLE,
     Fact,
     Kind,
     default_profile,
+    number,
     profile_named,
+    spell,
     unit_of,
 )
 from sledger.allocations.readers.columns import METER_COLUMNS

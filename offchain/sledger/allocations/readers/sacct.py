@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
-from sledger.allocations.exact import spell
-from sledger.allocations.facts import WHOLE, Fact, Kind, profile_named
+from sledger.allocations.facts import WHOLE, Fact, Kind, profile_named, spell
 from sledger.allocations.readers.records import Row, without_zeros
 from sledger.allocations.readers.values import MAX_TEXT, parse_text
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from dateutil import parser
 
-from sledger.allocations.exact import SECOND, from_datetime
+from sledger.allocations.facts import SECOND, from_datetime
 
 MAX_TEXT = 256
 

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from sledger.allocations import Allocations, Query, reconciling
-from sledger.allocations.exact import SECOND, format_time, hour_after, rounded
+from sledger.allocations.facts import SECOND, format_time, hour_after, rounded
 from sledger.audit.findings import read_tally
 from sledger.cli.allocations.shared import pairs, period_option, warn, with_ledger
 from sledger.cli.auditing import audit_options, open_audit, require_hours, run_audit

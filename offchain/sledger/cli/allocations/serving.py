@@ -5,11 +5,10 @@ from functools import partial
 
 import click
 
-from sledger.allocations import Allocations, tokens
-from sledger.allocations.exact import SECOND
+from sledger.allocations import Allocations
+from sledger.allocations.facts import SECOND
 from sledger.allocations.queries import checked_text
-from sledger.allocations.server import serving
-from sledger.allocations.tokens import issue, read_tokens
+from sledger.allocations.server import issue_token, read_tokens, revoke_token, serving
 from sledger.cli.allocations.shared import with_ledger
 from sledger.cli.options import ID, example, group_with_example, json_option
 from sledger.cli.output import print_json, print_list
@@ -36,7 +35,7 @@ def token() -> None:
 def add(ledger: Allocations, tenant: str, as_json: bool) -> None:
     """Print a new token for TENANT. It is shown only this once."""
     with ledger.database.writing() as db:
-        secret = issue(db, checked_text(tenant, "tenant"), int(time.time()) * SECOND)
+        secret = issue_token(db, checked_text(tenant, "tenant"), int(time.time()) * SECOND)
     if as_json:
         print_json({"tenant": tenant, "token": secret})
     else:
@@ -58,7 +57,7 @@ def list_tokens(ledger: Allocations, as_json: bool) -> None:
 def revoke(ledger: Allocations, token_id: str) -> None:
     """Revoke a token, from its next request on."""
     with ledger.database.writing() as db:
-        tokens.revoke(db, token_id)
+        revoke_token(db, token_id)
     click.echo("Revoked.")
 
 

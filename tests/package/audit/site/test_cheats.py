@@ -6,8 +6,7 @@ from functools import reduce
 
 import pytest
 
-from sledger.bundles.cids import folder_cid
-from sledger.bundles.layout import Batch
+from sledger.bundles.layout import Batch, folder_cid
 from sledger.demo.site import SITE
 from sledger.protocol.codec import encode
 from sledger.protocol.listings import summarise

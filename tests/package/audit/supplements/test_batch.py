@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from sledger.bundles.cids import folder_cid
 from sledger.bundles.kubo import Kubo
+from sledger.bundles.layout import folder_cid
 from sledger.bundles.sources import bundle_limits
 from sledger.demo.site import SITE
 from sledger.protocol.fields import format_cid

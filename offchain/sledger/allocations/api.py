@@ -1,4 +1,4 @@
-"""The allocation ledger, as the commands and Python use it."""
+"""The allocation database, as the commands and Python use it."""
 
 import re
 import time
@@ -10,14 +10,22 @@ from typing import NamedTuple, Self
 
 from sqlalchemy import Connection
 
-from sledger.allocations import adjustments, closing, explaining, history, metering, schema
-from sledger.allocations.adjustments import ACCEPTED, DECLINED, MANUAL, Adjustment, Subject
-from sledger.allocations.closing import PeriodStatus
+from sledger.allocations import closing, history, metering, queries, schema
+from sledger.allocations.closing import ACCEPTED, DECLINED, MANUAL, Adjustment, PeriodStatus, Subject
 from sledger.allocations.database import Database
-from sledger.allocations.exact import FOR_EVER, SECOND, format_time, rounded
-from sledger.allocations.explaining import Explanation
-from sledger.allocations.facts import RESERVED, UNITS, WHOLE, Fact, Kind, profile_named, unit_of
-from sledger.allocations.formats import encode
+from sledger.allocations.facts import (
+    FOR_EVER,
+    RESERVED,
+    SECOND,
+    UNITS,
+    WHOLE,
+    Fact,
+    Kind,
+    format_time,
+    profile_named,
+    rounded,
+    unit_of,
+)
 from sledger.allocations.metering import Metered
 from sledger.allocations.periods import (
     LENGTHS,
@@ -27,9 +35,9 @@ from sledger.allocations.periods import (
     parse_zone,
     read_calendar,
 )
-from sledger.allocations.queries import Query, When, checked_text, instant
+from sledger.allocations.queries import Explanation, Query, When, checked_text, instant
 from sledger.allocations.readers.files import Reader, Reading
-from sledger.allocations.rows import columns_for, read_rows
+from sledger.allocations.rows import columns_for, encode, read_rows
 from sledger.errors import InputError
 
 _MAX_REASON = 2000
@@ -71,7 +79,8 @@ class Allocations:
             if new != (old.zone.key, old.length):
                 if closed_periods(db):
                     raise InputError(
-                        f"A period is closed, so they stay {old.length}s in {old.zone}. Start another ledger."
+                        f"A period is closed, so they stay {old.length}s in {old.zone}. "
+                        "Start another allocation database."
                     )
                 db.execute(schema.about.update().values(timezone=new[0], period=new[1]))
                 metering.mark_unfinished(db, [(0, FOR_EVER)])
@@ -138,7 +147,7 @@ class Allocations:
 
     def explain(self, query: Query) -> Explanation:
         with self.database.snapshot() as db:
-            return explaining.explain(db, query.resolve(db))
+            return queries.explain(db, query.resolve(db))
 
     def periods(self) -> list[PeriodStatus]:
         with self.database.snapshot() as db:
@@ -160,7 +169,7 @@ class Allocations:
             return [
                 Adjustment(None, *subject, rounded(quantity), "proposed")
                 for each in ([_closed(db, period)] if period else closed_periods(db).values())
-                for subject, quantity in adjustments.proposals(
+                for subject, quantity in closing.proposals(
                     db, each, _optional(tenant, "tenant"), None
                 ).items()
             ]
@@ -177,12 +186,12 @@ class Allocations:
     ) -> list[Adjustment]:
         """Accepts or declines a period's proposals, or those of one tenant or resource."""
         with self.database.writing() as db:
-            proposed = adjustments.proposals(
+            proposed = closing.proposals(
                 db, _closed(db, period), _optional(tenant, "tenant"), _optional(resource_id, "resource")
             )
             if not proposed:
                 raise InputError("Nothing like that is proposed. See `sledger allocations adjust list`.")
-            return adjustments.record(
+            return closing.record(
                 db, proposed, ACCEPTED if accept else DECLINED, *_signed(author, reason), _now()
             )
 
@@ -209,7 +218,7 @@ class Allocations:
             subject = Subject(
                 _closed(db, period).name, *who, meter, profile, unit_of(meter, profile), RESERVED
             )
-            return adjustments.record(
+            return closing.record(
                 db, {subject: Fraction(quantity)}, MANUAL, *_signed(author, reason), _now()
             )[0]
 
@@ -221,7 +230,7 @@ class Allocations:
                 "tenant": _optional(tenant, "tenant"),
             }
             conditions = (schema.adjustments.c[name] == value for name, value in wanted.items() if value)
-            return adjustments.read_adjustments(db, *conditions)
+            return closing.read_adjustments(db, *conditions)
 
     def export_adjustments(
         self, form: str = "csv", period: str | None = None, tenant: str | None = None
