@@ -17,10 +17,10 @@ from eth_account import Account
 from sledger.audit import Verifier
 from sledger.bundles.layout import Hour, bundle_folder
 from sledger.chain.deployment import write_deployment
+from sledger.custodian.agreements import add_agreement
 from sledger.custodian.config import configuration
 from sledger.custodian.database import Database
 from sledger.custodian.inbox import Chain, extend_chains
-from sledger.custodian.tenancies import add_tenancy
 from sledger.demo.chain import DevChain
 from sledger.protocol.codec import encode
 from sledger.protocol.fields import keccak, pack_id
@@ -103,7 +103,7 @@ class LargeSite:
         )
         (self.folder / "password.txt").write_text("simulated")
         for number, holder in enumerate(HOLDERS):
-            add_tenancy(
+            add_agreement(
                 self.folder / "contracts.toml",
                 str(number),
                 [holder],

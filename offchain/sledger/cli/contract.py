@@ -10,7 +10,7 @@ import click
 from sledger.cli.custodian import read_config
 from sledger.cli.options import HOUR, PATH, RATE, example, group_with_example, json_option
 from sledger.cli.output import print_fields, print_list
-from sledger.custodian.tenancies import add_tenancy, agreement_ref, end_tenancy, read_tenancies
+from sledger.custodian.agreements import add_agreement, agreement_ref, end_agreement, read_agreements
 from sledger.errors import InputError
 from sledger.holders.file import holder_id
 from sledger.protocol.fields import to_hex
@@ -58,7 +58,7 @@ def add(
     holder_key = read_secret(settings.holder_key_file)
     holders = [holder_id(holder_key, account.strip()) for account in accounts]
     ref, name, start = agreement_ref(document, salt), name or document.stem, start or hour_of(time.time())
-    add_tenancy(settings.contracts, name, holders, ref, salt, rate, start, end)
+    add_agreement(settings.contracts, name, holders, ref, salt, rate, start, end)
     print_fields(
         {"name": name, "start": format_time(start), "tenantRef": to_hex(ref), "salt": to_hex(salt)}, as_json
     )
@@ -74,7 +74,7 @@ def add(
 @_config
 def end(name: str, hour: int, config: Path) -> None:
     """Stop billing a contract. HOUR is the first hour no longer billed."""
-    end_tenancy(read_config(config).contracts, name, hour)
+    end_agreement(read_config(config).contracts, name, hour)
     click.echo(f"{name} is billed until {format_time(hour)}.")
 
 
@@ -85,13 +85,13 @@ def list_contracts(config: Path, as_json: bool) -> None:
     """Check the contracts file and show it, without the salts."""
     rows = [
         {
-            "name": tenancy.name,
-            "rateUsd": str(dollars(tenancy.rate)),
-            "start": format_time(tenancy.start),
-            "end": tenancy.end and format_time(tenancy.end),
-            "tenantRef": to_hex(tenancy.tenant_ref),
+            "name": agreement.name,
+            "rateUsd": str(dollars(agreement.rate)),
+            "start": format_time(agreement.start),
+            "end": agreement.end and format_time(agreement.end),
+            "tenantRef": to_hex(agreement.tenant_ref),
         }
-        for tenancy in read_tenancies(read_config(config).contracts).contract
+        for agreement in read_agreements(read_config(config).contracts).contract
     ]
     print_list("contracts", rows, as_json)
 

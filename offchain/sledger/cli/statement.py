@@ -22,7 +22,7 @@ from sledger.audit.statements import (
 from sledger.cli.auditing import audit_options, open_audit, require_hours, run_audit
 from sledger.cli.options import DOLLARS, ID, PATH, F, example, group_with_example, range_options, stack
 from sledger.cli.output import EXIT, print_fields, print_json, print_table
-from sledger.custodian.tenancies import agreement_ref
+from sledger.custodian.agreements import agreement_ref
 from sledger.errors import InputError
 from sledger.protocol.fields import to_hex
 from sledger.protocol.units import YEAR_10000, dollars, format_time, money

@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from sledger.bundles.layout import Hour
 from sledger.chain.node import NodeError
 from sledger.custodian import inbox
+from sledger.custodian.agreements import Agreements
 from sledger.custodian.database import Database
 from sledger.custodian.frozen import Entry, freeze
 from sledger.custodian.posts import View
 from sledger.custodian.schema import chains
-from sledger.custodian.tenancies import Tenancies
 from sledger.protocol.billing import Evidence, Tally, Terms, bill
 from sledger.protocol.fields import ZERO_HASH, to_hex
 from sledger.protocol.signing import Domain
@@ -99,9 +99,9 @@ def _warn(hour: Hour, event: str, what: str, names: Sequence[str]) -> None:
 
 
 def terms_of(
-    view: View, tenancies: Tenancies, hour_start: int, holders: Collection[bytes]
+    view: View, agreements: Agreements, hour_start: int, holders: Collection[bytes]
 ) -> dict[bytes, Terms]:
-    terms = tenancies.terms_at(hour_start)
+    terms = agreements.terms_at(hour_start)
     others = sorted(holder for holder in holders if holder not in terms)
     if not (others and view.contracts.has_market):
         return terms

@@ -16,6 +16,7 @@ from sledger.chain.contracts import Contracts
 from sledger.chain.node import Node, NodeError
 from sledger.chain.signers import Signer
 from sledger.custodian import frozen, metrics
+from sledger.custodian.agreements import read_agreements
 from sledger.custodian.archive import Archive, read_entries, read_signed
 from sledger.custodian.closing import close_hour, is_due, terms_of
 from sledger.custodian.database import Database, Mark, read_mark, set_mark
@@ -25,7 +26,6 @@ from sledger.custodian.posts import View, Witness
 from sledger.custodian.publishing import Publisher
 from sledger.custodian.sending import Sender
 from sledger.custodian.supplements import Supplements
-from sledger.custodian.tenancies import read_tenancies
 from sledger.errors import RefusedError, SledgerError, UnreachableError
 from sledger.protocol.fields import pack_id
 from sledger.protocol.listings import PostedHour
@@ -194,7 +194,7 @@ class Custodian:
         links = self._links_before(view, hour) if previous is None else previous
         self._publisher.forget(hour)
         if not self._thaw(hour, links, ask_every_node=previous is None):
-            terms = partial(terms_of, view, read_tenancies(self._contracts_file), hour.start)
+            terms = partial(terms_of, view, read_agreements(self._contracts_file), hour.start)
             close_hour(self.database, self._domain, hour, meters, terms, links)
         return True
 
@@ -216,7 +216,7 @@ class Custodian:
         if view.now < last + self._rules.supplement_seconds:
             return False
         return self._thaw(batch, {}, ask_every_node=False) or self._supplements.freeze_batch(
-            view, self.roster.machines or {}, read_tenancies(self._contracts_file)
+            view, self.roster.machines or {}, read_agreements(self._contracts_file)
         )
 
     def _thaw(self, bundle: Bundle, links: Mapping[str, bytes], *, ask_every_node: bool) -> bool:

@@ -14,12 +14,12 @@ from sledger.bundles.kubo import Kubo
 from sledger.chain.contracts import Contracts
 from sledger.chain.deployment import read_deployment
 from sledger.chain.node import Node
+from sledger.custodian.agreements import read_agreements
 from sledger.custodian.config import CustodianConfig, Keyring
 from sledger.custodian.database import Database
 from sledger.custodian.schema import identity
 from sledger.custodian.sending import gwei, market_fees
 from sledger.custodian.status import free_bytes, posts_affordable
-from sledger.custodian.tenancies import read_tenancies
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.fields import ZERO_HASH
 from sledger.protocol.records import Record
@@ -152,7 +152,7 @@ def _disk(folder: Path) -> str:
 
 def _contracts(config: CustodianConfig, chain: Contracts | None, now: float) -> str:
     path = config.contracts
-    billed = len(read_tenancies(path).terms_at(hour_of(now)))
+    billed = len(read_agreements(path).terms_at(hour_of(now)))
     if chain and chain.has_market and chain.market.bond(config.site).amount:
         return f"it bills the market's bookings, and {count(billed, 'holder')} by {path}"
     if not billed:

@@ -13,6 +13,7 @@ from sledger.chain.contracts import Endpoints
 from sledger.chain.deployment import read_deployment
 from sledger.chain.node import NodeError
 from sledger.custodian import metrics
+from sledger.custodian.agreements import read_agreements
 from sledger.custodian.archive import Archive
 from sledger.custodian.config import CustodianConfig, Keyring
 from sledger.custodian.custodian import Custodian, Rules
@@ -21,7 +22,6 @@ from sledger.custodian.posts import ForeignRootError, View
 from sledger.custodian.publishing import Keeper
 from sledger.custodian.server import serving
 from sledger.custodian.status import free_bytes, meter_states, posts_affordable
-from sledger.custodian.tenancies import read_tenancies
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.units import HOUR, MINUTE, POSTING_WINDOW, hour_name, hour_of
 from sledger.system.clock import Clock
@@ -47,7 +47,7 @@ class Service:
             raise InputError(
                 f"{path}: own_posts_before: it has not come, and would silence the alarm; give a past time"
             )
-        read_tenancies(config.contracts)
+        read_agreements(config.contracts)
         self._deployment = read_deployment(config.deployment)
         self._keyring = Keyring(lambda: read_toml(CustodianConfig, path).key)
         nodes = [Kubo(url) for url in config.kubo or ()]

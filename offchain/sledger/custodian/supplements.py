@@ -9,6 +9,7 @@ from sqlalchemy import select
 
 from sledger.bundles.layout import Batch, Hour
 from sledger.custodian import frozen, inbox
+from sledger.custodian.agreements import Agreements
 from sledger.custodian.archive import Archive, read_original
 from sledger.custodian.closing import terms_of
 from sledger.custodian.database import Database, Mark, read_mark
@@ -16,7 +17,6 @@ from sledger.custodian.frozen import Entry
 from sledger.custodian.inbox import Chain
 from sledger.custodian.posts import View
 from sledger.custodian.schema import chains, is_late, is_over
-from sledger.custodian.tenancies import Tenancies
 from sledger.errors import SledgerError
 from sledger.protocol.billing import LateEvidence, Terms, build_record
 from sledger.protocol.listings import Machine, PostedHour
@@ -40,7 +40,7 @@ class Supplements:
         with self.database.reading() as db:
             return list(db.scalars(query.distinct().order_by(chains.c.hour_start)))
 
-    def freeze_batch(self, view: View, machines: Mapping[str, Machine], tenancies: Tenancies) -> bool:
+    def freeze_batch(self, view: View, machines: Mapping[str, Machine], agreements: Agreements) -> bool:
         """False if the late chains turn out to add nothing. An hour that fails holds up no other."""
         content: list[Entry] = []
         failure = None
@@ -49,7 +49,11 @@ class Supplements:
                 break
             try:
                 content += self._of_hour(
-                    view, Hour(view.site_id, hour_start), machines, tenancies, _MOST_IN_A_BATCH - len(content)
+                    view,
+                    Hour(view.site_id, hour_start),
+                    machines,
+                    agreements,
+                    _MOST_IN_A_BATCH - len(content),
                 )
             except SledgerError as error:
                 failure = error
@@ -63,7 +67,7 @@ class Supplements:
         return True
 
     def _of_hour(
-        self, view: View, hour: Hour, machines: Mapping[str, Machine], tenancies: Tenancies, most: int
+        self, view: View, hour: Hour, machines: Mapping[str, Machine], agreements: Agreements, most: int
     ) -> list[Entry]:
         posted = view.post(hour)
         lost = posted.voided or self.archive.is_written_off(hour, posted)
@@ -78,7 +82,7 @@ class Supplements:
                 extra={"event": "unbilled", "hour": hour.name},
             )
         holders = {holder for chain in late for holder in chain.tally.gpu_minutes}
-        terms = terms_of(view, tenancies, hour.start, holders)
+        terms = terms_of(view, agreements, hour.start, holders)
         made, nothing_to_add = [], []
         for chain in late:
             if billable and (entry := self._of_chain(hour, posted, machines[chain.machine_id], chain, terms)):

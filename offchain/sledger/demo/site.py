@@ -8,11 +8,11 @@ from pathlib import Path
 from sledger.chain.deployment import write_deployment
 from sledger.chain.settlement import Day, Terms
 from sledger.chain.signers import LocalSigner
+from sledger.custodian.agreements import add_agreement
 from sledger.custodian.archive import Archive
 from sledger.custodian.custodian import Custodian, Rules
 from sledger.custodian.database import Database
 from sledger.custodian.server import serving
-from sledger.custodian.tenancies import add_tenancy
 from sledger.demo.chain import DevChain
 from sledger.demo.workload import GPUS, MODEL, RATES, Workload, gpu_uuids, machine_id
 from sledger.errors import SledgerError
@@ -171,7 +171,7 @@ class SimulatedSite:
         for account, rate in RATES.items():
             salt = self.salts[account]
             ref = tenant_ref(salt, rental_contract(account))
-            add_tenancy(path, account, [holder_ids[account]], ref, salt, rate, self.first_hour, None)
+            add_agreement(path, account, [holder_ids[account]], ref, salt, rate, self.first_hour, None)
         return holder_ids
 
 

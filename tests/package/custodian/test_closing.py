@@ -1,13 +1,13 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from sledger.custodian import frozen
+from sledger.custodian.agreements import read_agreements
 from sledger.custodian.closing import close_hour
-from sledger.custodian.tenancies import read_tenancies
 
 
 def test_close__samples_come_while_rates_are_read__are_taken_and_billed(rig_on_each_database, site):
     rig, hour = rig_on_each_database, rig_on_each_database.hour(0)
-    contracts = read_tenancies(site.contracts_file).terms_at(hour.start)
+    contracts = read_agreements(site.contracts_file).terms_at(hour.start)
     site.holder_ids, everyone = dict.fromkeys(site.holder_ids, b"\1" * 32), site.holder_ids
     rig.meter(0, [0])
     site.holder_ids = everyone

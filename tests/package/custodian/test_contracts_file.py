@@ -1,7 +1,7 @@
 import pytest
 
+from sledger.custodian.agreements import read_agreements
 from sledger.custodian.config import CustodianConfig, configuration
-from sledger.custodian.tenancies import read_tenancies
 from sledger.holders.file import holder_id
 from sledger.system.config import read_toml
 from sledger.system.secrets import read_secret
@@ -27,7 +27,7 @@ def add(contract, *options):
 
 def rate_at(tmp_path, hour):
     holder = holder_id(read_secret(tmp_path / "holders.key"), "research")
-    terms = read_tenancies(tmp_path / "contracts.toml").terms_at(parse_hour(hour)).get(holder)
+    terms = read_agreements(tmp_path / "contracts.toml").terms_at(parse_hour(hour)).get(holder)
     return terms and terms.rate_usdc_per_gpu_hour
 
 

@@ -7,8 +7,8 @@ from sledger.bundles.kubo import Kubo
 from sledger.chain.contracts import Contracts
 from sledger.chain.node import Node, NodeError
 from sledger.custodian import schema
+from sledger.custodian.agreements import end_agreement
 from sledger.custodian.posts import ForeignRootError
-from sledger.custodian.tenancies import end_tenancy
 from sledger.demo.site import SITE
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.fields import pack_id
@@ -170,7 +170,7 @@ def test_post__contracts_file_broken__closes_nothing_rather_than_bill_nothing(ri
 
 
 def test_post__contract_has_ended__its_holder_is_not_billed(rig, site):
-    end_tenancy(site.contracts_file, "tenant-a", site.hour_start(1))
+    end_agreement(site.contracts_file, "tenant-a", site.hour_start(1))
     for hour in (0, 1):
         rig.meter(hour)
         rig.work(hour + 1)

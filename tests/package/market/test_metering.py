@@ -8,9 +8,9 @@ import pytest
 
 from sledger.bundles.layout import ProofFile
 from sledger.chain.node import NodeError
+from sledger.custodian.agreements import Agreements
 from sledger.custodian.closing import terms_of
 from sledger.custodian.posts import View
-from sledger.custodian.tenancies import Tenancies
 from sledger.demo.site import SITE
 from sledger.demo.workload import gpu_uuids
 from sledger.devices.gpus import GpuReading, GpuTracker
@@ -132,7 +132,7 @@ def test_terms__node_may_not_have_seen_a_booking__are_not_given_until_it_has_cau
 
     def terms(last_block_time):
         view = View(shop.contracts, SITE, None, hour, 1, last_block_time, hour + HOUR, hour + HOUR)
-        return terms_of(view, Tenancies(version=1), hour, [unseen])
+        return terms_of(view, Agreements(version=1), hour, [unseen])
 
     with pytest.raises(NodeError, match="may lack its bookings"):
         terms(hour + 30 * MINUTE)

@@ -20,7 +20,7 @@ from sledger.audit.reading import read_post
 from sledger.bundles.kubo import Kubo
 from sledger.bundles.layout import Batch, Hour
 from sledger.bundles.sources import Folder, Location, bundle_limits
-from sledger.custodian.tenancies import add_tenancy
+from sledger.custodian.agreements import add_agreement
 from sledger.demo.site import SITE
 from sledger.demo.workload import RATES, gpu_uuids, machine_id
 from sledger.holders.file import holder_id
@@ -136,7 +136,7 @@ class Plant(ExitStack):
         self.holder_ids = {account: holder_id(HOLDER_KEY, account) for account in RATES}
         for account, rate in RATES.items():
             holder = self.holder_ids[account]
-            add_tenancy(
+            add_agreement(
                 folder / "contracts.toml",
                 account,
                 [holder],

@@ -24,7 +24,7 @@ _MAX_BYTES = 16 * MIB
 _Hour = Annotated[int, BeforeValidator(parse_hour)]
 
 
-class Tenancy(Section):
+class Agreement(Section):
     """One `[[contract]]`. It covers the hours from `start` up to, and not including, `end`."""
 
     name: str = ""
@@ -49,28 +49,28 @@ class Tenancy(Section):
         return self.start <= hour_start and (self.end is None or hour_start < self.end)
 
 
-class Tenancies(Section):
+class Agreements(Section):
     version: Literal[1]
-    contract: tuple[Tenancy, ...] = ()
+    contract: tuple[Agreement, ...] = ()
 
     @model_validator(mode="after")
     def _are_unambiguous(self) -> Self:
-        for one, other in self._overlapping(lambda tenancy: set(tenancy.holders)):
+        for one, other in self._overlapping(lambda agreement: set(agreement.holders)):
             raise ValueError(
                 f"contract[{one}] and contract[{other}] bill one holder at once; end the earlier"
             )
-        for one, other in self._overlapping(lambda tenancy: [tenancy.tenant_ref]):
+        for one, other in self._overlapping(lambda agreement: [agreement.tenant_ref]):
             if self.contract[one].rate != self.contract[other].rate:
                 raise ValueError(
                     f"contract[{one}] and contract[{other}] give one ref two rates; end the earlier"
                 )
         return self
 
-    def _overlapping(self, keys: Callable[[Tenancy], Iterable[bytes]]) -> Iterable[tuple[int, int]]:
+    def _overlapping(self, keys: Callable[[Agreement], Iterable[bytes]]) -> Iterable[tuple[int, int]]:
         sharing = defaultdict(list)
-        for index, tenancy in enumerate(self.contract):
-            for key in keys(tenancy):
-                sharing[key].append((index, tenancy))
+        for index, agreement in enumerate(self.contract):
+            for key in keys(agreement):
+                sharing[key].append((index, agreement))
         for group in sharing.values():
             for (one, first), (other, second) in combinations(group, 2):
                 if first.covers(second.start) or second.covers(first.start):
@@ -78,18 +78,18 @@ class Tenancies(Section):
 
     def terms_at(self, hour_start: int) -> dict[bytes, Terms]:
         return {
-            holder: Terms(tenancy.tenant_ref, tenancy.rate)
-            for tenancy in self.contract
-            if tenancy.covers(hour_start)
-            for holder in tenancy.holders
+            holder: Terms(agreement.tenant_ref, agreement.rate)
+            for agreement in self.contract
+            if agreement.covers(hour_start)
+            for holder in agreement.holders
         }
 
 
-def read_tenancies(path: Path) -> Tenancies:
-    return read_toml(Tenancies, path, _MAX_BYTES)
+def read_agreements(path: Path) -> Agreements:
+    return read_toml(Agreements, path, _MAX_BYTES)
 
 
-def add_tenancy(
+def add_agreement(
     path: Path,
     name: str,
     holders: Iterable[bytes],
@@ -100,7 +100,7 @@ def add_tenancy(
     end: int | None,
 ) -> None:
     text = read_text(path, _MAX_BYTES) if path.exists() else "version = 1\n"
-    if any(tenancy.name == name for tenancy in parse_toml(Tenancies, text, path).contract):
+    if any(agreement.name == name for agreement in parse_toml(Agreements, text, path).contract):
         raise InputError(f"{path}: it already has a contract named {name!r}. Choose another name.")
     entry = {
         "name": name,
@@ -114,10 +114,10 @@ def add_tenancy(
     _save(path, f"{text.rstrip()}\n\n{tomlkit.dumps({'contract': [entry]})}")
 
 
-def end_tenancy(path: Path, name: str, end: int) -> None:
+def end_agreement(path: Path, name: str, end: int) -> None:
     text = read_text(path, _MAX_BYTES)
     named = [
-        i for i, tenancy in enumerate(parse_toml(Tenancies, text, path).contract) if tenancy.name == name
+        i for i, agreement in enumerate(parse_toml(Agreements, text, path).contract) if agreement.name == name
     ]
     if len(named) != 1:
         raise InputError(f"{path}: {len(named)} contracts are named {name!r}. See `sledger contract list`.")
@@ -128,7 +128,7 @@ def end_tenancy(path: Path, name: str, end: int) -> None:
 
 def _save(path: Path, text: str) -> None:
     try:
-        parse_toml(Tenancies, text, path)
+        parse_toml(Agreements, text, path)
     except InputError as error:
         raise InputError(f"{error}\nThe file is left as it was.") from None
     write_atomically(path, text.encode(), mode=0o600)
