@@ -1,16 +1,50 @@
-"""Each module starts with one site of three machines, early in the hour before the site's first."""
+"""Each module starts with one site of three machines, early in the hour before the site's first.
 
-import os
+Ape's own pytest plugin is off, because it would start a chain for every test of the package too.
+"""
 
+import time
+
+import ape
 import pytest
 
+from sledger.demo.chain import anvil
 from sledger.protocol.units import HOUR, hour_of
-from tests.contracts.helpers import MACHINE_IDS, SITE, Enrolment, next_block_at, pack
-from tests.support.programs import closed_port
+from tests.contracts.helpers import MACHINE_IDS, SITE, Enrolment, next_block_at, pack, undone_afterwards
+from tests.contracts.shortcuts import connected_to
 
-# Left to itself, Ape starts anvil on a random port without asking whether it is free.
-with closed_port() as port:
-    os.environ.setdefault("APE_FOUNDRY_HOST", f"http://127.0.0.1:{port}")
+
+@pytest.fixture(scope="session")
+def chain():
+    # The mutation tool brings a chain of its own.
+    if ape.networks.connected:
+        yield ape.chain
+        return
+    free_gas = "--base-fee", "0", "--gas-price", "0"
+    with anvil(int(time.time()), "--hardfork", "cancun", *free_gas) as url, connected_to(url):
+        yield ape.chain
+
+
+@pytest.fixture(scope="session")
+def accounts(chain):
+    return [ape.accounts.test_accounts[number] for number in range(10)]
+
+
+@pytest.fixture(scope="session")
+def project():
+    return ape.project
+
+
+@pytest.fixture(scope="module", autouse=True)
+def module_undone(chain):
+    with undone_afterwards():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def each_test_undone(chain):
+    with undone_afterwards():
+        yield
 
 
 @pytest.fixture(scope="session")

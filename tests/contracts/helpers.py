@@ -39,6 +39,15 @@ CID = keccak(b"bundle")
 ONE_LEASE = (LeaseLine(TENANT_REF, 27_360, 900_000),)
 
 
+@contextmanager
+def undone_afterwards():
+    snapshot = chain.snapshot()
+    try:
+        yield
+    finally:
+        chain.restore(snapshot)
+
+
 def next_block_at(time):
     chain.provider.set_timestamp(time)
 

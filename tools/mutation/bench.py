@@ -70,8 +70,6 @@ class Bench:
 
     def reset(self) -> None:
         self._tear_down_to(None)
-        # The market's fixture stops the clock, and cannot start it again if it fails halfway.
-        chain.provider.make_request("anvil_removeBlockTimestampInterval", [])
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:

@@ -35,16 +35,16 @@ def run_tests(
     settings.load_profile("mutation")
 
     with tempfile.TemporaryDirectory() as name, running_anvil(Path(name)) as anvil:
-        os.environ.update(APE_FOUNDRY_HOST=anvil.url, APE_DATA_FOLDER=f"{name}/ape")
+        os.environ["APE_DATA_FOLDER"] = f"{name}/ape"
 
         def hunt(session: pytest.Session) -> None:
             # Ape reads its folders when it is first imported.
+            from tests.contracts.shortcuts import connected_to
+
             from .bench import Bench
             from .hunt import Hunt
-            from .shortcuts import take_shortcuts
 
-            with pytest.MonkeyPatch.context() as patch:
-                take_shortcuts(patch, anvil.url)
+            with connected_to(anvil.url):
                 bench = Bench(session, anvil.log)
                 try:
                     Hunt(bench, results, mutants, lambda: results.save(path)).run(wanted, most_tests)

@@ -20,6 +20,7 @@ from tests.contracts.helpers import (
     next_block_at,
     pack,
     seal,
+    undone_afterwards,
 )
 from tests.contracts.market.helpers import FUNDS, NO_LIMIT, Quote, deploy_market, fund, now, provide
 
@@ -54,10 +55,16 @@ def newcomer(accounts):
 
 
 @pytest.fixture(scope="package")
-def core(chain, project, governance, operator, custodian):
-    """All in one: Ape gives a name its widest scope anywhere, which would undo other modules' isolation."""
-    # Leases are billed by the second, so the wall clock must not move the chain's.
-    chain.provider.make_request("anvil_setBlockTimestampInterval", [0])
+def stopped_clock(chain):
+    """Leases are billed by the second, so the wall clock must not move the chain's."""
+    with undone_afterwards():
+        chain.provider.make_request("anvil_setBlockTimestampInterval", [0])
+        yield
+        chain.provider.make_request("anvil_removeBlockTimestampInterval", [])
+
+
+@pytest.fixture(scope="package")
+def core(stopped_clock, project, governance, operator, custodian):
     hour = hour_of(now()) + HOUR
     registry = governance.deploy(project.Registry, governance)
     registry.addSite(SITE, hour, operator, custodian, sender=governance)
@@ -65,8 +72,7 @@ def core(chain, project, governance, operator, custodian):
     registry.enrolMachines(SITE, [Enrolment(pack(name)) for name in MACHINE_IDS], sender=governance)
     mine_at(hour)
     ledger, dollar = governance.deploy(project.Ledger, registry), governance.deploy(project.TestDollar, 6)
-    yield Core(hour, registry, ledger, dollar, governance.deploy(project.Settlement, ledger, dollar))
-    chain.provider.make_request("anvil_removeBlockTimestampInterval", [])
+    return Core(hour, registry, ledger, dollar, governance.deploy(project.Settlement, ledger, dollar))
 
 
 @pytest.fixture(scope="package", autouse=True)
