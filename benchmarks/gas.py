@@ -14,7 +14,7 @@ from web3.types import RPCEndpoint
 
 from sledger.chain.contracts import Contracts
 from sledger.demo.chain import DevChain, anvil
-from sledger.governance.enrolling import enrolment_actions
+from sledger.governance.machines import enrolment_actions
 from sledger.governance.machines_file import Enrolment
 from sledger.protocol.fields import keccak, pack_id
 from sledger.protocol.listings import Summary, summarise

@@ -12,7 +12,7 @@ mkdir -p "$root/.cache" "$scratch/work"
 grep -v '^click==' "$root/requirements-dev.txt" >"$scratch/locked.txt"
 "$bin/uv" venv --quiet --python "$bin/python" "$scratch/env"
 "$bin/uv" pip install --quiet --python "$scratch/env/bin/python" --constraint "$scratch/locked.txt" \
-  --requirements "$root/pyproject.toml" --extra audit mutmut==3.10.0 hypothesis pytest
+  --requirements "$root/pyproject.toml" mutmut==3.10.0 hypothesis pytest
 export PATH="$scratch/env/bin:$PATH"
 
 cd "$scratch/work"

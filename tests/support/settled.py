@@ -8,7 +8,7 @@ from sqlalchemy import make_url
 
 from sledger.bundles.kubo import Kubo
 from sledger.demo.site import SITE, new_key, settle
-from sledger.governance.photos import publish_photos
+from sledger.governance.machines import publish_photos
 from sledger.protocol.fields import pack_id
 from tests.support.rig import Rig
 from tests.support.sites import simulated_site

@@ -39,7 +39,7 @@ from sledger.cli.output import EXIT, print_check, printable
 from sledger.cli.services import start_service
 from sledger.errors import SledgerError
 from sledger.market.challenger import Challenger
-from sledger.market.steps import Step
+from sledger.market.parties import Step
 from sledger.protocol.units import HOUR, count, format_time, hour_name
 
 _MOST_SHOWN = 20

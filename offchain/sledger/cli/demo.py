@@ -16,21 +16,21 @@ from sledger.audit.auditor import Auditor
 from sledger.audit.findings import read_tally
 from sledger.audit.flags import read_models
 from sledger.audit.index import Index
+from sledger.audit.prices import read_prices
 from sledger.bundles.layout import hour_folder, record_file
 from sledger.bundles.sources import Folder
 from sledger.cli.audit import print_audit
 from sledger.cli.explorer import LISTEN, serve_pages
-from sledger.cli.market.demo import show_market
 from sledger.cli.options import PATH, URL, example, json_option
 from sledger.cli.output import print_json, print_table
 from sledger.cli.verify import print_report
 from sledger.demo.chain import INDEX, SAVED_CHAIN, open_chain
 from sledger.demo.cheats import Cheat, try_cheats
-from sledger.demo.market import WORKLOAD
+from sledger.demo.market import WORKLOAD, MarketStory
 from sledger.demo.site import SITE, SimulatedSite, new_key, settle
 from sledger.demo.workload import GPUS, Workload, machine_id
 from sledger.explorer.app import Explorer
-from sledger.protocol.units import YEAR_10000, hour_name
+from sledger.protocol.units import YEAR_10000, format_time, hour_name, micro_dollars
 from sledger.system.http import origin
 
 
@@ -80,7 +80,7 @@ def demo(
         source = Folder(site.bundles)
         auditor = Auditor(index, new_key().secret, site.contracts, SITE, source, read_models(), jobs=1)
         paths = {"deployment": str(site.deployment), "bundles": str(site.bundles), "index": str(out / INDEX)}
-        as_expected = (show_market if market else _show_invoiced)(site, auditor, paths, as_json)
+        as_expected = (_show_market if market else _show_invoiced)(site, auditor, paths, as_json)
         if serve:
             # One check at a time, since an EVM inside this process can do no more.
             pages = Explorer(index, site.contracts, source, simulated=True, checks_at_once=1)
@@ -181,3 +181,64 @@ def _spelled(program: str) -> str:
     """A program's path as it is best typed from here."""
     path = Path(program).absolute()
     return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+
+
+_LEASE_COLUMNS = (
+    "id",
+    "state",
+    "gpus",
+    "rateUsd",
+    "confirmedSeconds",
+    "escrowUsd",
+    "chargedUsd",
+    "paidUsd",
+    "feeUsd",
+    "refundedUsd",
+)
+_RENTAL_COLUMNS = ("id", "gpus", "totalUsd", "epochPriceUsd", "paidUsd", "refundedUsd", "closure")
+
+
+def _show_market(site: SimulatedSite, auditor: Auditor, paths: dict[str, str], as_json: bool) -> bool:
+    """False unless the cheat was slashed and every booking finished."""
+    story, market = MarketStory(site, auditor), site.contracts.market
+    for happened in story.play():
+        if not as_json:
+            click.echo(f"  {format_time(site.now)[11:16]}  {happened}.")
+
+    bookings = list(market.newest_first())[::-1]
+    leases = [market.lease(each).fields() for each in bookings if each.is_lease]
+    rentals = [market.rental(each) for each in bookings if not each.is_lease]
+    with auditor.index.reading() as db:
+        prices = [price.fields() for price in read_prices(db, site.now).values()]
+    if as_json:
+        results = {
+            "leases": leases,
+            "rentals": [each.fields() | {"verdicts": market.verdicts(each)} for each in rentals],
+            "slashes": [_in_dollars(slash) for slash in story.slashes],
+            "withdrawn": _in_dollars(story.withdrawn),
+            "bond": market.bond(SITE).fields(),
+            "prices": prices,
+        }
+        print_json({"simulated": True, "site": SITE, **paths, **results})
+    else:
+        click.secho("\nThe leases, read back from the chain", bold=True)
+        print_table([{name: lease[name] for name in _LEASE_COLUMNS} for lease in leases])
+        click.secho("\nThe rentals", bold=True)
+        print_table(
+            [
+                {name: each.fields()[name] for name in _RENTAL_COLUMNS}
+                | {
+                    "verdicts": ", ".join(
+                        f"{hours} {verdict}" for _, hours, verdict in each.runs(market.verdicts(each))
+                    )
+                }
+                for each in rentals
+            ]
+        )
+        click.secho("\nThe price index", bold=True)
+        print_table(prices)
+    return bool(story.slashes) and not any(each.is_open for each in bookings)
+
+
+def _in_dollars(amounts: dict[str, int]) -> dict[str, object]:
+    return {f"{name}Usd": micro_dollars(amount) for name, amount in amounts.items()}

@@ -8,7 +8,7 @@ from sledger.chain.signers import create_keystore, open_keystore
 from sledger.cli.options import PATH, example, group_with_example, json_option, password_option
 from sledger.cli.output import print_fields
 from sledger.protocol.signing import Key
-from sledger.system.secrets import create_secret, create_token, read_password
+from sledger.system.secrets import create_secret, read_password
 
 _file = click.argument("file", type=PATH)
 
@@ -53,14 +53,3 @@ def ask_password(password_file: Path | None, *, new: bool = False) -> str:
 
 def unlock(keystore: Path, password_file: Path | None) -> Key:
     return open_keystore(keystore, ask_password(password_file))
-
-
-def own_keys(config: Path, *keystores: Path) -> list[str]:
-    """Their addresses. Each is made if absent, and so is password.txt beside `config` if all are."""
-    file = config.with_name("password.txt")
-    if not any(path.exists() for path in (file, *keystores)):
-        create_token(file)
-    password = read_password(file)
-    return [
-        (open_keystore if path.exists() else create_keystore)(path, password).address for path in keystores
-    ]

@@ -20,7 +20,7 @@ from sledger.system.config import read_toml
 
 # A running meter has little memory, so it does not load what only its set-up needs.
 @group_with_example(
-    "sledger meter run --config meter.toml", commands=LazyCommands({"init": "probe", "doctor": "probe"})
+    "sledger meter run --config meter.toml", commands=LazyCommands({"init": "devices", "doctor": "devices"})
 )
 def meter() -> None:
     """Run the service that samples a machine every minute."""

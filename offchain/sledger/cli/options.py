@@ -63,12 +63,12 @@ def stack(*decorators: Callable[[F], F]) -> Callable[[F], F]:
     return decorate
 
 
-def json_option(command: F) -> F:
-    return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)
+def from_environment(flag: str, kind: click.ParamType, text: str, **settings: Any) -> Callable[[F], F]:
+    variable = "SLEDGER_" + flag.removeprefix("--").replace("-", "_").upper()
+    return click.option(flag, type=kind, help=text, envvar=variable, show_envvar=True, **settings)
 
 
-def kubo_option(command: F) -> F:
-    return click.option("--kubo", type=URL, help="A Kubo node's API, like http://127.0.0.1:5001.")(command)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def password_option(command: F) -> F:
@@ -103,11 +103,6 @@ def range_options(command: Callable[..., Any]) -> Callable[..., Any]:
     )(with_range)
 
 
-def from_environment(flag: str, kind: click.ParamType, text: str, required: bool = False) -> Callable[[F], F]:
-    variable = "SLEDGER_" + flag.removeprefix("--").replace("-", "_").upper()
-    return click.option(flag, type=kind, help=text, envvar=variable, show_envvar=True, required=required)
-
-
 def source_options(command: F) -> F:
     return stack(
         click.option(
@@ -116,3 +111,14 @@ def source_options(command: F) -> F:
         click.option("--kubo", type=URL, help="Fetch from this Kubo node's API."),
         chain_options,
     )(command)
+
+
+price_index_option = from_environment(
+    "--index", click.STRING, "The index that `sledger audit` keeps. Give it to see your own price index."
+)
+
+
+def whole_hours(seconds: int) -> int:
+    if seconds % units.HOUR or seconds // units.HOUR >= 2**16:
+        raise click.UsageError("A term is from 1 to 65,535 whole hours, like 12h, 3d or 2w.")
+    return seconds // units.HOUR

@@ -7,11 +7,11 @@ from pathlib import Path
 import click
 
 from sledger.cli.options import PATH, example, group_with_example
-from sledger.cli.output import printable
+from sledger.cli.output import print_error
 from sledger.errors import SledgerError
 from sledger.protocol.codec import decode, encode
 from sledger.qemu import guests
-from sledger.qemu.config import QemuConfig, read_config
+from sledger.qemu.config import read_config
 from sledger.wire.launcher import NO_GUEST, WORKSPACE_NAME, Specification
 
 
@@ -41,7 +41,7 @@ def qemu(context: click.Context, config: Path) -> None:
 @click.pass_obj
 def status(config: Path) -> None:
     """Print the images, the GPUs that can be passed through, the workspaces and what is wrong, as JSON."""
-    click.echo(encode(guests.status(_read(config)), indent=2), nl=False)
+    click.echo(encode(guests.status(read_config(config)), indent=2), nl=False)
 
 
 @qemu.command(epilog=example("sledger qemu start 7-3fa9c1d2e4b5 < specification.json"))
@@ -50,7 +50,7 @@ def status(config: Path) -> None:
 def start(config: Path, name: str) -> None:
     """Boot the guest that standard input specifies, and print what it sees."""
     wanted = decode(Specification, sys.stdin.buffer.read(64 * 1024), "Standard input")
-    click.echo(encode(guests.start(_read(config), name, wanted)), nl=False)
+    click.echo(encode(guests.start(read_config(config), name, wanted)), nl=False)
 
 
 @qemu.command(epilog=example("sledger qemu shell 7-3fa9c1d2e4b5"))
@@ -59,9 +59,9 @@ def start(config: Path, name: str) -> None:
 def shell(config: Path, name: str) -> int:
     """Run a shell in the guest. It exits with the shell's status, or 255 if the guest is out of reach."""
     try:
-        return guests.shell(_read(config), name)
+        return guests.shell(read_config(config), name)
     except SledgerError as error:
-        click.echo(f"Error: {printable(str(error))}", err=True)
+        print_error(str(error))
         return NO_GUEST
 
 
@@ -70,8 +70,4 @@ def shell(config: Path, name: str) -> int:
 @click.pass_obj
 def stop(config: Path, name: str) -> None:
     """Destroy the guest and its disk."""
-    guests.stop(_read(config), name)
-
-
-def _read(path: Path) -> QemuConfig:
-    return read_config(path)
+    guests.stop(read_config(config), name)

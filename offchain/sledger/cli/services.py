@@ -10,30 +10,33 @@ from threading import Event, Thread
 import click
 
 from sledger.chain.deployment import read_deployment
-from sledger.cli.options import PATH, F, stack
+from sledger.cli.options import ID, PATH, URL, F, from_environment, json_option, stack
 from sledger.cli.output import print_check, print_json
 from sledger.system.clock import WALL_CLOCK, Clock, file_clock
 from sledger.system.health import Finding
 from sledger.system.service import start_logging
 from sledger.system.typed import parse_host_port
 
-
-def config_option(command: F) -> F:
-    return click.option("--config", type=PATH, required=True, help="The service's TOML file.")(command)
-
-
-def clock_option(command: F) -> F:
-    text = "On a development chain, read the Unix time from this file."
-    return click.option("--clock-file", type=PATH, help=text)(command)
-
-
-def log_option(command: F) -> F:
-    formats = click.Choice(["text", "json"], case_sensitive=False)
-    return click.option("--log-format", type=formats, default="text", show_default=True)(command)
-
-
-def run_options(command: F) -> F:
-    return stack(config_option, clock_option, log_option)(command)
+config_option = click.option("--config", type=PATH, required=True, help="The service's TOML file.")
+clock_option = click.option(
+    "--clock-file", type=PATH, help="On a development chain, read the Unix time from this file."
+)
+log_option = click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"], case_sensitive=False),
+    default="text",
+    show_default=True,
+)
+run_options = stack(config_option, clock_option, log_option)
+init_options = stack(
+    config_option,
+    click.option("--site", type=ID, required=True, help="The site's id in the Registry."),
+    from_environment("--deployment", PATH, "The deployment file.", required=True),
+    from_environment(
+        "--rpc", URL, "The chain's RPC endpoint.", default="http://127.0.0.1:8545", show_default=True
+    ),
+    json_option,
+)
 
 
 def open_clock(clock_file: Path | None, deployment: Path) -> Clock:

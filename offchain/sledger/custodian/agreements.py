@@ -1,7 +1,8 @@
 """The contracts file: which holder is billed under which ref, at what rate, from when to when."""
 
+import secrets
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from itertools import combinations
 from pathlib import Path
@@ -11,6 +12,7 @@ import tomlkit
 from pydantic import BeforeValidator, Field, model_validator
 
 from sledger.errors import InputError
+from sledger.holders.file import holder_id
 from sledger.protocol.billing import Terms
 from sledger.protocol.fields import ZERO_HASH, Hash, to_hex
 from sledger.protocol.records import tenant_ref
@@ -137,3 +139,21 @@ def _save(path: Path, text: str) -> None:
 def agreement_ref(document: Path, salt: bytes) -> bytes:
     """The tenantRef that records name an agreement by."""
     return tenant_ref(salt, read_bytes(document, 256 * MIB))
+
+
+def enter_agreement(
+    path: Path,
+    holder_key: bytes,
+    document: Path,
+    name: str,
+    accounts: Sequence[str],
+    rate: int,
+    start: int,
+    end: int | None,
+) -> tuple[bytes, bytes]:
+    """Gives its tenantRef, and the new salt that its tenant needs."""
+    if not all(account.strip() for account in accounts):
+        raise InputError("--account is empty. Give the account's name as the scheduler writes it.")
+    holders, salt = [holder_id(holder_key, account.strip()) for account in accounts], secrets.token_bytes(32)
+    add_agreement(path, name, holders, ref := agreement_ref(document, salt), salt, rate, start, end)
+    return ref, salt

@@ -10,9 +10,11 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from sqlalchemy import URL
 
 from sledger.chain.signers import LocalSigner, RemoteSigner, Signer, open_keystore
+from sledger.governance.sites import prepare_service
 from sledger.protocol.fields import Address, Id
 from sledger.system.config import RelativePath, Section, Url, Urls, host_and_port
-from sledger.system.secrets import read_password, read_token
+from sledger.system.files import write_atomically
+from sledger.system.secrets import create_secret, read_password, read_token
 from sledger.system.sql import parse_postgresql
 from sledger.system.tls import Tls
 from sledger.system.typed import parse_time
@@ -173,3 +175,14 @@ password_file = "password.txt"
 def configuration(site: str, deployment: str, rpc: str) -> str:
     values = {"site": site, "deployment": deployment, "rpc": rpc}
     return _TEMPLATE.format(**{name: tomlkit.string(value).as_string() for name, value in values.items()})
+
+
+def create_custodian(path: Path, site: str, deployment: Path, rpc: str) -> str:
+    """Write the file, and make those that it names unless they exist. Gives the key's address."""
+    relative, (address,) = prepare_service(path, deployment, "custodian.json")
+    if not (holders := path.with_name("holders.key")).exists():
+        create_secret(holders)
+    if not (agreements := path.with_name("contracts.toml")).exists():
+        write_atomically(agreements, b"version = 1\n", mode=0o600, replace=False)
+    write_atomically(path, configuration(site, relative, rpc).encode(), mode=0o600, replace=False)
+    return address

@@ -17,7 +17,7 @@ from sledger.holders.market import held_in_minute, holders_call
 from sledger.market import Policy, Provider, Renter
 from sledger.market.challenger import Challenger
 from sledger.market.keeper import Keeper
-from sledger.market.steps import Step
+from sledger.market.parties import Step
 from sledger.meter.courier import Courier
 from sledger.meter.sampler import Observation, Sampler
 from sledger.protocol.billing import Evidence

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from sledger.billing.settlement import closing_actions, payment_actions
 from sledger.chain.deployment import write_deployment
 from sledger.chain.settlement import Day, Terms
 from sledger.chain.signers import LocalSigner
@@ -16,9 +17,8 @@ from sledger.custodian.server import serving
 from sledger.demo.chain import DevChain
 from sledger.demo.workload import GPUS, MODEL, RATES, Workload, gpu_uuids, machine_id
 from sledger.errors import SledgerError
-from sledger.governance.enrolling import enrolment_actions
+from sledger.governance.machines import enrolment_actions
 from sledger.governance.machines_file import Enrolment
-from sledger.governance.settling import closing_actions, payment_actions
 from sledger.holders.file import holder_id
 from sledger.meter.buffer import Buffer
 from sledger.meter.courier import Courier

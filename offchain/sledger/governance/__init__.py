@@ -1,1 +1,1 @@
-"""What governance and operators do to the Registry, and what anyone does to the Settlement."""
+"""What governance and operators do to the Registry, and how any command's transactions are sent."""

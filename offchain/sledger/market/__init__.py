@@ -3,7 +3,6 @@
 from sledger.chain.contracts import Contracts
 from sledger.chain.market import Policy
 from sledger.chain.signers import open_keystore
-from sledger.market.provider import Provider
-from sledger.market.renter import Renter
+from sledger.market.parties import Provider, Renter
 
 __all__ = ["Contracts", "Policy", "Provider", "Renter", "open_keystore"]

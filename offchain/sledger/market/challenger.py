@@ -17,7 +17,7 @@ from sledger.bundles.layout import HOUR_FILE, MAX_FILE_BYTES, Hour, ProofFile, p
 from sledger.bundles.sources import Location, Source, bundle_limits, on_disk
 from sledger.chain.contracts import Contracts
 from sledger.errors import InputError, RefusedError, SledgerError
-from sledger.market.steps import Step
+from sledger.market.parties import Step
 from sledger.protocol.fields import pack_id
 from sledger.protocol.listings import Machine, PostedHour
 from sledger.protocol.records import SignedRecord, record_hash, signed_values

@@ -13,7 +13,7 @@ from sledger.bundles.sources import Location, Source
 from sledger.chain.contracts import Contracts
 from sledger.chain.market import Booking, Lease, Rental
 from sledger.errors import RefusedError, SledgerError, UnreachableError
-from sledger.market.steps import Step
+from sledger.market.parties import Step
 from sledger.protocol.fields import pack_id
 from sledger.protocol.records import SignedRecord, charge_down, signed_values
 from sledger.protocol.signing import Key

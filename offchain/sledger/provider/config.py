@@ -1,13 +1,18 @@
 """The node's TOML file."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
 import tomlkit
 from pydantic import AfterValidator, Field, model_validator
 
+from sledger.governance.sites import prepare_service
 from sledger.protocol.fields import Id
 from sledger.system.config import RelativePath, Section, Url, Urls, host_and_port
+from sledger.system.files import write_atomically
 from sledger.system.http import parse_node_url
+from sledger.system.secrets import create_token
 from sledger.system.tls import Tls
 
 
@@ -123,5 +128,13 @@ trusted_execution = false
 """
 
 
-def configuration(**values: str) -> str:
-    return _TEMPLATE.format(**{name: tomlkit.string(value).as_string() for name, value in values.items()})
+def create_node(path: Path, deployment: Path, url: str, **values: str) -> dict[str, str]:
+    """Write the file, and make the keys and the token unless they exist. Gives each key's address."""
+    relative, (agent, keeper) = prepare_service(path, deployment, "agent.json", "keeper.json")
+    if not (token := path.with_name("admin-token.txt")).exists():
+        create_token(token)
+    port = urlsplit(url).port if url.startswith("http://") else None
+    values |= {"deployment": relative, "url": url, "listen": f"127.0.0.1:{port or 8750}"}
+    text = _TEMPLATE.format(**{name: tomlkit.string(value).as_string() for name, value in values.items()})
+    write_atomically(path, text.encode(), mode=0o600, replace=False)
+    return {"agent": agent, "keeper": keeper}

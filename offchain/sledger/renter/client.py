@@ -15,6 +15,7 @@ from sledger.protocol.fields import to_hex
 from sledger.protocol.signing import Key
 from sledger.system.files import MIB
 from sledger.system.http import StatusError, fetch
+from sledger.system.tls import client_context
 from sledger.wire.node_api import SCHEME, Failure, NodeIdentity, NodeStatus, Nonce
 
 T = TypeVar("T")
@@ -33,6 +34,9 @@ class _BusyError(UnreachableError):
 class NodeClient:
     def __init__(self, url: str, ca_file: Path | None = None) -> None:
         self.url, self.ca_file = url, ca_file
+        if ca_file:
+            # A wrong file is reported now, and not as a node that is out of reach.
+            client_context(ca_file)
 
     @cached_property
     def identity(self) -> NodeIdentity:

@@ -1,19 +1,113 @@
-"""From a quote to a workspace that is ready."""
+"""A lease's whole life, from its quote to its end."""
 
+import signal
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from sledger.chain.contracts import Contracts
 from sledger.chain.market import Lease
-from sledger.errors import InputError, RefusedError, UnreachableError
+from sledger.errors import InputError, RefusedError, SledgerError, UnreachableError
 from sledger.market import Renter
-from sledger.market.renter import require_genuine
+from sledger.market.quotes import require_genuine
 from sledger.protocol.quotes import Quote
 from sledger.protocol.signing import Key
+from sledger.protocol.units import money
+from sledger.renter.access import Invite, add_passkey, passkeys_of, save_service_key, sign_in, usual_key_file
 from sledger.renter.client import NodeClient, UnknownToNodeError
+from sledger.renter.terminal import ENDINGS, run_shell
 from sledger.wire.node_api import AccessRequest, OpenedAccess, Quoted, QuoteRequest, WorkspaceStatus
 
 _POLL_SECONDS, _CATCH_UP_SECONDS = 0.5, 60
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# After these the renter's work is still in the workspace, and the renter can go back to it.
+_INTERRUPTIONS = ("disconnected", "node stopped", "replaced", "passkey removed")
+
+
+class Leasing:
+    """One lease. Whatever stops it before its shell opens, a signal included, also ends it on the chain.
+
+    `say` tells the renter of each step, and `invite` is given the purpose of a visit to the browser.
+    """
+
+    def __init__(
+        self,
+        node: NodeClient,
+        contracts: Contracts,
+        key: Key,
+        say: Callable[[str], None],
+        invite: Callable[[str], Invite],
+    ) -> None:
+        self._node, self._contracts, self._key, self._say, self._invite = node, contracts, key, say, invite
+        self._renter = Renter(contracts, key)
+        self.id = 0
+
+    def start(self, asked: QuoteRequest, quoted: Quoted, *, for_shell: bool) -> str | None:
+        """Funds the lease, and waits for its workspace. For a shell, it signs in and gives the grant."""
+        node, key, quote = self._node, self._key, self._prepare(asked, quoted)
+        # A signal waits until there is a lease to end.
+        _on_signals(_stop_once)
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        self.id = self._renter.open_lease(quote)
+        try:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+            self._say(f"Lease {self.id} is funded. Nothing is charged until its workspace is ready.")
+            service_key = open_access(node, key, self.id, quote)
+            save_service_key(node, self.id, service_key)
+            _wait_until_ready(node, self._contracts, self.id)
+            self._say("The workspace is ready, and the charge has started.")
+            if not for_shell:
+                return None
+            return sign_in(node, self.id, key.address, service_key, self._invite("sign in"))
+        except BaseException:
+            self._end()
+            raise
+
+    def use(self, grant: str, words: Sequence[str], *, keep: bool) -> int | None:
+        """Runs the shell, and gives its status if it has one. The lease then ends, unless it is kept."""
+        try:
+            closed = run_shell(self._node, grant, words)
+            keep = keep or closed.ending in _INTERRUPTIONS
+            if closed.ending != "exited":
+                self._say(ENDINGS[closed.ending])
+        finally:
+            (self.leave_running if keep else self._end)()
+        return closed.status
+
+    def leave_running(self) -> None:
+        self._say(f"Lease {self.id} is charged for until its time is up, or you run `sledger lease end`.")
+        self._say(
+            f"For a shell: sledger shell {self.id} --node {self._node.url} --wallet {self._key.address}"
+        )
+
+    def _prepare(self, asked: QuoteRequest, quoted: Quoted) -> Quote:
+        if deposited := fund(self._renter, quoted.quote):
+            self._say(
+                f"Deposited {money(deposited)} in the vault. "
+                "`sledger vault withdraw` returns what is not spent."
+            )
+        # Before anything is locked, in case this person has no way to make one.
+        if not passkeys_of(self._node, self._key):
+            add_passkey(self._node, self._key, self._invite("make a passkey for this node"))
+        return _renewed(self._node, self._contracts, asked, quoted)
+
+    def _end(self) -> None:
+        _on_signals(signal.SIG_IGN)
+        try:
+            lease = _stop_charge(self._renter, self.id)
+        except SledgerError as error:
+            raise InputError(
+                f"Lease {self.id} may still be running: {error} Run `sledger lease end {self.id}`."
+            ) from None
+        usual_key_file(self._node, self.id).unlink(missing_ok=True)
+        # The terminal may be gone.
+        with suppress(OSError):
+            if not lease.booking.is_open:
+                self._say(f"Lease {self.id} is {lease.state}, and was charged {money(lease.charged)}.")
+                return
+            most = money(lease.charged + lease.booking.locked)
+            self._say(f"Lease {self.id} has ended, and costs at most {most}.")
+            self._say(f"Its receipt follows when the hour is posted: sledger lease show {self.id} --wait")
 
 
 def get_quote(node: NodeClient, contracts: Contracts, asked: QuoteRequest) -> Quoted:
@@ -40,7 +134,7 @@ def fund(renter: Renter, quote: Quote) -> int:
     return lacking
 
 
-def renewed(node: NodeClient, contracts: Contracts, asked: QuoteRequest, agreed: Quoted) -> Quote:
+def _renewed(node: NodeClient, contracts: Contracts, asked: QuoteRequest, agreed: Quoted) -> Quote:
     """The agreed quote, or if that is about to run out, a new one that is no worse."""
     quote = agreed.quote
     if contracts.node.time() < quote.issued_at + contracts.market.terms.quote_life * 3 // 4:
@@ -68,7 +162,7 @@ def open_access(node: NodeClient, key: Key, lease_id: int, quote: Quote) -> str:
         time.sleep(_POLL_SECONDS)
 
 
-def end(renter: Renter, lease_id: int) -> Lease:
+def _stop_charge(renter: Renter, lease_id: int) -> Lease:
     """Stops the charge, or takes back the escrow of a lease that never started."""
     if renter.market.lease(lease_id).state == "waiting" or renter.market.has_time_left(lease_id):
         try:
@@ -79,7 +173,7 @@ def end(renter: Renter, lease_id: int) -> Lease:
     return renter.market.lease(lease_id)
 
 
-def wait_until_ready(node: NodeClient, contracts: Contracts, lease_id: int) -> None:
+def _wait_until_ready(node: NodeClient, contracts: Contracts, lease_id: int) -> None:
     """It outlasts a restart of the node, for as long as the chain gives the provider."""
     while True:
         # Read first, since a node that ends a lease knows why by then.
@@ -94,3 +188,14 @@ def wait_until_ready(node: NodeClient, contracts: Contracts, lease_id: int) -> N
         if not has_time:
             raise UnreachableError(f"Lease {lease_id} ended before its workspace was ready.")
         time.sleep(_POLL_SECONDS)
+
+
+def _stop_once(*_: object) -> None:
+    """A terminal that closes can send two, and the second must not cut short the ending of the lease."""
+    _on_signals(signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _on_signals(handler: Callable[..., None] | signal.Handlers) -> None:
+    for number in _SIGNALS:
+        signal.signal(number, handler)

@@ -9,7 +9,7 @@ import signal
 import sys
 import termios
 import tty
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from threading import Event, Thread
 
@@ -19,14 +19,28 @@ from sledger.errors import InputError, UnreachableError
 from sledger.protocol.codec import decode, encode
 from sledger.renter.client import NodeClient
 from sledger.system.tls import client_context
+from sledger.wire.node_api import Ending
 from sledger.wire.terminal import CHUNK, STDOUT, TERMINAL_TYPE, Closed, Control, Terminal
 
 _STDIN = 0
 _MOST_GREETING_BYTES = 1024 * 1024
 
+ENDINGS: dict[Ending, str] = {
+    "disconnected": "The connection to the workspace was lost.",
+    "revoked": "Access was revoked.",
+    "replaced": "Access was opened anew, with another service key.",
+    "passkey removed": "The passkey was removed.",
+    "booking ended": "The booking has ended.",
+    "node stopped": "The node stopped.",
+}
 
-def run_shell(node: NodeClient, grant: str, command: str | None) -> Closed:
-    """With no command it is interactive on a terminal, and otherwise reads a script."""
+
+def run_shell(node: NodeClient, grant: str, words: Sequence[str]) -> Closed:
+    """One word is a line for the shell, and several are a program and its arguments.
+
+    With none, the shell is interactive on a terminal, and otherwise reads a script.
+    """
+    command = None if not words else words[0] if len(words) == 1 else shlex.join(words)
     return asyncio.run(_connect(node, grant, command))
 
 

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from websockets.sync.client import connect
 
 from sledger.market import Renter
-from sledger.renter import ceremonies, leasing
+from sledger.renter import access, leasing
 from sledger.wire.node_api import QuoteRequest, SignIn, SignInRequest
 from tests.support.programs import BIN, wait_for
 
@@ -56,7 +56,7 @@ class Person:
         return self.page.evaluate(_ASSERT, options | {"allowCredentials": []} | changes)
 
     def add_passkey(self):
-        return ceremonies.add_passkey(self.stand.client, self.key, self.approve)
+        return access.add_passkey(self.stand.client, self.key, self.approve)
 
     def fund_lease(self, image="busybox", seconds=3600, gpus=1):
         asked = QuoteRequest(self.address, image, seconds, gpus)
@@ -77,7 +77,7 @@ class Person:
         )
 
     def sign_in(self, booking, service_key):
-        return ceremonies.sign_in(self.stand.client, booking, self.address, service_key, self.approve)
+        return access.sign_in(self.stand.client, booking, self.address, service_key, self.approve)
 
     @contextmanager
     def command(self, *arguments, program=BIN / "sledger", **streams):

@@ -10,7 +10,7 @@ import pytest
 from websockets.exceptions import InvalidStatus
 
 from sledger.errors import InputError
-from sledger.renter import ceremonies
+from sledger.renter import access
 from sledger.wire.node_api import (
     AccessRequest,
     Binding,
@@ -140,7 +140,7 @@ def test_passkey__not_signed_for_by_its_wallet__is_not_bound(stand, booking, ren
     )
     made, before = (
         node.ask(Ceremony, "GET", f"/v1/ceremonies/{ceremony}").made,
-        ceremonies.passkeys_of(node, renter.key),
+        access.passkeys_of(node, renter.key),
     )
     elsewhere = node.identity._replace(url="https://another.example")
 
@@ -151,7 +151,7 @@ def test_passkey__not_signed_for_by_its_wallet__is_not_bound(stand, booking, ren
         with pytest.raises(InputError, match="it is not that of"):
             node.ask(Passkey, "POST", f"{path}/passkeys", Binding(ceremony, signature), by=renter.key)
 
-    assert ceremonies.passkeys_of(node, renter.key) == before
+    assert access.passkeys_of(node, renter.key) == before
 
 
 def test_revoke__ends_a_live_shell_within_a_second_and_only_the_operator_undoes_it(

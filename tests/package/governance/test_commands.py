@@ -4,7 +4,7 @@ import pytest
 
 from sledger.demo.site import SITE, new_key
 from sledger.errors import RefusedError
-from sledger.governance.safe import _checksum_text
+from sledger.governance.sending import _checksum_text
 from sledger.protocol.fields import keccak, to_hex
 from sledger.protocol.units import format_time
 from tests.support.safe import Safe

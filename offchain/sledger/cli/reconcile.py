@@ -8,7 +8,7 @@ import click
 from sledger.allocations import Allocations, Query, reconciling
 from sledger.allocations.facts import SECOND, format_time, hour_after, rounded
 from sledger.audit.findings import read_tally
-from sledger.cli.allocations.shared import pairs, period_option, warn, with_ledger
+from sledger.cli.allocations import pairs, period_option, warn, with_ledger
 from sledger.cli.auditing import audit_options, open_audit, require_hours, run_audit
 from sledger.cli.options import ID, example, json_option
 from sledger.cli.output import EXIT, print_json, print_table
@@ -97,6 +97,3 @@ def reconcile(
     if audit == "invalid" or any(each.gross * 60 > tolerance for each in balances):
         return 1
     return 2 if any(each.unverified for each in balances) else EXIT[audit]
-
-
-COMMANDS = (reconcile,)

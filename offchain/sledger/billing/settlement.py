@@ -1,17 +1,60 @@
-"""Plans the transactions that pay for days and close them."""
+"""Plans the transactions that set a site's terms, pay for its days, close them and withdraw."""
 
 from collections.abc import Iterator, Sequence
 
 from sledger.chain.abi import Action
 from sledger.chain.contracts import Contracts
-from sledger.chain.settlement import Day, approvals, require_balance
+from sledger.chain.settlement import Day, Terms, approvals, require_balance
 from sledger.errors import InputError
+from sledger.governance.sending import Plan, plan_one
 from sledger.protocol.fields import pack_id
-from sledger.protocol.units import DAY, FINALITY, HOUR, count, day_name, money
+from sledger.protocol.units import DAY, FINALITY, HOUR, YEAR_10000, count, day_name, money, percent
 
 _CLOSING_TIMEOUT = 14 * DAY
 # A year's days fit one transaction on any chain.
 _MOST_DAYS_PAID = 366
+_HIGHEST_TARIFF = 100 * 10**6
+
+
+def set_terms(contracts: Contracts, site: str, terms: Terms, first_day: int | None) -> Plan:
+    if terms.tariff > _HIGHEST_TARIFF:
+        raise InputError("--tariff is above the limit of $100. Give dollars per kWh, like 0.11.")
+    bond = contracts.market.bond(site) if contracts.has_market else None
+    if bond and (bond.amount or bond.newest_booking):
+        raise InputError(f"{site} is on the market, and would be paid twice. Its provider must unbond first.")
+    description = (
+        f"Set the terms of {site}: {money(terms.tariff)} a kWh to {terms.power_payee}, "
+        f"{percent(terms.fee_bps)}% to {terms.fee_payee}, the rest to {terms.owner}"
+    )
+    call = contracts.settlement.functions.setTerms(pack_id(site), first_day or 0, terms)
+    return plan_one(description, call, contracts.registry.owner())
+
+
+def pay(
+    contracts: Contracts, payer: str, site: str, amount: int, since: int, until: int, *, overpay: bool
+) -> Plan:
+    if (since, until) == (0, YEAR_10000):
+        raise InputError("Say which days it is for, with --month, --day, or --from and --until.")
+    payments = _spread(amount, invoiced_days(contracts, site, since, until), overpay=overpay)
+    return Plan(payment_actions(contracts, site, payer, payments), payer)
+
+
+def close_days(contracts: Contracts, sender: str, site: str, since: int, until: int) -> Plan:
+    days = invoiced_days(contracts, site, since, until)
+    actions = list(closing_actions(contracts, site, days))
+    if not actions and len(days) == 1 and not days[0].closed:
+        # The contract's refusal says when it can be closed.
+        contracts.node.call(contracts.settlement.functions.closeDay(pack_id(site), days[0].start))
+    return Plan(actions, sender)
+
+
+def withdraw(contracts: Contracts, payee: str, to: str | None) -> Plan:
+    amount, to = contracts.settlement.credit(payee), to or payee
+    if not amount:
+        raise InputError(
+            f"{payee} has no credit. A day's receipts are credited by `sledger settlement close`."
+        )
+    return plan_one(f"Withdraw {money(amount)} to {to}", contracts.settlement.functions.withdraw(to), payee)
 
 
 def invoiced_days(contracts: Contracts, site: str, since: int, until: int) -> list[Day]:
@@ -29,7 +72,7 @@ def invoiced_days(contracts: Contracts, site: str, since: int, until: int) -> li
     return days
 
 
-def spread(amount: int, days: Sequence[Day], *, overpay: bool) -> dict[int, int]:
+def _spread(amount: int, days: Sequence[Day], *, overpay: bool) -> dict[int, int]:
     """Fills the days' gaps, oldest first."""
     payments, left = {}, amount
     for day in days:

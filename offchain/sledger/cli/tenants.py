@@ -1,4 +1,4 @@
-"""The endpoint for tenants, and its tokens."""
+"""`sledger allocations serve` and `token`: tenants fetch their own exports."""
 
 import time
 from functools import partial
@@ -9,7 +9,7 @@ from sledger.allocations import Allocations
 from sledger.allocations.facts import SECOND
 from sledger.allocations.queries import checked_text
 from sledger.allocations.server import issue_token, read_tokens, revoke_token, serving
-from sledger.cli.allocations.shared import with_ledger
+from sledger.cli.allocations import with_ledger
 from sledger.cli.options import ID, example, group_with_example, json_option
 from sledger.cli.output import print_json, print_list
 from sledger.cli.services import listen_option, serve_until_stopped
@@ -59,6 +59,3 @@ def revoke(ledger: Allocations, token_id: str) -> None:
     with ledger.database.writing() as db:
         revoke_token(db, token_id)
     click.echo("Revoked.")
-
-
-COMMANDS = (serve, token)

@@ -1,4 +1,4 @@
-"""Setting a meter up: `sledger probe`, `meter init` and `meter doctor`."""
+"""Setting up what meters read: `sledger probe`, `slurm`, `meter init` and `meter doctor`."""
 
 import time
 from contextlib import closing
@@ -13,8 +13,10 @@ from sledger.cli.output import print_fields, print_json, print_list, print_table
 from sledger.cli.services import (
     clock_option,
     config_option,
+    log_option,
     open_clock,
     report_findings,
+    start_service,
 )
 from sledger.devices.bmc import BmcReader
 from sledger.devices.dcgm import read_dcgm
@@ -22,6 +24,8 @@ from sledger.devices.gpus import GpuReading, health_of
 from sledger.devices.nvml import read_nvml
 from sledger.devices.pdu import Pdu, read_pdu
 from sledger.devices.redfish import Bmc
+from sledger.holders.slurm.cluster import Unknown
+from sledger.holders.slurm.relay import RelayConfig, ask_slurm, run_relay
 from sledger.meter.config import MeterConfig, read_keys
 from sledger.meter.doctor import examine_meter
 from sledger.meter.sources import Sources
@@ -206,3 +210,32 @@ def doctor(config: Path, rpc: str | None, clock_file: Path | None, as_json: bool
     """Check the key, disk, devices, custodian and clock, and say how to mend each."""
     settings = read_toml(MeterConfig, config)
     return report_findings(examine_meter(settings, open_clock(clock_file, settings.deployment), rpc), as_json)
+
+
+@group_with_example("sledger slurm relay --config relay.toml")
+def slurm() -> None:
+    """Tell a site's meters who holds their GPUs under Slurm."""
+
+
+@slurm.command(epilog=example("sledger slurm relay --config relay.toml"))
+@config_option
+@log_option
+def relay(config: Path, log_format: str) -> None:
+    """Ask the controller once a minute, and answer the meters, until stopped."""
+    run_relay(read_toml(RelayConfig, config), start_service(log_format))
+
+
+@slurm.command(epilog=example("sledger slurm show --config relay.toml"))
+@config_option
+@json_option
+def show(config: Path, as_json: bool) -> None:
+    """Ask the controller once, and list the GPUs that are held and the nodes that would not be sampled."""
+    rows: list[dict[str, object]] = []
+    for node, state in ask_slurm(read_toml(RelayConfig, config)).items():
+        if isinstance(state, Unknown):
+            rows.append({"node": node, "account": None, "indexes": None, "problem": state.reason})
+            continue
+        for account in sorted(set(state.accounts.values())):
+            indexes = sorted(index for index, holder in state.accounts.items() if holder == account)
+            rows.append({"node": node, "account": account, "indexes": indexes, "problem": None})
+    print_list("allocations", rows, as_json)

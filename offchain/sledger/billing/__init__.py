@@ -1,0 +1,1 @@
+"""The client of the Settlement, through which an invoiced site is paid."""

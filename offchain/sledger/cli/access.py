@@ -1,0 +1,264 @@
+"""The commands that need only a provider's node: `sledger gpus`, `shell`, `passkey` and `access`."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sledger.cli.keystores import unlock
+from sledger.cli.options import (
+    ADDRESS,
+    HASH,
+    NODE_URL,
+    PATH,
+    example,
+    from_environment,
+    group_with_example,
+    json_option,
+    password_option,
+    stack,
+)
+from sledger.cli.output import print_fields, print_list, printable
+from sledger.errors import UnreachableError
+from sledger.protocol.codec import encode
+from sledger.protocol.signing import Key
+from sledger.protocol.units import micro_dollars
+from sledger.renter.access import (
+    Invite,
+    add_passkey,
+    booking_path,
+    passkeys_of,
+    read_service_key,
+    remove_passkey,
+    set_access,
+    sign_in,
+)
+from sledger.renter.client import NodeClient
+from sledger.renter.terminal import ENDINGS, run_shell
+from sledger.system.secrets import read_token
+from sledger.wire.node_api import (
+    Access,
+    AccessList,
+    AccessRequest,
+    Offers,
+    ShellReceipts,
+)
+
+_booking_argument = click.argument("booking_id", metavar="ID", type=click.IntRange(1, 2**63 - 1))
+command_argument = click.argument("words", metavar="[-- COMMAND]", nargs=-1)
+
+
+def at_node(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives the command `node`, a client."""
+
+    @wraps(command)
+    def with_client(*arguments: Any, node: str, ca_file: Path | None, **options: Any) -> Any:
+        return command(*arguments, node=NodeClient(node, ca_file), **options)
+
+    return stack(
+        from_environment(
+            "--node", NODE_URL, "The provider's node, like https://gpus.example.com.", required=True
+        ),
+        from_environment("--ca-file", PATH, "The issuer of its certificate, unless that is a public one."),
+    )(with_client)
+
+
+def say(text: str) -> None:
+    """On standard error, since standard output is the shell's."""
+    click.echo(printable(text), err=True)
+
+
+def invite(purpose: str) -> Invite:
+    def show(link: str, code: str) -> None:
+        say(f"To {purpose}, open {link} and check that it shows {code[:20]}.")
+        has_screen = sys.platform == "darwin" or os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}
+        if has_screen and sys.stderr.isatty():
+            click.launch(link)
+
+    return show
+
+
+def _as_fields(answer: object) -> dict[str, object]:
+    return dict(json.loads(encode(answer)))
+
+
+@click.command(epilog=example("sledger gpus --node https://gpus.example.com"))
+@at_node
+@json_option
+def gpus(node: NodeClient, as_json: bool) -> None:
+    """Show the free GPUs that a provider's node reports."""
+    rows = [
+        {
+            "machineId": each.machine_id,
+            "model": each.model,
+            "gpuMemoryGib": each.gpu_memory_gib,
+            "freeGpus": each.free_gpus,
+            "rateUsd": micro_dollars(each.rate_usdc_per_gpu_hour),
+            "indexUsd": each.index_usdc_per_gpu_hour and micro_dollars(each.index_usdc_per_gpu_hour),
+            "internet": each.internet,
+            "simulated": each.simulated,
+            "images": each.images,
+        }
+        for each in node.ask(Offers, "GET", "/v1/offers").offers
+    ]
+    print_list("offers", rows, as_json)
+
+
+@click.command(
+    epilog=example("sledger shell 7 --node https://gpus.example.com --wallet 0xRENTER -- nvidia-smi")
+)
+@_booking_argument
+@at_node
+@from_environment("--wallet", ADDRESS, "Yours, which is on the booking's list.", required=True)
+@click.option(
+    "--service-key-file", type=PATH, help="By default the one that was saved when you opened access."
+)
+@command_argument
+def shell(
+    node: NodeClient, booking_id: int, wallet: str, service_key_file: Path | None, words: tuple[str, ...]
+) -> int:
+    """Open a shell in a booking's workspace.
+
+    You sign in with a passkey. Give a command to run that in place of a shell. The exit status is the
+    shell's. The booking goes on afterwards.
+    """
+    service_key = read_service_key(node, booking_id, service_key_file)
+    closed = run_shell(node, sign_in(node, booking_id, wallet, service_key, invite("sign in")), words)
+    if closed.status is None:
+        raise UnreachableError(ENDINGS[closed.ending])
+    return closed.status
+
+
+_as_wallet = stack(
+    at_node,
+    click.option("--keystore", type=PATH, required=True, help="The wallet."),
+    password_option,
+    json_option,
+)
+
+
+@group_with_example("sledger passkey add --node https://gpus.example.com --keystore renter.json")
+def passkey() -> None:
+    """Manage the passkeys that a wallet signs in with."""
+
+
+@passkey.command(epilog=example("sledger passkey add --keystore renter.json"))
+@_as_wallet
+def add(node: NodeClient, keystore: Path, password_file: Path | None, as_json: bool) -> None:
+    """Make a passkey in a browser, and bind it to the wallet with the wallet's signature."""
+    print_fields(
+        _as_fields(add_passkey(node, unlock(keystore, password_file), invite("make a passkey"))), as_json
+    )
+
+
+@passkey.command("list", epilog=example("sledger passkey list --keystore renter.json"))
+@_as_wallet
+def list_passkeys(node: NodeClient, keystore: Path, password_file: Path | None, as_json: bool) -> None:
+    """Show the wallet's passkeys."""
+    print_list("passkeys", [*map(_as_fields, passkeys_of(node, unlock(keystore, password_file)))], as_json)
+
+
+@passkey.command(epilog=example("sledger passkey remove 0xPASSKEY --keystore renter.json"))
+@click.argument("passkey_id", metavar="ID", type=HASH)
+@_as_wallet
+def remove(
+    node: NodeClient, passkey_id: bytes, keystore: Path, password_file: Path | None, as_json: bool
+) -> None:
+    """Remove a passkey and close its shells. It shows those that are left."""
+    left = remove_passkey(node, unlock(keystore, password_file), passkey_id)
+    print_list("passkeys", [*map(_as_fields, left)], as_json)
+
+
+_TOKEN_HELP = "As the operator: the node's admin token."
+
+
+def _about_a_booking(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command `by`, which is the renter's key or the operator's token."""
+
+    @wraps(command)
+    def with_caller(
+        keystore: Path | None, password_file: Path | None, token_file: Path | None, **options: Any
+    ) -> None:
+        if keystore:
+            command(by=unlock(keystore, password_file), **options)
+        elif token_file:
+            command(by=read_token(token_file), **options)
+        else:
+            raise click.UsageError("Give --keystore as the renter, or --token-file as the operator.")
+
+    return stack(
+        _booking_argument,
+        at_node,
+        click.option("--keystore", type=PATH, help="As the renter: the wallet that pays."),
+        password_option,
+        from_environment("--token-file", PATH, _TOKEN_HELP),
+        json_option,
+    )(with_caller)
+
+
+@group_with_example("sledger access list --node https://gpus.example.com --token-file admin-token.txt")
+def access() -> None:
+    """Choose who may open a shell in a booking's workspace.
+
+    These commands are for the booking's renter and for the node's operator.
+    """
+
+
+@access.command(
+    "open",
+    epilog=example(
+        "sledger access open 7 --wallet 0xRENTER --wallet 0xCOLLEAGUE --out 7.key --keystore renter.json"
+    ),
+)
+@click.option(
+    "--wallet", "wallets", type=ADDRESS, multiple=True, help="Each that is listed. By default the renter."
+)
+@click.option("--image", help="For a rental, or a lease that was quoted by hand.")
+@click.option(
+    "--out", type=PATH, help="A new file for the service key. By default, where `sledger shell` looks."
+)
+@_about_a_booking
+def open_access(
+    node: NodeClient,
+    by: Key | str,
+    booking_id: int,
+    wallets: tuple[str, ...],
+    image: str | None,
+    out: Path | None,
+    as_json: bool,
+) -> None:
+    """Set the list of wallets, and get a new service key. The old key and live shells stop working."""
+    opened, file = set_access(node, booking_id, by, AccessRequest(wallets, image=image), out)
+    print_fields(_as_fields(opened) | {"serviceKeyFile": str(file)}, as_json)
+
+
+@access.command(epilog=example("sledger access revoke 7 --token-file admin-token.txt"))
+@_about_a_booking
+def revoke(node: NodeClient, by: Key | str, booking_id: int, as_json: bool) -> None:
+    """Void the service key, and close live shells at once."""
+    revoked = node.ask(Access, "DELETE", f"{booking_path(booking_id, by)}/access", by=by)
+    print_fields(_as_fields(revoked), as_json)
+    say("The workspace and the charge go on. `sledger lease end` ends a lease.")
+
+
+@access.command(epilog=example("sledger access shells 7 --keystore renter.json"))
+@_about_a_booking
+def shells(node: NodeClient, by: Key | str, booking_id: int, as_json: bool) -> None:
+    """Show the receipt of each shell: who signed in, when, and how it ended."""
+    listed = node.ask(ShellReceipts, "GET", f"{booking_path(booking_id, by)}/shells", by=by)
+    print_list("shells", [*map(_as_fields, listed.shells)], as_json)
+
+
+@access.command("list", epilog=example("sledger access list --token-file admin-token.txt"))
+@at_node
+@from_environment("--token-file", PATH, _TOKEN_HELP, required=True)
+@json_option
+def list_access(node: NodeClient, token_file: Path, as_json: bool) -> None:
+    """Show the access to each booking, newest first."""
+    listed = node.ask(AccessList, "GET", "/v1/admin/access", by=read_token(token_file))
+    print_list("access", [_as_fields(each) for each in listed.access], as_json)

@@ -1,0 +1,328 @@
+"""`sledger lease` and `sledger rental`."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import wraps
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+import click
+
+from sledger.audit.prices import prices_in
+from sledger.chain.contracts import Contracts
+from sledger.cli.chain import Result, acts_as, reads
+from sledger.cli.keystores import unlock
+from sledger.cli.options import (
+    ADDRESS,
+    DOLLARS,
+    DURATION,
+    ID,
+    PATH,
+    POSITIONS,
+    RATE,
+    F,
+    example,
+    group_with_example,
+    password_option,
+    price_index_option,
+    stack,
+    whole_hours,
+)
+from sledger.cli.output import print_fields, print_json, print_list, print_table
+from sledger.market import Provider, Renter
+from sledger.market.quotes import expiry, quote_state, read_quote, write_quote
+from sledger.protocol.quotes import Quote
+from sledger.protocol.units import MAX_GPUS, format_time, hour_name, micro_dollars
+
+id_argument = click.argument("booking_id", metavar="ID", type=click.IntRange(1, 2**64 - 1))
+
+
+def gpu_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives the command `gpus`: a number, or positions."""
+
+    @wraps(command)
+    def with_gpus(
+        *arguments: Any, gpus: int | None, positions: tuple[int, ...] | None, **options: Any
+    ) -> Any:
+        if gpus and positions:
+            raise click.UsageError("Give either --gpus or --positions.")
+        return command(*arguments, gpus=positions or gpus or 1, **options)
+
+    return stack(
+        click.option(
+            "--gpus", type=click.IntRange(1, MAX_GPUS), help="How many of the free GPUs. By default one."
+        ),
+        click.option("--positions", type=POSITIONS, help="Or which ones, counted from zero, like 0,1."),
+    )(with_gpus)
+
+
+def list_options(command: F) -> F:
+    return stack(
+        click.option("--renter", type=ADDRESS, help="Only this account's."),
+        click.option("--site", type=ID, help="Only this site's."),
+        click.option("--most", type=click.IntRange(1), default=50, show_default=True),
+    )(command)
+
+
+def print_newest(
+    contracts: Contracts,
+    kind: Literal["leases", "rentals"],
+    columns: Sequence[str],
+    *,
+    renter: str | None,
+    site: str | None,
+    most: int,
+    as_json: bool,
+) -> None:
+    """A table has only these columns, and JSON has every field."""
+    market, is_lease = contracts.market, kind == "leases"
+    wanted = (
+        each
+        for each in market.newest_first()
+        if each.is_lease == is_lease and renter in (None, each.renter) and site in (None, each.site)
+    )
+    read = market.lease if is_lease else market.rental
+    rows = [read(each).fields() for each in islice(wanted, most)]
+    print_list(kind, rows if as_json else [{name: row[name] for name in columns} for row in rows], as_json)
+
+
+def beside_the_index(contracts: Contracts, machine_id: str, index: str | None) -> dict[str, object]:
+    model = contracts.registry.machine(machine_id).model
+    price = prices_in(index, contracts).get(model) if index else None
+    return {
+        "model": model,
+        "indexUsd": price and price.fields()["rateUsd"],
+        "indexSites": price and price.sites,
+    }
+
+
+_quote_file = click.argument("quote_file", metavar="QUOTE", type=PATH)
+_WAIT_SECONDS = 2
+_LEASE_COLUMNS = (
+    "id",
+    "machineId",
+    "gpus",
+    "state",
+    "start",
+    "end",
+    "confirmedSeconds",
+    "chargedUsd",
+    "refundedUsd",
+    "heldUsd",
+)
+
+
+@group_with_example("sledger lease open quote.json --keystore renter.json")
+def lease() -> None:
+    """Lease GPUs by the second."""
+
+
+@lease.command(
+    "quote",
+    epilog=example(
+        "sledger lease quote CR-IAD4-07-04 --renter 0xRENTER --image pytorch:2.5 --for 20m"
+        " --out quote.json --keystore agent.json"
+    ),
+)
+@click.argument("machine", type=ID)
+@click.option("--renter", type=ADDRESS, required=True, help="Who may open it.")
+@gpu_options
+@click.option("--image", required=True, help="What will run. Only its hash goes on the chain.")
+@click.option("--for", "seconds", type=DURATION, required=True, help="The longest that it runs, like 20m.")
+@click.option("--rate", type=RATE, help="Dollars per GPU-hour. By default the offer's.")
+@click.option("--out", type=PATH, required=True, help="The file to hand to the renter.")
+@click.option("--keystore", type=PATH, required=True, help="The provider's or its agent's.")
+@password_option
+@price_index_option
+@reads
+def quote_lease(
+    contracts: Contracts,
+    machine: str,
+    renter: str,
+    gpus: int | tuple[int, ...],
+    image: str,
+    seconds: int,
+    rate: int | None,
+    out: Path,
+    keystore: Path,
+    password_file: Path | None,
+    index: str | None,
+    as_json: bool,
+) -> None:
+    """Sign a quote, as the provider. It sends nothing and reserves nothing."""
+    provider = Provider(contracts, unlock(keystore, password_file))
+    signed = provider.quote_lease(renter, machine, gpus, image, seconds, rate)
+    shown = _quote_fields(contracts, signed, index)
+    write_quote(out, signed)
+    print_fields(shown, as_json)
+
+
+@lease.command(epilog=example("sledger lease inspect quote.json --index index.db"))
+@_quote_file
+@price_index_option
+@reads
+def inspect(contracts: Contracts, quote_file: Path, index: str | None, as_json: bool) -> None:
+    """Check that the provider signed a quote, and show it."""
+    print_fields(_quote_fields(contracts, read_quote(contracts, quote_file), index), as_json)
+
+
+@lease.command("open", epilog=example("sledger lease open quote.json --keystore renter.json"))
+@_quote_file
+@acts_as(Renter)
+def open_lease(renter: Renter, quote_file: Path) -> Result:
+    """Take a quote, and escrow its greatest cost from your balance in the vault."""
+    renter.open_lease(read_quote(renter.contracts, quote_file))
+    return lambda receipt: renter.market.lease(renter.market.booked_in(receipt)).fields()
+
+
+@lease.command(epilog=example("sledger lease ready 7 --keystore agent.json"))
+@id_argument
+@acts_as(Provider)
+def ready(provider: Provider, booking_id: int) -> Result:
+    """Say that you have checked the GPUs, the price and the renter's access. This starts the billing."""
+    provider.report_ready(booking_id)
+    return lambda _: provider.market.lease(booking_id).fields()
+
+
+@lease.command(epilog=example("sledger lease end 7 --keystore renter.json"))
+@id_argument
+@acts_as(Renter)
+def end(party: Renter, booking_id: int) -> Result:
+    """Stop the billing and free the GPUs. Either side may."""
+    party.end_lease(booking_id)
+    return lambda _: party.market.lease(booking_id).fields()
+
+
+@lease.command(epilog=example("sledger lease expire 7 --keystore anyone.json"))
+@id_argument
+@acts_as(Renter)
+def expire(party: Renter, booking_id: int) -> Result:
+    """Refund a lease that was not ready in time. Anyone may."""
+    party.expire_lease(booking_id)
+    return lambda _: party.market.lease(booking_id).fields()
+
+
+@lease.command("show", epilog=example("sledger lease show 7"))
+@id_argument
+@click.option("--wait", is_flag=True, help="Wait until it is finished, and so show its receipt.")
+@reads
+def show_lease(contracts: Contracts, booking_id: int, wait: bool, as_json: bool) -> None:
+    """Show a lease, and where its escrow has gone."""
+    while wait and contracts.market.lease(booking_id).booking.is_open:
+        time.sleep(_WAIT_SECONDS)
+    print_fields(contracts.market.lease(booking_id).fields(), as_json)
+
+
+@lease.command("list", epilog=example("sledger lease list --site IAD-4"))
+@list_options
+@reads
+def list_leases(contracts: Contracts, **options: Any) -> None:
+    """Show the newest leases."""
+    print_newest(contracts, "leases", _LEASE_COLUMNS, **options)
+
+
+def _quote_fields(contracts: Contracts, signed: Quote, index: str | None) -> dict[str, object]:
+    return {
+        "renter": signed.renter,
+        "machineId": signed.machine_id,
+        "positions": signed.gpus,
+        "image": signed.image,
+        "seconds": signed.seconds,
+        "rateUsd": micro_dollars(signed.rate_usdc_per_gpu_hour),
+        **beside_the_index(contracts, signed.machine_id, index),
+        "escrowUsd": micro_dollars(signed.escrow),
+        "maxCostUsd": micro_dollars(signed.max_cost_usdc),
+        "expiresAt": format_time(expiry(contracts, signed)),
+        "state": quote_state(contracts, signed),
+    }
+
+
+_machine = click.argument("machine", type=ID)
+_term = click.option("--term", type=DURATION, required=True, help="Whole hours, like 12h, 3d or 2w.")
+_RENTAL_COLUMNS = (
+    "id",
+    "machineId",
+    "gpus",
+    "start",
+    "hours",
+    "settled",
+    "missed",
+    "closure",
+    "paidUsd",
+    "refundedUsd",
+    "heldUsd",
+)
+
+
+@group_with_example("sledger rental quote CR-IAD4-07-04 --gpus 8 --term 3d")
+def rental() -> None:
+    """Rent GPUs for a term, and pay hour by hour."""
+
+
+@rental.command(
+    "quote", epilog=example("sledger rental quote CR-IAD4-07-04 --gpus 8 --term 3d --index index.db")
+)
+@_machine
+@gpu_options
+@_term
+@price_index_option
+@reads
+def quote_rental(
+    contracts: Contracts,
+    machine: str,
+    gpus: int | tuple[int, ...],
+    term: int,
+    index: str | None,
+    as_json: bool,
+) -> None:
+    """Show what a term from the next whole hour would cost, and which GPUs are free."""
+    number = gpus if isinstance(gpus, int) else len(gpus)
+    if number > (listed := contracts.registry.machine(machine).gpus):
+        raise click.UsageError(f"{machine} has only {listed} GPUs.")
+    price = contracts.market.quote_rental(machine, number, whole_hours(term))
+    print_fields({"gpus": number, **price.fields(), **beside_the_index(contracts, machine, index)}, as_json)
+
+
+@rental.command(
+    epilog=example(
+        "sledger rental book CR-IAD4-07-04 --gpus 8 --term 3d --max-total 520 --keystore renter.json"
+    )
+)
+@_machine
+@gpu_options
+@_term
+@click.option("--max-total", type=DOLLARS, required=True, help="Fail if the whole term costs more dollars.")
+@acts_as(Renter)
+def book(renter: Renter, machine: str, gpus: int | tuple[int, ...], term: int, max_total: int) -> Result:
+    """Lock the whole term's price from your balance in the vault. It cannot be cancelled."""
+    renter.book(machine, gpus, whole_hours(term), max_total)
+    return lambda receipt: renter.market.rental(renter.market.booked_in(receipt)).fields()
+
+
+@rental.command("show", epilog=example("sledger rental show 8"))
+@id_argument
+@reads
+def show_rental(contracts: Contracts, booking_id: int, as_json: bool) -> None:
+    """Show a rental, with each epoch's verdict."""
+    found = contracts.market.rental(booking_id)
+    verdicts = contracts.market.verdicts(found)
+    if as_json:
+        print_json(found.fields() | {"verdicts": verdicts})
+        return
+    print_fields(found.fields(), as_json=False)
+    click.echo()
+    print_table(
+        [
+            {"from": hour_name(start), "hours": hours, "verdict": verdict}
+            for start, hours, verdict in found.runs(verdicts)
+        ]
+    )
+
+
+@rental.command("list", epilog=example("sledger rental list --renter 0xRENTER"))
+@list_options
+@reads
+def list_rentals(contracts: Contracts, **options: Any) -> None:
+    """Show the newest rentals."""
+    print_newest(contracts, "rentals", _RENTAL_COLUMNS, **options)

@@ -1,1 +1,0 @@
-"""The commands of renters, providers and keepers."""

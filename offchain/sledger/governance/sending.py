@@ -1,0 +1,86 @@
+"""A plan of transactions is either sent now, or written to files for the Safe Transaction Builder."""
+
+import json
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from web3.contract.contract import ContractFunction
+from web3.types import TxReceipt
+
+from sledger.chain.abi import DESCRIBED, Action, calldata, describe
+from sledger.chain.contracts import Contracts
+from sledger.errors import InputError
+from sledger.protocol.fields import keccak, to_hex
+from sledger.protocol.signing import Key
+from sledger.system.files import write_atomically
+
+
+class Plan(NamedTuple):
+    actions: Sequence[Action]
+    # The account that the contract expects these from, and so by default the Safe's address.
+    sender: str
+
+
+class Sent(NamedTuple):
+    description: str
+    receipt: TxReceipt
+    # What was done may differ from what was asked, since the contracts move times up.
+    events: list[dict[str, Any]]
+
+
+def plan_one(description: str, call: ContractFunction, sender: str) -> Plan:
+    return Plan([Action(description, call)], sender)
+
+
+def send_plan(contracts: Contracts, plan: Plan, key: Key) -> Iterator[Sent]:
+    """Each is mined before the next is sent."""
+    described = {contracts.deployment.contracts.get(name) for name in DESCRIBED}
+    for action in plan.actions:
+        receipt = contracts.node.send(action.call, key)
+        events = (describe(log) for log in receipt["logs"] if log["address"] in described)
+        yield Sent(action.description, receipt, list(filter(None, events)))
+
+
+def write_safe_files(contracts: Contracts, plan: Plan, path: Path) -> list[Path]:
+    """One Transaction Builder file an action, since a Safe runs a whole file in one transaction."""
+    actions, safe = plan
+    # Owners should not gather signatures for a call that would fail.
+    for action in actions:
+        if not action.builds_on_the_last:
+            contracts.node.call(action.call, sender=safe)
+    paths = (
+        [path] if len(actions) == 1 else [path.with_stem(f"{path.stem}-{n + 1}") for n in range(len(actions))]
+    )
+    require_absent(*paths)
+    for target, action in zip(paths, actions, strict=True):
+        meta = {"name": None, "description": action.description, "createdFromSafeAddress": safe}
+        batch = {
+            "version": "1.0",
+            "chainId": str(contracts.deployment.chain_id),
+            "createdAt": int(time.time()) * 1000,
+            "meta": meta,
+            "transactions": [{"to": action.call.address, "value": "0", "data": calldata(action.call)}],
+        }
+        meta |= {"checksum": to_hex(keccak(_checksum_text(batch).encode())), "name": action.description}
+        write_atomically(target, json.dumps(batch, indent=2).encode() + b"\n", replace=False)
+    return paths
+
+
+def require_absent(*paths: Path) -> None:
+    """Call it before a step that cannot be taken back, and whose result goes to these files."""
+    if taken := next((path for path in paths if path.exists()), None):
+        raise InputError(f"{taken}: it exists and is left as it is. Choose another name.")
+
+
+def _checksum_text(value: object) -> str:
+    """What the Transaction Builder hashes, with the name as null. It warns if the checksum differs."""
+    compact = partial(json.dumps, separators=(",", ":"), ensure_ascii=False)
+    if isinstance(value, list):
+        return f"[{','.join(map(_checksum_text, value))}]"
+    if isinstance(value, dict):
+        keys = sorted(value)
+        return "{" + compact(keys) + "".join(f"{_checksum_text(value[key])}," for key in keys) + "}"
+    return compact(value)

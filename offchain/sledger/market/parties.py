@@ -1,0 +1,244 @@
+"""What renters, providers and anyone else on the market can do."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from web3.contract.contract import ContractFunction
+from web3.types import TxReceipt
+
+from sledger.chain.abi import Action
+from sledger.chain.contracts import Contracts
+from sledger.chain.market import Policy
+from sledger.chain.settlement import approvals, require_balance
+from sledger.errors import InputError, RefusedError
+from sledger.governance.sending import Plan, plan_one
+from sledger.market.quotes import require_genuine
+from sledger.protocol.fields import keccak, pack_id
+from sledger.protocol.quotes import MAX_IMAGE_LENGTH, Quote, mask_of, positions_of
+from sledger.protocol.signing import Key, typed_digest
+from sledger.protocol.units import HOUR, MAX_RATE, count, dollars, format_time, money
+from sledger.system.clock import DEVELOPMENT_CHAINS
+
+_PERMIT_TYPEHASH = keccak(
+    b"Permit(address owner,address spender,uint256 value,uint256 nonce,uint256 deadline)"
+)
+_NOBODY = "0x" + "00" * 20
+_LOWEST_FLOOR, _MOST_DISCOUNT_BPS = 1000, 9000
+
+
+class Party:
+    """Each step is mined before it returns. With `plan`, steps are only added to that, and need no key."""
+
+    def __init__(self, contracts: Contracts, key: Key | str, *, plan: list[Action] | None = None) -> None:
+        self.contracts, self.market = contracts, contracts.market
+        self.address = key if isinstance(key, str) else key.address
+        self._key, self._plan = key, plan
+
+    def deposit(self, amount: int, *, permit: bool = False) -> None:
+        """With `permit`, in one transaction. Otherwise it approves the amount first, if that is needed."""
+        node, token = self.contracts.node, self.contracts.settlement.token()
+        _require_some(amount)
+        require_balance(node, token, self.address, amount)
+        description = f"Deposit {money(amount)}"
+        if permit:
+            self._do(description, self.market.functions.depositWithPermit(amount, *self._permit(amount)))
+            return
+        needed = approvals(node, token, self.address, self.market.contract.address, "the vault", amount)
+        for each in needed:
+            self._do(each.description, each.call, builds=each.builds_on_the_last)
+        self._do(description, self.market.functions.deposit(amount), builds=bool(needed))
+
+    def withdraw(self, amount: int | None = None, to: str | None = None) -> None:
+        """By default all that is not locked, to the party's own address."""
+        if amount is None and not (amount := self.market.balance(self.address).free):
+            raise InputError(f"{self.address} has nothing in the vault that is not locked.")
+        _require_some(amount)
+        to = to or self.address
+        self._do(f"Withdraw {money(amount)} to {to}", self.market.functions.withdraw(amount, to))
+
+    def end_lease(self, lease_id: int) -> None:
+        self._do(f"End lease {lease_id}", self.market.leases.functions.end(lease_id))
+
+    def expire_lease(self, lease_id: int) -> None:
+        self._do(f"Expire lease {lease_id}", self.market.leases.functions.expire(lease_id))
+
+    def _do(self, description: str, call: ContractFunction, *, builds: bool = False) -> TxReceipt | None:
+        if self._plan is None:
+            return self.contracts.node.send(call, self._own_key())
+        self._plan.append(Action(description, call, builds))
+        return None
+
+    def _own_key(self) -> Key:
+        if isinstance(self._key, str):
+            raise InputError("This needs a key's signature, which a Safe cannot give. Use a keystore.")
+        return self._key
+
+    def _permit(self, amount: int) -> tuple[int, int, bytes, bytes]:
+        node, token = self.contracts.node, self.contracts.settlement.token().functions
+        try:
+            separator, nonce = node.call(token.DOMAIN_SEPARATOR()), node.call(token.nonces(self.address))
+        except RefusedError:
+            raise InputError("The stablecoin has no permit. Deposit without one.") from None
+        deadline, parties = node.time() + HOUR, (int(self.address, 16), int(self.market.contract.address, 16))
+        digest = typed_digest(separator, _PERMIT_TYPEHASH, *parties, amount, nonce, deadline)
+        signature = self._own_key().sign(digest)
+        return deadline, signature[64], signature[:32], signature[32:64]
+
+
+class Provider(Party):
+    """Its agent can quote, report readiness and end leases."""
+
+    def add_bond(self, site: str, amount: int) -> None:
+        """From the free balance in the vault."""
+        self._do(
+            f"Add {money(amount)} to the bond of {site}", self.market.functions.addBond(pack_id(site), amount)
+        )
+
+    def unbond(self, site: str, amount: int | None = None) -> None:
+        """By default all that no booking reserves."""
+        bond = self.market.bond(site)
+        if bond.until and bond.provider != self.contracts.registry.site(site).operator:
+            raise InputError(f"The bond of {site} is evicted, and leaves by `sledger bond evict`.")
+        amount = bond.amount - bond.reserved if amount is None else amount
+        if amount <= 0:
+            raise InputError(f"There is nothing to unbond. See `sledger bond show {site}`.")
+        call = self.market.functions.unbond(pack_id(site), amount)
+        self._do(f"Start the cool-down of {money(amount)} of the bond of {site}", call)
+
+    def collect_bond(self, site: str) -> None:
+        if not (leaving := self.market.bond(site).leaving):
+            raise InputError(f"Nothing is leaving the bond of {site}. `sledger bond unbond` starts that.")
+        self._do(
+            f"Free {money(leaving)} of the bond of {site}", self.market.functions.collectBond(pack_id(site))
+        )
+
+    def evict_bond(self, site: str) -> None:
+        self._do(
+            f"Evict the former operator's bond from {site}", self.market.functions.evictBond(pack_id(site))
+        )
+
+    def set_agent(self, site: str, agent: str | None) -> None:
+        call = self.market.functions.setAgent(pack_id(site), agent or _NOBODY)
+        self._do(f"Make {agent or 'nobody'} the agent of {site}", call)
+
+    def set_offer(self, site: str, model: str, policy: Policy, rate: int = 0) -> None:
+        """`rate` is where a moving rate starts. Zero keeps the present one, or starts from the floor."""
+        models = {machine.model for machine in self.contracts.registry.machines(site).values()}
+        if model not in models:
+            raise InputError(f"{site} has no machine of the model {model!r}. It has {sorted(models)[:20]}.")
+        if not _LOWEST_FLOOR <= policy.floor <= policy.ceiling:
+            raise InputError(f"The floor must be at least {money(_LOWEST_FLOOR)}, and not above the ceiling.")
+        if rate and not policy.floor <= rate <= policy.ceiling:
+            raise InputError("The rate must lie between the floor and the ceiling.")
+        if not policy.day_discount_bps <= policy.week_discount_bps <= _MOST_DISCOUNT_BPS:
+            raise InputError("The week's discount must be at least the day's, and at most 90%.")
+        call = self.market.functions.setOffer(pack_id(site), model, rate, policy)
+        self._do(f"Offer {count(policy.capacity, 'GPU')} of {site}", call)
+
+    def quote_lease(
+        self,
+        renter: str,
+        machine_id: str,
+        gpus: int | Sequence[int],
+        image: str,
+        seconds: int,
+        rate: int | None = None,
+    ) -> Quote:
+        """By default at the offer's rate. It sends nothing, and reserves nothing."""
+        market, node, key = self.market, self.contracts.node, self._own_key()
+        terms, (_, now) = market.terms, node.present()
+        if not 0 < seconds <= terms.max_duration:
+            raise InputError(
+                f"A lease lasts at most {terms.max_duration:,} seconds. For longer, there are rentals."
+            )
+        if len(image) > MAX_IMAGE_LENGTH or not image.isprintable():
+            raise InputError(f"An image's name is one line of at most {MAX_IMAGE_LENGTH:,} characters.")
+        offer, free, slots = market.availability(machine_id, now + terms.ready_timeout + seconds)
+        if not node.call(market.functions.speaksFor(offer.id, key.address)):
+            raise InputError(
+                f"{key.address} is not the provider of {offer.site} or its agent. Use one of those keys."
+            )
+
+        rate, positions = offer.rate if rate is None else rate, _choose_gpus(machine_id, gpus, free, slots)
+        where = self.contracts.deployment.chain_id, market.leases.address
+        quote = Quote(
+            1,
+            *where,
+            renter,
+            machine_id,
+            positions,
+            image,
+            rate,
+            seconds,
+            0,
+            now,
+            secrets.token_bytes(32),
+            b"",
+        )
+        if rate > MAX_RATE or not 0 < quote.escrow <= terms.max_escrow:
+            raise InputError(
+                f"It would escrow {money(quote.escrow)}, and a lease escrows from {money(1)} to "
+                f"{money(terms.max_escrow)}. Change the time, the GPUs or the rate."
+            )
+        quote = replace(quote, max_cost_usdc=quote.escrow)
+        return replace(quote, signature=key.sign(quote.digest()))
+
+    def report_ready(self, lease_id: int) -> None:
+        """Says that the GPUs, the price and the access path have been checked, and starts the billing."""
+        self._do(f"Report lease {lease_id} ready", self.market.leases.functions.reportReady(lease_id))
+
+
+class Renter(Party):
+    def open_lease(self, quote: Quote) -> int:
+        """Escrows the quote's greatest cost, and gives the lease's id."""
+        require_genuine(self.contracts, quote)
+        call = self.market.leases.functions.open((quote.renter, *quote.signed_values()), quote.signature)
+        return self._booked(self._do(f"Lease {quote.machine_id}, with {money(quote.escrow)} in escrow", call))
+
+    def book(self, machine_id: str, gpus: int | Sequence[int], hours: int, max_total: int) -> int:
+        """Locks the price of a term from the next whole hour, and gives the rental's id."""
+        quote = self.market.quote_rental(machine_id, 1, hours)
+        chosen = _choose_gpus(machine_id, gpus, quote.free_gpus, quote.free_slots)
+        call = self.market.rentals.functions.book(
+            pack_id(machine_id), mask_of(chosen), hours, max_total, quote.start
+        )
+        what = f"{count(len(chosen), 'GPU')} of {machine_id} for {count(hours, 'hour')}"
+        what += f" from {format_time(quote.start)}"
+        return self._booked(self._do(f"Book {what}, at up to {money(max_total)}", call))
+
+    def _booked(self, receipt: TxReceipt | None) -> int:
+        return self.market.booked_in(receipt) if receipt else 0
+
+
+class Step(NamedTuple):
+    """What a keeper or a challenger did. With no transaction and no error, there was nothing to send."""
+
+    description: str
+    transaction: str | None = None
+    error: str | None = None
+
+
+def _require_some(amount: int) -> None:
+    if amount <= 0:
+        raise InputError("The amount must be above zero.")
+
+
+def _choose_gpus(machine_id: str, gpus: int | Sequence[int], free: int, slots: int) -> tuple[int, ...]:
+    """`gpus` is their positions, or how many of the first that are free."""
+    chosen = positions_of(free)[:gpus] if isinstance(gpus, int) else tuple(sorted(set(gpus)))
+    wanted = gpus if isinstance(gpus, int) else len(chosen)
+    if not (0 < wanted <= slots and set(chosen) <= set(positions_of(free))):
+        raise InputError(
+            f"{machine_id} has {count(slots, 'GPU')} to let now, among {list(positions_of(free))}. "
+            "Ask for those, or try another machine."
+        )
+    return chosen
+
+
+def plan_mint(contracts: Contracts, account: str, amount: int) -> Plan:
+    if contracts.deployment.chain_id not in DEVELOPMENT_CHAINS:
+        raise InputError("This is not a development chain, so it has no test token.")
+    call = contracts.settlement.token().functions.mint(account, amount)
+    return plan_one(f"Mint {dollars(amount):,} test dollars", call, account)

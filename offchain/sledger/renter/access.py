@@ -1,0 +1,111 @@
+"""The way into a workspace: a booking's service key, a wallet's passkeys, and signing in with both."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import quote
+
+from click import get_app_dir
+
+from sledger.errors import InputError, UnreachableError
+from sledger.protocol.fields import to_hex
+from sledger.protocol.signing import Key
+from sledger.renter.client import NodeClient
+from sledger.system.files import write_atomically
+from sledger.system.secrets import read_token
+from sledger.wire.node_api import (
+    Access,
+    AccessRequest,
+    Binding,
+    Ceremony,
+    Enrolment,
+    OpenedAccess,
+    Passkey,
+    Passkeys,
+    SignIn,
+    SignInRequest,
+)
+
+# Is given a link, and the code that its page will show.
+Invite = Callable[[str, str], None]
+
+_POLL_SECONDS, _PATIENCE_SECONDS = 0.4, 30
+
+
+def set_access(
+    node: NodeClient, booking_id: int, by: Key | str, request: AccessRequest, out: Path | None
+) -> tuple[Access, Path]:
+    """Saves the new service key in `out`, which must not exist, or else in its usual file."""
+    # Checked first, since the old service key stops working.
+    if out and out.exists():
+        raise InputError(f"{out}: it exists and is left as it is. Choose another name.")
+    opened = node.ask(OpenedAccess, "PUT", f"{booking_path(booking_id, by)}/access", request, by=by)
+    return opened.access, save_service_key(node, booking_id, opened.service_key, out)
+
+
+def booking_path(booking_id: int, by: Key | str) -> str:
+    """`by` is the renter's wallet, or the operator's token."""
+    return f"/v1/bookings/{booking_id}" if isinstance(by, Key) else f"/v1/admin/bookings/{booking_id}"
+
+
+def usual_key_file(node: NodeClient, booking_id: int) -> Path:
+    return Path(get_app_dir("sledger"), "service-keys", quote(node.url, safe=""), f"{booking_id}.key")
+
+
+def save_service_key(node: NodeClient, booking_id: int, service_key: str, out: Path | None = None) -> Path:
+    path = out or usual_key_file(node, booking_id)
+    write_atomically(path, f"{service_key}\n".encode(), mode=0o600, replace=not out)
+    return path
+
+
+def read_service_key(node: NodeClient, booking_id: int, given: Path | None) -> str:
+    path = given or usual_key_file(node, booking_id)
+    if not (given or path.exists()):
+        raise InputError(
+            f"No service key of booking {booking_id} is saved here. "
+            f"Give --service-key-file, or as its renter run `sledger access open {booking_id}`."
+        )
+    return read_token(path)
+
+
+def passkeys_of(node: NodeClient, key: Key) -> tuple[Passkey, ...]:
+    return node.ask(Passkeys, "GET", f"/v1/wallets/{key.address}/passkeys", by=key).passkeys
+
+
+def add_passkey(node: NodeClient, key: Key, invite: Invite) -> Passkey:
+    ceremony = node.ask(Enrolment, "POST", f"/v1/wallets/{key.address}/enrolments", by=key).ceremony
+    if not (made := _finished(node, ceremony, invite).made):
+        raise InputError("The node shows no passkey from that ceremony. Try again.")
+    binding = Binding(ceremony, key.sign(node.identity.passkey_digest(key.address, made)))
+    return node.ask(Passkey, "POST", f"/v1/wallets/{key.address}/passkeys", binding, by=key)
+
+
+def remove_passkey(node: NodeClient, key: Key, passkey_id: bytes) -> tuple[Passkey, ...]:
+    """Gives those that are left."""
+    path = f"/v1/wallets/{key.address}/passkeys/{to_hex(passkey_id)}"
+    return node.ask(Passkeys, "DELETE", path, by=key).passkeys
+
+
+def sign_in(node: NodeClient, booking_id: int, wallet: str, service_key: str, invite: Invite) -> str:
+    """Gives the grant, which opens one shell."""
+    begun = node.ask(SignIn, "POST", "/v1/sign-ins", SignInRequest(booking_id, wallet, service_key))
+    _finished(node, begun.ceremony, invite)
+    return begun.grant
+
+
+def _finished(node: NodeClient, ceremony: str, invite: Invite) -> Ceremony:
+    def look() -> Ceremony:
+        return node.ask(Ceremony, "GET", f"/v1/ceremonies/{ceremony}")
+
+    invite(f"{node.url}/passkey#{ceremony}", (seen := look()).code)
+    heard_at = time.monotonic()
+    while seen.state == "waiting":
+        time.sleep(_POLL_SECONDS)
+        try:
+            seen, heard_at = look(), time.monotonic()
+        except UnreachableError:
+            if time.monotonic() > heard_at + _PATIENCE_SECONDS:
+                raise
+    if seen.state == "failed":
+        raise InputError("The node refused the passkey. Try again, with one that this wallet added.")
+    return seen
