@@ -38,6 +38,13 @@ def own_settings_folder(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def cheap_keystores(request, monkeypatch):
+    """A keystore's real work factor costs a second each time that it is made or opened."""
+    if not request.node.get_closest_marker("real_keystores"):
+        monkeypatch.setattr("eth_keyfile.keyfile.get_default_work_factor_for_kdf", lambda _: 2)
+
+
 @pytest.fixture
 def sledger(capsys, monkeypatch):
     """Runs the command in this process. No input may ever end in a traceback."""

@@ -151,6 +151,7 @@ def test_docs__python_example__verifies_a_record(posted_site, monkeypatch, capsy
     assert capsys.readouterr().out.startswith("valid 27,360 GPU-seconds")
 
 
+@pytest.mark.real_keystores
 def test_keygen__keystore__is_private_opens_and_is_never_overwritten(sledger, tmp_path):
     (tmp_path / "password.txt").write_text("pass word\r\n")
     command = (

@@ -1,7 +1,6 @@
 """`ape run deploy`, as a deployer runs it."""
 
 import json
-import subprocess
 from dataclasses import replace
 
 import pytest
@@ -11,7 +10,7 @@ from sledger.chain.deployment import write_deployment
 from sledger.chain.market import MarketTerms
 from sledger.chain.node import Node
 from sledger.demo.chain import DevChain, anvil
-from tests.support.programs import BIN, closed_port, running, wait_for
+from tests.support.programs import BIN, closed_port, finished, running, wait_for
 from tests.support.shared import ROOT
 from tests.support.sites import START
 from tests.support.vectors import DOMAIN, development_key
@@ -36,9 +35,7 @@ def command(rpc, out):
 
 
 def run(command, *options):
-    result = subprocess.run(
-        [*command, *options], cwd=ROOT, capture_output=True, text=True, stdin=subprocess.DEVNULL
-    )
+    result = finished([*command, *options], cwd=ROOT)
     return result.returncode, result.stdout + result.stderr
 
 

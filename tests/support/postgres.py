@@ -12,7 +12,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from tests.support.programs import closed_port, running
+from tests.support.programs import reserved_port, running
 
 
 class Postgres:
@@ -38,7 +38,7 @@ def postgres_server():
         pytest.skip("PostgreSQL is not installed: there is no `initdb` on PATH")
     # It refuses to run as root.
     user = "nobody" if os.geteuid() == 0 else None
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, reserved_port() as port:
         if user:
             shutil.chown(folder, user)
         options = {"user": user, "cwd": folder}
@@ -52,9 +52,8 @@ def postgres_server():
             "-EUTF8",
         ]
         subprocess.run(initdb, check=True, capture_output=True, **options)
-        with closed_port() as port:
-            pass
-        command = ["postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(port), "-k", ""]
+        # -F spares the flushes, which matter only in a power cut.
+        command = ["postgres", "-F", "-D", "data", "-h", "127.0.0.1", "-p", str(port), "-k", ""]
         with running(command, Path(folder, "log"), **options) as server:
             server.wait_for_log("ready to accept connections")
             try:

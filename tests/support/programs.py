@@ -10,9 +10,12 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import NamedTuple
 
 import pytest
+
+from tests.support.forks import ENTRY_POINTS, Fork
 
 BIN = Path(sys.executable).parent
 
@@ -43,6 +46,42 @@ def closed_port():
         yield holder.getsockname()[1]
 
 
+@contextmanager
+def reserved_port():
+    """A loopback port for a server that must be told its port, or keep it over a restart.
+
+    While it is held the kernel gives it to nobody who asks for any port, and yet a server can bind it.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+@contextmanager
+def started(command, **options):
+    """It is killed at the end. This checkout's `sledger` and `ape` are forked, to save their imports."""
+    start = Fork if command[0] in [BIN / name for name in ENTRY_POINTS] else subprocess.Popen
+    with start(list(map(str, command)), **options) as popen:
+        try:
+            yield popen
+        finally:
+            popen.kill()
+
+
+def finished(command, seconds=180, **options):
+    """Runs a command to its end, and keeps its output as text."""
+    with (
+        TemporaryFile("w+") as out,
+        TemporaryFile("w+") as err,
+        started(command, stdout=out, stderr=err, **options) as popen,
+    ):
+        popen.wait(seconds)
+        out.seek(0)
+        err.seek(0)
+        return subprocess.CompletedProcess(command, popen.returncode, out.read(), err.read())
+
+
 class Process:
     def __init__(self, popen, log):
         self.popen, self._log = popen, log
@@ -70,11 +109,8 @@ class Process:
 
 @contextmanager
 def running(command, log, **options):
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, **options) as popen:
-        try:
-            yield Process(popen, log)
-        finally:
-            popen.kill()
+    with log.open("w") as output, started(command, stdout=output, stderr=output, **options) as popen:
+        yield Process(popen, log)
 
 
 class KuboNode(NamedTuple):

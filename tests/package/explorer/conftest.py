@@ -1,18 +1,17 @@
 import os
-import subprocess
 from contextlib import contextmanager
 
 import pytest
 
 from sledger.demo.site import SITE
-from tests.support.programs import BIN, running
+from tests.support.programs import BIN, finished, running
 
 
 @contextmanager
 def exploring(site, index, *source):
     """Audits the site's own folder, and yields the URL of an explorer that reads from `source`."""
     audit = [BIN / "sledger", "audit", SITE, "--index", index, "--bundles", site.bundles, *site.options]
-    subprocess.run(audit, capture_output=True, check=False)
+    finished(audit)
     command = [
         BIN / "sledger",
         "explorer",

@@ -1,7 +1,6 @@
 """The market's demo, and the explorer on what it leaves."""
 
 import json
-import subprocess
 from decimal import Decimal
 
 import pytest
@@ -10,7 +9,7 @@ from playwright.sync_api import expect
 
 from sledger.demo.chain import anvil
 from sledger.demo.workload import MODEL
-from tests.support.programs import BIN, running
+from tests.support.programs import BIN, finished, running
 from tests.support.sites import START
 
 
@@ -27,7 +26,9 @@ def demo(tmp_path_factory):
             tmp_path_factory.mktemp("demo"),
             "--json",
         ]
-        said = json.loads(subprocess.check_output(command))
+        ended = finished(command)
+        assert ended.returncode == 0, ended.stderr
+        said = json.loads(ended.stdout)
         yield said | {"options": ["--deployment", said["deployment"], "--rpc", rpc, "--index", said["index"]]}
 
 

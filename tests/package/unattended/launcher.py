@@ -49,15 +49,15 @@ def limit_files(pid, *, full):
     resource.prlimit(pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
 
-def launch(role, arguments, traps, log, disk_full):
-    os.dup2(log.fileno(), 2)
-    limit_files(0, full=disk_full)
+def launch():
+    """Takes the place of `sledger ROLE run`."""
+    role, traps = sys.argv[1], os.environ["TRAPS"]
+    limit_files(0, full=os.environ["DISK"] == "full")
     _around("chain.signers:LocalSigner.sign_record", before=_note_signing)
     _around("meter.buffer:Buffer.acknowledge", before=_note_receipt)
     _around("meter.buffer:Buffer.append", after=_note_sample)
     for step in STEPS[role]:
         _around(step, *(_trap(traps, f"{side} {step}") for side in ("before", "after")))
-    sys.argv = ["sledger", role, "run", *map(str, arguments), "--log-format", "json"]
     main()
 
 

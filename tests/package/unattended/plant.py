@@ -1,7 +1,6 @@
 """A simulated site's real processes, kept running as systemd would, on a clock that the test moves."""
 
 import json
-import multiprocessing
 import os
 import re
 import signal
@@ -26,16 +25,13 @@ from sledger.demo.workload import RATES, gpu_uuids, machine_id
 from sledger.holders.file import holder_id
 from sledger.protocol.fields import keccak
 from sledger.system.files import write_atomically
-from tests.package.unattended.launcher import launch, limit_files
+from tests.package.unattended.launcher import limit_files
+from tests.support.forks import Fork
 from tests.support.link import link
 from tests.support.programs import wait_for
 from tests.support.sites import write_keystore
 
 HOLDER_KEY = keccak(b"holder key")
-
-# Forked from a process that has done the imports, so that a restart takes a moment and not seconds.
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["sledger.cli.custodian", "sledger.cli.meter", "alembic.command", "psycopg"])
 
 
 class Service:
@@ -64,7 +60,7 @@ class Service:
             lambda: self.signal(number) or self._supervisor.join(5) or not self._supervisor.is_alive(),
             "it to stop",
         )
-        return self._process.exitcode
+        return self._process.returncode
 
     def close(self):
         if self._wanted:
@@ -96,27 +92,28 @@ class Service:
         return re.search(r":(\d+)\.$", self.events(event)[-1]["message"])[1]
 
     def _launch(self):
-        self._output, log = _FORKS.Pipe(duplex=False)
-        traps, full = self.folder.parent / "traps", self._disk_full
-        process = _FORKS.Process(target=launch, args=(self.role, self.options, traps, log, full), daemon=True)
-        with log:
-            process.start()
+        command = ["sledger", self.role, "run", *self.options, "--log-format", "json"]
+        (self._output, log), full = os.pipe(), self._disk_full
+        settings = {"TRAPS": str(self.folder.parent / "traps"), "DISK": "full" if full else "free"}
+        entry = "tests.package.unattended.launcher:launch"
+        process = Fork(command, stderr=log, env=os.environ | settings, entry=entry)
+        os.close(log)
         self._process, self._running = process, True
         if full != self._disk_full:
             self.fill_disk(self._disk_full)
 
     def _supervise(self):
         while True:
-            with self._output, open(self._output.fileno(), closefd=False) as lines:
+            with self._process, os.fdopen(self._output) as lines:
                 for line in lines:
                     self.log.append(json.loads(line) if line.startswith("{") else {"message": line})
                     if self.link and self.log[-1].get("event") == "started":
                         self.link.to = f"http://127.0.0.1:{self.port('started')}"
-            self._running = False
-            if self.link:
-                self.link.to = None
-            self._process.join()
-            killed = self._process.exitcode == -signal.SIGKILL
+                self._running = False
+                if self.link:
+                    self.link.to = None
+            killed = self._process.returncode == -signal.SIGKILL
+            # Like systemd, it pauses before it restarts a service that failed.
             time.sleep(0 if killed or not self._wanted else 0.2)
             if not self._wanted:
                 return

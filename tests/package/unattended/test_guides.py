@@ -14,7 +14,7 @@ from sledger.protocol.signing import Key
 from sledger.protocol.units import HOUR, hour_of
 from sledger.system.secrets import create_secret
 from tests.support.guides import follow, in_this_process
-from tests.support.programs import BIN, closed_port, running, wait_for
+from tests.support.programs import BIN, reserved_port, running, wait_for
 
 
 def edit(path, pattern, replacement):
@@ -33,9 +33,9 @@ def test_guides__for_the_custodian_and_the_meter__run(sledger, tmp_path, monkeyp
         contracts = chain.deploy(governance)
         write_deployment(Path("deployment.json"), contracts.deployment)
         Path("lease.pdf").write_text("A made-up contract")
-        with closed_port() as port:
-            names = {"http://127.0.0.1:8545": rpc, "2027-07-01": "2999-07-01"}
-            names["https://custodian:8710 --ca-file custodian-ca.pem"] = f"http://127.0.0.1:{port}"
+        port = stack.enter_context(reserved_port())
+        names = {"http://127.0.0.1:8545": rpc, "2027-07-01": "2999-07-01"}
+        names["https://custodian:8710 --ca-file custodian-ca.pem"] = f"http://127.0.0.1:{port}"
 
         def list_site_and_machine():
             key = "0x" + json.loads(Path("custodian.json").read_text())["address"]

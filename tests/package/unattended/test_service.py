@@ -1,5 +1,4 @@
 import signal
-import subprocess
 
 import pytest
 import requests
@@ -10,7 +9,7 @@ from sledger.demo.site import SITE
 from sledger.protocol.fields import pack_id
 from tests.package.unattended.plant import Plant
 from tests.support.link import link
-from tests.support.programs import BIN, closed_port, wait_for
+from tests.support.programs import BIN, closed_port, finished, wait_for
 
 
 @pytest.fixture
@@ -121,12 +120,7 @@ def test_run__second_custodian_with_sqlite__is_refused(plant, data):
     plant.start()
     plant.custodian.configure(data=data)
 
-    second = subprocess.run(
-        [BIN / "sledger", "custodian", "run", *plant.custodian.options],
-        capture_output=True,
-        text=True,
-        timeout=60,
-    )
+    second = finished([BIN / "sledger", "custodian", "run", *plant.custodian.options])
 
     assert (second.returncode, "another process is using it" in second.stderr) == (2, True)
 
