@@ -1,6 +1,5 @@
 """The allocation database, as the commands and Python use it."""
 
-import re
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
@@ -39,6 +38,7 @@ from sledger.allocations.queries import Explanation, Query, When, checked_text, 
 from sledger.allocations.readers.files import Reader, Reading
 from sledger.allocations.rows import columns_for, encode, read_rows
 from sledger.errors import InputError
+from sledger.system.typed import parse_fixed
 
 _MAX_REASON = 2000
 _EVERYTHING, _AS_IT_IS = Query(), Reading()
@@ -200,7 +200,7 @@ class Allocations:
         period: str,
         tenant: str,
         meter: str,
-        quantity: Decimal | int,
+        quantity: Decimal | int | str,
         *,
         author: str,
         reason: str,
@@ -208,8 +208,7 @@ class Allocations:
         resource_id: str = "",
     ) -> Adjustment:
         """Corrects a reservation by an amount that no event gives."""
-        if not re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]{1,6})?", str(quantity)) or not quantity:
-            raise InputError("quantity: write one that is not zero, with at most six decimals, like -2.5.")
+        amount = _signed_amount(str(quantity).strip())
         if meter not in UNITS or (profile and meter != "gpu"):
             raise InputError(f"Give a meter of {', '.join(UNITS)}, and a profile only for gpu.")
         profile = profile_named(checked_text(profile or WHOLE, "profile")) if meter == "gpu" else ""
@@ -218,9 +217,7 @@ class Allocations:
             subject = Subject(
                 _closed(db, period).name, *who, meter, profile, unit_of(meter, profile), RESERVED
             )
-            return closing.record(
-                db, {subject: Fraction(quantity)}, MANUAL, *_signed(author, reason), _now()
-            )[0]
+            return closing.record(db, {subject: amount}, MANUAL, *_signed(author, reason), _now())[0]
 
     def adjustments(self, period: str | None = None, tenant: str | None = None) -> list[Adjustment]:
         """Those that were made, and the proposals that were declined."""
@@ -272,6 +269,15 @@ def _closed(db: Connection, name: str) -> Period:
             f"{period.name} is not closed. Its rows still follow the history: import events, and run."
         )
     return period
+
+
+def _signed_amount(text: str) -> Fraction:
+    complaint = "a quantity other than zero, with at most six decimals; write it like -2.5"
+    try:
+        millionths = parse_fixed(text.removeprefix("-"), 6, range(1, 10**24), complaint)
+    except ValueError as error:
+        raise InputError(f"quantity: {error}.") from None
+    return Fraction(-millionths if text.startswith("-") else millionths, 10**6)
 
 
 def _optional(text: str | None, what: str) -> str | None:

@@ -1,10 +1,8 @@
 """`sledger allocations`."""
 
-import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from decimal import Decimal
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -369,10 +367,6 @@ def decline(ledger: Allocations, as_json: bool, **options: Any) -> None:
 @click.option("--profile", default="", help="For gpu. By default whole.")
 @click.option("--quantity", required=True, help="In the meter's unit, and below zero for a credit.")
 @with_ledger()
-def add(ledger: Allocations, quantity: str, as_json: bool, **options: Any) -> None:
+def add(ledger: Allocations, as_json: bool, **options: Any) -> None:
     """Make an adjustment that no event proposes."""
-    if not re.fullmatch(r"[+-]?[0-9]{1,18}(\.[0-9]{1,6})?", quantity):
-        raise click.BadParameter(
-            "write it with a point and at most six decimals, like -2.5", param_hint="--quantity"
-        )
-    print_list("adjustments", [ledger.adjust(quantity=Decimal(quantity), **options)._asdict()], as_json)
+    print_list("adjustments", [ledger.adjust(**options)._asdict()], as_json)

@@ -1,10 +1,9 @@
 """The contracts file: which holder is billed under which ref, at what rate, from when to when."""
 
 import secrets
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
-from itertools import combinations
+from math import inf
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -30,7 +29,7 @@ class Agreement(Section):
     """One `[[contract]]`. It covers the hours from `start` up to, and not including, `end`."""
 
     name: str = ""
-    holders: tuple[Hash, ...] = Field(min_length=1)
+    holders: tuple[Hash, ...] = Field(min_length=1, fail_fast=True)
     tenant_ref: Hash
     salt: Hash | None = Field(default=None, repr=False)
     rate: Annotated[int, BeforeValidator(parse_rate)]
@@ -53,7 +52,7 @@ class Agreement(Section):
 
 class Agreements(Section):
     version: Literal[1]
-    contract: tuple[Agreement, ...] = ()
+    contract: tuple[Agreement, ...] = Field(default=(), fail_fast=True)
 
     @model_validator(mode="after")
     def _are_unambiguous(self) -> Self:
@@ -69,14 +68,14 @@ class Agreements(Section):
         return self
 
     def _overlapping(self, keys: Callable[[Agreement], Iterable[bytes]]) -> Iterable[tuple[int, int]]:
-        sharing = defaultdict(list)
-        for index, agreement in enumerate(self.contract):
+        """Each that starts while others with its key run, paired with the one of those that ends last."""
+        longest: dict[bytes, tuple[float, int]] = {}
+        for index, agreement in sorted(enumerate(self.contract), key=lambda each: each[1].start):
             for key in keys(agreement):
-                sharing[key].append((index, agreement))
-        for group in sharing.values():
-            for (one, first), (other, second) in combinations(group, 2):
-                if first.covers(second.start) or second.covers(first.start):
-                    yield one, other
+                end, running = longest.get(key, (0, index))
+                if agreement.start < end:
+                    yield min(running, index), max(running, index)
+                longest[key] = max((end, running), (agreement.end or inf, index))
 
     def terms_at(self, hour_start: int) -> dict[bytes, Terms]:
         return {
@@ -102,7 +101,7 @@ def add_agreement(
     end: int | None,
 ) -> None:
     text = read_text(path, _MAX_BYTES) if path.exists() else "version = 1\n"
-    if any(agreement.name == name for agreement in parse_toml(Agreements, text, path).contract):
+    if any(agreement.name == name for agreement in parse_toml(Agreements, text, path, _MAX_BYTES).contract):
         raise InputError(f"{path}: it already has a contract named {name!r}. Choose another name.")
     entry = {
         "name": name,
@@ -118,9 +117,8 @@ def add_agreement(
 
 def end_agreement(path: Path, name: str, end: int) -> None:
     text = read_text(path, _MAX_BYTES)
-    named = [
-        i for i, agreement in enumerate(parse_toml(Agreements, text, path).contract) if agreement.name == name
-    ]
+    agreements = parse_toml(Agreements, text, path, _MAX_BYTES).contract
+    named = [index for index, agreement in enumerate(agreements) if agreement.name == name]
     if len(named) != 1:
         raise InputError(f"{path}: {len(named)} contracts are named {name!r}. See `sledger contract list`.")
     document = tomlkit.parse(text)
@@ -130,7 +128,7 @@ def end_agreement(path: Path, name: str, end: int) -> None:
 
 def _save(path: Path, text: str) -> None:
     try:
-        parse_toml(Agreements, text, path)
+        parse_toml(Agreements, text, path, _MAX_BYTES)
     except InputError as error:
         raise InputError(f"{error}\nThe file is left as it was.") from None
     write_atomically(path, text.encode(), mode=0o600)

@@ -26,7 +26,7 @@ from sledger.explorer import market, views
 from sledger.explorer.live import Live, image_type
 from sledger.explorer.rendering import render
 from sledger.explorer.views import Fields, NotFoundError
-from sledger.protocol.fields import parse_id
+from sledger.protocol.fields import format_cid, parse_cid, parse_id
 from sledger.protocol.listings import Machine
 from sledger.system.clock import DEVELOPMENT_CHAINS
 from sledger.system.tables import to_csv
@@ -49,6 +49,7 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
 }
+_STATIC = {path.name: path for path in Path(__file__).with_name("static").iterdir()}
 _UPLOAD = web.RequestKey("upload", bytes)
 
 
@@ -100,7 +101,7 @@ class Explorer:
             "/machines/{id}/photos/{cid}/{number:[0-9]{1,3}}", self._route("", self._photo, slow)
         )
         app.router.add_get(record + "/{kind:record|proof|samples}.json", self._route("", self._file, slow))
-        app.router.add_static("/static", Path(__file__).with_name("static"))
+        app.router.add_get("/static/{name}", _static)
         try:
             with closing(self._live), in_background(app, host, port, "--listen") as bound:
                 yield bound
@@ -228,7 +229,7 @@ class Explorer:
             {"name": ascii(path.name)[1:-1], "isImage": bool(image_type(path))}
             for path in self._photo_files(request)
         ]
-        return {"machineId": _id(request), "cid": request.match_info["cid"], "photos": photos}
+        return {"machineId": _id(request), "cid": _cid(request), "photos": photos}
 
     def _photo(self, request: web.Request) -> web.Response:
         files, number = self._photo_files(request), int(request.match_info["number"])
@@ -242,7 +243,7 @@ class Explorer:
 
     def _photo_files(self, request: web.Request) -> list[Path]:
         """Only what the operator logged is ever fetched."""
-        cid = request.match_info["cid"]
+        cid = _cid(request)
         with self._index.reading() as db:
             machine = views.require_machine(db, _id(request))
             events = site_events(db, schema.events.c.machine_id == machine.machine_id)
@@ -259,13 +260,23 @@ class Explorer:
         return machine, _parsed(parse_hour, request.match_info["hour"]), int(batch)
 
 
+async def _static(request: web.Request) -> web.FileResponse:
+    """Looked up in a list, so that no name that is asked for reaches the disk."""
+    if path := _STATIC.get(request.match_info["name"]):
+        return web.FileResponse(path)
+    raise web.HTTPNotFound
+
+
 async def _read_upload(request: web.Request) -> bytes:
     try:
         async with asyncio.timeout(30):
             if request.content_type != "multipart/form-data":
                 return await request.read()
             file = (await request.post()).get("record")
-    except (ValueError, LookupError, RuntimeError, TimeoutError, ConnectionError):
+    except web.HTTPRequestEntityTooLarge:
+        raise
+    except Exception:
+        # aiohttp has no one error for a malformed form, and even asserts.
         file = None
     if not isinstance(file, web.FileField):
         raise InputError("No file came. Choose a record's file, and send it again.")
@@ -275,6 +286,10 @@ async def _read_upload(request: web.Request) -> bytes:
 
 def _id(request: web.Request) -> str:
     return _parsed(parse_id, request.match_info["id"])
+
+
+def _cid(request: web.Request) -> str:
+    return format_cid(_parsed(parse_cid, request.match_info["cid"]))
 
 
 def _month(request: web.Request) -> tuple[int, int] | None:
@@ -290,6 +305,6 @@ def _before(request: web.Request) -> int | None:
 
 def _parsed(parse: Callable[[str], T], text: str) -> T:
     try:
-        return parse(text[:100])
+        return parse(text)
     except ValueError as error:
         raise InputError(f"The address is wrong: {error}.") from None

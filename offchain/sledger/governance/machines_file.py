@@ -11,7 +11,7 @@ from sledger.protocol.fields import parse_address, parse_id
 from sledger.protocol.units import MAX_GPUS
 from sledger.system.files import MIB, read_text
 from sledger.system.tables import column_key, find_table
-from sledger.system.typed import parse_hour
+from sledger.system.typed import parse_fixed, parse_hour, require_unrounded
 
 T = TypeVar("T")
 
@@ -22,6 +22,7 @@ _MOST_PROBLEMS_SHOWN = 10
 
 _REQUIRED = ("machine_id", "gpus", "model", "meter_key", "serials")
 _COLUMNS = (*_REQUIRED, "first_hour", "site")
+_KNOWN = {column_key(column): column for column in _COLUMNS}
 
 
 class Enrolment(NamedTuple):
@@ -35,7 +36,7 @@ class Enrolment(NamedTuple):
 
 
 def read_enrolments(path: Path, site: str) -> list[Enrolment]:
-    """Every row, or an error that names each wrong line. Columns that are not known are ignored."""
+    """Every row, or an error that names the first wrong lines. Columns that are not known are ignored."""
     enrolments, problems = [], []
     first_seen: dict[tuple[str, str], int] = {}
     for line, cells in _rows(path):
@@ -47,8 +48,10 @@ def read_enrolments(path: Path, site: str) -> list[Enrolment]:
             enrolments.append(enrolment)
         except ValueError as error:
             problems.append(f"{path}: line {line}: {error}")
+            if len(problems) == _MOST_PROBLEMS_SHOWN:
+                break
     if problems:
-        raise InputError("\n".join([*problems[:_MOST_PROBLEMS_SHOWN], "Nothing was enrolled."]))
+        raise InputError("\n".join([*problems, "Nothing was enrolled."]))
     if not enrolments:
         raise InputError(f"{path}: it has a header and no machines. Add a row for each.")
     return enrolments
@@ -61,7 +64,7 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     header = _columns(table.header)
     absent = [column for column in _COLUMNS if column not in header]
     for cell, column in zip(table.header, header, strict=True):
-        if not column and (meant := get_close_matches(cell.lower(), absent, 1, cutoff=0.85)):
+        if cell and not column and (meant := get_close_matches(cell.lower(), absent, 1, cutoff=0.85)):
             raise InputError(f"{path}: the header has {cell!r}. Spell it {meant[0]}, or rename it clearly.")
     if missing := [column for column in _REQUIRED if column not in header]:
         raise InputError(f"{path}: the header has no column {', '.join(missing)}. Add it.")
@@ -72,8 +75,7 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
 
 def _columns(row: Sequence[str]) -> list[str]:
     """A column that is not known has no name."""
-    known = {column_key(column): column for column in _COLUMNS}
-    return [known.get(column_key(cell), "") for cell in row]
+    return [_KNOWN.get(column_key(cell), "") for cell in row]
 
 
 def _enrolment(cells: Mapping[str, str], site: str) -> Enrolment:
@@ -84,7 +86,7 @@ def _enrolment(cells: Mapping[str, str], site: str) -> Enrolment:
             raise ValueError(f"{column}: {error}") from None
 
     if cells.get("site", "").lower() not in ("", site.lower()):
-        raise ValueError(f"site: it is {cells['site']!r}, not {site}; use one file for each site")
+        raise ValueError(f"site: it is {cells['site'][:40]!r}, not {site}; use one file for each site")
     return Enrolment(
         cell("machine_id", parse_id),
         cell("gpus", _gpu_count),
@@ -96,10 +98,7 @@ def _enrolment(cells: Mapping[str, str], site: str) -> Enrolment:
 
 
 def _gpu_count(text: str) -> int:
-    whole = re.fullmatch(r"\+?([0-9]{1,9})([.,]00?)?", text)
-    if not whole or not 1 <= int(whole[1]) <= MAX_GPUS:
-        raise ValueError(f"{text[:20]!r} is not a whole number from 1 to {MAX_GPUS}")
-    return int(whole[1])
+    return parse_fixed(text, 0, range(1, MAX_GPUS + 1), f"a whole number from 1 to {MAX_GPUS}")
 
 
 def _meter_key(text: str) -> str:
@@ -117,9 +116,7 @@ def _short_text(text: str) -> str:
 
 
 def _serials(text: str) -> tuple[str, ...]:
-    if re.fullmatch(r"[0-9][.,][0-9]+[eE]\+[0-9]+", text):
-        raise ValueError(f"a spreadsheet rounded it to {text}; format the column as text and enter it again")
-    serials = tuple(map(_short_text, filter(None, re.split(r"[\s,;|]+", text))))
+    serials = tuple(map(_short_text, filter(None, re.split(r"[\s,;|]+", require_unrounded(text)))))
     if not 1 <= len(serials) <= _MAX_SERIALS:
         raise ValueError(f"give 1 to {_MAX_SERIALS} serial numbers, with spaces between them")
     return serials

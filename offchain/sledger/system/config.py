@@ -14,6 +14,7 @@ from pydantic import (
     Field,
     ValidationError,
     ValidationInfo,
+    model_validator,
 )
 
 from sledger.errors import InputError
@@ -22,9 +23,35 @@ from sledger.system.files import MIB, read_text
 from sledger.system.http import parse_url
 from sledger.system.typed import parse_host_port
 
+_MOST_KEYS_IN_A_TABLE = 100
+# A file may have one key, value or table for this many bytes of its limit.
+_BYTES_PER_PART = 32
+
+_TEXT_OR_COMMENT = re.compile(
+    r'"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]++|\\.)*+"?'
+    r"|'''(?:[^']++|'(?!''))*+'{0,5}|'[^'\n]*+'?|#.*?(?=\n|\Z)",
+    re.DOTALL,
+)
+# Python takes minutes or gigabytes over each of these, and no setting is anything like them.
+_ABSURD = {
+    "a key or a value has over 8 dotted parts; put quotes around text": re.compile(r"(?:\.[^.=,\n]*+){8}"),
+    "a number or a key has over 80 characters; shorten it": re.compile(r"(?<!\w)\w{81}"),
+    "a number's exponent has over two digits; write the number out": re.compile(
+        r"(?<![\w.])[0-9][0-9_.]*+[eE][+-]?[0-9_]{3}"
+    ),
+}
+
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_few_keys(cls, table: object) -> object:
+        """Each wrong key would get its own complaint."""
+        if isinstance(table, dict) and len(table) > _MOST_KEYS_IN_A_TABLE:
+            raise ValueError(f"it has {len(table):,} keys in one table; check that it is the right file")
+        return table
 
 
 S = TypeVar("S", bound=Section)
@@ -32,7 +59,14 @@ S = TypeVar("S", bound=Section)
 
 def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
     folder: Path = info.context or Path()
-    return folder / path.expanduser()
+    if "\0" in str(path):
+        raise ValueError("a path cannot hold the character NUL; remove it")
+    try:
+        return folder / path.expanduser()
+    except RuntimeError:
+        raise ValueError(
+            "no user has the name after its ~; start it with ~/, or write the whole path"
+        ) from None
 
 
 RelativePath = Annotated[Path, AfterValidator(_beside_the_file)]
@@ -50,7 +84,8 @@ def host_and_port(default_port: int) -> BeforeValidator:
     return BeforeValidator(lambda text: parse_host_port(str(text), default_port))
 
 
-def parse_toml(shape: type[S], text: str, path: Path) -> S:
+def parse_toml(shape: type[S], text: str, path: Path, limit: int = MIB) -> S:
+    _require_modest(text, path, limit // _BYTES_PER_PART)
     try:
         return shape.model_validate(tomllib.loads(text, parse_float=Decimal), context=path.parent)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -60,7 +95,19 @@ def parse_toml(shape: type[S], text: str, path: Path) -> S:
 
 
 def read_toml(shape: type[S], path: Path, limit: int = MIB) -> S:
-    return parse_toml(shape, read_text(path, limit), path)
+    return parse_toml(shape, read_text(path, limit), path, limit)
+
+
+def _require_modest(text: str, path: Path, most_parts: int) -> None:
+    bare = _TEXT_OR_COMMENT.sub(lambda found: "\n" * found[0].count("\n"), text)
+    for complaint, pattern in _ABSURD.items():
+        if found := pattern.search(bare):
+            line = 1 + bare.count("\n", 0, found.start())
+            raise InputError(f"{path}: line {line}: {complaint}.")
+    if sum(map(bare.count, "[{,=.")) > most_parts:
+        raise InputError(
+            f"{path}: it has over {most_parts:,} keys, values and tables. Check that it is the right file."
+        )
 
 
 def one_of(*names: str) -> AfterValidator:

@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 from sledger.errors import InputError
 
 _MOST_TITLE_ROWS = 20
+_LONGEST_LINE = 2**20
+# Each one that is not read is compared with every name that is lacking.
+MOST_COLUMNS = 1000
 _PART_OF_NAMES = "\N{NO-BREAK SPACE}\N{ZERO WIDTH JOINER}\N{ZERO WIDTH NON-JOINER}"
 
 
@@ -45,8 +48,11 @@ def column_key(name: str) -> str:
 
 def find_table(text: str, path: Path, is_header: Callable[[list[str]], bool]) -> Table | None:
     for separator in ",;\t|":
-        for line, header in islice(_rows(text[: 2**20], path, separator, strict=False), _MOST_TITLE_ROWS):
+        first_rows = _rows(text[:_LONGEST_LINE], path, separator, strict=False)
+        for line, header in islice(first_rows, _MOST_TITLE_ROWS):
             if is_header(header):
+                if (columns := sum(map(bool, header))) > MOST_COLUMNS:
+                    raise InputError(f"{path}: it has {columns:,} columns; keep at most {MOST_COLUMNS:,}.")
                 return Table(text, path, separator, line, header)
     return None
 
@@ -54,11 +60,9 @@ def find_table(text: str, path: Path, is_header: Callable[[list[str]], bool]) ->
 def _rows(
     text: str, path: Path, separator: str, *, strict: bool, quoted: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
-    # Not through StringIO, which would hold the text again at four bytes a character.
-    lines = (line[0] for line in re.finditer(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text))
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader: Any = csv.reader(
-        lines, delimiter=separator, skipinitialspace=True, strict=strict, quoting=quoting
+        _lines(text), delimiter=separator, skipinitialspace=True, strict=strict, quoting=quoting
     )
     try:
         for row in reader:
@@ -69,6 +73,14 @@ def _rows(
             raise InputError(
                 f"{path}: line {reader.line_num}: it is not a CSV file ({error}). Look for an unclosed quote."
             ) from None
+
+
+def _lines(text: str) -> Iterator[str]:
+    # Not through StringIO, which would hold the text again at four bytes a character.
+    for line in re.finditer(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]+", text):
+        if line.end() - line.start() > _LONGEST_LINE:
+            raise csv.Error("the next line is over 1 MiB")
+        yield line[0]
 
 
 def to_csv(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:

@@ -1,14 +1,22 @@
-"""Times, rates and addresses as people type them."""
+"""Dates, amounts and addresses as people type them and files spell them.
+
+Each reader raises ValueError with the cure. What can be read in two ways is refused.
+"""
 
 import re
-import warnings
-from datetime import UTC, datetime
-from decimal import Decimal
+from collections.abc import Iterable
+from datetime import UTC, datetime, tzinfo
+from fractions import Fraction
 
 from dateutil import parser
 
 from sledger.protocol.units import DAY, HOUR, MAX_GPUS, MAX_RATE, MINUTE, dollars, month_of
 
+MAX_AMOUNT = 10**18
+
+_LIKE_A_TIME = "write it like 2026-09-27T14:00Z"
+_DAY_AND_MONTH = re.compile(r'(?<![^,;\t|"\n]) ?([0-9]{1,2})([./-])([0-9]{1,2})\2[0-9]{4}(?![0-9])')
+_PLAIN_NUMBER = re.compile(r"\+?([0-9]{1,20}(\.[0-9]{0,40})?|\.[0-9]{1,40})([eE][+-]?[0-9]{1,2})?")
 _UNITS = {
     spelling: seconds
     for seconds, spellings in {
@@ -22,70 +30,166 @@ _UNITS = {
 }
 
 
+class UnclearError(ValueError):
+    """It can be read in two ways."""
+
+
+def parse_datetime(text: str, zone: tzinfo | None, day_first: bool | None = None) -> datetime:
+    """`zone` is for a time that names none, and `day_first` says how to read 01/02/2026."""
+    try:
+        time = datetime.fromisoformat(text)
+        # It takes 14:00.5 for half a second past, where ISO 8601 means half a minute.
+        if time.microsecond and not re.search(r"([0-9]{2}:?){3}[.,]", text[9:]):
+            raise ValueError
+    except ValueError:
+        time = _spelled_otherwise(text, day_first)
+    if not 1969 <= time.year < 3000:
+        raise ValueError(f"{text[:40]!r} is not from 1970 to 2999; {_LIKE_A_TIME}")
+    return time if time.tzinfo else _in_zone(time, text, zone)
+
+
+def day_first_in(text: str) -> bool | None:
+    """Whether a file's dates put the day first, if they show it."""
+    shown = set()
+    for first, mark, second in (match.groups() for match in _DAY_AND_MONTH.finditer(text)):
+        if int(second) > 12 or int(first) > 12 or mark == ".":
+            shown.add(int(second) <= 12)
+    return shown.pop() if len(shown) == 1 else None
+
+
+def _spelled_otherwise(text: str, day_first: bool | None) -> datetime:
+    if not text:
+        raise ValueError(f"it is empty; {_LIKE_A_TIME}")
+    require_unrounded(text)
+    if not re.search(r"[0-9]{4}", text):
+        raise ValueError(f"{text[:40]!r} is not a time with a four-digit year; {_LIKE_A_TIME}")
+    if re.search(r"(?i)(UTC|GMT) ?[+-] ?0*[1-9]", text):
+        raise ValueError(f"programs disagree on the sign in {text[:40]!r}; {_LIKE_A_TIME[:-1]}+02:00")
+    if day_first is not None and day_first_in(text.replace(".", "/")) == (not day_first):
+        raise ValueError(
+            f"{text[:40]!r} does not have the {'day' if day_first else 'month'} first; check --dates"
+        )
+    orders = [False] if re.match("[0-9]{4}", text) else [False, True] if day_first is None else [day_first]
+    readings = _readings(text, ("2000-01-01", "2004-03-03"), orders)
+    if not readings:
+        raise ValueError(f"{text[:40]!r} is not a time; {_LIKE_A_TIME}")
+    if len(readings) > 1:
+        raise UnclearError(f"{text!r} can be read as more than one date; {_LIKE_A_TIME}")
+    return readings.pop()
+
+
+def _readings(text: str, defaults: Iterable[str], day_first: Iterable[bool]) -> set[datetime]:
+    """Two defaults expose a part that is missing. It is empty if the text is no time."""
+
+    def only_offsets(name: str | None, offset: int | None) -> int | None:
+        # A name such as CST or IST stands for several zones.
+        if offset is None and name:
+            raise ValueError
+        return offset
+
+    try:
+        return {
+            parser.parse(
+                text.upper(), default=datetime.fromisoformat(default), dayfirst=order, tzinfos=only_offsets
+            )
+            for order in day_first
+            for default in defaults
+            if len(text) <= 60
+        }
+    except (ValueError, ArithmeticError):
+        return set()
+
+
+def _in_zone(time: datetime, text: str, zone: tzinfo | None) -> datetime:
+    if zone is None:
+        raise ValueError(f"{text[:40]!r} has no time zone; give --timezone, like Europe/Berlin or UTC")
+    early, late = (time.replace(tzinfo=zone, fold=fold) for fold in (0, 1))
+    if early.utcoffset() != late.utcoffset():
+        what = "came twice" if early.timestamp() < late.timestamp() else "was skipped"
+        raise ValueError(
+            f"{text[:40]!r} {what} in {zone}, as the clocks changed; "
+            f"add its offset, like {early:%z}, or use Unix seconds"
+        )
+    return early
+
+
+def require_unrounded(text: str) -> str:
+    """For a long id, serial number or Unix time, which a spreadsheet takes for an amount."""
+    if re.fullmatch(r"[0-9][.,][0-9]{1,20}[eE]\+[0-9]{1,3}", text):
+        raise ValueError(f"a spreadsheet rounded it to {text}; format the column as text, and fill it again")
+    return text
+
+
 def parse_time(value: object) -> int:
-    """Unix time. A time with no zone is UTC, and one that can be read in two ways is refused."""
+    """To Unix seconds. A time with no zone is in UTC."""
     text = str(value).strip()
     if re.fullmatch(r"[0-9]{10}", text):
         return int(text)
-    if not re.search(r"[0-9]{4}", text):
-        raise ValueError(f"{text!r} has no four-digit year; write it like 2026-09-27T14:00Z")
-    if re.search(r"(?i)(UTC|GMT) ?[+-] ?0*[1-9]", text):
-        raise ValueError(f"programs disagree on the sign in {text!r}; write it like 2026-09-27T14:00+02:00")
-    year_first = bool(re.match(r"[0-9]{4}", text))
-    try:
-        with warnings.catch_warnings(action="error"):
-            # Two defaults expose a missing part, and two orders an ambiguous day and month.
-            one, other = (
-                parser.parse(
-                    text.upper(), default=datetime(year, month, month, tzinfo=UTC), dayfirst=day_first
-                )
-                for year, month, day_first in ((2000, 1, False), (2004, 3, not year_first))
-            )
-        if one.year < 2000 or one.year > 2999 or one.microsecond:
-            raise ValueError
-    except (ValueError, OverflowError, parser.UnknownTimezoneWarning):
-        raise ValueError(f"{text!r} is not a time; write it like 2026-09-27T14:00Z") from None
-    if one != other:
-        raise ValueError(f"{text!r} can be read as more than one date; write it like 2026-09-27T14:00Z")
-    return int(one.timestamp())
+    time = parse_datetime(text, UTC)
+    if time.year < 2000 or time.microsecond:
+        raise ValueError(f"{text[:40]!r} is not a time in whole seconds, from 2000 on; {_LIKE_A_TIME}")
+    return int(time.timestamp())
 
 
 def parse_hour(value: object) -> int:
     time = parse_time(value)
     if time % HOUR:
-        raise ValueError(f"{str(value)!r} is not on a whole UTC hour; write it like 2026-09-27T14:00Z")
+        raise ValueError(f"{str(value)[:40]!r} is not on a whole UTC hour; {_LIKE_A_TIME}")
     return time
 
 
 def parse_day(value: object) -> int:
     time = parse_time(value)
     if time % DAY:
-        raise ValueError(f"{str(value)!r} is not the start of a UTC day; write it like 2026-09-27")
+        raise ValueError(f"{str(value)[:40]!r} is not the start of a UTC day; write it like 2026-09-27")
     return time
 
 
 def parse_month(value: object) -> tuple[int, int]:
-    """Its start and its end."""
+    """Its start and its end, in UTC."""
     text = str(value).strip()
+    match list(_readings(text, ("2003-01-01", "2004-03-01"), [False])):
+        case [first] if first.day == 1 and 2000 <= first.year < 3000:
+            return month_of(int(first.replace(tzinfo=UTC).timestamp()))
+    raise ValueError(f"{text[:40]!r} is not a month; write it like 2026-09")
+
+
+def parse_amount(text: str, *, comma_is_decimal: bool = False) -> tuple[Fraction, str]:
+    """With its decimal mark, if it has one, and a question mark after one that could be for thousands."""
+    plain, mark = re.sub(r"(?<=[0-9])[\s'\u2019](?=[0-9]{3}(?![0-9]))", "", text[:100]), ""
+    if re.fullmatch(r"[1-9][0-9]{0,2}(,[0-9]{3})+\.[0-9]+|[1-9][0-9]{0,2}(,[0-9]{3}){2,}", plain):
+        plain = plain.replace(",", "")
+    elif re.fullmatch(r"[1-9][0-9]{0,2}(\.[0-9]{3})+,[0-9]+|[1-9][0-9]{0,2}(\.[0-9]{3}){2,}", plain):
+        plain, mark = plain.replace(".", "").replace(",", "."), ","
+    elif re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", plain) and not comma_is_decimal:
+        raise UnclearError(f"the comma in {text!r} may mark decimals or thousands; use a point, or no comma")
+    elif decimal := re.search("[.,]", plain):
+        mark = decimal[0] + "?" * bool(re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", plain))
+        plain = plain.replace(",", ".")
+    if not _PLAIN_NUMBER.fullmatch(plain) or Fraction(plain) > MAX_AMOUNT:
+        raise ValueError(
+            f"{text[:40]!r} is not a number from 0 to 10^18; write it like 4 or 0.5, with no unit"
+        )
+    return Fraction(plain), mark
+
+
+def parse_fixed(text: str, decimals: int, allowed: range, complaint: str) -> int:
+    """To a whole number of its last decimal place. An exponent is refused, since it may hide rounding."""
     try:
-        one, other = (parser.parse(text, default=datetime(n, n % 7, 1, tzinfo=UTC)) for n in (2003, 2004))
-    except (ValueError, OverflowError):
-        one = other = datetime.fromtimestamp(0, UTC)
-    if one != other or one.day != 1 or not 2000 <= one.year <= 2999:
-        raise ValueError(f"{text!r} is not a month; write it like 2026-09")
-    return month_of(int(one.timestamp()))
+        units = parse_amount(text)[0] * 10**decimals
+    except UnclearError:
+        raise
+    except ValueError:
+        units = None
+    if units is None or units.denominator != 1 or int(units) not in allowed or "e" in text.lower():
+        raise ValueError(f"{text[:40]!r} is not {complaint}")
+    return int(units)
 
 
 def parse_dollars(value: object) -> int:
     """To base units."""
-    text = str(value).strip().removeprefix("$").strip()
-    if re.fullmatch(r"[1-9][0-9]{0,2}(,[0-9]{3})+\.[0-9]+|[1-9][0-9]{0,2}(,[0-9]{3}){2,}", text):
-        text = text.replace(",", "")
-    if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", text):
-        raise ValueError(f"the comma in {text!r} may mark decimals or thousands; use a point, or no comma")
-    if not re.fullmatch(r"[0-9]{1,12}([.,][0-9]{1,6})?|[.,][0-9]{1,6}", text):
-        raise ValueError(f"{text!r} is not dollars with at most six decimals; write it like 0.90")
-    return int(Decimal(text.replace(",", ".")) * 10**6)
+    text = re.sub(r"(?i)^(us\$|\$|usdc?)|(\$|usdc?)$", "", str(value).strip()).strip()
+    return parse_fixed(text, 6, range(10**18), "dollars with at most six decimals; write it like 0.90")
 
 
 def parse_rate(value: object) -> int:
@@ -98,10 +202,8 @@ def parse_rate(value: object) -> int:
 
 def parse_percent(value: object) -> int:
     """To hundredths of a percent."""
-    text = str(value).strip().removesuffix("%").strip().replace(",", ".")
-    if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,2})?", text) or Decimal(text) > 100:
-        raise ValueError(f"{value!r} is not a percentage with at most two decimals; write it like 12.5")
-    return int(Decimal(text) * 100)
+    text = str(value).strip().removesuffix("%").strip()
+    return parse_fixed(text, 2, range(10_001), "a percentage with at most two decimals; write it like 12.5")
 
 
 def parse_host_port(text: str, default_port: int) -> tuple[str, int]:
@@ -117,7 +219,7 @@ def parse_duration(value: object) -> int:
     text = str(value).strip().lower()
     parts = re.findall(r"([0-9]{1,9}(?:\.[0-9]{1,3})?) *([a-z]+)", text)
     whole = re.sub(r"[ ,]", "", text) == "".join(map("".join, parts))
-    seconds = sum(Decimal(number) * _UNITS.get(unit, 0) for number, unit in parts)
+    seconds = sum(Fraction(number) * _UNITS.get(unit, 0) for number, unit in parts)
     if not (whole and seconds and seconds % 1 == 0 and all(unit in _UNITS for _, unit in parts)):
         raise ValueError(f"{value!r} is not a length of time; write it like 90s, 20m, 1h30m, 3d or 2w")
     return int(seconds)

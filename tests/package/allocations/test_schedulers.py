@@ -195,7 +195,7 @@ def test_pods__labelled_in_mid_life_and_its_start_restated__is_one_pod_of_the_la
 def test_pods__a_wrong_quantity_or_a_resize_with_no_time__names_the_cure(load):
     wrong = pod(spec={"containers": [container(cpu="lots")]})
     assert (
-        "items[1]: spec.containers[0].resources.requests.cpu: write a quantity"
+        "the pod 'train-0': spec.containers[0].resources.requests.cpu: write a quantity"
         in load(listing(pod(), wrong)).err
     )
     assert "--show-managed-fields" in load(listing(pod(), pod(spec={"containers": [container(cpu="1")]}))).err

@@ -21,8 +21,9 @@ def contract(sledger, tmp_path, monkeypatch):
 
 
 def add(contract, *options):
-    terms = ("--account", "research", "--rate", "0.90", "--from", "2027-01-01T00")
-    return contract("add", "lease.pdf", *terms, *options, "--json")
+    terms = {"--account": "research", "--rate": "0.90", "--from": "2027-01-01T00"}
+    terms |= dict(zip(options[::2], options[1::2], strict=True))
+    return contract("add", "lease.pdf", *(word for pair in terms.items() for word in pair), "--json")
 
 
 def rate_at(tmp_path, hour):

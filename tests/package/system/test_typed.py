@@ -40,6 +40,9 @@ def test_parse_hour__year_first_with_a_small_day__is_not_ambiguous():
         ("2026-09-27 14:00 CST", "not a time"),
         ("2026-09-27 14:00 UTC+2", "disagree"),
         ("2026-13-45", "not a time"),
+        ("2026-09-27 99999999999999999999999999999999h", "not a time"),
+        ("2026-09-27 14:00+99:00", "not a time"),
+        ("1.79E+09", "a spreadsheet rounded it"),
         ("1790517600000", "not a time"),
     ],
 )

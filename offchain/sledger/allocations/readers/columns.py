@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from fractions import Fraction
 
 from sledger.errors import InputError
-from sledger.system.tables import column_key
+from sledger.system.tables import MOST_COLUMNS, column_key
 
 METER_COLUMNS = {
     "gpu": "gpu",
@@ -17,8 +17,6 @@ METER_COLUMNS = {
     "public_ips": "public_ip",
 }
 
-# Each one that is not read is compared with every name that is lacking.
-_MOST_COLUMNS = 1000
 _SHAPE, _NAMES = (*METER_COLUMNS, "gpu_profile"), ("name", "machine")
 # For each kind, the columns that it needs and those that it may have.
 _KINDS = {
@@ -96,8 +94,8 @@ class Columns:
 
     def layout(self, header: Sequence[str], *, exact: bool = True) -> Layout:
         """Raises ValueError. Unless it is `exact`, as for a JSON object, columns may be left out."""
-        if (columns := sum(map(bool, header))) > _MOST_COLUMNS:
-            raise ValueError(f"it has {columns:,} columns; keep at most {_MOST_COLUMNS:,}")
+        if (columns := sum(map(bool, header))) > MOST_COLUMNS:
+            raise ValueError(f"it has {columns:,} columns; keep at most {MOST_COLUMNS:,}")
         found = self._find(header)
         if "job_id" in found and "resource_id" not in found:
             kind = "sacct"

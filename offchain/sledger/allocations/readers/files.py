@@ -1,11 +1,9 @@
 """From a file, or from objects in Python, to facts."""
 
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -13,18 +11,20 @@ from sledger.allocations.facts import Fact
 from sledger.allocations.history import MOST_PROBLEMS_SHOWN, refusal
 from sledger.allocations.periods import parse_zone
 from sledger.allocations.readers.columns import Columns, Layout
+from sledger.allocations.readers.documents import documents_in
 from sledger.allocations.readers.pods import is_kubernetes, read_pods
 from sledger.allocations.readers.records import Row, read_event, read_interval, read_quantity
 from sledger.allocations.readers.sacct import read_job
-from sledger.allocations.readers.values import Amounts, Times, day_first_in
+from sledger.allocations.readers.values import Amounts, Times
 from sledger.errors import InputError
 from sledger.system.files import MIB, decode_text, read_bytes
 from sledger.system.tables import find_table
+from sledger.system.typed import day_first_in
 
 T = TypeVar("T")
 
 _MAX_BYTES = 256 * MIB
-_MOST_NESTED = 100
+_MOST_IGNORED_NAMED = 1000
 _READERS = {"events": read_event, "intervals": read_interval, "quantities": read_quantity, "sacct": read_job}
 
 
@@ -54,10 +54,10 @@ class Reader:
 
     def of_file(self, path: Path) -> Iterator[Fact]:
         text = self._text_of(path)
-        if not text.strip():
+        if not text or text.isspace():
             raise InputError(f"{path}: it is empty. Check the command that wrote it.")
         if re.match(r"\s*(\{|\[\s*[{\]])", text):
-            return self._of_objects(_documents_in(text, path), str(path), text)
+            return self._of_objects(documents_in(text, path), str(path), text)
         return self._of_table(text, path)
 
     def of_objects(self, objects: Iterable[Mapping[str, object]], source: str) -> Iterator[Fact]:
@@ -109,10 +109,12 @@ class Reader:
                 row.require_reserved()
                 facts = list(read_pods(document, self._reading.tenant_label))
                 if "items" in document:
-                    self.listed_pods = {*(self.listed_pods or ()), *(fact.resource_id for fact in facts)}
+                    self.listed_pods = self.listed_pods or set()
+                    self.listed_pods.update(fact.resource_id for fact in facts)
                 return facts
             layout, values = layout_of(tuple(map(str, document))), list(document.values())
-            self.ignored.update(layout.ignored)
+            if len(self.ignored) < _MOST_IGNORED_NAMED:
+                self.ignored.update(layout.ignored)
             unused.difference_update(layout.positions)
             for name, position in layout.positions.items():
                 if isinstance(values[position], dict | list | bool):
@@ -165,41 +167,3 @@ def _facts(
         at_the_end()
     except ValueError as error:
         raise refusal([f"{source}: {error}."]) from None
-
-
-def _documents_in(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """JSON values one after another, or in one list, each with the line that it starts on."""
-    _require_shallow(text, path)
-    # Numbers stay text, so that none passes through a float.
-    decoder = json.JSONDecoder(
-        parse_float=str, parse_int=str, parse_constant=str, object_pairs_hook=_without_repeats
-    )
-    in_list = text.lstrip().startswith("[")
-    between = re.compile(r"[\s,\[\]]*" if in_list else r"\s*")
-    line, counted, position = 1, 0, 0
-    while (gap := between.match(text, position)) and (position := gap.end()) < len(text):
-        line, counted = line + text.count("\n", counted, position), position
-        try:
-            document, position = decoder.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            raise refusal(
-                [f"{path}: line {error.lineno}: it is not JSON ({error.msg}). Mend or remove it."]
-            ) from None
-        except ValueError as error:
-            raise refusal([f"{path}: line {line}: {error}. Mend or remove it."]) from None
-        yield line, document
-    if in_list and not text.rstrip().endswith("]"):
-        raise refusal([f"{path}: its list has no closing ]. Check that the file is whole."])
-
-
-def _require_shallow(text: str, path: Path) -> None:
-    """Python's own limit is no guard, since some libraries raise it beyond the stack."""
-    brackets = re.sub(r'"(?:[^"\\\n]++|\\.)*+"?|[^][{}"]++', "", text)
-    if max(accumulate(1 if bracket in "[{" else -1 for bracket in brackets), default=0) > _MOST_NESTED:
-        raise refusal([f"{path}: it is nested too deeply, past {_MOST_NESTED} levels. Check the file."])
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(document := dict(pairs)) < len(pairs):
-        raise ValueError("a key appears twice in one object")
-    return document

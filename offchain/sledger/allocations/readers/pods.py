@@ -11,8 +11,9 @@ from pydantic.alias_generators import to_camel
 
 from sledger.allocations.facts import SHARE, WHOLE, Fact, Kind, profile_named, spell
 from sledger.allocations.readers.records import without_zeros
-from sledger.allocations.readers.values import MAX_AMOUNT, parse_instant, parse_text
+from sledger.allocations.readers.values import parse_instant, parse_text
 from sledger.protocol.codec import explain
+from sledger.system.typed import MAX_AMOUNT
 
 _SUFFIXES = {"": Fraction(1)} | {
     suffix: Fraction(1000) ** power for power, suffix in enumerate("num kMGTPE", -3)
@@ -125,9 +126,16 @@ def read_pods(document: Mapping[str, Any], tenant_label: str | None) -> Iterator
         try:
             pod = _Pod.model_validate(item)
         except ValidationError as error:
-            place = f"items[{items.index(item)}]" if isinstance(items, list) else "the pod"
-            raise ValueError(str(explain(error, place)).partition("\n")[0]) from None
+            raise ValueError(str(explain(error, _described(item))).partition("\n")[0]) from None
         yield from _facts(pod, tenant_label, is_deleted=document.get("type") == "DELETED")
+
+
+def _described(item: Any) -> str:
+    """A listing may be all on one line."""
+    match item:
+        case {"metadata": {"name": str(name)}}:
+            return f"the pod {name[:80]!r}"
+    return "the pod"
 
 
 def _facts(pod: _Pod, tenant_label: str | None, *, is_deleted: bool) -> Iterator[Fact]:

@@ -21,8 +21,9 @@ from sledger.allocations.facts import (
     unit_of,
 )
 from sledger.allocations.readers.columns import METER_COLUMNS
-from sledger.allocations.readers.values import Amounts, Times, parse_id, parse_text
+from sledger.allocations.readers.values import Amounts, Times, parse_text
 from sledger.system.tables import column_key
+from sledger.system.typed import require_unrounded
 
 T = TypeVar("T")
 
@@ -50,7 +51,8 @@ class Row:
             raise ValueError(f"{column}: {error}") from None
 
     def text(self, column: str) -> str:
-        return self.read(column, parse_id if column in ("resource_id", "tenant") else parse_text)
+        is_id = column in ("resource_id", "tenant")
+        return self.read(column, lambda text: parse_text(require_unrounded(text) if is_id else text))
 
     def label(self, column: str) -> str:
         return self.read(column, lambda text: parse_text(text, _MAX_LABEL))
