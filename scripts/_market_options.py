@@ -24,27 +24,38 @@ _TERMS = {
     ),
     "max_duration": _Term("--max-lease", DURATION, 1, DAY, "The longest lease, up to a day", "6h"),
     "quote_life": _Term("--quote-life", DURATION, 1, DAY, "How long a quote lasts, up to a day", "5m"),
-    "ready_timeout": _Term("--ready-timeout", DURATION, 1, DAY, "The time for readiness, up to a day", "10m"),
-    "fee_bps": _Term("--fee", PERCENT, 0, 10_000, "The treasury's part of a lease's charge", "10"),
+    "ready_timeout": _Term(
+        "--ready-timeout", DURATION, 1, DAY, "How long a provider has to get ready, up to a day", "10m"
+    ),
+    "fee_bps": _Term("--fee", PERCENT, 0, 10_000, "The treasury's percentage of a lease's charge", "10"),
     "sla_minutes": _Term(
-        "--sla-minutes", click.INT, 1, 60, "What an epoch needs per GPU, from 1 to 60", "57"
+        "--sla-minutes",
+        click.INT,
+        1,
+        60,
+        "The minutes per GPU that a rental's hour needs to be paid, from 1 to 60",
+        "57",
     ),
     "max_misses": _Term(
-        "--max-misses", click.INT, 1, 255, "The misses in a row that close a rental, from 1 to 255", "3"
+        "--max-misses", click.INT, 1, 255, "The missed hours in a row that close a rental, from 1 to 255", "3"
     ),
     "cool_down": _Term(
         "--cool-down",
         DURATION,
         FINALITY + 1,
         365 * DAY,
-        "A leaving bond's wait, above 7 days and up to a year",
+        "How long a bond takes to leave, above 7 days and up to a year",
         "8d",
     ),
     "slash_bps": _Term(
-        "--slash", PERCENT, 1, 10_000, "What a faulty hour costs of the bond, above zero", "10"
+        "--slash", PERCENT, 1, 10_000, "The percentage of the bond that a faulty hour costs, above zero", "10"
     ),
-    "reward_bps": _Term("--reward", PERCENT, 0, 9999, "The challenger's part of that, below 100", "20"),
-    "max_step_bps": _Term("--max-step", PERCENT, 0, 10_000, "How far a rate moves in an hour", "12.5"),
+    "reward_bps": _Term(
+        "--reward", PERCENT, 0, 9999, "The challenger's percentage of a slash, below 100", "20"
+    ),
+    "max_step_bps": _Term(
+        "--max-step", PERCENT, 0, 10_000, "The percentage by which a rate can move in an hour", "12.5"
+    ),
 }
 
 

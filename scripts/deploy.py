@@ -38,7 +38,9 @@ class DeployCommand(ConnectedProviderCommand):
             return super().invoke(ctx)
         except ProviderError as error:
             # Its text holds the node's URL, and so perhaps an API key.
-            raise DeployError(f"No node answered ({type(error).__name__}). Check --network.") from None
+            raise DeployError(
+                f"No RPC endpoint answered ({type(error).__name__}). Check --network."
+            ) from None
 
 
 @click.command(
@@ -58,7 +60,7 @@ class DeployCommand(ConnectedProviderCommand):
     "--replace", is_flag=True, help="Deploy anew although the file exists, which is kept as a backup."
 )
 @click.option(
-    "--market", is_flag=True, help="Also deploy the market. The options below fix its terms for good."
+    "--market", is_flag=True, help="Also deploy the market. The options below fix its terms permanently."
 )
 @click.option(
     "--treasury", type=ADDRESS, help="Gets the fees and slashes. On a local network, the deployer by default."

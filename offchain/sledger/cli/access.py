@@ -64,7 +64,7 @@ def at_node(command: Callable[..., Any]) -> Callable[..., Any]:
         from_environment(
             "--node", NODE_URL, "The provider's node, like https://gpus.example.com.", required=True
         ),
-        from_environment("--ca-file", PATH, "The issuer of its certificate, unless that is a public one."),
+        from_environment("--ca-file", PATH, "The issuer of the node's certificate, if it is a private one."),
     )(with_client)
 
 
@@ -114,9 +114,11 @@ def gpus(node: NodeClient, as_json: bool) -> None:
 )
 @_booking_argument
 @at_node
-@from_environment("--wallet", ADDRESS, "Yours, which is on the booking's list.", required=True)
+@from_environment("--wallet", ADDRESS, "Your wallet, which must have access to the booking.", required=True)
 @click.option(
-    "--service-key-file", type=PATH, help="By default the one that was saved when you opened access."
+    "--service-key-file",
+    type=PATH,
+    help="The booking's service key. By default, the one saved when you opened access.",
 )
 @command_argument
 def shell(
@@ -124,8 +126,8 @@ def shell(
 ) -> int:
     """Open a shell in a booking's workspace.
 
-    You sign in with a passkey. Give a command to run that in place of a shell. The exit status is the
-    shell's. The booking goes on afterwards.
+    You sign in with a passkey. Give a command to run it in place of a shell. The exit status is that of the
+    shell or the command. The booking keeps running afterwards.
     """
     service_key = read_service_key(node, booking_id, service_key_file)
     closed = run_shell(node, sign_in(node, booking_id, wallet, service_key, invite("sign in")), words)
@@ -136,7 +138,7 @@ def shell(
 
 _as_wallet = stack(
     at_node,
-    click.option("--keystore", type=PATH, required=True, help="The wallet."),
+    click.option("--keystore", type=PATH, required=True, help="The wallet's keystore."),
     password_option,
     json_option,
 )
@@ -150,7 +152,7 @@ def passkey() -> None:
 @passkey.command(epilog=example("sledger passkey add --keystore renter.json"))
 @_as_wallet
 def add(node: NodeClient, keystore: Path, password_file: Path | None, as_json: bool) -> None:
-    """Make a passkey in a browser, and bind it to the wallet with the wallet's signature."""
+    """Make a passkey in a browser, and link it to your wallet."""
     print_fields(
         _as_fields(add_passkey(node, unlock(keystore, password_file), invite("make a passkey"))), as_json
     )
@@ -169,7 +171,7 @@ def list_passkeys(node: NodeClient, keystore: Path, password_file: Path | None, 
 def remove(
     node: NodeClient, passkey_id: bytes, keystore: Path, password_file: Path | None, as_json: bool
 ) -> None:
-    """Remove a passkey and close its shells. It shows those that are left."""
+    """Remove a passkey, close its shells, and show the passkeys that are left."""
     left = remove_passkey(node, unlock(keystore, password_file), passkey_id)
     print_list("passkeys", [*map(_as_fields, left)], as_json)
 
@@ -216,9 +218,15 @@ def access() -> None:
     ),
 )
 @click.option(
-    "--wallet", "wallets", type=ADDRESS, multiple=True, help="Each that is listed. By default the renter."
+    "--wallet",
+    "wallets",
+    type=ADDRESS,
+    multiple=True,
+    help="A wallet that may sign in. Repeatable. By default, the renter's.",
 )
-@click.option("--image", help="For a rental, or a lease that was quoted by hand.")
+@click.option(
+    "--image", help="The image to run, for a rental or for a lease that `sledger lease quote` quoted."
+)
 @click.option(
     "--out", type=PATH, help="A new file for the service key. By default, where `sledger shell` looks."
 )
@@ -232,7 +240,10 @@ def open_access(
     out: Path | None,
     as_json: bool,
 ) -> None:
-    """Set the list of wallets, and get a new service key. The old key and live shells stop working."""
+    """Set which wallets may sign in, and get a new service key.
+
+    The old service key stops working, and open shells are closed.
+    """
     opened, file = set_access(node, booking_id, by, AccessRequest(wallets, image=image), out)
     print_fields(_as_fields(opened) | {"serviceKeyFile": str(file)}, as_json)
 
@@ -240,7 +251,7 @@ def open_access(
 @access.command(epilog=example("sledger access revoke 7 --token-file admin-token.txt"))
 @_about_a_booking
 def revoke(node: NodeClient, by: Key | str, booking_id: int, as_json: bool) -> None:
-    """Void the service key, and close live shells at once."""
+    """Cancel the service key, and close open shells at once."""
     revoked = node.ask(Access, "DELETE", f"{booking_path(booking_id, by)}/access", by=by)
     print_fields(_as_fields(revoked), as_json)
     say("The workspace and the charge go on. `sledger lease end` ends a lease.")
@@ -249,7 +260,7 @@ def revoke(node: NodeClient, by: Key | str, booking_id: int, as_json: bool) -> N
 @access.command(epilog=example("sledger access shells 7 --keystore renter.json"))
 @_about_a_booking
 def shells(node: NodeClient, by: Key | str, booking_id: int, as_json: bool) -> None:
-    """Show the receipt of each shell: who signed in, when, and how it ended."""
+    """Show each shell: who signed in, when, and how it ended."""
     listed = node.ask(ShellReceipts, "GET", f"{booking_path(booking_id, by)}/shells", by=by)
     print_list("shells", [*map(_as_fields, listed.shells)], as_json)
 
@@ -259,6 +270,6 @@ def shells(node: NodeClient, by: Key | str, booking_id: int, as_json: bool) -> N
 @from_environment("--token-file", PATH, _TOKEN_HELP, required=True)
 @json_option
 def list_access(node: NodeClient, token_file: Path, as_json: bool) -> None:
-    """Show the access to each booking, newest first."""
+    """Show who has access to each booking, newest first. For the operator."""
     listed = node.ask(AccessList, "GET", "/v1/admin/access", by=read_token(token_file))
     print_list("access", [_as_fields(each) for each in listed.access], as_json)

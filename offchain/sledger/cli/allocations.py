@@ -21,15 +21,27 @@ period_option = click.option("--period", help="One period, like 2026-09.")
 tenant_option = click.option("--tenant", help="Only this tenant, by its id.")
 
 
-def with_ledger(*, create: bool = False) -> Callable[[Command], Command]:
-    """Gives the command the open ledger as its first argument."""
+# The lazy ones need a web server or the audit, which take longer to load than the others take to run.
+@group_with_example(
+    "sledger allocations import intervals.csv --db ledger.db",
+    commands=LazyCommands({"serve": "tenants", "token": "tenants", "reconcile": "reconcile"}),
+)
+def allocations() -> None:
+    """Report exactly what each tenant had reserved.
+
+    It needs no chain and no network.
+    """
+
+
+def with_database(*, create: bool = False) -> Callable[[Command], Command]:
+    """Gives the command the open allocation database as its first argument."""
 
     def decorate(command: Command) -> Command:
         @wraps(command)
         def opened(db: str, **options: Any) -> Any:
             collect_rarely()
-            with Allocations(db, create=create) as ledger:
-                return command(ledger, **options)
+            with Allocations(db, create=create) as allocations:
+                return command(allocations, **options)
 
         text = "An SQLite file, or a URL like postgresql://USER@HOST/DATABASE."
         return from_environment("--db", click.STRING, text, required=True)(opened)
@@ -47,9 +59,9 @@ def query_options(command: Command) -> Command:
 
     return stack(
         period_option,
-        click.option("--hour", help="One hour. A time with no zone is in the ledger's."),
+        click.option("--hour", help="One hour. A time with no zone is in the database's."),
         click.option("--from", "since", help="The first hour."),
-        click.option("--until", help="The first hour that is left out."),
+        click.option("--until", help="The first hour after the range."),
         tenant_option,
         click.option("--resource", "resource_id", help="Only this resource, by its id."),
         click.option("--meter", help="Such as gpu, vcpu, memory, storage or public_ip."),
@@ -72,32 +84,25 @@ def warn(message: str) -> None:
     click.echo(f"Warning: {printable(message)}", err=True)
 
 
-# These need a web server or the audit, which take longer to load than most other commands take to run.
-@group_with_example(
-    "sledger allocations import intervals.csv --db ledger.db",
-    commands=LazyCommands({"serve": "tenants", "token": "tenants", "reconcile": "reconcile"}),
-)
-def allocations() -> None:
-    """Report exactly what each tenant had reserved.
-
-    It needs no chain and no network.
-    """
-
-
 @allocations.command(epilog=example("sledger allocations configure --timezone Europe/Berlin --db ledger.db"))
-@click.option("--timezone", help="Where periods start at midnight. At first UTC.")
+@click.option("--timezone", help="The zone in which periods start at midnight. A new database has UTC.")
 @click.option(
     "--period-length",
     "period",
     type=click.Choice(["month", "week", "day"], case_sensitive=False),
-    help="At first month.",
+    help="How long a period is. A new database has month.",
 )
 @json_option
-@with_ledger(create=True)
-def configure(ledger: Allocations, timezone: str | None, period: str | None, as_json: bool) -> None:
-    """Set or show what a period is. It is fixed once one is closed."""
+@with_database(create=True)
+def configure(allocations: Allocations, timezone: str | None, period: str | None, as_json: bool) -> None:
+    """Set or show the periods' length and time zone.
+
+    They cannot change once a period is closed.
+    """
     print_fields(
-        dict(zip(("timezone", "period"), ledger.configure(timezone=timezone, period=period), strict=True)),
+        dict(
+            zip(("timezone", "period"), allocations.configure(timezone=timezone, period=period), strict=True)
+        ),
         as_json,
     )
 
@@ -129,16 +134,16 @@ def configure(ledger: Allocations, timezone: str | None, period: str | None, as_
 @click.option(
     "--basis",
     type=click.Choice(["reserved", "measured", "reported"], case_sensitive=False),
-    help="Of rows that name none.",
+    help="The basis of rows that name none.",
 )
 @click.option("--tenant-label", help="The label that names a pod's tenant, in place of its namespace.")
 @click.option(
     "--end-unlisted", metavar="TIME", help="End the running pods that these listings lack, at this time."
 )
 @json_option
-@with_ledger(create=True)
+@with_database(create=True)
 def import_files(
-    ledger: Allocations,
+    allocations: Allocations,
     files: tuple[Path, ...],
     mapping: tuple[str, ...],
     end_unlisted: str | None,
@@ -147,7 +152,7 @@ def import_files(
 ) -> None:
     """Add events, intervals, quantities, `sacct -P` output or pods to the history, all or nothing."""
     paths = [Path("/dev/stdin") if str(path) == "-" else path for path in files]
-    done = ledger.import_files(
+    done = allocations.import_files(
         *paths, reading=Reading(columns=pairs("--map", mapping), **reading), end_unlisted=end_unlisted
     )
     if as_json:
@@ -173,13 +178,13 @@ def import_files(
 
 
 @allocations.command(epilog=example("sledger allocations run --db ledger.db"))
-@click.option("--until", metavar="TIME", help="By default now. A time with no zone is in the ledger's.")
-@click.option("--recompute", metavar="PERIOD", help="Meter this open period anew.")
+@click.option("--until", metavar="TIME", help="By default now. A time with no zone is in the database's.")
+@click.option("--recompute", metavar="PERIOD", help="Meter this open period again.")
 @json_option
-@with_ledger()
-def run(ledger: Allocations, until: str | None, recompute: str | None, as_json: bool) -> None:
+@with_database()
+def run(allocations: Allocations, until: str | None, recompute: str | None, as_json: bool) -> None:
     """Meter every hour that is due, or that an import has touched. It is safe to repeat or interrupt."""
-    done = ledger.run(until, recompute=recompute)
+    done = allocations.run(until, recompute=recompute)
     if as_json:
         print_json(done._asdict())
     else:
@@ -188,28 +193,28 @@ def run(ledger: Allocations, until: str | None, recompute: str | None, as_json: 
 
 @allocations.command(epilog=example("sledger allocations periods --db ledger.db"))
 @json_option
-@with_ledger()
-def periods(ledger: Allocations, as_json: bool) -> None:
+@with_database()
+def periods(allocations: Allocations, as_json: bool) -> None:
     """Show each period: unfinished, complete, or closed with its digest."""
-    print_list("periods", [each._asdict() for each in ledger.periods()], as_json)
+    print_list("periods", [each._asdict() for each in allocations.periods()], as_json)
 
 
 @allocations.command(epilog=example("sledger allocations close 2026-09 --db ledger.db"))
 @click.argument("period")
 @json_option
-@with_ledger()
-def close(ledger: Allocations, period: str, as_json: bool) -> None:
+@with_database()
+def close(allocations: Allocations, period: str, as_json: bool) -> None:
     """Freeze a complete period's rows for good, and record the SHA-256 of its NDJSON export."""
-    print_fields(ledger.close_period(period)._asdict(), as_json)
+    print_fields(allocations.close_period(period)._asdict(), as_json)
 
 
 @allocations.command(epilog=example("sledger allocations verify 2026-09 --db ledger.db"))
 @click.argument("period")
 @json_option
-@with_ledger()
-def verify(ledger: Allocations, period: str, as_json: bool) -> int:
+@with_database()
+def verify(allocations: Allocations, period: str, as_json: bool) -> int:
     """Check that a closed period's rows still give its digest. Exits with 1 if they do not."""
-    valid = ledger.verify(period)
+    valid = allocations.verify(period)
     if as_json:
         print_json({"valid": valid})
     else:
@@ -228,29 +233,30 @@ def verify(ledger: Allocations, period: str, as_json: bool) -> int:
     "form",
     type=click.Choice(["csv", "json", "ndjson"], case_sensitive=False),
     default="csv",
+    help="The format of the output.",
     show_default=True,
 )
 @click.option("--json", "as_json", is_flag=True, help="The same as --format json.")
 @click.option(
     "--group-by",
     metavar="COLUMNS",
-    help="Give totals by these. Meter, profile, unit and basis are always kept apart.",
+    help="Give totals by these columns. Totals never mix meters, profiles, units or bases.",
 )
 @click.option(
     "--adjustments", is_flag=True, help="Give the adjustments to closed periods instead of the rows."
 )
-@with_ledger()
+@with_database()
 @query_options
 def export(
-    ledger: Allocations, query: Query, form: str, as_json: bool, group_by: str | None, adjustments: bool
+    allocations: Allocations, query: Query, form: str, as_json: bool, group_by: str | None, adjustments: bool
 ) -> None:
     """Write the hourly rows, or their totals, to standard output."""
     form = "json" if as_json else form
     if not adjustments:
-        _warn_if_unfinished(ledger, query)
-        chunks = ledger.export(form, query, None if group_by is None else group_by.split(","))
+        _warn_if_unfinished(allocations, query)
+        chunks = allocations.export(form, query, None if group_by is None else group_by.split(","))
     elif group_by is None and replace(query, period=None, tenant=None) == type(query)():
-        chunks = ledger.export_adjustments(form, query.period, query.tenant)
+        chunks = allocations.export_adjustments(form, query.period, query.tenant)
     else:
         raise click.UsageError("With --adjustments, give only --period and --tenant.")
     sys.stdout.buffer.writelines(chunks)
@@ -263,12 +269,12 @@ def export(
     )
 )
 @json_option
-@with_ledger()
+@with_database()
 @query_options
-def explain(ledger: Allocations, query: Query, as_json: bool) -> None:
-    """Show the sum, and the events, behind the rows that an export with these options gives."""
-    _warn_if_unfinished(ledger, query)
-    found = ledger.explain(query)
+def explain(allocations: Allocations, query: Query, as_json: bool) -> None:
+    """Show the sums and the events behind an export's rows."""
+    _warn_if_unfinished(allocations, query)
+    found = allocations.explain(query)
     if as_json:
         print_json(found._asdict())
         return
@@ -289,16 +295,16 @@ def _spelled(value: object) -> str:
     return str(value)
 
 
-def _warn_if_unfinished(ledger: Allocations, query: Query) -> None:
-    if since := ledger.unfinished_from(query):
+def _warn_if_unfinished(allocations: Allocations, query: Query) -> None:
+    if since := allocations.unfinished_from(query):
         warn(f"Hours from {since} are unfinished, so rows may be missing or old. See `allocations run`.")
 
 
 def _signed(command: F) -> F:
     return stack(
         click.argument("period"),
-        click.option("--author", required=True, help="Who decides this."),
-        click.option("--reason", required=True, help="Why. The tenant can read it."),
+        click.option("--author", required=True, help="Who makes this decision."),
+        click.option("--reason", required=True, help="Why it is made. The tenant can read this."),
         json_option,
     )(command)
 
@@ -308,17 +314,17 @@ _resource = click.option("--resource", "resource_id", help="Only this resource, 
 
 @allocations.group(epilog=example("sledger allocations adjust list --db ledger.db"))
 def adjust() -> None:
-    """Correct a closed period, apart from its rows."""
+    """Correct a closed period without changing its rows."""
 
 
 @adjust.command("list", epilog=example("sledger allocations adjust list --period 2026-09 --db ledger.db"))
 @period_option
 @tenant_option
 @json_option
-@with_ledger()
-def list_adjustments(ledger: Allocations, period: str | None, tenant: str | None, as_json: bool) -> None:
-    """Show what has been decided, and what late events propose."""
-    found = [*ledger.adjustments(period, tenant), *ledger.proposals(period, tenant)]
+@with_database()
+def list_adjustments(allocations: Allocations, period: str | None, tenant: str | None, as_json: bool) -> None:
+    """Show the adjustments, and those that late events propose."""
+    found = [*allocations.adjustments(period, tenant), *allocations.proposals(period, tenant)]
     print_list("adjustments", [each._asdict() for each in found], as_json)
 
 
@@ -330,10 +336,12 @@ def list_adjustments(ledger: Allocations, period: str | None, tenant: str | None
 @_signed
 @tenant_option
 @_resource
-@with_ledger()
-def accept(ledger: Allocations, as_json: bool, **options: Any) -> None:
+@with_database()
+def accept(allocations: Allocations, as_json: bool, **options: Any) -> None:
     """Turn a period's proposals into adjustments."""
-    print_list("adjustments", [each._asdict() for each in ledger.decide(accept=True, **options)], as_json)
+    print_list(
+        "adjustments", [each._asdict() for each in allocations.decide(accept=True, **options)], as_json
+    )
 
 
 @adjust.command(
@@ -344,10 +352,12 @@ def accept(ledger: Allocations, as_json: bool, **options: Any) -> None:
 @_signed
 @tenant_option
 @_resource
-@with_ledger()
-def decline(ledger: Allocations, as_json: bool, **options: Any) -> None:
-    """Set a period's proposals aside, on the record."""
-    print_list("adjustments", [each._asdict() for each in ledger.decide(accept=False, **options)], as_json)
+@with_database()
+def decline(allocations: Allocations, as_json: bool, **options: Any) -> None:
+    """Decline a period's proposals, and record that."""
+    print_list(
+        "adjustments", [each._asdict() for each in allocations.decide(accept=False, **options)], as_json
+    )
 
 
 @adjust.command(
@@ -357,16 +367,17 @@ def decline(ledger: Allocations, as_json: bool, **options: Any) -> None:
     )
 )
 @_signed
-@click.option("--tenant", required=True)
+@click.option("--tenant", required=True, help="The tenant's id.")
 @click.option("--resource", "resource_id", default="", help="The resource that it concerns, if one does.")
 @click.option(
     "--meter",
     type=click.Choice(["gpu", "vcpu", "memory", "storage", "public_ip"], case_sensitive=False),
     required=True,
+    help="What is adjusted.",
 )
-@click.option("--profile", default="", help="For gpu. By default whole.")
+@click.option("--profile", default="", help="The GPU profile, like 1g.10gb. By default, whole.")
 @click.option("--quantity", required=True, help="In the meter's unit, and below zero for a credit.")
-@with_ledger()
-def add(ledger: Allocations, as_json: bool, **options: Any) -> None:
+@with_database()
+def add(allocations: Allocations, as_json: bool, **options: Any) -> None:
     """Make an adjustment that no event proposes."""
-    print_list("adjustments", [ledger.adjust(**options)._asdict()], as_json)
+    print_list("adjustments", [allocations.adjust(**options)._asdict()], as_json)

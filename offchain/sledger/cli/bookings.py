@@ -21,24 +21,29 @@ from sledger.cli.options import (
     PATH,
     POSITIONS,
     RATE,
-    F,
+    TERM,
     example,
     group_with_example,
     password_option,
     price_index_option,
     stack,
-    whole_hours,
 )
 from sledger.cli.output import print_fields, print_json, print_list, print_table
 from sledger.market import Provider, Renter
+from sledger.market.parties import Party
 from sledger.market.quotes import expiry, quote_state, read_quote, write_quote
 from sledger.protocol.quotes import Quote
 from sledger.protocol.units import MAX_GPUS, format_time, hour_name, micro_dollars
 
-id_argument = click.argument("booking_id", metavar="ID", type=click.IntRange(1, 2**64 - 1))
+_WAIT_SECONDS = 2
+
+_quote_file = click.argument("quote_file", metavar="QUOTE", type=PATH)
+_machine = click.argument("machine", type=ID)
+_term = click.option("--term", type=TERM, required=True, help="Whole hours, like 12h, 3d or 2w.")
+_id_argument = click.argument("booking_id", metavar="ID", type=click.IntRange(1, 2**64 - 1))
 
 
-def gpu_options(command: Callable[..., Any]) -> Callable[..., Any]:
+def _gpu_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Gives the command `gpus`: a number, or positions."""
 
     @wraps(command)
@@ -50,22 +55,19 @@ def gpu_options(command: Callable[..., Any]) -> Callable[..., Any]:
         return command(*arguments, gpus=positions or gpus or 1, **options)
 
     return stack(
-        click.option(
-            "--gpus", type=click.IntRange(1, MAX_GPUS), help="How many of the free GPUs. By default one."
-        ),
-        click.option("--positions", type=POSITIONS, help="Or which ones, counted from zero, like 0,1."),
+        click.option("--gpus", type=click.IntRange(1, MAX_GPUS), help="How many GPUs. By default, one."),
+        click.option("--positions", type=POSITIONS, help="Which GPUs, counted from zero, like 0,1."),
     )(with_gpus)
 
 
-def list_options(command: F) -> F:
-    return stack(
-        click.option("--renter", type=ADDRESS, help="Only this account's."),
-        click.option("--site", type=ID, help="Only this site's."),
-        click.option("--most", type=click.IntRange(1), default=50, show_default=True),
-    )(command)
+_list_options = stack(
+    click.option("--renter", type=ADDRESS, help="Show only this account's bookings."),
+    click.option("--site", type=ID, help="Show only this site's bookings."),
+    click.option("--most", type=click.IntRange(1), default=50, show_default=True, help="How many to show."),
+)
 
 
-def print_newest(
+def _print_newest(
     contracts: Contracts,
     kind: Literal["leases", "rentals"],
     columns: Sequence[str],
@@ -87,7 +89,7 @@ def print_newest(
     print_list(kind, rows if as_json else [{name: row[name] for name in columns} for row in rows], as_json)
 
 
-def beside_the_index(contracts: Contracts, machine_id: str, index: str | None) -> dict[str, object]:
+def _beside_the_index(contracts: Contracts, machine_id: str, index: str | None) -> dict[str, object]:
     model = contracts.registry.machine(machine_id).model
     price = prices_in(index, contracts).get(model) if index else None
     return {
@@ -97,8 +99,6 @@ def beside_the_index(contracts: Contracts, machine_id: str, index: str | None) -
     }
 
 
-_quote_file = click.argument("quote_file", metavar="QUOTE", type=PATH)
-_WAIT_SECONDS = 2
 _LEASE_COLUMNS = (
     "id",
     "machineId",
@@ -126,13 +126,13 @@ def lease() -> None:
     ),
 )
 @click.argument("machine", type=ID)
-@click.option("--renter", type=ADDRESS, required=True, help="Who may open it.")
-@gpu_options
-@click.option("--image", required=True, help="What will run. Only its hash goes on the chain.")
-@click.option("--for", "seconds", type=DURATION, required=True, help="The longest that it runs, like 20m.")
-@click.option("--rate", type=RATE, help="Dollars per GPU-hour. By default the offer's.")
+@click.option("--renter", type=ADDRESS, required=True, help="The account that may accept the quote.")
+@_gpu_options
+@click.option("--image", required=True, help="The image to run. Only its hash goes on the chain.")
+@click.option("--for", "seconds", type=DURATION, required=True, help="The lease's time limit, like 20m.")
+@click.option("--rate", type=RATE, help="Dollars per GPU-hour. By default, the offer's rate.")
 @click.option("--out", type=PATH, required=True, help="The file to hand to the renter.")
-@click.option("--keystore", type=PATH, required=True, help="The provider's or its agent's.")
+@click.option("--keystore", type=PATH, required=True, help="The key of the provider or its agent.")
 @password_option
 @price_index_option
 @reads
@@ -150,7 +150,10 @@ def quote_lease(
     index: str | None,
     as_json: bool,
 ) -> None:
-    """Sign a quote, as the provider. It sends nothing and reserves nothing."""
+    """Sign a quote for a lease. For the provider or its agent.
+
+    It sends no transaction, and does not reserve the GPUs.
+    """
     provider = Provider(contracts, unlock(keystore, password_file))
     signed = provider.quote_lease(renter, machine, gpus, image, seconds, rate)
     shown = _quote_fields(contracts, signed, index)
@@ -171,41 +174,44 @@ def inspect(contracts: Contracts, quote_file: Path, index: str | None, as_json: 
 @_quote_file
 @acts_as(Renter)
 def open_lease(renter: Renter, quote_file: Path) -> Result:
-    """Take a quote, and escrow its greatest cost from your balance in the vault."""
+    """Accept a quote, and lock the lease's highest possible cost in the vault."""
     renter.open_lease(read_quote(renter.contracts, quote_file))
     return lambda receipt: renter.market.lease(renter.market.booked_in(receipt)).fields()
 
 
 @lease.command(epilog=example("sledger lease ready 7 --keystore agent.json"))
-@id_argument
+@_id_argument
 @acts_as(Provider)
 def ready(provider: Provider, booking_id: int) -> Result:
-    """Say that you have checked the GPUs, the price and the renter's access. This starts the billing."""
+    """Start a lease's billing. For the provider or its agent.
+
+    Send it once you have checked the GPUs, the price and the renter's access.
+    """
     provider.report_ready(booking_id)
     return lambda _: provider.market.lease(booking_id).fields()
 
 
 @lease.command(epilog=example("sledger lease end 7 --keystore renter.json"))
-@id_argument
-@acts_as(Renter)
-def end(party: Renter, booking_id: int) -> Result:
-    """Stop the billing and free the GPUs. Either side may."""
+@_id_argument
+@acts_as(Party)
+def end(party: Party, booking_id: int) -> Result:
+    """Stop a lease's billing and free its GPUs. For the renter or the provider."""
     party.end_lease(booking_id)
     return lambda _: party.market.lease(booking_id).fields()
 
 
 @lease.command(epilog=example("sledger lease expire 7 --keystore anyone.json"))
-@id_argument
-@acts_as(Renter)
-def expire(party: Renter, booking_id: int) -> Result:
-    """Refund a lease that was not ready in time. Anyone may."""
+@_id_argument
+@acts_as(Party)
+def expire(party: Party, booking_id: int) -> Result:
+    """Refund a lease that was not ready in time. Anyone may send this."""
     party.expire_lease(booking_id)
     return lambda _: party.market.lease(booking_id).fields()
 
 
 @lease.command("show", epilog=example("sledger lease show 7"))
-@id_argument
-@click.option("--wait", is_flag=True, help="Wait until it is finished, and so show its receipt.")
+@_id_argument
+@click.option("--wait", is_flag=True, help="Wait until it is settled, and show its receipt.")
 @reads
 def show_lease(contracts: Contracts, booking_id: int, wait: bool, as_json: bool) -> None:
     """Show a lease, and where its escrow has gone."""
@@ -215,11 +221,11 @@ def show_lease(contracts: Contracts, booking_id: int, wait: bool, as_json: bool)
 
 
 @lease.command("list", epilog=example("sledger lease list --site IAD-4"))
-@list_options
+@_list_options
 @reads
 def list_leases(contracts: Contracts, **options: Any) -> None:
     """Show the newest leases."""
-    print_newest(contracts, "leases", _LEASE_COLUMNS, **options)
+    _print_newest(contracts, "leases", _LEASE_COLUMNS, **options)
 
 
 def _quote_fields(contracts: Contracts, signed: Quote, index: str | None) -> dict[str, object]:
@@ -230,7 +236,7 @@ def _quote_fields(contracts: Contracts, signed: Quote, index: str | None) -> dic
         "image": signed.image,
         "seconds": signed.seconds,
         "rateUsd": micro_dollars(signed.rate_usdc_per_gpu_hour),
-        **beside_the_index(contracts, signed.machine_id, index),
+        **_beside_the_index(contracts, signed.machine_id, index),
         "escrowUsd": micro_dollars(signed.escrow),
         "maxCostUsd": micro_dollars(signed.max_cost_usdc),
         "expiresAt": format_time(expiry(contracts, signed)),
@@ -238,8 +244,6 @@ def _quote_fields(contracts: Contracts, signed: Quote, index: str | None) -> dic
     }
 
 
-_machine = click.argument("machine", type=ID)
-_term = click.option("--term", type=DURATION, required=True, help="Whole hours, like 12h, 3d or 2w.")
 _RENTAL_COLUMNS = (
     "id",
     "machineId",
@@ -264,7 +268,7 @@ def rental() -> None:
     "quote", epilog=example("sledger rental quote CR-IAD4-07-04 --gpus 8 --term 3d --index index.db")
 )
 @_machine
-@gpu_options
+@_gpu_options
 @_term
 @price_index_option
 @reads
@@ -276,12 +280,15 @@ def quote_rental(
     index: str | None,
     as_json: bool,
 ) -> None:
-    """Show what a term from the next whole hour would cost, and which GPUs are free."""
+    """Show what a rental would cost, and which GPUs are free.
+
+    A rental starts at the next whole hour.
+    """
     number = gpus if isinstance(gpus, int) else len(gpus)
     if number > (listed := contracts.registry.machine(machine).gpus):
         raise click.UsageError(f"{machine} has only {listed} GPUs.")
-    price = contracts.market.quote_rental(machine, number, whole_hours(term))
-    print_fields({"gpus": number, **price.fields(), **beside_the_index(contracts, machine, index)}, as_json)
+    price = contracts.market.quote_rental(machine, number, term)
+    print_fields({"gpus": number, **price.fields(), **_beside_the_index(contracts, machine, index)}, as_json)
 
 
 @rental.command(
@@ -290,21 +297,26 @@ def quote_rental(
     )
 )
 @_machine
-@gpu_options
+@_gpu_options
 @_term
-@click.option("--max-total", type=DOLLARS, required=True, help="Fail if the whole term costs more dollars.")
+@click.option(
+    "--max-total", type=DOLLARS, required=True, help="The most dollars that you will pay for the term."
+)
 @acts_as(Renter)
 def book(renter: Renter, machine: str, gpus: int | tuple[int, ...], term: int, max_total: int) -> Result:
-    """Lock the whole term's price from your balance in the vault. It cannot be cancelled."""
-    renter.book(machine, gpus, whole_hours(term), max_total)
+    """Book a rental, and lock its whole price in the vault.
+
+    It cannot be cancelled.
+    """
+    renter.book(machine, gpus, term, max_total)
     return lambda receipt: renter.market.rental(renter.market.booked_in(receipt)).fields()
 
 
 @rental.command("show", epilog=example("sledger rental show 8"))
-@id_argument
+@_id_argument
 @reads
 def show_rental(contracts: Contracts, booking_id: int, as_json: bool) -> None:
-    """Show a rental, with each epoch's verdict."""
+    """Show a rental, and whether each of its hours was paid."""
     found = contracts.market.rental(booking_id)
     verdicts = contracts.market.verdicts(found)
     if as_json:
@@ -321,8 +333,8 @@ def show_rental(contracts: Contracts, booking_id: int, as_json: bool) -> None:
 
 
 @rental.command("list", epilog=example("sledger rental list --renter 0xRENTER"))
-@list_options
+@_list_options
 @reads
 def list_rentals(contracts: Contracts, **options: Any) -> None:
     """Show the newest rentals."""
-    print_newest(contracts, "rentals", _RENTAL_COLUMNS, **options)
+    _print_newest(contracts, "rentals", _RENTAL_COLUMNS, **options)

@@ -68,7 +68,7 @@ def run(config: Path, clock_file: Path | None, log_format: str) -> None:
 @clock_option
 @json_option
 def doctor(config: Path, clock_file: Path | None, as_json: bool) -> int:
-    """Check the nodes, keys, clock, gas, IPFS and storage, and say how to mend each."""
+    """Check the RPC endpoints, keys, clock, gas, IPFS and storage, and say how to fix each."""
     settings = read_toml(CustodianConfig, config)
     return report_findings(
         examine_custodian(settings, open_clock(clock_file, settings.deployment).now()), as_json
@@ -101,16 +101,22 @@ def contract() -> None:
 
 
 @contract.command(
-    epilog=example("sledger contract add lease.pdf --account research --rate 0.90 --config custodian.toml")
+    epilog=example(
+        "sledger contract add agreement.pdf --account research --rate 0.90 --config custodian.toml"
+    )
 )
 @click.argument("document", type=PATH)
 @click.option(
-    "--account", "accounts", multiple=True, required=True, help="As the scheduler spells it. Repeatable."
+    "--account",
+    "accounts",
+    multiple=True,
+    required=True,
+    help="An account's name in the scheduler. Repeatable.",
 )
 @click.option("--rate", type=RATE, required=True, help="Dollars per GPU-hour.")
-@click.option("--from", "start", type=HOUR, help="The first hour billed. By default, the one under way.")
+@click.option("--from", "start", type=HOUR, help="The first hour billed. By default, the current hour.")
 @click.option("--until", "end", type=HOUR, help="The first hour no longer billed.")
-@click.option("--name", help="A name for your own use. By default, the document's.")
+@click.option("--name", help="A name for your own use. By default, the file's name.")
 @config_option
 @json_option
 def add(
@@ -123,9 +129,9 @@ def add(
     config: Path,
     as_json: bool,
 ) -> None:
-    """Bill accounts under a rental contract, and print the salt to give its tenant.
+    """Bill accounts under an agreement, and print the salt to give its tenant.
 
-    DOCUMENT is the contract, in any format. Hours that are already closed do not change.
+    DOCUMENT is the signed agreement, in any format. Hours that are already closed do not change.
     """
     settings = read_toml(CustodianConfig, config)
     name, start = name or document.stem, start or hour_of(time.time())
@@ -140,12 +146,12 @@ def add(
         )
 
 
-@contract.command(epilog=example("sledger contract end lease 2027-01-01T00 --config custodian.toml"))
+@contract.command(epilog=example("sledger contract end agreement 2027-01-01T00 --config custodian.toml"))
 @click.argument("name")
 @click.argument("hour", type=HOUR)
 @config_option
 def end(name: str, hour: int, config: Path) -> None:
-    """Stop billing a contract. HOUR is the first hour no longer billed."""
+    """End an agreement. HOUR is the first hour that is not billed."""
     end_agreement(read_toml(CustodianConfig, config).contracts, name, hour)
     click.echo(f"{name} is billed until {format_time(hour)}.")
 
@@ -154,7 +160,7 @@ def end(name: str, hour: int, config: Path) -> None:
 @config_option
 @json_option
 def list_contracts(config: Path, as_json: bool) -> None:
-    """Check the contracts file and show it, without the salts."""
+    """Check the file of agreements and show it, without the salts."""
     rows = [
         {
             "name": agreement.name,
@@ -168,10 +174,10 @@ def list_contracts(config: Path, as_json: bool) -> None:
     print_list("contracts", rows, as_json)
 
 
-@contract.command(epilog=example("sledger contract ref lease.pdf --salt-file salt.txt"))
+@contract.command(epilog=example("sledger contract ref agreement.pdf --salt-file salt.txt"))
 @click.argument("document", type=PATH)
 @click.option("--salt-file", type=PATH, required=True, help="Holds the salt that the custodian gave you.")
 @json_option
 def ref(document: Path, salt_file: Path, as_json: bool) -> None:
-    """Work out the tenantRef of your contract. For tenants."""
+    """Work out the tenantRef that records name your agreement by. For tenants."""
     print_fields({"tenantRef": to_hex(agreement_ref(document, read_secret(salt_file)))}, as_json)

@@ -33,6 +33,20 @@ from sledger.explorer.app import Explorer
 from sledger.protocol.units import YEAR_10000, format_time, hour_name, micro_dollars
 from sledger.system.http import origin
 
+_LEASE_COLUMNS = (
+    "id",
+    "state",
+    "gpus",
+    "rateUsd",
+    "confirmedSeconds",
+    "escrowUsd",
+    "chargedUsd",
+    "paidUsd",
+    "feeUsd",
+    "refundedUsd",
+)
+_RENTAL_COLUMNS = ("id", "gpus", "totalUsd", "epochPriceUsd", "paidUsd", "refundedUsd", "closure")
+
 
 @click.command(
     epilog=example(
@@ -40,11 +54,17 @@ from sledger.system.http import origin
     )
 )
 @click.option(
-    "--out", type=PATH, default="demo-out", show_default=True, help="Gets the deployment and the bundles."
+    "--out",
+    type=PATH,
+    default="demo-out",
+    show_default=True,
+    help="The folder for the deployment file and the bundles.",
 )
-@click.option("--rpc", type=URL, help="Use a development chain that is running, and leave it so.")
-@click.option("--machines", type=click.IntRange(1, 9999), default=4, show_default=True)
-@click.option("--hours", type=click.IntRange(1, 744), default=4, show_default=True)
+@click.option("--rpc", type=URL, help="Use this running development chain, in place of a new one.")
+@click.option(
+    "--machines", type=click.IntRange(1, 9999), default=4, show_default=True, help="The site's size."
+)
+@click.option("--hours", type=click.IntRange(1, 744), default=4, show_default=True, help="How long it runs.")
 @click.option("--market", is_flag=True, help="Run leases and rentals instead, from quote to withdrawal.")
 @click.option("--serve", is_flag=True, help="Then open the explorer on it, until stopped.")
 @LISTEN
@@ -133,7 +153,7 @@ def _print_hour(site: SimulatedSite, report: Report) -> None:
             stories.append(f"{record.machine_id} was offline, so its record has no samples and bills nothing")
             continue
         if workload.is_mixed(number, hour):
-            stories.append(f"{record.machine_id} served two leases at two rates")
+            stories.append(f"{record.machine_id} served two tenants at two rates")
         if workload.loses_minutes(number, hour):
             stories.append(
                 f"{record.machine_id} took 57 samples, and the three minutes missed are not billed"
@@ -183,21 +203,6 @@ def _spelled(program: str) -> str:
     return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
 
 
-_LEASE_COLUMNS = (
-    "id",
-    "state",
-    "gpus",
-    "rateUsd",
-    "confirmedSeconds",
-    "escrowUsd",
-    "chargedUsd",
-    "paidUsd",
-    "feeUsd",
-    "refundedUsd",
-)
-_RENTAL_COLUMNS = ("id", "gpus", "totalUsd", "epochPriceUsd", "paidUsd", "refundedUsd", "closure")
-
-
 def _show_market(site: SimulatedSite, auditor: Auditor, paths: dict[str, str], as_json: bool) -> bool:
     """False unless the cheat was slashed and every booking finished."""
     story, market = MarketStory(site, auditor), site.contracts.market
@@ -221,9 +226,9 @@ def _show_market(site: SimulatedSite, auditor: Auditor, paths: dict[str, str], a
         }
         print_json({"simulated": True, "site": SITE, **paths, **results})
     else:
-        click.secho("\nThe leases, read back from the chain", bold=True)
+        _heading("\nThe leases, read back from the chain")
         print_table([{name: lease[name] for name in _LEASE_COLUMNS} for lease in leases])
-        click.secho("\nThe rentals", bold=True)
+        _heading("\nThe rentals")
         print_table(
             [
                 {name: each.fields()[name] for name in _RENTAL_COLUMNS}
@@ -235,7 +240,7 @@ def _show_market(site: SimulatedSite, auditor: Auditor, paths: dict[str, str], a
                 for each in rentals
             ]
         )
-        click.secho("\nThe price index", bold=True)
+        _heading("\nThe price index")
         print_table(prices)
     return bool(story.slashes) and not any(each.is_open for each in bookings)
 

@@ -32,7 +32,7 @@ from sledger.meter.sources import Sources
 from sledger.meter.template import create_meter
 from sledger.protocol.codec import explain
 from sledger.protocol.fields import to_hex
-from sledger.system.config import read_toml
+from sledger.system.config import S, read_toml
 
 
 @group_with_example("sledger probe nvml")
@@ -47,24 +47,27 @@ def probe() -> None:
 @click.argument("url", type=URL)
 @json_option
 def dcgm(url: str, as_json: bool) -> None:
-    """The GPUs that a dcgm-exporter reports."""
+    """Show the GPUs that a dcgm-exporter reports."""
     print_list("gpus", [_gpu_row(gpu) for gpu in read_dcgm(url)], as_json)
 
 
 @probe.command(epilog=example("sledger probe nvml --json"))
 @json_option
 def nvml(as_json: bool) -> None:
-    """This machine's GPUs, from the NVIDIA driver."""
+    """Show this machine's GPUs, from the NVIDIA driver."""
     print_list("gpus", [_gpu_row(gpu) for gpu in read_nvml()], as_json)
 
 
 @probe.command(epilog=example("sledger probe pdu pdu-a:161 --outlet 3 --outlet 4"))
 @click.argument("address", metavar="HOST:PORT")
-@click.option("--outlet", "outlets", type=int, multiple=True, required=True, help="Repeat to add outlets up.")
+@click.option(
+    "--outlet", "outlets", type=int, multiple=True, required=True, help="An outlet. Repeat to add several up."
+)
 @click.option("--unit", type=int, help="The unit, in a chain of PDUs.")
 @click.option("--cord", type=int, help="The input cord, on a Server Technology PDU.")
 @click.option(
-    "--vendor", help="apc, eaton, raritan, raritan-px1, sentry3, sentry4 or vertiv. By default it is asked."
+    "--vendor",
+    help="apc, eaton, raritan, raritan-px1, sentry3, sentry4 or vertiv. By default, the PDU is asked.",
 )
 @click.option("--oid", help="For another make: the OID of an outlet's power, with {outlet} in it.")
 @click.option("--scale", help="What to multiply the OID's value by to get watts.")
@@ -73,19 +76,18 @@ def nvml(as_json: bool) -> None:
 )
 @click.option("--community-file", type=PATH, help="Holds the v2c community.")
 @click.option("--user", help="The v3 user.")
-@click.option("--auth-protocol", help="For v3. By default sha.")
-@click.option("--auth-password-file", type=PATH, help="For v3.")
-@click.option("--privacy-protocol", help="For v3. By default aes.")
-@click.option("--privacy-password-file", type=PATH, help="For v3.")
-@click.option("--context", help="For v3.")
+@click.option("--auth-protocol", help="The v3 authentication protocol. By default, sha.")
+@click.option("--auth-password-file", type=PATH, help="Holds the v3 authentication password.")
+@click.option("--privacy-protocol", help="The v3 privacy protocol. By default, aes.")
+@click.option("--privacy-password-file", type=PATH, help="Holds the v3 privacy password.")
+@click.option("--context", help="The v3 context.")
 @json_option
 def pdu(community: str | None, as_json: bool, **settings: Any) -> None:
-    """The watts of a PDU's outlets, over SNMP. The options are the keys of a meter's [[pdu]] table."""
-    try:
-        target = Pdu(**settings)
-    except ValidationError as error:
-        raise explain(error, "The options") from None
-    watts = read_pdu(target, community)
+    """Show the watts of a PDU's outlets, over SNMP.
+
+    The options are the keys of a [[pdu]] table in a meter's configuration.
+    """
+    watts = read_pdu(_from_options(Pdu, settings), community)
     if as_json:
         print_json({"watts": watts})
     elif watts is None:
@@ -105,18 +107,17 @@ def pdu(community: str | None, as_json: bool, **settings: Any) -> None:
 @click.option("--user", help="Leave it out if the BMC needs no login.")
 @click.option("--password-file", type=PATH, help="Holds the user's password.")
 @click.option("--ca-file", type=PATH, help="The authority that signed the BMC's certificate, as PEM.")
-@click.option("--fingerprint", help="Or the SHA-256 of that certificate.")
-@click.option("--insecure", is_flag=True, help="Or trust whatever answers.")
+@click.option("--fingerprint", help="The SHA-256 of the BMC's certificate, in place of --ca-file.")
+@click.option("--insecure", is_flag=True, help="Do not check the BMC's certificate at all.")
 @click.option("--chassis", help="The server's chassis, like /redfish/v1/Chassis/1. By default it is found.")
 @click.option("--power", help="The resource with the server's watts. By default it is found.")
 @json_option
 def redfish(as_json: bool, **settings: Any) -> None:
-    """A server's power, health, intrusion and GPUs, from its BMC. The options are keys of [bmc]."""
-    try:
-        bmc = Bmc(**settings)
-    except ValidationError as error:
-        raise explain(error, "The options") from None
-    with closing(BmcReader(bmc)) as reader:
+    """Show a server's power, health, intrusion and GPUs, from its BMC.
+
+    The options are keys of the [bmc] table in a meter's configuration.
+    """
+    with closing(BmcReader(_from_options(Bmc, settings))) as reader:
         layout = reader.layout()
         fields = {**reader.chassis()._asdict(), "celsius": reader.celsius(), "chassis": layout.chassis}
         gpus = [
@@ -135,7 +136,7 @@ def redfish(as_json: bool, **settings: Any) -> None:
 @click.option("--config", type=PATH, required=True, help="The meter's TOML file.")
 @json_option
 def holders(config: Path, as_json: bool) -> None:
-    """Who holds each of a meter's GPUs, from its lease source."""
+    """Show who holds each of a meter's GPUs, from its holder source."""
     settings = read_toml(MeterConfig, config)
     with closing(Sources(settings)) as sources:
         held = sources.holders(time.time())
@@ -145,6 +146,13 @@ def holders(config: Path, as_json: bool) -> None:
         for holder in [held.get(uuid)]
     ]
     print_list("gpus", rows, as_json)
+
+
+def _from_options(shape: type[S], settings: dict[str, Any]) -> S:
+    try:
+        return shape(**settings)
+    except ValidationError as error:
+        raise explain(error, "The options") from None
 
 
 def _gpu_row(gpu: GpuReading) -> dict[str, object]:
@@ -166,11 +174,13 @@ def _gpu_row(gpu: GpuReading) -> dict[str, object]:
     )
 )
 @config_option
-@click.option("--machine", type=ID, required=True, help="Its id in the Registry.")
-@click.option("--custodian", "custodians", type=URL, multiple=True, help="Repeat it for each standby.")
-@click.option("--gpu", "uuids", metavar="UUID", multiple=True, help="Repeat it for each GPU.")
+@click.option("--machine", type=ID, required=True, help="The machine's id in the Registry.")
+@click.option(
+    "--custodian", "custodians", type=URL, multiple=True, help="The custodian's URL. Repeat for standbys."
+)
+@click.option("--gpu", "uuids", metavar="UUID", multiple=True, help="A GPU's UUID. Repeat for each GPU.")
 @from_environment("--deployment", PATH, "The deployment file. By default deployment.json.")
-@click.option("--key-file", type=PATH, help="It is made if absent.  [default: meter.key]")
+@click.option("--key-file", type=PATH, help="The meter's key, made if it is absent.  [default: meter.key]")
 @click.option("--data", type=PATH, help="The buffer's folder.  [default: meter-data]")
 @click.option("--ca-file", type=PATH, help="The issuer of the custodian's certificate.")
 @click.option("--monitor", metavar="HOST:PORT", help="Where to serve /metrics and /health.")
@@ -203,11 +213,11 @@ def init(
 
 @click.command(epilog=example("sledger meter doctor --config meter.toml --rpc http://127.0.0.1:8545"))
 @config_option
-@from_environment("--rpc", URL, "A node, to check the Registry's listing.")
+@from_environment("--rpc", URL, "An RPC endpoint, to check the machine against the Registry.")
 @clock_option
 @json_option
 def doctor(config: Path, rpc: str | None, clock_file: Path | None, as_json: bool) -> int:
-    """Check the key, disk, devices, custodian and clock, and say how to mend each."""
+    """Check the key, disk, devices, custodian and clock, and say how to fix each."""
     settings = read_toml(MeterConfig, config)
     return report_findings(examine_meter(settings, open_clock(clock_file, settings.deployment), rpc), as_json)
 
@@ -229,7 +239,10 @@ def relay(config: Path, log_format: str) -> None:
 @config_option
 @json_option
 def show(config: Path, as_json: bool) -> None:
-    """Ask the controller once, and list the GPUs that are held and the nodes that would not be sampled."""
+    """Ask the controller once, and show who holds which GPUs.
+
+    It also lists the Slurm hosts whose holders are unknown, which their meters would not sample.
+    """
     rows: list[dict[str, object]] = []
     for node, state in ask_slurm(read_toml(RelayConfig, config)).items():
         if isinstance(state, Unknown):

@@ -23,7 +23,7 @@ def keygen() -> None:
 @password_option
 @json_option
 def keystore(file: Path, password_file: Path | None, as_json: bool) -> None:
-    """An encrypted key, for a custodian, an operator or governance."""
+    """Make an encrypted key, for a custodian, an operator or governance."""
     key = create_keystore(file, ask_password(password_file, new=True))
     print_fields({"file": str(file), "address": key.address}, as_json)
 
@@ -32,7 +32,10 @@ def keystore(file: Path, password_file: Path | None, as_json: bool) -> None:
 @_file
 @json_option
 def meter(file: Path, as_json: bool) -> None:
-    """A meter's key. Make it on the meter, and give governance the address."""
+    """Make a meter's key.
+
+    Run this on the meter, and give governance the address.
+    """
     print_fields({"file": str(file), "address": Key(create_secret(file)).address}, as_json)
 
 
@@ -40,7 +43,10 @@ def meter(file: Path, as_json: bool) -> None:
 @_file
 @json_option
 def holders(file: Path, as_json: bool) -> None:
-    """The secret that hides accounts' names. A site's custodian and all its meters share one."""
+    """Make the secret that hides accounts' names.
+
+    A site's custodian and all its meters share one.
+    """
     create_secret(file)
     print_fields({"file": str(file)}, as_json)
 

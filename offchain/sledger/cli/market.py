@@ -12,26 +12,25 @@ from sledger.cli.keystores import unlock
 from sledger.cli.options import (
     ADDRESS,
     DOLLARS,
-    DURATION,
     ID,
     PATH,
     PERCENT,
     RATE,
+    TERM,
     example,
     from_environment,
     group_with_example,
     password_option,
     price_index_option,
     source_options,
-    whole_hours,
 )
 from sledger.cli.output import print_fields, print_list, printable
 from sledger.cli.services import start_service
 from sledger.errors import SledgerError
 from sledger.governance.sending import Plan
-from sledger.market import Contracts, Policy, Provider, Renter
+from sledger.market import Contracts, Policy, Provider
 from sledger.market.keeper import Keeper
-from sledger.market.parties import plan_mint
+from sledger.market.parties import Party, plan_mint
 from sledger.protocol.units import micro_dollars, percent
 
 
@@ -43,8 +42,7 @@ def market() -> None:
 @market.command(epilog=example("sledger market terms"))
 @reads
 def terms(contracts: Contracts, as_json: bool) -> None:
-    """Show what was fixed at deployment."""
-
+    """Show the terms that were fixed when the market was deployed."""
     fixed = contracts.market.terms
     fields = {
         "stablecoin": contracts.settlement.token().address,
@@ -68,19 +66,27 @@ def terms(contracts: Contracts, as_json: bool) -> None:
 @from_environment("--index", click.STRING, "The index that `sledger audit` keeps.", required=True)
 @reads
 def prices(contracts: Contracts, index: str, as_json: bool) -> None:
-    """Show the price index of the sites that you have audited. Nothing settles on it."""
+    """Show the price index of the sites that you have audited.
+
+    The index is for information. No payment depends on it.
+    """
     print_list("prices", [price.fields() for price in prices_in(index, contracts).values()], as_json)
 
 
 @market.command(epilog=example("sledger market keep IAD-4 --bundles bundles --keystore keeper.json --follow"))
 @site_argument
 @source_options
-@click.option("--keystore", type=PATH, required=True, help="A key of its own, which needs only gas.")
+@click.option("--keystore", type=PATH, required=True, help="A key that nothing else uses. It needs only gas.")
 @password_option
 @click.option("--renter", type=ADDRESS, help="Look after only this account's bookings.")
-@click.option("--follow", is_flag=True, help="Go on until stopped.")
+@click.option("--follow", is_flag=True, help="Keep running until stopped.")
 @click.option(
-    "--every", type=click.FloatRange(0.1, 3600), default=60, metavar="SECONDS", help="For --follow."
+    "--every",
+    type=click.FloatRange(0.1, 3600),
+    default=60,
+    show_default=True,
+    metavar="SECONDS",
+    help="The time between rounds, with --follow.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each step.")
 def keep(
@@ -96,7 +102,11 @@ def keep(
     every: float,
     as_json: bool,
 ) -> int:
-    """Submit a site's evidence, and trigger its timeouts. An hour that is not proved in a day is not paid."""
+    """Run the keeper, which gets a site's bookings paid or refunded.
+
+    It submits each posted hour's records to the market, and ends what has timed out. An hour whose record is
+    not submitted within a day is never paid.
+    """
     source, contracts = require_source(open_source(bundles, kubo)), Contracts.open(deployment, rpc)
     contracts.registry.site(site)
     keeper = Keeper(contracts, unlock(keystore, password_file), site, source, renter)
@@ -125,15 +135,15 @@ def vault() -> None:
 @click.argument("account", type=ADDRESS)
 @reads
 def show_balance(contracts: Contracts, account: str, as_json: bool) -> None:
-    """Show what an account has free, and what is locked in its bookings and bonds."""
+    """Show an account's free and locked money."""
     print_fields(contracts.market.balance(account).fields(), as_json)
 
 
 @vault.command(epilog=example("sledger vault deposit 100 --keystore renter.json"))
 @click.argument("amount", type=DOLLARS)
 @click.option("--permit", is_flag=True, help="Sign a permit in place of an approval, and save a transaction.")
-@acts_as(Renter)
-def deposit(party: Renter, amount: int, permit: bool) -> Result:
+@acts_as(Party)
+def deposit(party: Party, amount: int, permit: bool) -> Result:
     """Deposit AMOUNT dollars of the stablecoin."""
     party.deposit(amount, permit=permit)
     return lambda _: party.market.balance(party.address).fields()
@@ -141,9 +151,9 @@ def deposit(party: Renter, amount: int, permit: bool) -> Result:
 
 @vault.command(epilog=example("sledger vault withdraw --keystore provider.json"))
 @click.argument("amount", type=DOLLARS, required=False)
-@click.option("--to", type=ADDRESS, help="By default, your own address.")
-@acts_as(Renter)
-def withdraw(party: Renter, amount: int | None, to: str | None) -> Result:
+@click.option("--to", type=ADDRESS, help="Where the money goes. By default, your own address.")
+@acts_as(Party)
+def withdraw(party: Party, amount: int | None, to: str | None) -> Result:
     """Withdraw AMOUNT dollars, or all that is not locked."""
     party.withdraw(amount, to)
     return lambda _: party.market.balance(party.address).fields()
@@ -166,7 +176,7 @@ def bond() -> None:
 @site_argument
 @reads
 def show_bond(contracts: Contracts, site: str, as_json: bool) -> None:
-    """Show a site's bond, what its bookings reserve, and what is leaving."""
+    """Show a site's bond, and how much of it is reserved or leaving."""
     contracts.registry.site(site)
     print_fields(contracts.market.bond(site).fields(), as_json)
 
@@ -176,7 +186,7 @@ def show_bond(contracts: Contracts, site: str, as_json: bool) -> None:
 @click.argument("amount", type=DOLLARS)
 @acts_as(Provider)
 def add(provider: Provider, site: str, amount: int) -> Result:
-    """Bond AMOUNT dollars of your balance in the vault. For the site's operator."""
+    """Move AMOUNT dollars from your vault balance to the bond. For the operator."""
     provider.add_bond(site, amount)
     return _bond_of(provider, site)
 
@@ -186,7 +196,11 @@ def add(provider: Provider, site: str, amount: int) -> Result:
 @click.argument("amount", type=DOLLARS, required=False)
 @acts_as(Provider)
 def unbond(provider: Provider, site: str, amount: int | None) -> Result:
-    """Start the cool-down of AMOUNT dollars, or of all that is free. What was leaving starts again too."""
+    """Start taking AMOUNT dollars out of the bond, or all that no booking reserves.
+
+    The money can be collected after the cool-down. This restarts the cool-down of any that was already
+    leaving.
+    """
     provider.unbond(site, amount)
     return _bond_of(provider, site)
 
@@ -195,7 +209,10 @@ def unbond(provider: Provider, site: str, amount: int | None) -> Result:
 @site_argument
 @acts_as(Provider)
 def collect(provider: Provider, site: str) -> Result:
-    """Move what has cooled down to the provider's free balance. Anyone may."""
+    """Move money whose cool-down is over to the provider's vault balance.
+
+    Anyone may send this.
+    """
     provider.collect_bond(site)
     return _bond_of(provider, site)
 
@@ -204,7 +221,10 @@ def collect(provider: Provider, site: str) -> Result:
 @site_argument
 @acts_as(Provider)
 def evict(provider: Provider, site: str) -> Result:
-    """Start a former operator's bond on its way back to them. Once it is collected, the new one can bond."""
+    """Start returning a former operator's bond to them.
+
+    The new operator can put up a bond once the former one has been collected.
+    """
     provider.evict_bond(site)
     return _bond_of(provider, site)
 
@@ -212,10 +232,13 @@ def evict(provider: Provider, site: str) -> Result:
 @bond.command(epilog=example("sledger bond agent IAD-4 0xAGENT --keystore operator.json"))
 @site_argument
 @click.argument("address", type=ADDRESS, required=False)
-@click.option("--dismiss", is_flag=True, help="Have no agent.")
+@click.option("--dismiss", is_flag=True, help="Remove the agent.")
 @acts_as(Provider)
 def agent(provider: Provider, site: str, address: str | None, dismiss: bool) -> Result:
-    """Name a key that quotes, reports readiness and ends leases for you. It cannot move your money."""
+    """Name an agent: a key that quotes, starts and ends leases for you.
+
+    The agent cannot move your money.
+    """
     if bool(address) == dismiss:
         raise click.UsageError("Give either the agent's address or --dismiss.")
     provider.set_agent(site, address)
@@ -244,23 +267,25 @@ def offer() -> None:
     "--capacity",
     type=click.IntRange(0, 2**32 - 1),
     required=True,
-    help="GPUs pledged. Zero stops new bookings.",
+    help="How many GPUs you offer. Zero stops new bookings.",
 )
-@click.option("--rate", type=RATE, help="Dollars per GPU-hour: fixed, or with --floor where it starts.")
-@click.option("--floor", type=RATE, help="With --ceiling, the rate follows utilisation between the two.")
-@click.option("--ceiling", type=RATE)
+@click.option("--rate", type=RATE, help="Dollars per GPU-hour. With --floor, it is the starting rate.")
+@click.option("--floor", type=RATE, help="The lowest rate, if the rate is to follow demand.")
+@click.option("--ceiling", type=RATE, help="The highest rate, if the rate is to follow demand.")
 @click.option(
     "--target",
     type=click.IntRange(1, 99),
     default=70,
     show_default=True,
-    help="The percent of capacity at which it rests.",
+    help="The rate rises when more than this percentage of the capacity is booked, and falls when less is.",
 )
-@click.option("--max-term", type=DURATION, default="4w", show_default=True, help="The longest rental.")
+@click.option("--max-term", type=TERM, default="4w", show_default=True, help="The longest rental.")
 @click.option("--leases-only", is_flag=True, help="Take no rentals.")
 @click.option("--day-discount", type=PERCENT, default="0", help="Percent off a rental of a day or more.")
 @click.option(
-    "--week-discount", type=PERCENT, help="Percent off one of a week or more. By default the day's."
+    "--week-discount",
+    type=PERCENT,
+    help="Percent off a rental of a week or more. By default, --day-discount.",
 )
 @acts_as(Provider)
 def set_offer(
@@ -277,16 +302,17 @@ def set_offer(
     day_discount: int,
     week_discount: int | None,
 ) -> Result:
-    """Pledge the site's machines of MODEL, in place of its whole earlier offer. Bookings keep their rates."""
+    """Offer the site's machines of MODEL for rent.
+
+    This replaces the whole earlier offer for that model. Existing bookings keep their rates.
+    """
     if floor is None and ceiling is None:
         floor = ceiling = rate
     if floor is None or ceiling is None:
         raise click.UsageError("Give --rate for a fixed price, or both --floor and --ceiling.")
-    hours, discounts = (
-        0 if leases_only else whole_hours(max_term),
-        (day_discount, day_discount if week_discount is None else week_discount),
-    )
-    provider.set_offer(site, model, Policy(capacity, floor, ceiling, target, hours, *discounts), rate or 0)
+    discounts = day_discount, day_discount if week_discount is None else week_discount
+    policy = Policy(capacity, floor, ceiling, target, 0 if leases_only else max_term, *discounts)
+    provider.set_offer(site, model, policy, rate or 0)
     this = (site, model, provider.address)
     return lambda _: next(
         each for each in provider.market.offers() if (each.site, each.model, each.provider) == this
@@ -294,11 +320,14 @@ def set_offer(
 
 
 @offer.command("list", epilog=example("sledger offer list --site IAD-4"))
-@click.option("--site", type=ID, help="Only this site's.")
+@click.option("--site", type=ID, help="Show only this site's offers.")
 @price_index_option
 @reads
 def list_offers(contracts: Contracts, site: str | None, index: str | None, as_json: bool) -> None:
-    """Show each class, with its rate now. `sledger machine list` shows a site's machines."""
+    """Show the offers and their current rates.
+
+    `sledger machine list` shows a site's machines.
+    """
     prices = prices_in(index, contracts) if index else {}
     rows = [
         each.fields() | {"indexUsd": micro_dollars(prices[each.model].rate) if each.model in prices else None}

@@ -54,7 +54,10 @@ def init(config: Path, site: str, machine: str, url: str, deployment: Path, rpc:
 @config_option
 @log_option
 def run(config: Path, log_format: str) -> None:
-    """Serve until stopped. Workspaces outlive it, and are taken up again at the next start."""
+    """Serve renters until stopped.
+
+    Workspaces keep running when the node stops, and it takes them up again when it next starts.
+    """
     stop = start_service(log_format)
     Service(config, read_toml(NodeConfig, config), stop).run()
 
@@ -63,7 +66,7 @@ def run(config: Path, log_format: str) -> None:
 @config_option
 @json_option
 def doctor(config: Path, as_json: bool) -> int:
-    """Check the chain, keys, gas, offers, launchers and address, and say how to mend each."""
+    """Check the chain, keys, gas, offers, launchers and address, and say how to fix each."""
     return report_findings(examine_node(config, read_toml(NodeConfig, config)), as_json)
 
 

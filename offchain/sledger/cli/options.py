@@ -37,6 +37,13 @@ class _Parsed(click.ParamType):
             self.fail(str(error), param, ctx)
 
 
+def _parse_term(text: str) -> int:
+    hours, rest = divmod(typed.parse_duration(text), units.HOUR)
+    if rest or hours >= 2**16:
+        raise ValueError("a term is from 1 to 65,535 whole hours, like 12h, 3d or 2w")
+    return hours
+
+
 ID = _Parsed("id", fields.parse_id)
 ADDRESS = _Parsed("address", fields.parse_address)
 HASH = _Parsed("hash", fields.parse_hash)
@@ -50,6 +57,7 @@ DOLLARS = _Parsed("dollars", typed.parse_dollars)
 PERCENT = _Parsed("percent", typed.parse_percent)
 DAY = _Parsed("day", typed.parse_day)
 DURATION = _Parsed("duration", typed.parse_duration)
+TERM = _Parsed("duration", _parse_term)
 POSITIONS = _Parsed("positions", typed.parse_positions)
 MONTH = _Parsed("month", typed.parse_month)
 
@@ -98,8 +106,8 @@ def range_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return stack(
         click.option("--month", type=MONTH, help="One UTC month, like 2026-09."),
         click.option("--day", type=DAY, help="One UTC day, like 2026-09-27."),
-        click.option("--from", "since", type=HOUR, help="The first hour. A date alone is its midnight, UTC."),
-        click.option("--until", type=HOUR, help="The first hour that is left out."),
+        click.option("--from", "since", type=HOUR, help="The first hour. A date means its midnight, in UTC."),
+        click.option("--until", type=HOUR, help="The first hour after the range."),
     )(with_range)
 
 
@@ -116,9 +124,3 @@ def source_options(command: F) -> F:
 price_index_option = from_environment(
     "--index", click.STRING, "The index that `sledger audit` keeps. Give it to see your own price index."
 )
-
-
-def whole_hours(seconds: int) -> int:
-    if seconds % units.HOUR or seconds // units.HOUR >= 2**16:
-        raise click.UsageError("A term is from 1 to 65,535 whole hours, like 12h, 3d or 2w.")
-    return seconds // units.HOUR

@@ -26,7 +26,11 @@ _name = click.argument("name", callback=_checked)
 
 @group_with_example("sledger qemu status")
 @click.option(
-    "--config", type=PATH, default="/etc/sledger/qemu.toml", show_default=True, help="Its TOML file."
+    "--config",
+    type=PATH,
+    default="/etc/sledger/qemu.toml",
+    show_default=True,
+    help="The launcher's TOML file.",
 )
 @click.pass_context
 def qemu(context: click.Context, config: Path) -> None:

@@ -8,7 +8,7 @@ import click
 from sledger.allocations import Allocations, Query, reconciling
 from sledger.allocations.facts import SECOND, format_time, hour_after, rounded
 from sledger.audit.findings import read_tally
-from sledger.cli.allocations import pairs, period_option, warn, with_ledger
+from sledger.cli.allocations import pairs, period_option, warn, with_database
 from sledger.cli.auditing import audit_options, open_audit, require_hours, run_audit
 from sledger.cli.options import ID, example, json_option
 from sledger.cli.output import EXIT, print_json, print_table
@@ -23,13 +23,13 @@ _FIGURES = ("allocated", "sampling", "missed", "unverified", "unexplained", "sig
 @click.argument("site", type=ID)
 @period_option
 @click.option("--from", "since", help="The first hour.")
-@click.option("--until", help="The first hour that is left out.")
+@click.option("--until", help="The first hour after the range.")
 @click.option(
     "--machine",
     "names",
     multiple=True,
     metavar="NAME=ID",
-    help="A machine that the history calls otherwise. Repeatable.",
+    help="A machine's name in the allocations, and its id at the site. Repeatable.",
 )
 @click.option(
     "--tolerance",
@@ -40,9 +40,9 @@ _FIGURES = ("allocated", "sampling", "missed", "unverified", "unexplained", "sig
 )
 @audit_options
 @json_option
-@with_ledger()
+@with_database()
 def reconcile(
-    ledger: Allocations,
+    allocations: Allocations,
     site: str,
     period: str | None,
     since: str | None,
@@ -52,17 +52,17 @@ def reconcile(
     as_json: bool,
     **options: Any,
 ) -> int:
-    """Audit a site, and set each machine's allocated GPU-hours beside its signed ones.
+    """Audit a site, and compare each machine's allocated GPU-hours with its signed ones.
 
     Exits with 1 if something is unexplained or the audit fails, and with 2 if something could not be checked.
     """
-    with ledger.database.snapshot() as db:
+    with allocations.database.snapshot() as db:
         asked = Query(period=period, since=since, until=until).resolve(db)
     # An hour that a period's end cuts in two goes with the period that it starts in.
     first, end = (min(max(hour_after(time) // SECOND, 0), YEAR_10000) for time in (asked.since, asked.until))
     with open_audit(site, **options) as auditor:
         first, end = require_hours(run_audit(auditor, first, end), first, end)
-        with ledger.database.snapshot() as db, auditor.index.reading() as index:
+        with allocations.database.snapshot() as db, auditor.index.reading() as index:
             found = reconciling.reconcile(
                 db, index, site, first * SECOND, end * SECOND, pairs("--machine", names)
             )

@@ -41,10 +41,12 @@ from sledger.wire.node_api import Quoted, QuoteRequest
     )
 )
 @at_node
-@click.option("--memory", type=GIBIBYTES, default="0", help="The least that each GPU has, like 48GB.")
-@click.option("--gpus", type=click.IntRange(1, MAX_GPUS), default=1, show_default=True)
-@click.option("--image", required=True, help="One that `sledger gpus` shows.")
-@click.option("--for", "seconds", type=DURATION, required=True, help="The longest that it runs, like 20m.")
+@click.option(
+    "--memory", type=GIBIBYTES, default="0", help="The least memory that each GPU must have, like 48GB."
+)
+@click.option("--gpus", type=click.IntRange(1, MAX_GPUS), default=1, show_default=True, help="How many GPUs.")
+@click.option("--image", required=True, help="The image to run. `sledger gpus` lists them.")
+@click.option("--for", "seconds", type=DURATION, required=True, help="The lease's time limit, like 20m.")
 @click.option("--max-rate", type=RATE, help="Refuse a quote above this many dollars per GPU-hour.")
 @click.option("--yes", is_flag=True, help="Take the quote without being asked.")
 @click.option("--keep", is_flag=True, help="Leave the lease running when the shell exits.")
@@ -75,8 +77,8 @@ def rent(
 ) -> int:
     """Lease GPUs from a provider, and open a shell on them.
 
-    Give a command to run that in place of a shell. When the shell exits, the lease ends and the workspace is
-    destroyed. The exit status is then the shell's.
+    Give a command to run it in place of a shell. When the shell exits, the lease ends, the workspace is
+    destroyed, and this command exits with the shell's status.
     """
     if (no_shell and words) or (as_json and not no_shell):
         raise click.UsageError("--no-shell takes no command, and --json needs --no-shell.")

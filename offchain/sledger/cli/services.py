@@ -25,6 +25,7 @@ log_option = click.option(
     "--log-format",
     type=click.Choice(["text", "json"], case_sensitive=False),
     default="text",
+    help="How the log is written.",
     show_default=True,
 )
 run_options = stack(config_option, clock_option, log_option)

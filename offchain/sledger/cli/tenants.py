@@ -9,7 +9,7 @@ from sledger.allocations import Allocations
 from sledger.allocations.facts import SECOND
 from sledger.allocations.queries import checked_text
 from sledger.allocations.server import issue_token, read_tokens, revoke_token, serving
-from sledger.cli.allocations import with_ledger
+from sledger.cli.allocations import with_database
 from sledger.cli.options import ID, example, group_with_example, json_option
 from sledger.cli.output import print_json, print_list
 from sledger.cli.services import listen_option, serve_until_stopped
@@ -17,10 +17,10 @@ from sledger.cli.services import listen_option, serve_until_stopped
 
 @click.command(epilog=example("sledger allocations serve --db ledger.db"))
 @listen_option(8740)
-@with_ledger()
-def serve(ledger: Allocations, listen: str) -> None:
+@with_database()
+def serve(allocations: Allocations, listen: str) -> None:
     """Serve each tenant its own exports, until stopped. It changes nothing."""
-    serve_until_stopped(partial(serving, ledger), listen, 8740, "The exports are", "/v1/export")
+    serve_until_stopped(partial(serving, allocations), listen, 8740, "The exports are", "/v1/export")
 
 
 @group_with_example("sledger allocations token add research --db ledger.db")
@@ -31,10 +31,10 @@ def token() -> None:
 @token.command(epilog=example("sledger allocations token add research --db ledger.db"))
 @click.argument("tenant")
 @json_option
-@with_ledger()
-def add(ledger: Allocations, tenant: str, as_json: bool) -> None:
+@with_database()
+def add(allocations: Allocations, tenant: str, as_json: bool) -> None:
     """Print a new token for TENANT. It is shown only this once."""
-    with ledger.database.writing() as db:
+    with allocations.database.writing() as db:
         secret = issue_token(db, checked_text(tenant, "tenant"), int(time.time()) * SECOND)
     if as_json:
         print_json({"tenant": tenant, "token": secret})
@@ -44,18 +44,18 @@ def add(ledger: Allocations, tenant: str, as_json: bool) -> None:
 
 @token.command("list", epilog=example("sledger allocations token list --db ledger.db"))
 @json_option
-@with_ledger()
-def list_tokens(ledger: Allocations, as_json: bool) -> None:
+@with_database()
+def list_tokens(allocations: Allocations, as_json: bool) -> None:
     """Show each token's id and tenant."""
-    with ledger.database.snapshot() as db:
+    with allocations.database.snapshot() as db:
         print_list("tokens", [each._asdict() for each in read_tokens(db)], as_json)
 
 
 @token.command(epilog=example("sledger allocations token revoke 9f86d081884c --db ledger.db"))
 @click.argument("token_id", metavar="ID", type=ID)
-@with_ledger()
-def revoke(ledger: Allocations, token_id: str) -> None:
+@with_database()
+def revoke(allocations: Allocations, token_id: str) -> None:
     """Revoke a token, from its next request on."""
-    with ledger.database.writing() as db:
+    with allocations.database.writing() as db:
         revoke_token(db, token_id)
     click.echo("Revoked.")
