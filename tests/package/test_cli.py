@@ -43,6 +43,14 @@ def test_help__every_command__has_an_example_of_its_own_flags(sledger, path):
     assert [word for line in examples for word in unknown_words(line)] == []
 
 
+def test_help__every_option__says_what_it_is():
+    options = [(path, each) for path, command in commands() for each in command.params]
+
+    assert [
+        (*path, each.name) for path, each in options if isinstance(each, click.Option) and not each.help
+    ] == []
+
+
 def test_help__the_summaries_at_the_top__are_the_commands_own(sledger):
     listed = {name: summary for section in SECTIONS.values() for name, (_, summary) in section.items()}
     shown = " ".join(sledger("--help").out.split())

@@ -102,6 +102,14 @@ def test_deploy__stablecoin_that_is_no_token__sends_nothing(command, rpc):
     assert chain.node.web3.eth.get_transaction_count(DEPLOYER) == sent
 
 
+@pytest.mark.parametrize("flag", ["--governance", "--network"])
+def test_deploy__an_option_given_twice__is_refused_and_sends_nothing(command, rpc, flag):
+    code, said = run(command, flag, DEPLOYER if flag == "--governance" else rpc)
+
+    assert (code, f"{flag} takes one value" in said) == (2, True), said
+    assert Node.at(rpc).web3.eth.get_transaction_count(DEPLOYER) == 0
+
+
 def test_deploy__no_node__exits_2_without_a_traceback(out):
     with closed_port() as port:
         code, said = run(

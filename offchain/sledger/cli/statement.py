@@ -39,7 +39,14 @@ def _options(command: F) -> F:
     formats = click.Choice(["table", "csv", "json"], case_sensitive=False)
     return stack(
         audit_options,
-        click.option("--format", "form", type=formats, default="table", show_default=True),
+        click.option(
+            "--format",
+            "form",
+            type=formats,
+            default="table",
+            show_default=True,
+            help="The format of the output.",
+        ),
         click.option("--json", "as_json", is_flag=True, help="The same as --format json."),
     )(command)
 

@@ -29,8 +29,9 @@ def read(sledger, shop):
 def quote(act, shop, tmp_path):
     def quote(*options, role="provider"):
         path = tmp_path / "quote.json"
-        terms = ("--renter", shop.renter.address, "--image", "pytorch:2.5", "--for", "20m", "--out", path)
-        return path, act(role, "lease", "quote", FIRST, *terms, *options)
+        terms = {"--renter": shop.renter.address, "--image": "pytorch:2.5", "--for": "20m", "--out": path}
+        unchanged = [word for pair in terms.items() if pair[0] not in options for word in pair]
+        return path, act(role, "lease", "quote", FIRST, *unchanged, *options)
 
     return quote
 
