@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import mimetypes
 import re
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -49,6 +50,7 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
 }
+# Listed, so that no name that a stranger asks for reaches the disk.
 _STATIC = {path.name: path for path in Path(__file__).with_name("static").iterdir()}
 _UPLOAD = web.RequestKey("upload", bytes)
 
@@ -260,10 +262,9 @@ class Explorer:
         return machine, _parsed(parse_hour, request.match_info["hour"]), int(batch)
 
 
-async def _static(request: web.Request) -> web.FileResponse:
-    """Looked up in a list, so that no name that is asked for reaches the disk."""
+async def _static(request: web.Request) -> web.Response:
     if path := _STATIC.get(request.match_info["name"]):
-        return web.FileResponse(path)
+        return web.Response(body=path.read_bytes(), content_type=mimetypes.guess_type(path)[0])
     raise web.HTTPNotFound
 
 

@@ -60,7 +60,20 @@ def test_export__a_token__reaches_only_its_own_tenant_and_only_until_revoked(get
 
 @pytest.mark.parametrize(
     "query",
-    ["format=xml", "period=May", "group_by=tenant;DROP", "from=x", "perod=2026-09", "format=csv%0d%0aX:1"],
+    [
+        *(
+            "format=xml",
+            "period=May",
+            "group_by=tenant;DROP",
+            "from=x",
+            "perod=2026-09",
+            "format=csv%0d%0aX:1",
+        ),
+        *("period=9999-12", "period=" + "9" * 5000, "period=%00", "group_by=", "group_by=%ff"),
+        *("from=" + "9" * 5000, "from=2026-09-27%20" + "9" * 32 + "h", "until=2026-09-27T14:00%2B99:00"),
+        *("from=0001-01-01T00:00%2B14:00", "until=9999-12-31T23:00-14:00"),
+    ],
+    ids=lambda query: query[:30],
 )
 def test_export__a_wrong_parameter__is_400_with_the_cause(get, query):
     answer = get(f"export?{query}")

@@ -78,6 +78,13 @@ def test_photos__a_page_among_them__is_only_ever_a_download(url):
     assert get(url, f"/machines/SIM-0001/photos/{cid}").status_code == 404
 
 
+def test_photos__the_cid_as_ipfs_spells_it_otherwise__is_the_same_folder(url, kubo):
+    cid = api(url, "/machines/odd")["history"][-1]["photos"]
+
+    for spelled in (cid.upper(), kubo.run("cid", "format", "-v", "0", "-b", "base58btc", cid)):
+        assert api(url, f"/machines/odd/photos/{spelled}") == api(url, f"/machines/odd/photos/{cid}")
+
+
 @pytest.mark.parametrize(
     ("path", "status"),
     [

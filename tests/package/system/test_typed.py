@@ -1,7 +1,15 @@
 import pytest
 
 from sledger.protocol.units import dollars
-from sledger.system.typed import parse_duration, parse_host_port, parse_hour, parse_rate
+from sledger.system.typed import (
+    parse_dollars,
+    parse_duration,
+    parse_host_port,
+    parse_hour,
+    parse_month,
+    parse_rate,
+    parse_time,
+)
 
 HOUR = 1_790_517_600
 
@@ -68,6 +76,30 @@ def test_parse_rate__spellings__are_exact(text):
 def test_parse_rate__wrong__is_refused_with_the_cause(text, cause):
     with pytest.raises(ValueError, match=cause):
         parse_rate(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["4924.80", "$4,924.80", "4.924,80", "4 924,80 $", "4'924.8", "USD 4,924.80"]
+)
+def test_parse_dollars__as_an_invoice_prints_it__is_exact(text):
+    assert parse_dollars(text) == 4_924_800_000
+
+
+@pytest.mark.parametrize(
+    "text", ["4.92E+03", "€4924.80", "(4924.80)", "49,24.80", "9" * 5000, ""], ids=range(6)
+)
+def test_parse_dollars__rounded_foreign_or_malformed__is_refused(text):
+    with pytest.raises(ValueError, match="not dollars"):
+        parse_dollars(text)
+
+
+@pytest.mark.parametrize("text", ["2026-09", "Sep 2026", "09/2026", "2026-09-01T00:00+02:00"])
+def test_parse_month__spellings__give_the_month_that_is_written(text):
+    assert parse_month(text) == (parse_hour("2026-09-01"), parse_hour("2026-10-01"))
+
+
+def test_parse_time__a_decimal_after_the_minutes__is_of_a_minute():
+    assert parse_time("2026-09-27T14:00.5Z") == HOUR + 30
 
 
 def test_dollars__keeps_every_base_unit():
