@@ -1,14 +1,35 @@
-"""With SLEDGER_NO_SKIPS set, as in CI, a skipped test fails unless it needs a GPU."""
+"""Sorts the tests for the queue, and with SLEDGER_NO_SKIPS set, as in CI, makes a skipped test fail."""
 
+import gc
 import os
 
 import pytest
 
-ALLOWED_SKIP = "needs a real NVIDIA GPU"
+from tests.support.shared import ABSENT, SHARED
+
+ALLOWED_SKIPS = ["needs a real NVIDIA GPU", *([] if SHARED.exists() else [ABSENT])]
+# A worker takes one file at a time. These go first, so that none is left to run alone at the end.
+LONGEST = ["invariants/", "test_faults", "test_guests", "test_outages", "install/", "access/", "unattended/"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "image" in item.fixturenames:
+            item.add_marker("guests")
+        if item.nodeid.startswith("tests/install/"):
+            item.add_marker("installs")
+    items.sort(key=lambda item: [name not in item.nodeid.partition("::")[0] for name in LONGEST])
+
+
+def pytest_collection_finish():
+    # Or else each full collection would walk all that has been imported.
+    gc.freeze()
 
 
 def _refuse_skip(report):
-    if os.environ.get("SLEDGER_NO_SKIPS") and report.skipped and ALLOWED_SKIP not in str(report.longrepr):
+    is_allowed = not report.skipped or any(reason in str(report.longrepr) for reason in ALLOWED_SKIPS)
+    if os.environ.get("SLEDGER_NO_SKIPS") and not is_allowed:
         report.outcome, report.longrepr = "failed", f"Skipped, with SLEDGER_NO_SKIPS set: {report.longrepr}"
     return report
 

@@ -5,10 +5,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+SHARED = ROOT.parent / "shared"
+ABSENT = "third-party data is absent"
 
 
 def shared(name):
-    path = ROOT.parent / "shared" / name
+    path = SHARED / name
     if not path.exists():
-        pytest.skip(f"third-party data is absent: ../shared/{name}")
+        pytest.skip(f"{ABSENT}: ../shared/{name}")
     return path

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.package.access.people import Person
-from tests.package.access.stand import open_stand
+from tests.package.access.stand import ScriptedLauncher, open_stand
 from tests.support.shared import ROOT
 
 NEEDED = "qemu-system-x86_64 qemu-img ssh socat slirp4netns ip sysctl apt-get"
@@ -15,6 +15,7 @@ NEEDED = "qemu-system-x86_64 qemu-img ssh socat slirp4netns ip sysctl apt-get"
 
 @pytest.fixture(scope="session")
 def image():
+    """A test that uses it gets the mark `guests`."""
     if lacking := [program for program in NEEDED.split() if not shutil.which(program)]:
         pytest.skip(f"Guests need these on PATH: {', '.join(lacking)}. See docs/developing.md")
     if os.geteuid():
@@ -27,9 +28,14 @@ def image():
 
 
 @pytest.fixture(scope="module")
-def stand(tmp_path_factory, image):
+def stand_launcher(tmp_path_factory):
+    return ScriptedLauncher(tmp_path_factory.mktemp("launcher"))
+
+
+@pytest.fixture(scope="module")
+def stand(tmp_path_factory, stand_launcher):
     """A node that is configured and not started."""
-    with open_stand(tmp_path_factory.mktemp("stand"), image) as stand:
+    with open_stand(tmp_path_factory.mktemp("stand"), stand_launcher) as stand:
         yield stand
 
 
@@ -41,3 +47,12 @@ def renter(stand, browser):
 @pytest.fixture(scope="module")
 def stranger(stand, browser):
     return Person(stand, browser, "stranger")
+
+
+@pytest.fixture
+def node(stand):
+    """The node's own process, with every GPU on offer."""
+    stand.configure()
+    with stand.process() as node:
+        stand.wait_for_free_gpus(4)
+        yield node

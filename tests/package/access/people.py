@@ -1,5 +1,6 @@
 """A person with a wallet, a terminal, and a browser whose virtual authenticator holds passkeys."""
 
+import json
 import os
 import re
 import subprocess
@@ -12,7 +13,7 @@ from websockets.sync.client import connect
 from sledger.market import Renter
 from sledger.renter import access, leasing
 from sledger.wire.node_api import QuoteRequest, SignIn, SignInRequest
-from tests.support.programs import BIN, wait_for
+from tests.support.programs import BIN, started, wait_for
 
 _AUTHENTICATOR = {
     "protocol": "ctap2",
@@ -84,14 +85,9 @@ class Person:
         environment = os.environ | {"XDG_CONFIG_HOME": str(self.settings), "SLEDGER_NODE": self.stand.url}
         with (
             TemporaryFile("w+") as said,
-            subprocess.Popen(
-                [program, *map(str, arguments)], stderr=said, env=environment, **streams
-            ) as process,
+            started([program, *arguments], stderr=said, env=environment, **streams) as process,
         ):
-            try:
-                yield _Command(self, process, said)
-            finally:
-                process.kill()
+            yield _Command(self, process, said)
 
     def run(self, *arguments, given=b"", **options):
         """Runs a command to its end, and follows each link that it shows."""
@@ -143,3 +139,9 @@ def ask(socket, line):
     while not answer.endswith(b".\n"):
         answer += socket.recv(timeout=60)[1:]
     return answer.decode()[:-2].strip()
+
+
+def ending(socket):
+    while isinstance(message := socket.recv(timeout=60), bytes):
+        pass
+    return json.loads(message)["ending"]

@@ -1,8 +1,10 @@
-"""A simulated site with a provider's node, whose launcher boots real guests with simulated GPUs."""
+"""A simulated site with a provider's node, and a launcher that is scripted or boots real guests."""
 
 import json
 import subprocess
+import sys
 from contextlib import contextmanager
+from pathlib import Path
 from threading import Event, Thread
 
 import requests
@@ -13,19 +15,51 @@ from sledger.provider.config import NodeConfig
 from sledger.provider.service import Service
 from sledger.renter.client import NodeClient
 from sledger.system.config import read_toml
-from sledger.wire.node_api import WorkspaceStatus
+from sledger.wire.node_api import AccessRequest, OpenedAccess, WorkspaceStatus
 from tests.support.market import FIRST, SECOND, open_shop
-from tests.support.programs import BIN, closed_port, running, wait_for
+from tests.support.programs import BIN, reserved_port, running, wait_for
 from tests.support.sites import write_keystore
 
 TOKEN = "a-token-for-tests-only-0123456789"
 CORES, MEMORY_MIB = 1, 192
+RENT = "rent", "--memory", "40GB", "--image", "busybox", "--for", "30m", "--yes"
 
 
 class Launcher:
+    def __init__(self, folder):
+        self.data = folder / "workspaces"
+
+    def workspaces(self):
+        return sorted(folder.name for folder in self.data.glob("*"))
+
+
+class ScriptedLauncher(Launcher):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self._config = folder / "scripted.json"
+        self.configure()
+        self.command = [
+            sys.executable,
+            "-IS",
+            str(Path(__file__).with_name("scripted.py")),
+            str(self._config),
+        ]
+
+    def configure(self, images=("busybox", "driverless"), problems=(), **guest):
+        """`guest` changes what a guest says that it has."""
+        self._config.write_text(json.dumps({"images": images, "problems": problems, "guest": guest}))
+
+    def has_destroyed(self, booking):
+        return any(self.data.parent.glob(f"{booking}-*.destroyed"))
+
+
+class QemuLauncher(Launcher):
+    """Its guests are real, and their GPUs simulated."""
+
     def __init__(self, folder, image, prefix=(), **settings):
         busybox = {name: str(image / name) for name in ("kernel", "initrd", "disk")} | {"disk_format": "raw"}
-        self.data, self.config = folder / "workspaces", folder / "qemu.toml"
+        super().__init__(folder)
+        self.config = folder / "qemu.toml"
         self.settings = {
             "version": 1,
             "data": "workspaces",
@@ -56,9 +90,6 @@ class Launcher:
         }
         return self.run("start", name, given=json.dumps(wanted | changes))
 
-    def workspaces(self):
-        return sorted(folder.name for folder in self.data.glob("*"))
-
     def close(self):
         self.configure()
         for name in self.workspaces():
@@ -66,15 +97,14 @@ class Launcher:
 
 
 class Stand:
-    def __init__(self, shop, launcher):
+    def __init__(self, shop, launcher, port):
         self.shop, self.launcher, self.folder = shop, launcher, shop.folder
         self.agent, self.config = shop.site.funded_key(), shop.folder / "node.toml"
         shop.provider.set_agent(SITE, self.agent.address)
         write_keystore(self.folder / "agent.json", self.agent)
         write_keystore(self.folder / "keeper.json", shop.site.funded_key())
         (self.folder / "token.txt").write_text(TOKEN)
-        with closed_port() as self.port:
-            self.url = f"http://localhost:{self.port}"
+        self.port, self.url = port, f"http://localhost:{port}"
         self.client = NodeClient(self.url)
         self.as_operator = ["--node", self.url, "--token-file", self.folder / "token.txt"]
         self.configure()
@@ -140,6 +170,16 @@ class Stand:
     def workspace(self, booking):
         return self.client.ask(WorkspaceStatus, "GET", f"/v1/bookings/{booking}")
 
+    def open_access(self, booking, *wallets, image=None):
+        """As the operator. Returns the service key."""
+        path, asked = f"/v1/admin/bookings/{booking}/access", AccessRequest(wallets, image=image)
+        return self.client.ask(OpenedAccess, "PUT", path, asked, by=TOKEN).service_key
+
+    def revoke(self, booking):
+        self.request(
+            "DELETE", f"/v1/admin/bookings/{booking}/access", headers={"Authorization": f"Bearer {TOKEN}"}
+        )
+
     def wait_for_state(self, booking, state):
         wait_for(lambda: self.workspace(booking).state == state, f"booking {booking} to be {state}", 180)
 
@@ -154,10 +194,6 @@ class Stand:
 
 
 @contextmanager
-def open_stand(folder, image):
-    launcher = Launcher(folder, image)
-    try:
-        with open_shop(folder) as shop:
-            yield Stand(shop, launcher)
-    finally:
-        launcher.close()
+def open_stand(folder, launcher):
+    with open_shop(folder) as shop, reserved_port() as port:
+        yield Stand(shop, launcher, port)

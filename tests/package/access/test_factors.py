@@ -1,6 +1,5 @@
-"""Who gets a shell in one real guest, and who loses it."""
+"""Who gets a shell in one workspace, and who loses it."""
 
-import json
 import secrets
 import time
 from contextlib import suppress
@@ -12,14 +11,12 @@ from websockets.exceptions import InvalidStatus
 from sledger.errors import InputError
 from sledger.renter import access
 from sledger.wire.node_api import (
-    AccessRequest,
     Binding,
     Ceremony,
     Enrolment,
-    OpenedAccess,
     Passkey,
 )
-from tests.package.access.people import ask, shell
+from tests.package.access.people import ask, ending, shell
 from tests.package.access.stand import TOKEN
 from tests.support.programs import wait_for
 
@@ -36,12 +33,7 @@ def booking(stand, renter, stranger):
 
 @pytest.fixture
 def service_key(stand, booking):
-    return open_access(stand, booking)
-
-
-def open_access(stand, booking, *wallets):
-    path = f"/v1/admin/bookings/{booking}/access"
-    return stand.client.ask(OpenedAccess, "PUT", path, AccessRequest(wallets), by=TOKEN).service_key
+    return stand.open_access(booking)
 
 
 def answer(stand, ceremony, credential):
@@ -51,21 +43,15 @@ def answer(stand, ceremony, credential):
 def opens_a_shell(stand, grant):
     try:
         with shell(stand, grant) as socket:
-            return ask(socket, "hostname") == "workspace"
+            return [ask(socket, "basename $PWD")] == stand.launcher.workspaces()
     except InvalidStatus as error:
         assert error.response.status_code in (403, 409)  # noqa: PT017
         return False
 
 
-def ending(socket):
-    while isinstance(message := socket.recv(timeout=60), bytes):
-        pass
-    return json.loads(message)["ending"]
-
-
 @pytest.mark.parametrize(("has_key", "signs_in", "is_listed"), list(product([False, True], repeat=3)))
 def test_shell__needs_all_three_factors(stand, booking, renter, stranger, has_key, signs_in, is_listed):
-    real_key = open_access(stand, booking, renter.address, *[stranger.address] * is_listed)
+    real_key = stand.open_access(booking, renter.address, *[stranger.address] * is_listed)
     shown_key = real_key if has_key else secrets.token_urlsafe()
     tokens = [shown_key, TOKEN]
 
@@ -79,7 +65,7 @@ def test_shell__needs_all_three_factors(stand, booking, renter, stranger, has_ke
 
 
 def test_sign_in__with_the_passkey_of_another_wallet__fails(stand, booking, renter, stranger):
-    begun = renter.begin_sign_in(booking, open_access(stand, booking, renter.address, stranger.address))
+    begun = renter.begin_sign_in(booking, stand.open_access(booking, renter.address, stranger.address))
 
     assert answer(stand, begun.ceremony, stranger.assertion(begun.ceremony)) == 403
     assert answer(stand, begun.ceremony, renter.assertion(begun.ceremony)) == 409
@@ -127,7 +113,7 @@ def test_grant_and_ceremony__too_old__fail(stand, booking, service_key, renter, 
 
 def test_grant__access_changed_since_the_sign_in__fails(stand, booking, service_key, renter):
     grant = renter.sign_in(booking, service_key)
-    open_access(stand, booking)
+    stand.open_access(booking)
 
     assert not opens_a_shell(stand, grant)
 
@@ -162,9 +148,7 @@ def test_revoke__ends_a_live_shell_within_a_second_and_only_the_operator_undoes_
         pid = ask(socket, "sleep 1000 & echo $!")
         socket.send(b"wait\n")
         started = time.monotonic()
-        stand.request(
-            "DELETE", f"/v1/admin/bookings/{booking}/access", headers={"Authorization": f"Bearer {TOKEN}"}
-        )
+        stand.revoke(booking)
         assert (ending(socket), time.monotonic() - started < 1) == ("revoked", True)
 
     as_renter = booking, "--node", stand.url, *renter.wallet
@@ -183,14 +167,20 @@ def test_revoke__ends_a_live_shell_within_a_second_and_only_the_operator_undoes_
 def test_revoke__shell_floods_a_client_that_does_not_read__still_ends_it(
     stand, booking, service_key, renter, sledger
 ):
+    sizes = []
+
+    def flood_is_stuck():
+        sizes.append(sum(path.stat().st_size for path in stand.launcher.data.glob("*/sent")))
+        return sizes[-1] and sizes[-20:] == sizes[-1:] * 20
+
     def last_shell():
         return sledger("access", "shells", booking, *stand.as_operator, "--json").json["shells"][0]
 
     with shell(stand, renter.sign_in(booking, service_key)) as socket:
         socket.close_timeout = 0
-        socket.send(b"cat /dev/zero\n")
+        socket.send(b"while head -c 65536 /dev/zero; do echo >>sent; done\n")
         socket.recv(timeout=60)
-        time.sleep(2)
+        wait_for(flood_is_stuck, "every buffer on the way to fill")
         sledger("access", "revoke", booking, *stand.as_operator)
         wait_for(lambda: last_shell()["ending"], "the shell to end")
 
@@ -199,7 +189,7 @@ def test_revoke__shell_floods_a_client_that_does_not_read__still_ends_it(
 
 def test_passkey__removed__closes_its_shell_and_signs_in_no_more(stand, booking, stranger, sledger):
     service_key, wallet = (
-        open_access(stand, booking, stranger.address),
+        stand.open_access(booking, stranger.address),
         ("--node", stand.url, *stranger.wallet),
     )
     (passkey,) = sledger("passkey", "list", *wallet, "--json").json["passkeys"]

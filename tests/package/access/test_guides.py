@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.package.access.stand import Launcher
+from tests.package.access.stand import QemuLauncher
 from tests.support.docs import code_block
 from tests.support.guides import follow, in_this_process
 from tests.support.market import FIRST, RATE
@@ -25,7 +25,7 @@ def at_the_stand(stand, monkeypatch):
     }
     for name, value in settings.items():
         monkeypatch.setenv(f"SLEDGER_{name}", value)
-    stand.launcher.configure(image={"pytorch:2.5": stand.launcher.settings["image"]["busybox"]})
+    stand.launcher.configure(images=["pytorch:2.5"])
 
 
 def typed_by(person):
@@ -38,7 +38,7 @@ def typed_by(person):
 
 def test_guide__launchers__runs(image, tmp_path, renter, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with closing(Launcher(tmp_path, image)):
+    with closing(QemuLauncher(tmp_path, image)):
         files = code_block("launchers.md", "make-trial-image").partition("\n")[2].partition("\nsledger")[0]
         assert typed_by(renter)(files.replace("/srv/trial", str(image)))[0] == 0
 

@@ -14,14 +14,14 @@ from sledger.qemu.command import qemu_command
 from sledger.qemu.config import QemuConfig
 from sledger.system.config import read_toml
 from sledger.wire.launcher import Specification
-from tests.package.access.stand import Launcher
+from tests.package.access.stand import QemuLauncher
 
 NAME, GPU, AUDIO = "1-0123456789ab", "0000:41:00.0", "0000:41:00.1"
 
 
 @pytest.fixture
 def launcher(tmp_path, image):
-    with closing(Launcher(tmp_path, image)) as launcher:
+    with closing(QemuLauncher(tmp_path, image)) as launcher:
         yield launcher
 
 
@@ -69,6 +69,12 @@ def test_start__runs_qemu_without_root_or_network_and_keeps_its_gpus_from_others
         assert shells[1].communicate(b"echo still", timeout=60)[0] == b"still\n"
     assert [launcher.run("stop", NAME).returncode for _ in range(2)] == [0, 0]
     assert (launcher.workspaces(), launcher.run("shell", NAME).returncode) == ([], 255)
+
+
+def test_start__guest_gets_less_than_was_specified__prints_what_it_has(launcher):
+    launcher.configure(arguments=["-m", "128M"])
+
+    assert 64 < json.loads(launcher.start(NAME).stdout)["memoryMib"] <= 128
 
 
 @pytest.mark.parametrize(

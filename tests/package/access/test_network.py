@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.package.access.stand import Launcher
+from tests.package.access.stand import QemuLauncher
 from tests.support.programs import running, wait_for
 
 NAME = "1-0123456789ab"
@@ -86,7 +86,7 @@ def hosts(tmp_path_factory, image):
 @pytest.fixture
 def launcher(tmp_path, image, hosts):
     internet = {"operator_networks": ["192.0.2.128/26"], "dns": INTERNET}
-    with closing(Launcher(tmp_path, image, inside(hosts[0]), internet=internet)) as launcher:
+    with closing(QemuLauncher(tmp_path, image, inside(hosts[0]), internet=internet)) as launcher:
         yield launcher
 
 

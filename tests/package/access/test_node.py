@@ -4,8 +4,6 @@ import json
 import re
 import shutil
 import sqlite3
-import subprocess
-import time
 from contextlib import closing
 
 import pytest
@@ -18,23 +16,19 @@ from sledger.provider.config import MachineConfig
 from sledger.provider.database import open_database
 from sledger.provider.machines import Machine
 from sledger.renter import leasing
-from sledger.wire.node_api import AccessRequest, NodeStatus, OpenedAccess, Quoted, QuoteRequest
+from sledger.wire.node_api import NodeStatus, Quoted, QuoteRequest
 from tests.package.access.people import ask, shell
 from tests.package.access.stand import TOKEN
 from tests.support.link import link
 from tests.support.market import FIRST, SECOND
-from tests.support.programs import BIN, closed_port, wait_for
+from tests.support.programs import BIN, finished, reserved_port, wait_for
 from tests.support.sites import write_keystore
 
 
 @pytest.fixture(autouse=True)
 def as_configured(stand):
     stand.configure()
-
-
-def open_as_operator(stand, booking):
-    path = f"/v1/admin/bookings/{booking}/access"
-    return stand.client.ask(OpenedAccess, "PUT", path, AccessRequest(image="busybox"), by=TOKEN).service_key
+    stand.launcher.configure()
 
 
 def open_quoted_lease(stand, renter):
@@ -44,7 +38,7 @@ def open_quoted_lease(stand, renter):
     quoted = decode(Quoted, stand.request("POST", "/v1/quotes", json=asked).content, "")
     number = renter.party.open_lease(quoted.quote)
     wait_for(lambda: stand.request("GET", f"/v1/bookings/{number}").ok, "the node to see the lease")
-    open_as_operator(stand, number)
+    stand.open_access(number, image="busybox")
     return number
 
 
@@ -58,7 +52,10 @@ def test_machine__no_launcher__gives_no_quote_and_no_shell(stand, renter):
         stand.wait_for_free_gpus(4)
 
         assert [offer["machineId"] for offer in stand.offers()] == [FIRST]
-        for attempt in (lambda: open_as_operator(stand, number), lambda: renter.begin_sign_in(number, "key")):
+        for attempt in (
+            lambda: stand.open_access(number, image="busybox"),
+            lambda: renter.begin_sign_in(number, "key"),
+        ):
             with pytest.raises(InputError, match="has no launcher"):
                 attempt()
         assert stand.shop.market.lease(number).booking.end > stand.shop.node.time()
@@ -108,7 +105,7 @@ def test_lease__not_quoted_here__gets_a_workspace_only_from_the_operator(stand, 
                 leasing.open_access(stand.client, renter.key, number, shown)
         assert stand.launcher.workspaces() == []
 
-        open_as_operator(stand, number)
+        stand.open_access(number, image="busybox")
         wait_for_lease(stand, number, "started")
         renter.party.end_lease(number)
         stand.wait_for_free_gpus(4)
@@ -142,7 +139,7 @@ def test_lease__node_stopped_while_it_tries_its_url__is_ready_after_a_restart(st
 
 
 def test_guest__has_less_than_was_sold__serves_neither_a_lease_nor_a_rental(stand, renter):
-    stand.launcher.configure(arguments=["-m", "128M"])
+    stand.launcher.configure(memoryMib=128)
     with stand.process() as node:
         stand.wait_for_free_gpus(4)
         wait_for_lease(stand, renter.fund_lease()[0], "cancelled")
@@ -151,22 +148,23 @@ def test_guest__has_less_than_was_sold__serves_neither_a_lease_nor_a_rental(stan
         stand.wait_for_free_gpus(4)
 
         rental = renter.party.book(FIRST, 1, 1, 10**6)
-        open_as_operator(stand, rental)
-        wait_for(stand.launcher.workspaces, "its guest")
-        wait_for(lambda: not stand.launcher.workspaces(), "its guest to be destroyed")
+        stand.open_access(rental, image="busybox")
+        wait_for(lambda: stand.launcher.has_destroyed(rental), "its guest to be destroyed")
         assert stand.workspace(rental).state == "preparing"
     stand.shop.site.advance_to(stand.shop.market.rental(rental).booking.end)
-    stand.launcher.configure()
 
 
 def test_agent__without_gas__sells_nothing_and_says_so(stand, sledger):
     write_keystore(stand.folder / "poor.json", new_key())
     stand.configure(agent_keystore="poor.json")
+    stand.launcher.configure(problems=["A fan is loud."])
     with stand.process() as node:
         node.wait_for_log("lacks the gas")
-        time.sleep(2)
+        # By then the node knows of the launcher's free GPUs.
+        node.wait_for_log("A fan is loud")
 
-        assert (stand.offers(), sledger("node", "status", "--config", stand.config).code) == ([], 1)
+        status = sledger("node", "status", "--config", stand.config)
+        assert (stand.offers(), status.code, "lacks the gas" in status.out) == ([], 1, True)
 
 
 def test_workspace__outlasts_an_outage_and_a_lost_database_but_not_a_reorg_that_lets_its_gpu_again(
@@ -184,7 +182,7 @@ def test_workspace__outlasts_an_outage_and_a_lost_database_but_not_a_reorg_that_
             with shell(stand, renter.sign_in(number, service_key)) as socket:
                 rpc.state = "down"
                 node.wait_for_log("gave no usable answer")
-                ask(socket, "echo work >/root/work")
+                ask(socket, "echo work >work")
                 refused = stand.request("GET", "/v1/balances/" + renter.address)
                 assert (refused.status_code, "127.0.0.1" in refused.text) == (503, False)
     shutil.rmtree(stand.folder / "node-data")
@@ -193,10 +191,10 @@ def test_workspace__outlasts_an_outage_and_a_lost_database_but_not_a_reorg_that_
     with stand.process():
         stand.wait_for_free_gpus(3)
         renter.add_passkey()
-        service_key = open_as_operator(stand, number)
+        service_key = stand.open_access(number, image="busybox")
         stand.wait_for_state(number, "ready")
         with shell(stand, renter.sign_in(number, service_key)) as socket:
-            assert ask(socket, "cat /root/work") == "work"
+            assert ask(socket, "cat work") == "work"
             (before,), now = stand.launcher.workspaces(), stand.shop.node.time()
             chain.request_blocking("evm_revert", [snapshot])
             stand.shop.site.advance_to(now + 5)
@@ -225,7 +223,7 @@ def test_requests__too_many__are_refused_but_not_the_operators(stand):
 
 def test_init__writes_a_node_that_the_doctor_leads_to_health(stand, sledger, tmp_path):
     config = tmp_path / "node.toml"
-    with closed_port() as port:
+    with reserved_port() as port:
         init = (
             "node",
             "init",
@@ -269,9 +267,7 @@ def test_init__writes_a_node_that_the_doctor_leads_to_health(stand, sledger, tmp
 def test_run__wrong_configuration__names_the_field(stand, change, words):
     stand.configure(**change)
 
-    result = subprocess.run(
-        [BIN / "sledger", "node", "run", "--config", stand.config], capture_output=True, text=True, timeout=60
-    )
+    result = finished([BIN / "sledger", "node", "run", "--config", stand.config])
 
     assert (result.returncode, words in result.stderr) == (2, True), result.stderr
 
