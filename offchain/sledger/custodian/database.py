@@ -8,14 +8,21 @@ from enum import StrEnum
 from pathlib import Path
 from threading import Lock
 
-from sqlalchemy import URL, Connection, func, select
+from sqlalchemy import URL, Connection, func, select, text
 
-from sledger.custodian.schema import identity, marks
+from sledger.custodian.schema import identity, marks, metadata
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.signing import Domain
 from sledger.system.sql import Store, upsert
 
 _MIGRATION_LOCK = 0x51ED6E2
+# Every other session with an unfinished write to one of these tables. Readers and backups take weaker locks.
+_END_WRITERS = text("""
+    SELECT pg_terminate_backend(pid) FROM pg_locks
+    WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database())
+      AND relation IN (SELECT to_regclass(name) FROM unnest(CAST(:tables AS text[])) AS name)
+      AND mode IN ('RowShareLock', 'RowExclusiveLock') AND pid <> pg_backend_pid()
+""")
 
 
 class DeposedError(SledgerError):
@@ -111,7 +118,7 @@ class Lease:
         # The lock on the data folder shows that an earlier process of this name is dead.
         vacant = state.leader is None or (self._just_started and state.leader == self._name)
         expired = state == self._seen and time.monotonic() - self._unchanged_since >= self._seconds
-        taken = (vacant or expired) and self._take(state.term, state.beats)
+        taken = (vacant or expired) and self._take(state.leader, state.term, state.beats)
         self._just_started = False
         if not taken and self._seen is None:
             log.info("Standing by while %s leads.", state.leader, extra={"event": "standby"})
@@ -127,9 +134,12 @@ class Lease:
     def release(self) -> None:
         self._update(self._database.term, leader=None)
 
-    def _take(self, term: int, beats: int) -> bool:
+    def _take(self, leader: str | None, term: int, beats: int) -> bool:
         unchanged = identity.update().where(identity.c.term == term, identity.c.beats == beats)
         with self._database.changing() as db:
+            if leader and db.dialect.name == "postgresql":
+                # A leader that froze or was cut off before a commit would keep its locks for minutes.
+                db.execute(_END_WRITERS, {"tables": list(metadata.tables)})
             taken = db.execute(unchanged.values(term=term + 1, leader=self._name)).rowcount == 1
         if taken:
             self._database.term = term + 1

@@ -1,4 +1,3 @@
-import time
 from contextlib import ExitStack, closing
 
 import pytest
@@ -9,7 +8,7 @@ from sqlalchemy import make_url, text
 from sledger.custodian import schema
 from sledger.custodian.database import Database, DeposedError, Lease, Mark, read_mark, set_mark
 from sledger.errors import InputError, UnreachableError
-from tests.support.programs import closed_port
+from tests.support.programs import closed_port, wait_for
 from tests.support.vectors import DOMAIN
 
 
@@ -65,15 +64,35 @@ def test_lease__leader_goes_quiet__the_standby_leads_and_the_old_one_commits_not
     old, new = connect(), connect()
     leader, standby = Lease(old, "a", 0.05), Lease(new, "b", 0.05)
     assert (leader.try_to_lead(), standby.try_to_lead()) == (True, False)
-    time.sleep(0.06)
 
-    assert standby.try_to_lead()
+    wait_for(standby.try_to_lead, "the standby to lead")
     with pytest.raises(DeposedError), old.writing() as db:
         set_mark(db, Mark.UNSETTLED_HOUR, 1)
     with pytest.raises(DeposedError):
         leader.beat()
     with new.writing() as db:
         assert read_mark(db, Mark.UNSETTLED_HOUR) == 0
+
+
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+@pytest.mark.parametrize("successor", ["standby", "leader"])
+def test_lease__leader_freezes_before_a_commit__holds_up_no_successor_and_spares_readers(connect, successor):
+    old, new, reader = connect(), connect(), connect()
+    assert Lease(old, "leader", 0).try_to_lead()
+
+    with reader.reading() as reading, ExitStack() as frozen:
+        read_mark(reading, Mark.BLOCK_TIME)
+        db = frozen.enter_context(old.changing())
+        set_mark(db, Mark.BLOCK_TIME, 1)
+        db.execute(schema.identity.update().values(beats=schema.identity.c.beats + 1))
+
+        wait_for(Lease(new, successor, 0).try_to_lead, "its successor to lead")
+        with new.writing() as db:
+            set_mark(db, Mark.BLOCK_TIME, 2)
+
+        assert read_mark(reading, Mark.BLOCK_TIME) == 2
+        with pytest.raises(UnreachableError, match=r"terminating connection|closed the connection"):
+            frozen.close()
 
 
 def test_lease__released_or_its_holder_restarted__is_taken_at_once(connect):

@@ -41,6 +41,8 @@ STEPS = {
         "custodian.inbox:drop_chains",
     ],
 }
+# A trap too, in the middle of a transaction.
+MARK = "custodian.custodian:set_mark"
 
 
 def limit_files(pid, *, full):
@@ -56,7 +58,7 @@ def launch():
     _around("chain.signers:LocalSigner.sign_record", before=_note_signing)
     _around("meter.buffer:Buffer.acknowledge", before=_note_receipt)
     _around("meter.buffer:Buffer.append", after=_note_sample)
-    for step in STEPS[role]:
+    for step in [*STEPS[role], MARK]:
         _around(step, *(_trap(traps, f"{side} {step}") for side in ("before", "after")))
     main()
 

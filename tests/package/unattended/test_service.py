@@ -7,6 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sledger.demo.site import SITE
 from sledger.protocol.fields import pack_id
+from tests.package.unattended.launcher import MARK
 from tests.package.unattended.plant import Plant
 from tests.support.link import link
 from tests.support.programs import BIN, closed_port, finished, wait_for
@@ -125,7 +126,9 @@ def test_run__second_custodian_with_sqlite__is_refused(plant, data):
     assert (second.returncode, "another process is using it" in second.stderr) == (2, True)
 
 
-def test_standby__leader_freezes_mid_hour__takes_over_and_only_one_signs(site, tmp_path, postgres, kubo):
+def test_standby__leader_freezes_in_a_transaction__takes_over_and_only_one_signs(
+    site, tmp_path, postgres, kubo
+):
     settings = {"database": postgres.new_database(), "kubo": kubo.api, "takeover_seconds": 2}
     with Plant(site, tmp_path, 2, drain_seconds=0, **settings) as plant:
         first, second = plant.custodians
@@ -135,15 +138,18 @@ def test_standby__leader_freezes_mid_hour__takes_over_and_only_one_signs(site, t
             service.start()
         second.wait_for("standby")
         meter_an_hour(plant, 0)
+        wait_for(lambda: metric(first, "samples_total") == 8, "the samples")
         finish(plant, 0)
         plant.meter_minutes(1, [0, 1, 2])
         assert (second.events("signing"), metric(second, "leader")) == ([], 0)
         wait_for(lambda: metric(first, "samples_total") == 14, "the samples")
         first.link.state = "down"
 
-        first.signal(signal.SIGSTOP)
+        (plant.traps / f"SIGSTOP after {MARK}").touch()
+        plant.meter_minutes(1, [3])
+        first.wait_for("trapped")
         second.wait_for("leading")
-        plant.meter_minutes(1, [3, 59])
+        plant.meter_minutes(1, [59])
         wait_for(lambda: metric(second, "samples_total") >= 4, "the samples to find the new leader")
         plant.set_time(site.hour_start(2))
         first.signal(signal.SIGCONT)
