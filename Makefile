@@ -4,11 +4,16 @@ PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 	&& echo $$python && break; done)
 BIN := .venv/bin
 PUBLISHED := .cache/published/safe .cache/published/eas
-SERVICES := $(addprefix tests/package/,custodian meter unattended)
 SNAPSHOTS := gas market_gas
 SOLIDITY := contracts/*.sol $(wildcard contracts/*/*.sol)
+# One more worker than there are cores, since some tests mostly wait.
+WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
+PYTEST = $(BIN)/pytest --numprocesses $(WORKERS)
+# Without these files, each process would compile pytest's plugins and the tests again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-access test-contracts test-services test-package lint format artifacts faults bench bench-gas snapshot test-install lock
+.PHONY: setup demo test test-all test-invariants test-guests test-install compiled lint format artifacts faults
+.PHONY: invariants prove slither bench bench-gas snapshot lock
 
 setup: .venv/ready
 
@@ -35,35 +40,35 @@ $(PUBLISHED):
 demo: setup
 	@$(BIN)/sledger demo
 
-# Compiled first, since the contracts' tests and the deployer's would both start to.
-test: setup $(PUBLISHED)
-	$(BIN)/ape compile
-	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-services test-package test-access test-contracts test-install
+# The contracts are compiled before the queue starts, or else each of its workers would begin to.
+test: setup
+	$(MAKE) --no-print-directory --jobs 3 --output-sync compiled test-invariants $(PUBLISHED)
+	$(PYTEST) -m "not guests and not installs"
 
-test-contracts: setup
-	$(BIN)/forge test
-	$(BIN)/ape test tests/contracts
+test-all: test prove
+	$(PYTEST) -m "guests or installs"
 
-test-services: setup
-	$(BIN)/pytest -p no:ape_test $(SERVICES)
+# With that as its source, Forge compiles only what the tests import.
+test-invariants: setup
+	FOUNDRY_SRC=tests/invariants $(BIN)/forge test
+
+test-guests: setup
+	$(PYTEST) -m guests tests/package/access
 
 test-install: setup
-	$(BIN)/pytest -p no:ape_test tests/install
+	$(PYTEST) tests/install
 
-test-access: setup
-	$(BIN)/pytest -p no:ape_test tests/package/access
+# Most tests run the contracts that the package ships, so this fails unless those match the source.
+compiled: setup
+	$(BIN)/ape run artifacts --check
 
-test-package: setup $(PUBLISHED)
-	$(BIN)/pytest -p no:ape_test tests/package $(SERVICES:%=--ignore %) --ignore tests/package/access
-
-lint: setup
+lint: compiled
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/forge fmt --check
 	node_modules/.bin/solhint --disc --noPoster --max-warnings 0 $(SOLIDITY)
-	$(BIN)/ape run artifacts --check
 
 format: setup
 	$(BIN)/ruff check --fix-only --quiet
@@ -74,17 +79,15 @@ artifacts: setup
 	$(BIN)/ape run artifacts
 
 faults: setup
-	SLEDGER_KILLS=200 $(BIN)/pytest -p no:ape_test -s tests/package/unattended/test_faults.py
-
-.PHONY: invariants prove slither
+	SLEDGER_KILLS=200 $(BIN)/pytest -s tests/package/unattended/test_faults.py
 
 # Fails on anything short of a proof. PROVE takes properties, such as R1, or --mutants.
 prove: setup
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/uv tool run --quiet --isolated --python $(BIN)/python \
 		--from halmos==0.3.3 python tests/proofs/prove.py $(PROVE)
 
-invariants: setup
-	FOUNDRY_PROFILE=long $(BIN)/forge test -vv --threads 1 --match-contract MarketInvariants
+invariants: compiled
+	FOUNDRY_SRC=tests/invariants FOUNDRY_PROFILE=long $(BIN)/forge test -vv --threads 1 --match-contract MarketInvariants
 
 # Fails unless docs/slither.md answers exactly the findings that there are.
 slither: setup

@@ -11,9 +11,10 @@ interface ITestDollar {
     function balanceOf(address account) external view returns (uint256);
 }
 
-/// @dev Importing a contract would compile it again, and not as it is deployed.
+/// @dev The package's own bytecode. Importing a contract would compile it again, and not as it is deployed.
 function deploy(string memory name, bytes memory arguments) returns (address made) {
-    bytes memory code = bytes.concat(VM.getCode(string.concat(name, ".sol:", name)), arguments);
+    string memory artifact = string.concat("offchain/sledger/chain/artifacts/", name, ".json");
+    bytes memory code = bytes.concat(VM.getCode(artifact), arguments);
     assembly ("memory-safe") {
         made := create(0, add(code, 32), mload(code))
     }

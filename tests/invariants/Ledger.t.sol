@@ -24,7 +24,18 @@ contract LedgerInvariants {
         targets[0] = address(handler);
     }
 
-    function invariant_L1_hoursAreGaplessAndWrittenOnce() external view {
+    /// @dev In one, since Forge would make the same calls over again for each.
+    function invariant_L1_to_L7_allHold() external view {
+        require_L1_hoursAreGaplessAndWrittenOnce();
+        require_L2_countEqualsMachinesInService();
+        require_L3_finalStaysFinalAndVoidStaysVoid();
+        require_L4_keyServesOnceAndHoldsNoOtherRole();
+        require_L5_meterKeyOfABegunHourNeverChanges();
+        require_L6_honestKeyCanAlwaysPost();
+        require_L7_batchesAreGaplessWrittenOnceAndStayFinalOrVoid();
+    }
+
+    function require_L1_hoursAreGaplessAndWrittenOnce() private view {
         require(!handler.outOfOrderAccepted(), "an hour was accepted out of order");
         for (uint256 i; i < 2; ++i) {
             bytes32 site = handler.sites(i);
@@ -37,7 +48,7 @@ contract LedgerInvariants {
         }
     }
 
-    function invariant_L2_countEqualsMachinesInService() external view {
+    function require_L2_countEqualsMachinesInService() private view {
         require(!handler.wrongCountAccepted(), "a wrong count was accepted");
         LedgerHandler.Post[] memory posts = handler.posts();
         for (uint256 i; i < posts.length; ++i) {
@@ -47,7 +58,7 @@ contract LedgerInvariants {
         }
     }
 
-    function invariant_L3_finalStaysFinalAndVoidStaysVoid() external view {
+    function require_L3_finalStaysFinalAndVoidStaysVoid() private view {
         LedgerHandler.Post[] memory posts = handler.posts();
         for (uint256 i; i < posts.length; ++i) {
             bool isFinal = ledger.isFinal(posts[i].site, posts[i].hourStart);
@@ -58,7 +69,7 @@ contract LedgerInvariants {
         }
     }
 
-    function invariant_L4_keyServesOnceAndHoldsNoOtherRole() external view {
+    function require_L4_keyServesOnceAndHoldsNoOtherRole() private view {
         uint32 firstSiteKeys = registry.getSite(handler.sites(0)).keyCount;
         address[] memory keys = new address[](firstSiteKeys + registry.getSite(handler.sites(1)).keyCount);
         for (uint32 i; i < keys.length; ++i) {
@@ -72,7 +83,7 @@ contract LedgerInvariants {
         }
     }
 
-    function invariant_L5_meterKeyOfABegunHourNeverChanges() external view {
+    function require_L5_meterKeyOfABegunHourNeverChanges() private view {
         LedgerHandler.MeterNote[] memory notes = handler.meterNotes();
         for (uint256 i; i < notes.length; ++i) {
             address key = handler.meterKeyAt(notes[i].machineId, notes[i].hourStart);
@@ -80,11 +91,11 @@ contract LedgerInvariants {
         }
     }
 
-    function invariant_L6_honestKeyCanAlwaysPost() external view {
+    function require_L6_honestKeyCanAlwaysPost() private view {
         require(!handler.honestPostRefused(), "an honest post was refused");
     }
 
-    function invariant_L7_batchesAreGaplessWrittenOnceAndStayFinalOrVoid() external view {
+    function require_L7_batchesAreGaplessWrittenOnceAndStayFinalOrVoid() private view {
         require(!handler.wrongBatchAccepted(), "a batch was accepted out of order, empty or from another key");
         for (uint256 i; i < 2; ++i) {
             bytes32 site = handler.sites(i);

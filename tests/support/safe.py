@@ -14,7 +14,7 @@ NOBODY = "0x" + "00" * 20
 class Safe:
     def __init__(self, site):
         if not ARTIFACTS.exists():
-            pytest.skip("The Safe's contracts are not fetched: run `make test-package`")
+            pytest.skip("The Safe's contracts are not fetched: run `make test`")
         self.node, self.chain_id = site.chain.node, site.contracts.deployment.chain_id
         self.owners = sorted((site.funded_key() for _ in range(3)), key=lambda key: int(key.address, 16))
         singleton, factory = (

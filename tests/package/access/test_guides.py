@@ -1,7 +1,8 @@
-"""The commands of the pages for providers and renters, in a real shell."""
+"""The commands of the pages for providers and renters."""
 
 import json
 import re
+import shlex
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -36,6 +37,21 @@ def typed_by(person):
     return run
 
 
+def forked_for(person):
+    """The same, without the imports of each command. It knows only `< FILE` and `> FILE` of the shell."""
+
+    def run(line):
+        words, files = shlex.split(line, comments=True)[1:], {}
+        if words[-2:-1] in (["<"], [">"]):
+            words, files = words[:-2], {words[-2]: Path(words[-1])}
+        ended = person.run(*words, given=files["<"].read_bytes() if "<" in files else b"")
+        if ">" in files:
+            files[">"].write_bytes(ended.stdout)
+        return ended.returncode, ended.stderr
+
+    return run
+
+
 def test_guide__launchers__runs(image, tmp_path, renter, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with closing(QemuLauncher(tmp_path, image)):
@@ -65,7 +81,7 @@ def test_guide__renters__runs(stand, at_the_stand, renter, stranger):
     with stand.process():
         stand.wait_for_free_gpus(4)
 
-        follow("renters.md", typed_by(renter), names, before)
+        follow("renters.md", forked_for(renter), names, before)
 
     assert Path("model.pt").read_text() == "data"
 

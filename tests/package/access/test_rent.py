@@ -1,5 +1,7 @@
 """The renter's commands, against a node's own process. test_guests.py has those that need a real guest."""
 
+from itertools import chain
+
 from tests.package.access.stand import RENT
 from tests.support.market import FIRST, RATE, SECOND
 from tests.support.programs import wait_for
@@ -25,9 +27,11 @@ def test_rent__what_cannot_be_had__says_why_and_spends_nothing(stand, node, rent
         ("--node", f"http://127.0.0.1:{stand.port}"): "not an IP address",
         ("--node", "http://gpus.example.com"): "need https://",
     }
+    usual = {"--node": stand.url, "--image": "busybox", "--for": "30m", "--memory": "40GB"}
 
     for change, reason in refusals.items():
-        result = sledger(*RENT, "--node", stand.url, *renter.signing, *change)
+        options = chain.from_iterable((usual | dict([change])).items())
+        result = sledger("rent", "--yes", *renter.signing, *options)
         assert (result.code, reason in result.err, "\x1b" in result.err) == (2, True, False), result.err
 
     assert (stand.shop.market.booking_count(), stand.shop.market.balance(renter.address)) == before
