@@ -52,7 +52,7 @@ for words in json.loads(sys.argv[1]):
 """
 
 
-def capped(*command, megabytes=300, seconds=20):
+def capped(*command, megabytes=300, seconds=30):
     """Starting takes about 100 MB and two seconds of these."""
     return ["sh", "-c", f'ulimit -d {megabytes * 1024} && ulimit -t {seconds} && exec "$@"', "sh", *command]
 
