@@ -11,7 +11,7 @@ from sledger.protocol.fields import parse_address, parse_id
 from sledger.protocol.units import MAX_GPUS
 from sledger.system.files import MIB, read_text
 from sledger.system.tables import column_key, find_table
-from sledger.system.typed import parse_fixed, parse_hour, require_unrounded
+from sledger.system.typed import parse_fixed, parse_hour, require_unspoilt
 
 T = TypeVar("T")
 
@@ -109,14 +109,14 @@ def _meter_key(text: str) -> str:
 
 
 def _short_text(text: str) -> str:
-    text = " ".join(text.split())
+    text = require_unspoilt(" ".join(text.split()))
     if not text or len(text) > _MAX_TEXT or not text.isprintable():
         raise ValueError(f"write 1 to {_MAX_TEXT} printable characters")
     return text
 
 
 def _serials(text: str) -> tuple[str, ...]:
-    serials = tuple(map(_short_text, filter(None, re.split(r"[\s,;|]+", require_unrounded(text)))))
+    serials = tuple(map(_short_text, filter(None, re.split(r"[\s,;|]+", require_unspoilt(text)))))
     if not 1 <= len(serials) <= _MAX_SERIALS:
         raise ValueError(f"give 1 to {_MAX_SERIALS} serial numbers, with spaces between them")
     return serials

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -85,11 +86,12 @@ def host_and_port(default_port: int) -> BeforeValidator:
 
 
 def parse_toml(shape: type[S], text: str, path: Path, limit: int = MIB) -> S:
-    _require_modest(text, path, limit // _BYTES_PER_PART)
+    _require_plain(text, path, limit // _BYTES_PER_PART)
     try:
         return shape.model_validate(tomllib.loads(text, parse_float=Decimal), context=path.parent)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path}: it is not valid TOML: {error}. Text needs quotes around it.") from None
+        cure = "Write each setting as key = value, with quotes around text"
+        raise InputError(f"{path}: it is not valid TOML: {error}. {cure}.") from None
     except ValidationError as error:
         raise explain(error, str(path)) from None
 
@@ -98,12 +100,22 @@ def read_toml(shape: type[S], path: Path, limit: int = MIB) -> S:
     return parse_toml(shape, read_text(path, limit), path, limit)
 
 
-def _require_modest(text: str, path: Path, most_parts: int) -> None:
+def _require_plain(text: str, path: Path, most_parts: int) -> None:
+    """Refuses what would cost the parser too much, and what it would explain badly."""
+    if re.search(r"\r(?!\n)", text):
+        raise InputError(f"{path}: a line ends in CR alone. Save it with Unix or Windows line endings.")
     bare = _TEXT_OR_COMMENT.sub(lambda found: "\n" * found[0].count("\n"), text)
+
+    def refusal(found: re.Match[str], complaint: str) -> InputError:
+        line = 1 + bare.count("\n", 0, found.start())
+        return InputError(f"{path}: line {line}: {complaint}.")
+
+    if found := re.search(r"[^\0-\x7f]", bare):
+        name = unicodedata.name(found[0], "character that cannot be shown").lower()
+        raise refusal(found, f"it has a {name} outside plain quotes; type the line again in a text editor")
     for complaint, pattern in _ABSURD.items():
         if found := pattern.search(bare):
-            line = 1 + bare.count("\n", 0, found.start())
-            raise InputError(f"{path}: line {line}: {complaint}.")
+            raise refusal(found, complaint)
     if sum(map(bare.count, "[{,=.")) > most_parts:
         raise InputError(
             f"{path}: it has over {most_parts:,} keys, values and tables. Check that it is the right file."

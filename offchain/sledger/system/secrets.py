@@ -5,14 +5,11 @@ import secrets
 from pathlib import Path
 
 from sledger.errors import InputError
-from sledger.system.files import read_bytes, write_atomically
+from sledger.system.files import read_text, write_atomically
 
 
 def read_password(path: Path) -> str:
-    try:
-        return read_bytes(path).decode("utf-8-sig").rstrip("\r\n")
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: it is not UTF-8 text. Save it as UTF-8.") from None
+    return read_text(path).rstrip("\r\n")
 
 
 def read_token(path: Path) -> str:

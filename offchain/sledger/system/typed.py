@@ -60,7 +60,7 @@ def day_first_in(text: str) -> bool | None:
 def _spelled_otherwise(text: str, day_first: bool | None) -> datetime:
     if not text:
         raise ValueError(f"it is empty; {_LIKE_A_TIME}")
-    require_unrounded(text)
+    require_unspoilt(text)
     if not re.search(r"[0-9]{4}", text):
         raise ValueError(f"{text[:40]!r} is not a time with a four-digit year; {_LIKE_A_TIME}")
     if re.search(r"(?i)(UTC|GMT) ?[+-] ?0*[1-9]", text):
@@ -113,8 +113,10 @@ def _in_zone(time: datetime, text: str, zone: tzinfo | None) -> datetime:
     return early
 
 
-def require_unrounded(text: str) -> str:
-    """For a long id, serial number or Unix time, which a spreadsheet takes for an amount."""
+def require_unspoilt(text: str) -> str:
+    """A spreadsheet rounds a long id, serial number or Unix time, and saves a failed formula as text."""
+    if re.fullmatch(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)", text):
+        raise ValueError(f"a spreadsheet's formula gave {text}; mend the formula, or type the value")
     if re.fullmatch(r"[0-9][.,][0-9]{1,20}[eE]\+[0-9]{1,3}", text):
         raise ValueError(f"a spreadsheet rounded it to {text}; format the column as text, and fill it again")
     return text

@@ -121,6 +121,7 @@ def test_import__as_people_save_it__is_the_same_as_the_clean_file(load, command,
         ("vm,a,2026-01-01 99999999999999999999999999999999h,,1", BERLIN, "is not a time"),
         ("vm,a,09/13/2026,,1", (*BERLIN, "--dates", "dmy"), "does not have the day first"),
         ("1.23457E+17,a,100,200,1", (), "resource_id: a spreadsheet rounded it"),
+        ("vm,#N/A,100,200,1", (), "tenant: a spreadsheet's formula gave #N/A"),
         ("vm,a,200,100,1", (), "end: it is before the start"),
         ('vm,a,100,200,"1,024"', (), "gpu: the comma in '1,024' may mark decimals or thousands"),
         ("vm,a,100,200,-1", (), "gpu: '-1' is not a number"),
@@ -198,6 +199,23 @@ def test_import__a_column_that_only_looks_like_one_of_ours__can_be_waved_through
     text = "resource_id,tenant,start,end,gpu,cpu_arch\nvm,a,0,60,1,arm\n"
 
     assert (load(text).code, load(text, "--map", "vcpu=-").code) == (2, 0)
+
+
+def test_import__sacct_saved_again_with_every_cell_quoted__is_read(load, exported):
+    text = '"JobID"|"Account"|"Start"|"End"|"AllocTRES"\n"7"|"lab"|"0"|"3600"|"gres/gpu=2"\n'
+
+    assert (load(text).code, exported("tenant")) == (0, {"lab": "2.000000"})
+
+
+def test_import__a_listing_with_keys_around_its_items__names_each_pods_own_line(load):
+    text = (
+        '{"kind": "PodList", "metadata": {"items": []},\n"items": [\n\n{"kind": "Node"}], "apiVersion": "v1"}'
+    )
+
+    assert "line 4: it has a 'Node'" in load(text).err
+    assert load(text.replace('{"kind": "Node"}', "")).code == 0
+    assert "a key appears twice" in load(text.replace('{"kind": "Node"}]', '], "items": []')).err
+    assert "it is not JSON" in load(text.partition('{"kind": "Node"}')[0]).err
 
 
 def test_import__twice__changes_nothing(load, command, tmp_path):

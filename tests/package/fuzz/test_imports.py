@@ -51,7 +51,7 @@ SACCT_COLUMNS = {"JobID": "1", "Account": "4", "State": "5", "Start": "6", "End"
 def read(folder, content, reading=READING):
     (folder / "file").write_bytes(content)
     facts = list(Reader(reading).of_file(folder / "file"))
-    # The ledger stores them as UTF-8 and 64-bit integers.
+    # The database stores them as UTF-8 and 64-bit integers.
     json.dumps(facts, ensure_ascii=False).encode()
     assert all(0 <= fact.time < 2**63 for fact in facts)
     return facts

@@ -59,6 +59,8 @@ def test_read_enrolments__as_people_save_it__gives_the_same_machines(tmp_path, s
         (SECOND_KEY, SECOND_KEY[:-1] + "7", "line 3: meter_key: its capitals do not match its checksum"),
         ("2027-01-04T09:00Z", "04/01/2027 09:00", "line 3: first_hour: .* more than one date"),
         ("SN-0002", "1.65432E+12", "line 3: serials: a spreadsheet rounded it"),
+        ("SN-0002", "#N/A", "line 3: serials: a spreadsheet's formula gave #N/A"),
+        ("NVIDIA L40S", "#REF!", "line 2: model: a spreadsheet's formula gave #REF!"),
         ("SN-0002", "", "line 3: serials: give 1 to 80"),
         ("SN-0001 GPU-0001 ", "SN-0001,GPU-0001,", "line 2: it has more cells than the header"),
         (",SN-0001", ',"SN-0001', "unclosed quote"),

@@ -13,7 +13,9 @@ from sledger.errors import InputError
 from sledger.governance.machines_file import read_enrolments
 from sledger.holders.file import read_holders
 from sledger.protocol.fields import format_cid, parse_cid
+from sledger.system.config import Section, parse_toml
 from sledger.system.files import decode_text, read_bytes, read_text, replace_folder
+from sledger.system.secrets import read_password
 
 CASES = Path(__file__).with_name("cases")
 CIDS = (CASES / "cid-spellings.txt").read_text().split()
@@ -60,6 +62,27 @@ def test_read_text__in_none_of_the_encodings__is_refused_and_not_guessed(tmp_pat
 def test_decode_text__the_encoding_given_does_not_fit__tries_no_other(encoding):
     with pytest.raises(ValueError, match=f"not text in {encoding}"):
         decode_text("søren".encode(), encoding)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('# Café\nname =\u00a0"a"', "line 2: it has a no-break space outside plain quotes"),
+        ("name = “a”", "line 1: it has a left double quotation mark"),
+        ('# A comment\rname = "a"\r', "a line ends in CR alone"),
+        ("name = a", r"line 1, column 8\). Write each setting as key = value, with quotes around text"),
+    ],
+)
+def test_parse_toml__pasted_from_a_document__names_what_cannot_be_seen(text, said):
+    with pytest.raises(InputError, match=said):
+        parse_toml(Section, text, Path("meter.toml"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_read_password__as_an_editor_or_powershell_saves_it__is_the_same(tmp_path, encoding):
+    (tmp_path / "password").write_bytes("blåbær \r\n".encode(encoding))
+
+    assert read_password(tmp_path / "password") == "blåbær "
 
 
 def test_decode_text__empty__is_empty_and_logs_nothing(caplog):

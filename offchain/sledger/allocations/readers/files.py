@@ -92,10 +92,9 @@ class Reader:
                 raise ValueError(f"it has {len(cells)} cells of {len(table.header)}; mend or remove it")
             return _read(row, layout, cells)
 
-        # sacct quotes nothing, so a quote in a job's name is only a character.
-        rows = table.rows(
-            headless=self._columns.is_headless, quoted=not (is_sacct and table.separator == "|")
-        )
+        # sacct quotes nothing, so a quote in a job's name is only a character. A spreadsheet may quote all.
+        is_raw = is_sacct and table.separator == "|" and not text.startswith('"')
+        rows = table.rows(headless=self._columns.is_headless, quoted=not is_raw)
         return _facts(str(path), rows, read, row.require_clear)
 
     def _of_objects(self, documents: Iterable[tuple[int, Any]], source: str, text: str) -> Iterator[Fact]:

@@ -23,7 +23,7 @@ from sledger.allocations.facts import (
 from sledger.allocations.readers.columns import METER_COLUMNS
 from sledger.allocations.readers.values import Amounts, Times, parse_text
 from sledger.system.tables import column_key
-from sledger.system.typed import require_unrounded
+from sledger.system.typed import require_unspoilt
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class Row:
 
     def text(self, column: str) -> str:
         is_id = column in ("resource_id", "tenant")
-        return self.read(column, lambda text: parse_text(require_unrounded(text) if is_id else text))
+        return self.read(column, lambda text: parse_text(require_unspoilt(text) if is_id else text))
 
     def label(self, column: str) -> str:
         return self.read(column, lambda text: parse_text(text, _MAX_LABEL))
