@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +15,8 @@ from aiohttp import web
 from sqlalchemy import Connection, select
 
 from sledger.allocations.api import Allocations
-from sledger.allocations.facts import format_time
-from sledger.allocations.queries import Query
+from sledger.allocations.facts import SECOND, format_time
+from sledger.allocations.queries import Query, checked_text
 from sledger.allocations.rows import MEDIA_TYPES
 from sledger.allocations.schema import tokens
 from sledger.errors import InputError, SledgerError
@@ -39,9 +40,10 @@ class Token(NamedTuple):
     made_at: str
 
 
-def issue_token(db: Connection, tenant: str, now: int) -> str:
-    token = f"sledger_{secrets.token_urlsafe(32)}"
-    db.execute(tokens.insert().values((_digest(token), tenant, now)))
+def issue_token(allocations: Allocations, tenant: str) -> str:
+    token, now = f"sledger_{secrets.token_urlsafe(32)}", int(time.time()) * SECOND
+    with allocations.database.writing() as db:
+        db.execute(tokens.insert().values((_digest(token), checked_text(tenant, "tenant"), now)))
     return token
 
 
@@ -50,15 +52,17 @@ def tenant_of(db: Connection, token: str) -> str | None:
     return tenant
 
 
-def read_tokens(db: Connection) -> list[Token]:
-    found = db.execute(select(tokens).order_by(tokens.c.made_at, tokens.c.digest))
-    return [Token(row.digest[:_ID_LENGTH], row.tenant, format_time(row.made_at)) for row in found]
+def read_tokens(allocations: Allocations) -> list[Token]:
+    with allocations.database.snapshot() as db:
+        found = db.execute(select(tokens).order_by(tokens.c.made_at, tokens.c.digest))
+        return [Token(row.digest[:_ID_LENGTH], row.tenant, format_time(row.made_at)) for row in found]
 
 
-def revoke_token(db: Connection, token_id: str) -> None:
+def revoke_token(allocations: Allocations, token_id: str) -> None:
     named = tokens.delete().where(tokens.c.digest.startswith(token_id, autoescape=True))
-    if len(token_id) != _ID_LENGTH or not db.execute(named).rowcount:
-        raise InputError("No token has that id. `sledger allocations token list` shows the ids.")
+    with allocations.database.writing() as db:
+        if len(token_id) != _ID_LENGTH or not db.execute(named).rowcount:
+            raise InputError("No token has that id. `sledger allocations token list` shows the ids.")
 
 
 def _digest(token: str) -> str:

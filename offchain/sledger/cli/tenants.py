@@ -1,13 +1,10 @@
 """`sledger allocations serve` and `token`: tenants fetch their own exports."""
 
-import time
 from functools import partial
 
 import click
 
 from sledger.allocations import Allocations
-from sledger.allocations.facts import SECOND
-from sledger.allocations.queries import checked_text
 from sledger.allocations.server import issue_token, read_tokens, revoke_token, serving
 from sledger.cli.allocations import with_database
 from sledger.cli.options import ID, example, group_with_example, json_option
@@ -34,8 +31,7 @@ def token() -> None:
 @with_database()
 def add(allocations: Allocations, tenant: str, as_json: bool) -> None:
     """Print a new token for TENANT. It is shown only this once."""
-    with allocations.database.writing() as db:
-        secret = issue_token(db, checked_text(tenant, "tenant"), int(time.time()) * SECOND)
+    secret = issue_token(allocations, tenant)
     if as_json:
         print_json({"tenant": tenant, "token": secret})
     else:
@@ -47,8 +43,7 @@ def add(allocations: Allocations, tenant: str, as_json: bool) -> None:
 @with_database()
 def list_tokens(allocations: Allocations, as_json: bool) -> None:
     """Show each token's id and tenant."""
-    with allocations.database.snapshot() as db:
-        print_list("tokens", [each._asdict() for each in read_tokens(db)], as_json)
+    print_list("tokens", [each._asdict() for each in read_tokens(allocations)], as_json)
 
 
 @token.command(epilog=example("sledger allocations token revoke 9f86d081884c --db ledger.db"))
@@ -56,6 +51,5 @@ def list_tokens(allocations: Allocations, as_json: bool) -> None:
 @with_database()
 def revoke(allocations: Allocations, token_id: str) -> None:
     """Revoke a token, from its next request on."""
-    with allocations.database.writing() as db:
-        revoke_token(db, token_id)
+    revoke_token(allocations, token_id)
     click.echo("Revoked.")
