@@ -6,7 +6,7 @@ const fs = require("node:fs");
 const path = require("node:path");
 const { parseArgs } = require("node:util");
 
-const CACHE = process.env.SLEDGER_SOLC_CACHE ?? path.join(__dirname, "../.cache/solc");
+const CACHE = path.join(__dirname, "../.cache/solc");
 const { values: flags } = parseArgs({ strict: false, options: { "base-path": { type: "string" } } });
 
 const digest = (value) => createHash("sha256").update(JSON.stringify(value)).digest("hex");
