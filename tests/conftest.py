@@ -11,6 +11,9 @@ ALLOWED_SKIPS = ["needs a real NVIDIA GPU", *([] if SHARED.exists() else [ABSENT
 # A worker takes one file at a time. These go first, so that none is left to run alone at the end.
 LONGEST = ["invariants/", "test_faults", "test_guests", "test_outages", "install/", "access/", "unattended/"]
 
+# No proxy could reach what the tests start, and looking for one takes a fifth of each request's time.
+os.environ["no_proxy"] = f"127.0.0.1,localhost,{os.environ.get('no_proxy') or os.environ.get('NO_PROXY', '')}"
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):

@@ -30,11 +30,12 @@ _KUBO_OFFLINE = {
 
 
 def wait_for(condition, what, seconds=90):
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not (result := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - started) > seconds:
             raise TimeoutError(f"gave up waiting for {what}")
-        time.sleep(0.02)
+        # Ever less often, since asking takes time from the programs that are waited for.
+        time.sleep(min(0.005 + waited / 10, 0.25))
     return result
 
 

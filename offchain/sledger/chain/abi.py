@@ -1,14 +1,17 @@
 """The compiled contracts that the package ships, and how calls, events and values cross their ABI."""
 
 import json
+from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
 from eth_abi.abi import decode
-from eth_utils.abi import collapse_if_tuple, event_abi_to_log_topic
+from eth_abi.exceptions import DecodingError
+from eth_utils.abi import collapse_if_tuple, event_abi_to_log_topic, get_abi_input_types, get_abi_output_types
 from web3.contract.contract import ContractFunction
-from web3.types import LogReceipt, Wei
+from web3.exceptions import BadFunctionCallOutput
+from web3.types import LogReceipt
 
 from sledger.protocol.fields import format_cid, to_address, unpack_id
 from sledger.protocol.listings import STATUSES
@@ -25,7 +28,27 @@ def artifact(name: str) -> dict[str, Any]:
 
 
 def calldata(call: ContractFunction) -> str:
-    return str(call.build_transaction({"chainId": 0, "gas": 0, "gasPrice": Wei(0)})["data"])
+    return call.selector + call.w3.codec.encode(get_abi_input_types(call.abi), call.arguments).hex()
+
+
+def returned(call: ContractFunction, answer: bytes) -> Any:
+    """The call's one value, or a list of its several."""
+    try:
+        decoded = decode(get_abi_output_types(call.abi), answer)
+    except DecodingError as error:
+        raise BadFunctionCallOutput from error
+    values = list(map(_tidy, call.abi["outputs"], decoded))
+    return values[0] if len(values) == 1 else values
+
+
+def _tidy(field: Mapping[str, Any], value: Any) -> Any:
+    """An array becomes a list, and an address gets its checksum."""
+    element, is_array, _ = field["type"].rpartition("[")
+    if is_array:
+        return [_tidy({**field, "type": element}, each) for each in value]
+    if field["type"] == "tuple":
+        return tuple(map(_tidy, field["components"], value))
+    return to_address(bytes.fromhex(value[2:])) if field["type"] == "address" else value
 
 
 def spell(abi_type: str, value: Any) -> Any:

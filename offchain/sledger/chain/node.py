@@ -14,6 +14,7 @@ from web3.exceptions import BlockNotFound, ContractLogicError, TimeExhausted, We
 from web3.middleware import ExtraDataToPOAMiddleware
 from web3.types import BlockIdentifier, TxParams, TxReceipt
 
+from sledger.chain.abi import calldata, returned
 from sledger.chain.refusals import refusal
 from sledger.errors import InputError, RefusedError, UnreachableError
 from sledger.protocol.signing import Key
@@ -64,8 +65,12 @@ class Node:
     def call(
         self, function: ContractFunction, sender: str | None = None, block: BlockIdentifier | None = None
     ) -> Any:
-        with self.talking():
-            return function.call({"from": to_checksum_address(sender)} if sender else None, block)
+        """As `function.call` does, but without validating the whole ABI, which takes half of its time."""
+        with self.talking() as web3:
+            params: TxParams = {"to": function.address, "data": calldata(function)}
+            if sender:
+                params["from"] = to_checksum_address(sender)
+            return returned(function, web3.eth.call(params, block))
 
     def height(self) -> int:
         with self.talking() as web3:

@@ -171,7 +171,7 @@ def test_revoke__shell_floods_a_client_that_does_not_read__still_ends_it(
 
     def flood_is_stuck():
         sizes.append(sum(path.stat().st_size for path in stand.launcher.data.glob("*/sent")))
-        return sizes[-1] and sizes[-20:] == sizes[-1:] * 20
+        return sizes[-1] and sizes[-15:] == sizes[-1:] * 15
 
     def last_shell():
         return sledger("access", "shells", booking, *stand.as_operator, "--json").json["shells"][0]

@@ -171,13 +171,10 @@ def test_rent__guest_fails_its_gpu_check__is_never_ready_and_refunds_everything(
 def test_rent__hung_up_on_again_and_again_before_readiness__cancels_the_lease(stand, node, renter):
     with renter.command(*RENT, *renter.signing) as rent:
         rent.follow_links_until(stand.launcher.workspaces)
-
-        def hang_up():
+        for _ in range(20):
             rent.process.send_signal(signal.SIGHUP)
-            return rent.process.poll() is not None
-
-        wait_for(hang_up, "it to end")
-        assert rent.process.returncode == 2
+            rent.process.poll(0.005)
+        assert rent.process.wait(60) == 2
 
     assert newest_lease(stand).state == "cancelled"
     stand.wait_for_free_gpus(4)
