@@ -1,4 +1,4 @@
-"""Time and memory of the allocation ledger, on a simulated history. Exits with 1 if a target is missed."""
+"""Time and memory of the allocation database, on a simulated history. Exits with 1 if a target is missed."""
 
 import os
 import random

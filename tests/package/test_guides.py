@@ -102,7 +102,7 @@ def test_guide__allocations__runs(published, enter):
 
     def late_event():
         Path("late.csv").write_text(intervals.replace("vm-", "late-"))
-        assert run("sledger allocations import late.csv --db ledger.db").code == 0
+        assert run("sledger allocations import late.csv --db allocations.db").code == 0
 
     # Its two made-up machines do not account for what the site's meters signed.
     follow("allocations.md", run, published.names, {"adjust list": late_event}, {"reconcile": 1})

@@ -23,7 +23,7 @@ tenant_option = click.option("--tenant", help="Only this tenant, by its id.")
 
 # The lazy ones need a web server or the audit, which take longer to load than the others take to run.
 @group_with_example(
-    "sledger allocations import intervals.csv --db ledger.db",
+    "sledger allocations import intervals.csv --db allocations.db",
     commands=LazyCommands({"serve": "tenants", "token": "tenants", "reconcile": "reconcile"}),
 )
 def allocations() -> None:
@@ -84,7 +84,9 @@ def warn(message: str) -> None:
     click.echo(f"Warning: {printable(message)}", err=True)
 
 
-@allocations.command(epilog=example("sledger allocations configure --timezone Europe/Berlin --db ledger.db"))
+@allocations.command(
+    epilog=example("sledger allocations configure --timezone Europe/Berlin --db allocations.db")
+)
 @click.option("--timezone", help="The zone in which periods start at midnight. A new database has UTC.")
 @click.option(
     "--period-length",
@@ -110,9 +112,9 @@ def configure(allocations: Allocations, timezone: str | None, period: str | None
 @allocations.command(
     "import",
     epilog=example(
-        "sledger allocations import events.ndjson pods.json --db ledger.db",
+        "sledger allocations import events.ndjson pods.json --db allocations.db",
         "sledger allocations import vms.csv --map resource_id=uuid --map memory_gib=ram_mib/1024"
-        " --timezone UTC --db ledger.db",
+        " --timezone UTC --db allocations.db",
     ),
 )
 @click.argument("files", type=PATH, nargs=-1, required=True)
@@ -177,7 +179,7 @@ def import_files(
         )
 
 
-@allocations.command(epilog=example("sledger allocations run --db ledger.db"))
+@allocations.command(epilog=example("sledger allocations run --db allocations.db"))
 @click.option("--until", metavar="TIME", help="By default now. A time with no zone is in the database's.")
 @click.option("--recompute", metavar="PERIOD", help="Meter this open period again.")
 @json_option
@@ -191,7 +193,7 @@ def run(allocations: Allocations, until: str | None, recompute: str | None, as_j
         click.echo(f"Metered {done.pieces:,} allocation-hours in {done.hours:,} hours.")
 
 
-@allocations.command(epilog=example("sledger allocations periods --db ledger.db"))
+@allocations.command(epilog=example("sledger allocations periods --db allocations.db"))
 @json_option
 @with_database()
 def periods(allocations: Allocations, as_json: bool) -> None:
@@ -199,7 +201,7 @@ def periods(allocations: Allocations, as_json: bool) -> None:
     print_list("periods", [each._asdict() for each in allocations.periods()], as_json)
 
 
-@allocations.command(epilog=example("sledger allocations close 2026-09 --db ledger.db"))
+@allocations.command(epilog=example("sledger allocations close 2026-09 --db allocations.db"))
 @click.argument("period")
 @json_option
 @with_database()
@@ -208,7 +210,7 @@ def close(allocations: Allocations, period: str, as_json: bool) -> None:
     print_fields(allocations.close_period(period)._asdict(), as_json)
 
 
-@allocations.command(epilog=example("sledger allocations verify 2026-09 --db ledger.db"))
+@allocations.command(epilog=example("sledger allocations verify 2026-09 --db allocations.db"))
 @click.argument("period")
 @json_option
 @with_database()
@@ -224,8 +226,8 @@ def verify(allocations: Allocations, period: str, as_json: bool) -> int:
 
 @allocations.command(
     epilog=example(
-        "sledger allocations export --period 2026-09 --tenant research --db ledger.db",
-        "sledger allocations export --format json --group-by tenant,meter,profile --db ledger.db",
+        "sledger allocations export --period 2026-09 --tenant research --db allocations.db",
+        "sledger allocations export --format json --group-by tenant,meter,profile --db allocations.db",
     )
 )
 @click.option(
@@ -265,7 +267,7 @@ def export(
 
 @allocations.command(
     epilog=example(
-        "sledger allocations explain --resource vm-7 --hour 2026-09-27T14:00Z --meter gpu --db ledger.db"
+        "sledger allocations explain --resource vm-7 --hour 2026-09-27T14:00Z --meter gpu --db allocations.db"
     )
 )
 @json_option
@@ -312,12 +314,14 @@ def _signed(command: F) -> F:
 _resource = click.option("--resource", "resource_id", help="Only this resource, by its id.")
 
 
-@allocations.group(epilog=example("sledger allocations adjust list --db ledger.db"))
+@allocations.group(epilog=example("sledger allocations adjust list --db allocations.db"))
 def adjust() -> None:
     """Correct a closed period without changing its rows."""
 
 
-@adjust.command("list", epilog=example("sledger allocations adjust list --period 2026-09 --db ledger.db"))
+@adjust.command(
+    "list", epilog=example("sledger allocations adjust list --period 2026-09 --db allocations.db")
+)
 @period_option
 @tenant_option
 @json_option
@@ -330,7 +334,7 @@ def list_adjustments(allocations: Allocations, period: str | None, tenant: str |
 
 @adjust.command(
     epilog=example(
-        "sledger allocations adjust accept 2026-09 --author finance --reason 'Late delete' --db ledger.db"
+        "sledger allocations adjust accept 2026-09 --author finance --reason Overrun --db allocations.db"
     )
 )
 @_signed
@@ -346,7 +350,7 @@ def accept(allocations: Allocations, as_json: bool, **options: Any) -> None:
 
 @adjust.command(
     epilog=example(
-        "sledger allocations adjust decline 2026-09 --author finance --reason Waived --db ledger.db"
+        "sledger allocations adjust decline 2026-09 --author finance --reason Waived --db allocations.db"
     )
 )
 @_signed
@@ -363,7 +367,7 @@ def decline(allocations: Allocations, as_json: bool, **options: Any) -> None:
 @adjust.command(
     epilog=example(
         "sledger allocations adjust add 2026-09 --tenant research --meter gpu --quantity -2.5"
-        " --author finance --reason Outage --db ledger.db"
+        " --author finance --reason Outage --db allocations.db"
     )
 )
 @_signed

@@ -18,7 +18,9 @@ _FIGURES = ("allocated", "sampling", "missed", "unverified", "unexplained", "sig
 
 
 @click.command(
-    epilog=example("sledger allocations reconcile IAD-4 --period 2026-09 --bundles bundles --db ledger.db")
+    epilog=example(
+        "sledger allocations reconcile IAD-4 --period 2026-09 --bundles bundles --db allocations.db"
+    )
 )
 @click.argument("site", type=ID)
 @period_option

@@ -12,7 +12,7 @@ from sledger.cli.output import print_json, print_list
 from sledger.cli.services import listen_option, serve_until_stopped
 
 
-@click.command(epilog=example("sledger allocations serve --db ledger.db"))
+@click.command(epilog=example("sledger allocations serve --db allocations.db"))
 @listen_option(8740)
 @with_database()
 def serve(allocations: Allocations, listen: str) -> None:
@@ -20,12 +20,12 @@ def serve(allocations: Allocations, listen: str) -> None:
     serve_until_stopped(partial(serving, allocations), listen, 8740, "The exports are", "/v1/export")
 
 
-@group_with_example("sledger allocations token add research --db ledger.db")
+@group_with_example("sledger allocations token add research --db allocations.db")
 def token() -> None:
     """Give a tenant access to its exports, and take it back."""
 
 
-@token.command(epilog=example("sledger allocations token add research --db ledger.db"))
+@token.command(epilog=example("sledger allocations token add research --db allocations.db"))
 @click.argument("tenant")
 @json_option
 @with_database()
@@ -38,7 +38,7 @@ def add(allocations: Allocations, tenant: str, as_json: bool) -> None:
         click.echo(secret)
 
 
-@token.command("list", epilog=example("sledger allocations token list --db ledger.db"))
+@token.command("list", epilog=example("sledger allocations token list --db allocations.db"))
 @json_option
 @with_database()
 def list_tokens(allocations: Allocations, as_json: bool) -> None:
@@ -46,7 +46,7 @@ def list_tokens(allocations: Allocations, as_json: bool) -> None:
     print_list("tokens", [each._asdict() for each in read_tokens(allocations)], as_json)
 
 
-@token.command(epilog=example("sledger allocations token revoke 9f86d081884c --db ledger.db"))
+@token.command(epilog=example("sledger allocations token revoke 9f86d081884c --db allocations.db"))
 @click.argument("token_id", metavar="ID", type=ID)
 @with_database()
 def revoke(allocations: Allocations, token_id: str) -> None:

@@ -8,7 +8,7 @@ from sledger.allocations import Allocations
 
 @pytest.fixture
 def db(tmp_path):
-    return tmp_path / "ledger.db"
+    return tmp_path / "allocations.db"
 
 
 @pytest.fixture
