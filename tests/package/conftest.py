@@ -15,7 +15,7 @@ from tests.support.postgres import postgres_server
 from tests.support.programs import kubo_node
 from tests.support.rig import Rig
 from tests.support.settled import settled_site
-from tests.support.sites import simulated_site
+from tests.support.sites import copied_site, simulated_site
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -97,7 +97,7 @@ def bundles(posted_site, tmp_path):
 @pytest.fixture
 def site(tmp_path):
     """Two machines, with nothing metered or posted."""
-    with simulated_site(tmp_path, machines=2, hours=100) as site:
+    with copied_site(tmp_path, machines=2, hours=100) as site:
         yield site
 
 

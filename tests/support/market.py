@@ -8,7 +8,7 @@ from sledger.demo.site import SITE
 from sledger.demo.workload import MODEL, machine_id
 from sledger.market import Policy, Provider, Renter
 from sledger.market.keeper import Keeper
-from tests.support.sites import simulated_site, write_keystore
+from tests.support.sites import copied_site, write_keystore
 
 RATE = 799_200
 FUNDS = 100 * 10**6
@@ -59,7 +59,7 @@ class Shop:
 @contextmanager
 def open_shop(folder):
     """It starts in the first minute of 2026-09-27T12."""
-    with simulated_site(folder, machines=2, hours=100, market=True) as site, running(site) as metering:
+    with copied_site(folder, machines=2, hours=100, market=True) as site, running(site) as metering:
         shop = Shop(site, metering, folder)
         metering.run_until(0, 0)
         yield shop

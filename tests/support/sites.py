@@ -1,11 +1,17 @@
 """Simulated sites on a real anvil."""
 
+import atexit
 import json
+import shutil
 from contextlib import contextmanager
+from copy import copy
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from eth_account import Account
 
+from sledger.chain.contracts import Contracts
 from sledger.demo.chain import DevChain, anvil
 from sledger.demo.site import SimulatedSite
 from sledger.demo.workload import Workload
@@ -26,6 +32,55 @@ def simulated_site(folder, machines, hours, **options):
         site.rpc = url
         site.options = ["--deployment", site.deployment, "--rpc", url]
         yield site
+
+
+@contextmanager
+def copied_site(folder, machines, hours, **options):
+    """The same, in a third of the time. All copies with the same arguments have the same keys."""
+    original, files, blocks = _original(machines, hours, **options)
+    shutil.copytree(files.name, folder, dirs_exist_ok=True)
+    with anvil(START) as url:
+        site = copy(original)
+        for name, value in vars(original).items():
+            if isinstance(value, Path | list | dict):
+                setattr(site, name, folder / value if isinstance(value, Path) else copy(value))
+        site.chain = DevChain.running_at(url)
+        _mine_again(site.chain.node.web3.provider, blocks)
+        site.contracts = Contracts(site.chain.node, original.contracts.deployment)
+        site.rpc, site.options = url, ["--deployment", site.deployment, "--rpc", url]
+        yield site
+
+
+@cache
+def _original(machines, hours, **options):
+    """A site whose paths are relative, its files, and the time and the transactions of each of its blocks."""
+    files = TemporaryDirectory()
+    atexit.register(files.cleanup)
+    with simulated_site(folder := Path(files.name), machines, hours, **options) as site:
+        eth = site.chain.node.web3.eth
+        blocks = [
+            (
+                block["timestamp"],
+                [eth.get_raw_transaction(each).to_0x_hex() for each in block["transactions"]],
+            )
+            for block in map(eth.get_block, range(1, eth.block_number + 1))
+        ]
+    for name, value in vars(site).items():
+        if isinstance(value, Path):
+            setattr(site, name, value.relative_to(folder))
+    return site, files, blocks
+
+
+def _mine_again(provider, blocks):
+    def ask(method, parameter):
+        assert "error" not in (answer := provider.make_request(method, [parameter])), answer
+
+    ask("evm_setAutomine", False)
+    for time, transactions in blocks:
+        for transaction in transactions:
+            ask("eth_sendRawTransaction", transaction)
+        ask("evm_mine", time)
+    ask("evm_setAutomine", True)
 
 
 def write_keystore(path, key):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from eth_abi.abi import decode
 from eth_abi.exceptions import DecodingError
+from eth_typing import HexStr
 from eth_utils.abi import collapse_if_tuple, event_abi_to_log_topic, get_abi_input_types, get_abi_output_types
 from web3.contract.contract import ContractFunction
 from web3.exceptions import BadFunctionCallOutput
@@ -27,8 +28,8 @@ def artifact(name: str) -> dict[str, Any]:
     return compiled
 
 
-def calldata(call: ContractFunction) -> str:
-    return call.selector + call.w3.codec.encode(get_abi_input_types(call.abi), call.arguments).hex()
+def calldata(call: ContractFunction) -> HexStr:
+    return HexStr(call.selector + call.w3.codec.encode(get_abi_input_types(call.abi), call.arguments).hex())
 
 
 def returned(call: ContractFunction, answer: bytes) -> Any:

@@ -3,7 +3,7 @@ import pytest
 from sledger.demo.site import SITE
 from sledger.protocol.fields import pack_id
 from sledger.protocol.listings import Summary
-from tests.support.sites import execute_safe_file, simulated_site, write_keystore
+from tests.support.sites import copied_site, execute_safe_file, write_keystore
 
 # So that a day grosses $480, and its power line is $13.20.
 USUAL = Summary(bytes(32), bytes(32), 2, 0, 5000, 20_000_000)
@@ -12,7 +12,7 @@ USUAL = Summary(bytes(32), bytes(32), 2, 0, 5000, 20_000_000)
 @pytest.fixture
 def site(tmp_path):
     """2026-09-28 and 29 are posted, and 30 has begun."""
-    with simulated_site(tmp_path, machines=2, hours=48, settles=True) as site:
+    with copied_site(tmp_path, machines=2, hours=48, settles=True) as site:
         site.advance_to(site.hour_start(48))
         post = site.contracts.ledger.functions.postHours(pack_id(SITE), site.first_hour, [USUAL] * 48)
         site.chain.node.send(post, site.keys[0])
