@@ -71,6 +71,11 @@ class Service:
             if self._running:
                 os.kill(self._process.pid, number)
 
+    @property
+    def is_frozen(self):
+        with suppress(OSError):
+            return Path(f"/proc/{self._process.pid}/stat").read_text().rpartition(") ")[2].startswith("T")
+
     def fill_disk(self, full):
         self._disk_full = full
         with suppress(ProcessLookupError):
@@ -189,8 +194,10 @@ class Plant(ExitStack):
         return (self.ledger.next_hour(SITE) - self.site.first_hour) // 3600
 
     def wait_for_hours(self, count):
+        """For as long as it takes, provided that hours keep coming."""
         try:
-            wait_for(lambda: self.hours_posted >= count, f"{count} posted hours")
+            while (posted := self.hours_posted) < count:
+                wait_for(lambda: self.hours_posted > posted, f"{count} posted hours")
         except TimeoutError as error:
             raise TimeoutError(
                 "\n".join([str(error), *(each.last_messages() for each in self.services)])

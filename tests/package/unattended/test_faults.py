@@ -52,6 +52,7 @@ class Storm:
             holders = self.dice.choices(["tenant-a", "tenant-b", "no-contract", None], k=8)
             self.plant.set_time(self.site.hour_start(hour) + 60 * minute, holders)
             victim, pause = self.dice.choice(self.plant.services), self.dice.uniform(0, 0.06)
+            # So that a kill falls anywhere in the minute's work.
             time.sleep(pause)
             if self.dice.random() < kill_chance:
                 victim.signal(signal.SIGKILL)
@@ -161,7 +162,7 @@ class Storm:
     def _held_at(self, step):
         trap = self.plant.traps / f"SIGSTOP {step}"
         trap.touch()
-        yield lambda: self.until(lambda: not trap.exists(), step) and time.sleep(0.1)
+        yield lambda: self.until(lambda: any(each.is_frozen for each in self.plant.custodians), step)
         for custodian in self.plant.custodians:
             custodian.signal(signal.SIGCONT)
 

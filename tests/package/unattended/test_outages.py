@@ -43,8 +43,9 @@ def test_custodian__down_for_seven_days__posts_168_late_but_whole_hours(site, tm
     hours, batches = plant.verified()
     assert (len(hours), batches) == (WEEK, [])
     assert all(plant.ledger.hour(SITE, site.hour_start(hour)).late for hour in range(WEEK))
-    assert plant.billed() == plant.seen()
-    assert [len(samples) for samples in plant.billed().values()] == [60] * 2 * WEEK
+    billed = plant.billed()
+    assert billed == plant.seen()
+    assert [len(samples) for samples in billed.values()] == [60] * 2 * WEEK
 
 
 def test_meter__cut_off_for_seven_days__its_supplements_add_up_to_what_it_saw(site, tmp_path):
@@ -75,9 +76,8 @@ def test_meter__cut_off_for_seven_days__its_supplements_add_up_to_what_it_saw(si
         wait_for(all_anchored, "the supplements")
 
     _, batches = plant.verified()
-    assert plant.billed() == plant.seen()
-    held = sum(
-        len(gpus) for each in plant.seen().values() for sample in each for gpus in sample["holders"].values()
-    )
+    seen = plant.seen()
+    assert plant.billed() == seen
+    held = sum(len(gpus) for each in seen.values() for sample in each for gpus in sample["holders"].values())
     in_hours = totals(plant.ledger.hour, map(site.hour_start, range(WEEK + 1)))
     assert in_hours + totals(plant.ledger.batch, range(1, len(batches) + 1)) == 60 * held
