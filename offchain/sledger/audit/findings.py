@@ -1,9 +1,9 @@
 """What an audit found in a range of hours, read from the index and passed on."""
 
+import json
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import requests
 from sqlalchemy import ColumnElement, Connection, Table, case, exists, func, select
 
 from sledger.audit.index import Index
@@ -12,7 +12,8 @@ from sledger.audit.results import Finding, Level, Standing
 from sledger.audit.schema import bundles, entries, findings, notified
 from sledger.errors import UnreachableError
 from sledger.protocol.units import count
-from sledger.system.http import origin
+from sledger.system.files import MIB
+from sledger.system.http import origin, request
 
 _ROWS_AT_ONCE = 1000
 
@@ -113,12 +114,9 @@ def post_findings(url: str, site: str, news: list[Finding]) -> None:
     # Chat services show `text` as markup, so it holds nothing from a bundle.
     text = f"Audit of {site}: {count(len(news), 'new finding')}. The worst: {news[0].level}, {news[0].cause}."
     body: dict[str, Any] = {"site": site, "text": text, "findings": [each.fields() for each in news]}
-    try:
-        with requests.post(url, json=body, timeout=20, allow_redirects=False, stream=True) as answer:
-            failure = None if 200 <= answer.status_code < 300 else f"HTTP {answer.status_code}"
-    except requests.RequestException as error:
-        failure = type(error).__name__
-    if failure:
+    # Its answer is not shown, since that may repeat the URL's secret.
+    status = request(url, body=json.dumps(body).encode(), limit=MIB, seconds=20).status
+    if not 200 <= status < 300:
         raise UnreachableError(
-            f"The webhook at {origin(url)} did not take the findings ({failure}). Check its URL."
+            f"The webhook at {origin(url)} did not take the findings (HTTP {status}). Check its URL."
         )

@@ -2,31 +2,48 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 from eth_account import Account
 from eth_utils.address import to_checksum_address
 from hexbytes import HexBytes
-from requests import RequestException
-from web3 import HTTPProvider, Web3
+from web3 import Web3
 from web3.contract.contract import ContractConstructor, ContractFunction
 from web3.exceptions import BlockNotFound, ContractLogicError, TimeExhausted, Web3Exception, Web3RPCError
 from web3.middleware import ExtraDataToPOAMiddleware
-from web3.types import BlockIdentifier, TxParams, TxReceipt
+from web3.providers import JSONBaseProvider
+from web3.types import BlockIdentifier, RPCEndpoint, RPCResponse, TxParams, TxReceipt
 
 from sledger.chain.abi import calldata, returned
 from sledger.chain.refusals import refusal
 from sledger.errors import InputError, RefusedError, UnreachableError
 from sledger.protocol.signing import Key
-from sledger.system.http import origin, parse_url
+from sledger.system.files import MIB
+from sledger.system.http import Client, fetch_object, origin, parse_url
 
 _REQUEST_SECONDS = 20
 _RECEIPT_SECONDS = 180
 _IDLE_SECONDS = 30
+_MAX_ANSWER_BYTES = 128 * MIB
 
 
 class NodeError(UnreachableError):
     """Another node may do better."""
+
+
+class _Provider(JSONBaseProvider):
+    """web3's own would read an answer of any size and depth."""
+
+    def __init__(self, url: str, seconds: float) -> None:
+        super().__init__()
+        self._fetch = partial(fetch_object, url, limit=_MAX_ANSWER_BYTES, seconds=seconds, client=Client())
+
+    def make_request(self, method: RPCEndpoint, params: Any) -> RPCResponse:
+        try:
+            return cast(RPCResponse, self._fetch(body=self.encode_rpc_request(method, params)))
+        except UnreachableError as error:
+            raise NodeError(f"The node at {error}") from None
 
 
 class Node:
@@ -40,7 +57,7 @@ class Node:
             parse_url(url)
         except ValueError as error:
             raise InputError(f"The RPC address is wrong: {error}.") from None
-        provider = HTTPProvider(url, {"timeout": seconds}, exception_retry_configuration=None)
+        provider = _Provider(url, seconds)
         # The middleware only lets block headers carry the long extraData of some chains.
         web3 = Web3(provider, middleware=[ExtraDataToPOAMiddleware])
         provider.global_ccip_read_enabled = False
@@ -55,7 +72,7 @@ class Node:
             raise refusal(bytes.fromhex(str(error.data)[2:]) if is_hex else b"") from None
         except Web3RPCError as error:
             raise NodeError(f"The node at {self.name} said: {error.message[:300]!r}") from None
-        except (RequestException, Web3Exception, ValueError) as error:
+        except (OSError, Web3Exception, ValueError) as error:
             # The error's own text may hold the URL, and so an API key.
             raise NodeError(
                 f"The node at {self.name} gave no usable answer ({type(error).__name__}). "

@@ -3,13 +3,14 @@
 import json
 import secrets
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-import requests
 from eth_account import Account
 from eth_account.typed_transactions.typed_transaction import TypedTransaction
 from hexbytes import HexBytes
+from pydantic_core import from_json
 from rlp.exceptions import RLPException
 
 from sledger.errors import InputError, UnreachableError
@@ -24,15 +25,15 @@ from sledger.protocol.records import (
     with_signature,
 )
 from sledger.protocol.signing import CURVE_ORDER, Domain, Key, recover
-from sledger.system.files import read_text, write_atomically
-from sledger.system.http import origin
+from sledger.system.files import MIB, read_text, write_atomically
+from sledger.system.http import Client, fetch_object, origin
 
 
 def open_keystore(path: Path, password: str) -> Key:
     text = read_text(path)
     try:
-        return Key(bytes(Account.decrypt(text, password)))
-    except (ValueError, TypeError, LookupError, AttributeError, NotImplementedError, RecursionError) as error:
+        return Key(bytes(Account.decrypt(from_json(text), password)))
+    except (ValueError, TypeError, LookupError, AttributeError, NotImplementedError) as error:
         if "MAC mismatch" in str(error):
             raise InputError(f"{path}: the password is wrong.") from None
         raise InputError(f"{path}: it is not a keystore. Make one with `sledger keygen keystore`.") from None
@@ -76,9 +77,10 @@ class RemoteSigner:
     def __init__(self, url: str, address: str, token: str | None = None) -> None:
         self.address = address
         self._url = url
-        self._session = requests.Session()
-        if token:
-            self._session.headers["Authorization"] = f"Bearer {token}"
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._fetch = partial(
+            fetch_object, url, limit=MIB, seconds=_ANSWER_SECONDS, headers=headers, client=Client()
+        )
 
     def sign_record(self, record: Record, domain: Domain, batch: int | None = None) -> SignedRecord:
         answer = self._ask("eth_signTypedData_v4", self.address, json.dumps(_typed_data(record, domain)))
@@ -111,17 +113,10 @@ class RemoteSigner:
     def _ask(self, method: str, *params: object) -> Any:
         request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
         try:
-            response = self._session.post(
-                self._url, json=request, timeout=_ANSWER_SECONDS, allow_redirects=False
-            )
-            response.raise_for_status()
-            answer = response.json()
-        except requests.RequestException as error:
-            raise UnreachableError(
-                f"The signer at {origin(self._url)} did not answer ({type(error).__name__}). "
-                "Check its address, its token and that it is up."
-            ) from None
-        if not isinstance(answer, dict) or "result" not in answer:
+            answer = self._fetch(body=json.dumps(request).encode())
+        except UnreachableError as error:
+            raise UnreachableError(f"The signer at {error}") from None
+        if "result" not in answer:
             raise UnreachableError(
                 f"The signer at {origin(self._url)} refused {method}: {str(answer)[:300]!r}. "
                 f"Check that it holds {self.address} and is unlocked."

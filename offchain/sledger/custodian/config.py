@@ -16,8 +16,8 @@ from sledger.system.config import RelativePath, Section, Url, Urls, host_and_por
 from sledger.system.files import write_atomically
 from sledger.system.secrets import create_secret, read_password, read_token
 from sledger.system.sql import parse_postgresql
-from sledger.system.tls import Tls
 from sledger.system.typed import parse_time
+from sledger.system.web import Tls
 
 
 class KeySource(Section):

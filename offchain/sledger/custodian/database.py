@@ -43,7 +43,7 @@ class Database(Store):
     def __init__(self, url: URL) -> None:
         super().__init__(url)
         self._one_writer = Lock()
-        # Set by the lease. Only the leader of the present term can write.
+        # Set by `Leadership`. Only the leader of the present term can write.
         self.term = 0
 
     @classmethod
@@ -100,7 +100,7 @@ def _owner(domain: Domain, site: str) -> str:
 log = logging.getLogger(__name__)
 
 
-class Lease:
+class Leadership:
     """The leader counts beats. A standby takes over once that count has stood still for `seconds`."""
 
     def __init__(self, database: Database, name: str, seconds: float) -> None:

@@ -28,7 +28,7 @@ from sledger.protocol.units import MINUTE, count, hour_of
 from sledger.system.files import nearest_existing, read_bytes, reporting
 from sledger.system.health import Caution, Finding, examine
 from sledger.system.http import origin
-from sledger.system.tls import Tls, server_context
+from sledger.system.web import Tls, server_context
 
 _GIB = 1024**3
 _WEEK_OF_POSTS = 168

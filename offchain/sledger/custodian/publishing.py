@@ -86,7 +86,9 @@ _IN_FOLDER = 7 * DAY
 
 
 @dataclass
-class Keeper:
+class Pinning:
+    """Keeps every posted bundle pinned on every Kubo, and the recent ones in the folder."""
+
     site: str
     archive: Archive
     _posts: dict[str, PostedHour] = field(default_factory=dict)

@@ -5,8 +5,9 @@ import socket
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
-from threading import Event, Thread
+from threading import Event
 
 from sledger.bundles.kubo import Kubo
 from sledger.chain.contracts import Endpoints
@@ -17,9 +18,9 @@ from sledger.custodian.agreements import read_agreements
 from sledger.custodian.archive import Archive
 from sledger.custodian.config import CustodianConfig, Keyring
 from sledger.custodian.custodian import Custodian, Rules
-from sledger.custodian.database import Database, DeposedError, Lease
+from sledger.custodian.database import Database, DeposedError, Leadership
 from sledger.custodian.posts import ForeignRootError, View
-from sledger.custodian.publishing import Keeper
+from sledger.custodian.publishing import Pinning
 from sledger.custodian.server import serving
 from sledger.custodian.status import free_bytes, meter_states, posts_affordable
 from sledger.errors import InputError, SledgerError, UnreachableError
@@ -29,14 +30,14 @@ from sledger.system.config import read_toml
 from sledger.system.files import exclusive
 from sledger.system.health import Health
 from sledger.system.processes import collect_rarely
-from sledger.system.service import monitoring
-from sledger.system.tls import server_context
+from sledger.system.service import Tasks, monitoring
+from sledger.system.web import server_context
 from sledger.wire.uplink import Receipt, Upload
 
 log = logging.getLogger(__name__)
 
 _TICKS_BETWEEN_LOOKS = 5
-_TICKS_BETWEEN_KEEPING = 120
+_TICKS_BETWEEN_PINNING = 120
 _STALE_BLOCK = 3 * MINUTE
 
 
@@ -53,7 +54,7 @@ class Service:
         nodes = [Kubo(url) for url in config.kubo or ()]
         self._archive = Archive(config.bundles, self._deployment.domain, nodes, config.own_posts_before or 0)
         self._database = Database(config.database_url)
-        self._lease = Lease(
+        self._leadership = Leadership(
             self._database, f"{socket.gethostname()}:{config.data.resolve()}", config.takeover_seconds
         )
         self._health = Health(metrics.FAILING, passes=(DeposedError,), alarms=(ForeignRootError,))
@@ -71,9 +72,7 @@ class Service:
                 # With a database of its own, only the folder can show that another custodian runs.
                 stack.enter_context(exclusive(config.bundles / f".{config.site}"))
             stack.enter_context(closing(self._database)).prepare(self._deployment.domain, config.site)
-            if config.monitor:
-                port = stack.enter_context(monitoring(config.monitor, metrics.REGISTRY, self._problems))
-                log.info("Monitoring on %s:%d.", config.monitor[0], port, extra={"event": "monitoring"})
+            stack.enter_context(monitoring(config.monitor, metrics.REGISTRY, self._problems))
             port = stack.enter_context(
                 serving(*config.listen, self._take, uploads_per_second=config.uploads_per_second, tls=tls)
             )
@@ -87,7 +86,7 @@ class Service:
             while self._wait_to_lead():
                 self._lead()
             with suppress(SledgerError):
-                self._lease.release()
+                self._leadership.release()
         log.info("Stopped.", extra={"event": "stopped"})
 
     def _endpoints(self) -> Endpoints:
@@ -102,9 +101,9 @@ class Service:
         metrics.LEADER.set(0)
         while not self._stop.is_set():
             with self._health.trying("lease"):
-                if self._lease.try_to_lead():
+                if self._leadership.try_to_lead():
                     return True
-            self._stop.wait(min(1, self._lease.beat_seconds))
+            self._stop.wait(min(1, self._leadership.beat_seconds))
         return False
 
     def _lead(self) -> None:
@@ -128,10 +127,12 @@ class Service:
         self._leader = custodian
         metrics.LEADER.set(1)
         log.info("Leading %s.", config.site, extra={"event": "leading"})
-        # Not joined: a pass can take minutes, and is safe to cut short.
-        Thread(target=self._keep_bundles, args=(ended,), daemon=True).start()
+        term, between_pinning = Tasks(ended, self._health), self._clock.tick * _TICKS_BETWEEN_PINNING
+        pin = partial(self._keep_pinned, Pinning(config.site, self._archive), self._endpoints(), ended)
+        term.start("keep", pin, between_pinning, after=between_pinning)
         with ThreadPoolExecutor(max_workers=1) as pool:
-            beating, endpoints = pool.submit(self._keep_beating, ended), self._endpoints()
+            beating = pool.submit(term.repeat, "lease", self._leadership.beat, self._leadership.beat_seconds)
+            endpoints = self._endpoints()
             try:
                 while not self._stop.is_set():
                     if beating.done():
@@ -193,16 +194,9 @@ class Service:
             leader.drain.begin(self._clock.now())
         raise UnreachableError("No samples are taken now.")
 
-    def _keep_beating(self, ended: Event) -> None:
-        while not ended.wait(self._lease.beat_seconds):
-            with self._health.trying("lease"):
-                self._lease.beat()
-
-    def _keep_bundles(self, ended: Event) -> None:
-        keeper, endpoints = Keeper(self._config.site, self._archive), self._endpoints()
-        while not ended.wait(self._clock.tick * _TICKS_BETWEEN_KEEPING):
-            with self._health.trying("keep"), endpoints.connected() as contracts:
-                keeper.keep(contracts, self._clock.now(), ended)
+    def _keep_pinned(self, pinning: Pinning, endpoints: Endpoints, ended: Event) -> None:
+        with endpoints.connected() as contracts:
+            pinning.keep(contracts, self._clock.now(), ended)
 
     def _problems(self) -> list[str]:
         problems, leader = self._health.problems(), self._leader

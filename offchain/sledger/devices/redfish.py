@@ -9,12 +9,12 @@ from urllib.parse import urljoin, urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
-from sledger.devices.endpoint import Endpoint, Reply, header_token, json_object_in, request
+from sledger.devices.endpoint import Endpoint, header_token
 from sledger.devices.gpus import Uuid
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.system.config import RelativePath
 from sledger.system.files import MIB
-from sledger.system.http import origin
+from sledger.system.http import Reply, json_object_in, origin
 from sledger.system.secrets import read_password
 
 log = logging.getLogger(__name__)
@@ -102,7 +102,7 @@ class Session:
             raise UnreachableError(f"{self.name} refused to show {link!r} (HTTP {reply.status}). {cure}")
         if reply.status != 200:
             raise UnreachableError(f"{self.name} answered HTTP {reply.status} for {link!r}. See its log.")
-        return json_object_in(reply, self.name)
+        return json_object_in(reply.body, self.name)
 
     def members(self, link: str) -> list[str]:
         """A collection's members, each once, from all its pages."""
@@ -149,7 +149,7 @@ class Session:
             raise refusal
         body = json.dumps({"UserName": self.bmc.user, "Password": password}).encode()
         sessions = f"{ROOT}/SessionService/Sessions"
-        reply = self._send("POST", sessions, {"Content-Type": "application/json"}, body)
+        reply = self._send("POST", sessions, {}, body)
         if reply.status in (400, 401, 403):
             self._refused = password, time.monotonic() + _LOGIN_PAUSE_SECONDS
             raise refusal
@@ -170,7 +170,9 @@ class Session:
         return reply
 
     def _send(self, method: str, link: str, headers: dict[str, str], body: bytes | None = None) -> Reply:
-        return request(self.bmc, method, self._path(link), headers, limit=MIB, seconds=_SECONDS, body=body)
+        return self.bmc.send(
+            self._path(link), method=method, headers=headers, limit=MIB, seconds=_SECONDS, body=body
+        )
 
     def _path(self, link: str) -> str:
         try:

@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import cycle
 
-from pydantic_core import from_json
-
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.fields import keccak, pack_id, parse_hex, to_hex
 from sledger.protocol.units import MINUTE
-from sledger.system.http import fetch, origin
+from sledger.system.http import fetch_object, origin
 
 _ANSWER_SECONDS = 6
 _BLOCK_ARRIVAL_SECONDS = 5
@@ -81,11 +79,11 @@ class MarketTable:
         raise UnreachableError(" ".join(failures))
 
     def _ask(self) -> bytes:
-        answer = fetch(self._url, body=self._request, limit=_MAX_BYTES, seconds=_ANSWER_SECONDS)
+        answer = fetch_object(self._url, body=self._request, limit=_MAX_BYTES, seconds=_ANSWER_SECONDS)
         try:
-            return parse_hex(from_json(answer)["result"])
+            return parse_hex(answer["result"])
         except (ValueError, LookupError, TypeError):
             raise UnreachableError(
-                f"{origin(self._url)} did not give the holders: {answer[:200].decode(errors='replace')!r}. "
+                f"{origin(self._url)} did not give the holders: {str(answer)[:200]!r}. "
                 f"Check holders.rpc, and that the Registry lists {self._machine_id}."
             ) from None

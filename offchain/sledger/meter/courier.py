@@ -1,22 +1,19 @@
 """Delivers the buffer to the custodian, oldest hour first."""
 
 import logging
-import ssl
 from collections.abc import Sequence
 from dataclasses import replace
 from http import HTTPStatus
 from pathlib import Path
 from threading import Event
 
-from requests import Session
-
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.meter.buffer import MOST_HOURS, Buffer
-from sledger.meter.complaints import Complaint
 from sledger.meter.timekeeper import Timekeeper
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.units import HOUR, hour_name, hour_of
-from sledger.system.http import StatusError, fetch, origin
+from sledger.system.health import Complaint
+from sledger.system.http import Client, StatusError, fetch, origin
 from sledger.wire.uplink import UPLOAD_PATH, Receipt, Upload
 
 _ANSWER_SECONDS = 20
@@ -24,11 +21,8 @@ _ANSWER_SECONDS = 20
 
 class Uplink:
     def __init__(self, urls: Sequence[str], ca_file: Path | None = None) -> None:
-        if ca_file:
-            _check_authorities(ca_file)
         self._urls = list(urls)
-        self._ca_file = ca_file
-        self._session = Session()
+        self._client = Client(ca_file)
 
     @property
     def custodian(self) -> str:
@@ -52,7 +46,7 @@ class Uplink:
 
     def hang_up(self) -> None:
         """Close the connection. The next upload opens another."""
-        self._session.close()
+        self._client.close()
 
     def _prefer(self, index: int) -> None:
         self._urls = self._urls[index:] + self._urls[:index]
@@ -63,20 +57,9 @@ class Uplink:
             body=encode(upload),
             limit=4096,
             seconds=_ANSWER_SECONDS,
-            ca_file=self._ca_file,
-            session=self._session,
+            client=self._client,
         )
         return decode(Receipt, answer, f"The answer of {origin(url)}")
-
-
-def _check_authorities(ca_file: Path) -> None:
-    try:
-        ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        cause = "it holds no certificate" if isinstance(error, ssl.SSLError) else error.strerror
-        raise InputError(
-            f"{ca_file}: {cause}. Set `ca_file` to the PEM certificate of the custodian's issuer."
-        ) from None
 
 
 log = logging.getLogger(__name__)
@@ -92,12 +75,12 @@ class Courier:
         custodian: str | Sequence[str],
         *,
         ca_file: Path | None = None,
-        keeper: Timekeeper | None = None,
+        timekeeper: Timekeeper | None = None,
         stop: Event | None = None,
     ) -> None:
         self._buffer = buffer
         self._uplink = Uplink([custodian] if isinstance(custodian, str) else custodian, ca_file)
-        self._keeper = keeper
+        self._timekeeper = timekeeper
         self._stop = stop or Event()
         self._refusal = Complaint(log, logging.ERROR, "hour_refused")
         self._refused_in: dict[int, int] = {}
@@ -162,8 +145,8 @@ class Courier:
         ]
 
     def _send(self, upload: Upload) -> Receipt:
-        sent_at = self._keeper.clock.now() if self._keeper else self._now
+        sent_at = self._timekeeper.clock.now() if self._timekeeper else self._now
         receipt = self._uplink.send(replace(upload, sent_at=sent_at))
-        skew = self._keeper.hear(receipt.time) if self._keeper else None
+        skew = self._timekeeper.hear(receipt.time) if self._timekeeper else None
         self._buffer.acknowledge(upload.hour_start, receipt, self._uplink.custodian, skew)
         return receipt

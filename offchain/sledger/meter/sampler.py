@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from sledger.devices.gpus import GpuReading, GpuTracker
 from sledger.meter.buffer import Buffer
-from sledger.meter.complaints import Complaint
 from sledger.protocol.samples import PowerSource, Sample, SampleChain
 from sledger.protocol.signing import Domain, Key
 from sledger.protocol.units import HOUR, MAX_WATTS, MINUTE, format_time, hour_of
+from sledger.system.health import Complaint
 from sledger.wire.uplink import SignedSample
 
 

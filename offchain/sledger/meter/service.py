@@ -8,12 +8,11 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from threading import Event, Thread
+from threading import Event
 
 from sledger.chain.deployment import read_deployment
 from sledger.errors import SledgerError
 from sledger.meter.buffer import Buffer
-from sledger.meter.complaints import Complaint, without_repeats
 from sledger.meter.config import MeterConfig, read_keys
 from sledger.meter.courier import Courier
 from sledger.meter.sampler import Sampler
@@ -24,7 +23,8 @@ from sledger.protocol.signing import Domain, Key
 from sledger.protocol.units import MINUTE, hour_of
 from sledger.system.clock import Clock
 from sledger.system.files import exclusive
-from sledger.system.service import monitoring
+from sledger.system.health import Complaint, without_repeats
+from sledger.system.service import Tasks, monitoring
 
 log = logging.getLogger(__name__)
 
@@ -50,9 +50,7 @@ def run_meter(config: MeterConfig, clock: Clock, stop: Event) -> None:
         sources = stack.enter_context(closing(Sources(config)))
         buffer = stack.enter_context(closing(Buffer(config.database, domain, config.machine)))
         meter = _Meter(config, domain, key_at, sources, buffer, clock, stop)
-        if config.monitor:
-            port = stack.enter_context(monitoring(config.monitor, meter.metrics.registry, meter.problems))
-            log.info("Monitoring on %s:%d.", config.monitor[0], port, extra={"event": "monitoring"})
+        stack.enter_context(monitoring(config.monitor, meter.metrics.registry, meter.problems))
         address = key_at(hour_of(clock.now())).address
         log.info("Metering %s with the key %s.", config.machine, address, extra={"event": "started"})
         meter.run()
@@ -72,17 +70,19 @@ class _Meter:
     ) -> None:
         self._config, self._domain, self._sources, self._buffer = config, domain, sources, buffer
         self._clock, self._stop, self._due = clock, stop, Event()
-        self._keeper = Timekeeper(clock)
+        self._tasks, self._timekeeper = Tasks(stop), Timekeeper(clock)
         self._sampler = Sampler(buffer, domain, config.machine, config.gpus.uuids, key_at)
         self._courier = Courier(
-            buffer, config.custodian, ca_file=config.ca_file, keeper=self._keeper, stop=stop
+            buffer, config.custodian, ca_file=config.ca_file, timekeeper=self._timekeeper, stop=stop
         )
         self._unsampled = Complaint(log, logging.ERROR, "sampling_failed")
         self._undelivered = Complaint(log, logging.WARNING, "delivery_failed")
         self._missed: Reason | None = None
         self._looked_at = time.monotonic()
+        self._last_minute: float | None = None
+        self._last_unknown_minute = self._looked_at // MINUTE
         self.metrics = Metrics(config, domain)
-        self.metrics.clock_doubted.set_function(lambda: self._keeper.doubt.standing is not None)
+        self.metrics.clock_doubted.set_function(lambda: self._timekeeper.doubt.standing is not None)
 
     def run(self) -> None:
         if not self._config.has_power_source:
@@ -90,34 +90,25 @@ class _Meter:
                 "No power source is configured, so the sled's watts are null and no energy is recorded.",
                 extra={"event": "no_power_source"},
             )
-        failures: list[BaseException] = []
-
-        def until_stopped(loop: Callable[[], None]) -> None:
-            try:
-                loop()
-            except BaseException as error:
-                failures.append(error)
-                self._stop.set()
-
-        loops = (self._keep_sampling, self._keep_delivering)
-        threads = [Thread(target=until_stopped, args=(loop,), daemon=True) for loop in loops]
-        for thread in threads:
-            thread.start()
-        while not self._stop.is_set():
-            threads[0].join(0.5)
+        threads = [
+            self._tasks.start("sampling", self._look_at_the_clock, self._clock.tick),
+            self._tasks.start("delivery", self._deliver, self._clock.tick),
+        ]
+        # In steps, since a signal that reaches another thread does not wake this one.
+        while not self._stop.wait(0.5):
+            pass
         self._due.set()
         deadline = time.monotonic() + _STOPPING_SECONDS
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
-        if failures:
-            raise failures[0]
 
     def problems(self) -> list[str]:
-        complaints = (self._unsampled, self._undelivered, self._keeper.doubt, self._keeper.skew)
+        complaints = (self._unsampled, self._undelivered, self._timekeeper.doubt, self._timekeeper.skew)
         found = [complaint.standing for complaint in complaints if complaint.standing]
+        found += self._tasks.health.problems()
         if self._missed == "leases":
             found.append("The lease source did not answer, so the last minute has no sample.")
-        if self._missed == "clock" and not self._keeper.doubt.standing:
+        if self._missed == "clock" and not self._timekeeper.doubt.standing:
             found.append("The last minute was signed or past. Has the clock stepped back?")
         if time.monotonic() - self._looked_at > _STALLED_SECONDS:
             found.append("Sampling has stalled. Check the disk, and restart the meter.")
@@ -128,23 +119,21 @@ class _Meter:
             found.append(str(error))
         return found
 
-    def _keep_sampling(self) -> None:
-        last_minute, last_unknown_minute = None, time.monotonic() // MINUTE
-        while not self._stop.is_set():
-            self._looked_at = time.monotonic()
-            now = self._keeper.now()
-            if now is None:
-                if self._keeper.doubt.standing and self._looked_at // MINUTE != last_unknown_minute:
-                    last_unknown_minute = self._looked_at // MINUTE
-                    self._miss("clock")
-                    # Each receipt may settle the doubt.
-                    self._due.set()
-            elif now // MINUTE != last_minute:
-                self._take_minute(now, first=last_minute is None)
-                last_minute = now // MINUTE
+    def _look_at_the_clock(self) -> float:
+        self._looked_at = time.monotonic()
+        now = self._timekeeper.now()
+        if now is None:
+            if self._timekeeper.doubt.standing and self._looked_at // MINUTE != self._last_unknown_minute:
+                self._last_unknown_minute = self._looked_at // MINUTE
+                self._miss("clock")
+                # Each receipt may settle the doubt.
                 self._due.set()
-                continue
-            self._stop.wait(min(self._clock.tick, MINUTE - (now or 0) % MINUTE))
+        elif now // MINUTE != self._last_minute:
+            self._take_minute(now, first=self._last_minute is None)
+            self._last_minute = now // MINUTE
+            self._due.set()
+            return 0
+        return min(self._clock.tick, MINUTE - (now or 0) % MINUTE)
 
     def _take_minute(self, now: float, first: bool) -> None:
         try:
@@ -154,7 +143,7 @@ class _Meter:
                 self._sampler.end_hours(now)
                 if not first:
                     self._miss("late")
-            if self._keeper.confirmed and (hours := self._buffer.withhold(after=now + 2 * MOST_SKEW)):
+            if self._timekeeper.confirmed and (hours := self._buffer.withhold(after=now + 2 * MOST_SKEW)):
                 log.error(
                     "The clock once ran ahead, and signed in %d hours that have not begun. None is billed.",
                     hours,
@@ -187,19 +176,19 @@ class _Meter:
         self._missed = reason
         self.metrics.missed.labels(reason).inc()
 
-    def _keep_delivering(self) -> None:
-        while not self._stop.is_set():
-            retry = None
-            try:
-                self._courier.deliver(self._clock.now())
-                self._undelivered.settle("The custodian is reached again.")
-            except Exception as error:
-                self.metrics.failed_deliveries.inc()
-                self._undelivered.make(f"Samples stay buffered. {error}", traceback=_is_unexpected(error))
-                # At random, so that a site's meters do not all come back at once.
-                retry = self._clock.tick * random.uniform(*_TICKS_BEFORE_RETRY)
-            self._due.wait(retry)
-            self._due.clear()
+    def _deliver(self) -> float:
+        retry = None
+        try:
+            self._courier.deliver(self._clock.now())
+            self._undelivered.settle("The custodian is reached again.")
+        except Exception as error:
+            self.metrics.failed_deliveries.inc()
+            self._undelivered.make(f"Samples stay buffered. {error}", traceback=_is_unexpected(error))
+            # At random, so that a site's meters do not all come back at once.
+            retry = self._clock.tick * random.uniform(*_TICKS_BEFORE_RETRY)
+        self._due.wait(retry)
+        self._due.clear()
+        return 0
 
 
 def _is_unexpected(error: Exception) -> bool:

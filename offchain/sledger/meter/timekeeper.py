@@ -6,9 +6,9 @@ The custodian's time is only a vote: whoever can forge a receipt must not be abl
 import logging
 from threading import Lock
 
-from sledger.meter.complaints import Complaint
 from sledger.protocol.units import HOUR, MINUTE
 from sledger.system.clock import Clock
+from sledger.system.health import Complaint
 
 log = logging.getLogger(__name__)
 

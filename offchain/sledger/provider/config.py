@@ -13,7 +13,7 @@ from sledger.system.config import RelativePath, Section, Url, Urls, host_and_por
 from sledger.system.files import write_atomically
 from sledger.system.http import parse_node_url
 from sledger.system.secrets import create_token
-from sledger.system.tls import Tls
+from sledger.system.web import Tls
 
 
 class MachineConfig(Section):

@@ -24,7 +24,7 @@ from sledger.provider.parts import (
 )
 from sledger.system.health import Caution, Finding, examine
 from sledger.system.http import TlsError, origin
-from sledger.system.tls import client_context
+from sledger.system.web import client_context
 
 
 def examine_node(path: Path, config: NodeConfig) -> Iterator[Finding]:

@@ -14,7 +14,7 @@ from sledger.protocol.signing import Key
 from sledger.provider.config import NodeConfig
 from sledger.provider.machines import Machine
 from sledger.system.clock import DEVELOPMENT_CHAINS
-from sledger.system.http import fetch
+from sledger.system.http import Client, fetch
 from sledger.system.secrets import read_password, read_token
 from sledger.wire.node_api import NodeStatus
 
@@ -57,7 +57,8 @@ def require_ours(contracts: Contracts, config: NodeConfig, path: Path) -> None:
 
 def status_at(config: NodeConfig) -> NodeStatus:
     """Asked the way that a renter would."""
-    answer = fetch(f"{config.url}/v1/status", limit=4096, seconds=10, ca_file=config.ca_file)
+    with Client(config.ca_file) as client:
+        answer = fetch(f"{config.url}/v1/status", limit=4096, seconds=10, client=client)
     return decode(NodeStatus, answer, config.url)
 
 

@@ -4,8 +4,9 @@ import logging
 import secrets
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
-from threading import Event, Thread
+from threading import Event
 
 from sledger.audit.prices import prices_in
 from sledger.chain.contracts import Contracts, Endpoints
@@ -35,10 +36,9 @@ from sledger.provider.supervisor import Supervisor
 from sledger.provider.watch import Watch
 from sledger.system.files import exclusive
 from sledger.system.health import Health
-from sledger.system.service import monitoring
+from sledger.system.service import Tasks, monitoring
 from sledger.system.sql import Store
-from sledger.system.tls import server_context
-from sledger.system.web import RateLimit, in_background
+from sledger.system.web import RateLimit, in_background, server_context
 from sledger.wire.node_api import NodeIdentity, NodeStatus
 
 log = logging.getLogger(__name__)
@@ -57,6 +57,7 @@ class Service:
         self._token, self._source = read_admin_token(config), bundle_source(config)
         self._machines = open_machines(path, config, deployment.chain_id)
         self._health, self._watch = Health(metrics.FAILING), Watch(self._machines)
+        self._tasks = Tasks(stop, self._health)
         self._instance = secrets.token_urlsafe()
         self._keepers: dict[Contracts, Keeper] = {}
         self._prices: dict[str, int] = {}
@@ -71,11 +72,7 @@ class Service:
             stack.enter_context(exclusive(config.data))
             owner = f"site {config.site} of Market {self._node.market} on chain {self._node.chain_id}"
             api = self._assemble(stack.enter_context(closing(open_database(config.data / "node.db", owner))))
-            if config.monitor:
-                port = stack.enter_context(
-                    monitoring(config.monitor, metrics.REGISTRY, self._health.problems)
-                )
-                log.info("Monitoring on %s:%d.", config.monitor[0], port, extra={"event": "monitoring"})
+            stack.enter_context(monitoring(config.monitor, metrics.REGISTRY, self._health.problems))
             app = application(api, RateLimit(config.requests_per_second, behind_proxy=config.behind_proxy))
             stack.enter_context(in_background(app, *config.listen, "`listen`", tls))
             self._repeat("chain", config.poll_seconds, self._look)
@@ -84,10 +81,7 @@ class Service:
             if config.index:
                 self._repeat("index", _INDEX_SECONDS, self._read_prices)
             log.info("Serving %s at %s.", config.site, config.url, extra={"event": "started"})
-            while not self._stop.wait(_STEP_SECONDS):
-                with self._health.trying("supervisor"):
-                    api.gate.close_ended()
-                    api.supervisor.step()
+            self._tasks.repeat("supervisor", partial(_supervise, api), _STEP_SECONDS)
         log.info("Stopped. Workspaces keep running.", extra={"event": "stopped"})
 
     def _assemble(self, store: Store) -> Api:
@@ -102,9 +96,7 @@ class Service:
             machines,
             watch,
             Sales(machines, self._agent, self._token.encode(), lambda: self._prices),
-            Supervisor(
-                store, machines, watch, endpoints, self._agent, self._health, self._try_url, self._stop
-            ),
+            Supervisor(store, machines, watch, endpoints, self._agent, self._tasks, self._try_url),
             passkeys,
             Gate(store, machines, watch, passkeys),
             Callers(self._node, self._token),
@@ -115,15 +107,13 @@ class Service:
         return Endpoints(self._deployment, self._config.rpc, _RPC_SECONDS)
 
     def _repeat(self, task: str, seconds: float, work: Callable[[Contracts], None]) -> None:
-        def loop() -> None:
-            endpoints = self._endpoints()
-            while True:
-                with self._health.trying(task), endpoints.connected() as contracts:
-                    work(contracts)
-                if self._stop.wait(seconds):
-                    return
+        endpoints = self._endpoints()
 
-        Thread(target=loop, daemon=True).start()
+        def connected() -> None:
+            with endpoints.connected() as contracts:
+                work(contracts)
+
+        self._tasks.start(task, connected, seconds)
 
     def _look(self, contracts: Contracts) -> None:
         self._watch.look(
@@ -165,3 +155,8 @@ class Service:
             self._stop.wait(pause)
         if status_at(self._config).instance != self._instance:
             raise UnreachableError(f"{self._config.url} leads to another node. Check `url` and the proxy.")
+
+
+def _supervise(api: Api) -> None:
+    api.gate.close_ended()
+    api.supervisor.step()

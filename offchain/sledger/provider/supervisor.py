@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from threading import Event, Lock
+from threading import Lock
 from typing import Any
 
 from sqlalchemy import Row, select
@@ -23,8 +23,7 @@ from sledger.provider import metrics
 from sledger.provider.database import access, workspaces
 from sledger.provider.machines import Machine
 from sledger.provider.watch import BELIEVED_SECONDS, Watch, workspace_name
-from sledger.system.health import Health
-from sledger.system.service import Jobs
+from sledger.system.service import Tasks
 from sledger.system.sql import Store
 from sledger.wire.launcher import Launched
 from sledger.wire.node_api import WorkspaceState
@@ -45,32 +44,30 @@ class Supervisor:
         watch: Watch,
         endpoints: Endpoints,
         agent: Key,
-        health: Health,
+        tasks: Tasks,
         try_url: Callable[[], None],
-        stopping: Event,
     ) -> None:
         self._store, self._machines, self._watch, self._endpoints = store, machines, watch, endpoints
-        self._agent, self._try_url, self._stopping = agent, try_url, stopping
+        self._agent, self._try_url, self._tasks = agent, try_url, tasks
         self._one_transaction = Lock()
-        self._jobs = Jobs(health)
         self._unknown_since: dict[str, float] = {}
         self._failed_starts = Counter[str]()
 
     def _look_at_launchers(self) -> None:
         for machine in self._machines.values():
             if machine.config.launcher and time.monotonic() > machine.next_look:
-                self._jobs.begin(machine.id, f"launcher {machine.id}", partial(_require_no_problem, machine))
+                self._tasks.begin(machine.id, f"launcher {machine.id}", partial(_require_no_problem, machine))
 
     def step(self) -> None:
         """It waits for nothing: each slow job has a thread of its own."""
-        self._jobs.collect()
+        self._tasks.collect()
         self._look_at_launchers()
         live = self._watch.live()
         taken = self._taken(list(live))
         for machine in self._machines.values():
             for launched in machine.workspaces:
                 if self._must_go(machine, launched, live):
-                    self._jobs.begin(
+                    self._tasks.begin(
                         f"stop {launched.name}",
                         f"stop {machine.id}",
                         partial(self._stop, machine, launched.name),
@@ -124,13 +121,13 @@ class Supervisor:
         others = mask_of(gpu for each in machine.workspaces if each.name != name for gpu in each.gpus)
         if row.failed_at or machine.refusal:
             if booking.is_lease:
-                self._jobs.begin(f"end {name}", "agent", partial(self._end, booking))
+                self._tasks.begin(f"end {name}", "agent", partial(self._end, booking))
         elif not machine.inventory or others & booking.gpus:
             return
         elif not (machine.is_running(name) and row.checked_at):
-            self._jobs.begin(name, f"start {machine.id}", partial(self._start, machine, booking, row))
+            self._tasks.begin(name, f"start {machine.id}", partial(self._start, machine, booking, row))
         elif booking.is_lease and not booking.start and row.has_access:
-            self._jobs.begin(name, f"ready {machine.id}", partial(self._report, machine, booking, row))
+            self._tasks.begin(name, f"ready {machine.id}", partial(self._report, machine, booking, row))
 
     def _start(self, machine: Machine, booking: Booking, row: Row[Any]) -> None:
         name = row.name
@@ -174,7 +171,7 @@ class Supervisor:
 
     def _give_up(self, name: str) -> None:
         # A node that is stopping fails its own checks. Its next start makes them again.
-        if self._stopping.is_set():
+        if self._tasks.stop.is_set():
             return
         self._mark(name, failed_at=int(time.time()))
         metrics.FAILED_WORKSPACES.inc()

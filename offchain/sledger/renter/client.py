@@ -7,15 +7,12 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import TypeVar
 
-import requests
-
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.fields import to_hex
 from sledger.protocol.signing import Key
 from sledger.system.files import MIB
-from sledger.system.http import StatusError, fetch
-from sledger.system.tls import client_context
+from sledger.system.http import Client, Options, StatusError, client_context, fetch
 from sledger.wire.node_api import SCHEME, Failure, NodeIdentity, NodeStatus, Nonce
 
 T = TypeVar("T")
@@ -59,25 +56,15 @@ class NodeClient:
 
     def _ask_once(self, shape: type[T], method: str, path: str, body: object, by: Key | str | None) -> T:
         data = None if body is None else encode(body)
-        with requests.Session() as session:
-            if by:
-                authorization = (
-                    self._signed(by, method, path, data) if isinstance(by, Key) else f"Bearer {by}"
-                )
-                # Not as a header, which an entry in ~/.netrc would replace.
-                session.auth = lambda request: request.headers.update(Authorization=authorization) or request
-            try:
-                answer = fetch(
-                    self.url + path,
-                    method=method,
-                    body=data,
-                    limit=4 * MIB,
-                    seconds=_ANSWER_SECONDS,
-                    ca_file=self.ca_file,
-                    session=session,
-                )
-            except StatusError as error:
-                raise self._refusal(error) from None
+        options = Options(method=method, body=data, limit=4 * MIB, seconds=_ANSWER_SECONDS)
+        if by:
+            proof = self._signed(by, method, path, data) if isinstance(by, Key) else f"Bearer {by}"
+            options["headers"] = {"Authorization": proof}
+        try:
+            with Client(self.ca_file) as options["client"]:
+                answer = fetch(self.url + path, **options)
+        except StatusError as error:
+            raise self._refusal(error) from None
         return decode(shape, answer, f"The answer of {self.url}")
 
     def _refusal(self, error: StatusError) -> SledgerError:

@@ -18,7 +18,7 @@ import aiohttp
 from sledger.errors import InputError, UnreachableError
 from sledger.protocol.codec import decode, encode
 from sledger.renter.client import NodeClient
-from sledger.system.tls import client_context
+from sledger.system.http import client_context
 from sledger.wire.node_api import Ending
 from sledger.wire.terminal import CHUNK, STDOUT, TERMINAL_TYPE, Closed, Control, Terminal
 

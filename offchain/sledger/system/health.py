@@ -1,6 +1,7 @@
 """What is wrong with a service: for `doctor`, and for its log, its metrics and /health while it runs."""
 
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -34,7 +35,22 @@ def examine(name: str, check: Callable[[], str]) -> Finding:
 
 log = logging.getLogger(__name__)
 
-_REPEAT_SECONDS = 60
+
+class _Recent:
+    """Spares a log the same trouble again and again."""
+
+    def __init__(self, seconds: float = 15 * 60) -> None:
+        self._seconds = seconds
+        self._quiet_until: dict[str, float] = {}
+
+    def is_news(self, message: str) -> bool:
+        # Times and counts change while the cause is the same. A lone digit stays, as it may name a device.
+        cause, now = re.sub(r"[0-9][0-9,.]+", "", message), time.monotonic()
+        self._quiet_until = {known: until for known, until in list(self._quiet_until.items()) if until > now}
+        if cause in self._quiet_until:
+            return False
+        self._quiet_until[cause] = now + self._seconds
+        return True
 
 
 class Health:
@@ -42,14 +58,14 @@ class Health:
 
     def __init__(
         self,
-        failing: Gauge,
+        failing: Gauge | None = None,
         *,
         passes: tuple[type[Exception], ...] = (),
         alarms: tuple[type[Exception], ...] = (),
     ) -> None:
         self._failing, self._passes, self._alarms = failing, passes, alarms
         self._failures: dict[str, str] = {}
-        self._logged_at: dict[tuple[str, str], float] = {}
+        self._recent = _Recent(60)
 
     def problems(self) -> list[str]:
         return [f"{task}: {failure}" for task, failure in list(self._failures.items())]
@@ -76,19 +92,53 @@ class Health:
 
     def _succeed(self, task: str) -> None:
         self._failures.pop(task, None)
-        self._failing.labels(task).set(0)
+        if self._failing:
+            self._failing.labels(task).set(0)
 
     def _fail(self, task: str, failure: str, error: Exception) -> None:
-        self._failing.labels(task).set(1)
-        now = time.monotonic()
-        self._logged_at = {
-            said: at for said, at in list(self._logged_at.items()) if now < at + _REPEAT_SECONDS
-        }
-        if task not in self._failures or (task, failure) not in self._logged_at:
-            self._logged_at[task, failure] = now
+        if self._failing:
+            self._failing.labels(task).set(1)
+        if self._recent.is_news(f"{task}: {failure}") or task not in self._failures:
             level, event = (
                 (logging.CRITICAL, "alarm") if isinstance(error, self._alarms) else (logging.ERROR, "failed")
             )
             traceback = None if isinstance(error, SledgerError) else error
             log.log(level, "%s", failure, exc_info=traceback, extra={"event": event, "task": task})
         self._failures[task] = failure
+
+
+class Complaint:
+    """One kind of trouble, logged four times an hour and when it ends. While it lasts, `standing` says it."""
+
+    def __init__(self, log: logging.Logger, level: int, event: str) -> None:
+        self._log = log
+        self._level = level
+        self._event = event
+        self._recent = _Recent()
+        self.standing: str | None = None
+
+    def make(self, message: str, *, traceback: bool = False) -> None:
+        self.standing = message
+        if self._recent.is_news(message):
+            self._log.log(self._level, "%s", message, exc_info=traceback, extra={"event": self._event})
+
+    def settle(self, message: str) -> None:
+        if self.standing:
+            self.standing, self._recent = None, _Recent()
+            self._log.info("%s", message, extra={"event": f"{self._event}_ended"})
+
+
+@contextmanager
+def without_repeats(log: logging.Logger, event: str) -> Iterator[None]:
+    """Quieten a log that complains every minute, and give its lines an event."""
+    recent = _Recent()
+
+    def is_news(record: logging.LogRecord) -> bool:
+        vars(record).setdefault("event", event)
+        return recent.is_news(record.getMessage())
+
+    log.addFilter(is_news)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_news)

@@ -1,18 +1,24 @@
-"""HTTP requests that are bounded in size and time, and whose errors hold no secret."""
+"""The one HTTP client. Its requests are bounded in size and time, and its errors hold no secret."""
 
 import re
 import ssl
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any, NamedTuple, NotRequired, TypedDict, Unpack
 from urllib.parse import urlsplit
 
-import requests
+from pydantic_core import from_json
+from requests import PreparedRequest, Response, Session
+from requests.adapters import HTTPAdapter
+from requests.exceptions import SSLError
 from urllib3.exceptions import HTTPError
 
-from sledger.errors import UnreachableError
+from sledger.errors import InputError, UnreachableError
 
 _CHUNK = 64 * 1024
+_MOST_KEPT_CONNECTIONS = 64
 
 
 class TlsError(UnreachableError):
@@ -62,71 +68,155 @@ def origin(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
 
 
-def stream(
-    url: str,
-    *,
-    limit: int,
-    seconds: float,
-    body: bytes | None = None,
-    ca_file: Path | None = None,
-    session: requests.Session | None = None,
-    method: str | None = None,
-) -> Iterator[bytes]:
-    """GET `url`, or POST `body` to it as JSON, unless there is a `method`. Only a plain GET is redirected.
-
-    `ca_file` replaces the public certificate authorities. A `session` keeps the connection for the next call.
-    """
-    deadline, size = time.monotonic() + seconds, 0
+def client_context(ca_file: Path | None) -> ssl.SSLContext:
     try:
-        with (session or requests).request(
-            method or ("GET" if body is None else "POST"),
-            url,
-            data=body,
-            headers=None if body is None else {"Content-Type": "application/json"},
-            timeout=min(seconds, 60),
-            allow_redirects=body is None and not method,
-            stream=True,
-            verify=str(ca_file) if ca_file else True,
-        ) as response:
-            if response.status_code != 200:
-                said = response.raw.read1(_CHUNK, decode_content=True)
-                reason = said[:300].decode(errors="replace").strip()
-                raise StatusError(
-                    f"{origin(url)} answered HTTP {response.status_code}: {reason!r}. Check the address.",
-                    response.status_code,
-                    said,
-                )
-            while chunk := response.raw.read1(_CHUNK, decode_content=True):
-                size += len(chunk)
-                if size > limit:
-                    raise UnreachableError(f"{origin(url)} sent more than the limit of {limit:,} bytes.")
-                if time.monotonic() > deadline:
-                    raise UnreachableError(f"{origin(url)} took more than {seconds:g} s to answer.")
-                yield chunk
-    except requests.exceptions.SSLError as error:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        cause = "it holds no certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise InputError(f"{ca_file}: {cause}. Give the PEM certificate of the server's issuer.") from None
+
+
+class Client(Session):
+    """Says which servers are trusted, and keeps its connections until it is closed.
+
+    `ca_file` replaces the public authorities, and a `fingerprint` pins one certificate. A `direct` client is
+    for the site's own devices: it uses no proxy, follows no redirect, and trusts the host's authorities.
+    """
+
+    def __init__(
+        self,
+        ca_file: Path | None = None,
+        *,
+        fingerprint: str | None = None,
+        insecure: bool = False,
+        direct: bool = False,
+    ) -> None:
+        super().__init__()
+        self.trust_env = not direct
+        adapter = HTTPAdapter(pool_maxsize=_MOST_KEPT_CONNECTIONS)
+        self.adapters.update({"http://": adapter, "https://": adapter})
+        if ca_file:
+            client_context(ca_file)
+            self.verify = str(ca_file)
+        elif fingerprint or insecure:
+            self.verify = False
+            adapter.poolmanager.connection_pool_kw["assert_fingerprint"] = fingerprint
+        elif direct:
+            on_host = ssl.get_default_verify_paths()
+            self.verify = on_host.cafile or on_host.capath or True
+
+    def get_redirect_target(self, resp: Response) -> str | None:
+        if not (self.trust_env and resp.is_redirect and resp.request.method == "GET"):
+            return None
+        # requests would read the redirect's body whole, however long it is.
+        resp.close()
+        return super().get_redirect_target(resp)
+
+
+class Options(TypedDict):
+    """A request is a GET, or with a `body` a POST of JSON, unless it has a `method`."""
+
+    limit: int
+    seconds: float
+    body: NotRequired[bytes | None]
+    method: NotRequired[str]
+    headers: NotRequired[Mapping[str, str]]
+    client: NotRequired[Client]
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+
+def request(url: str, **options: Unpack[Options]) -> Reply:
+    """Whatever its status."""
+    with _answer(url, options) as (response, chunks):
+        return Reply(response.status_code, response.headers, b"".join(chunks))
+
+
+def stream(url: str, **options: Unpack[Options]) -> Iterator[bytes]:
+    with _answer(url, options) as (response, chunks):
+        if (status := response.status_code) != 200:
+            said = response.raw.read1(_CHUNK, decode_content=True)
+            reason = said[:300].decode(errors="replace").strip()
+            raise StatusError(
+                f"{origin(url)} answered HTTP {status}: {reason!r}. Check the address.", status, said
+            )
+        yield from chunks
+
+
+def fetch(url: str, **options: Unpack[Options]) -> bytes:
+    return b"".join(stream(url, **options))
+
+
+def fetch_object(url: str, **options: Unpack[Options]) -> dict[str, Any]:
+    """For an address that may hold a key, which the text of a failure could repeat."""
+    try:
+        return json_object_in(fetch(url, **options), url)
+    except StatusError as error:
+        message = f"{origin(url)} answered HTTP {error.status}. Check the address, and its key or token."
+        raise StatusError(message, error.status) from None
+
+
+def json_object_in(body: bytes, url: str) -> dict[str, Any]:
+    try:
+        # It stops at 200 levels. Python's own parser would crash, since web3 lifts the recursion limit.
+        value = from_json(body)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise UnreachableError(
+            f"{origin(url)} did not answer with a JSON object of at most 200 levels. Check the address."
+        )
+    return value
+
+
+@contextmanager
+def _answer(url: str, options: Options) -> Iterator[tuple[Response, Iterator[bytes]]]:
+    limit, seconds, body = options["limit"], options["seconds"], options.get("body")
+    headers = {**({} if body is None else {"Content-Type": "application/json"}), **options.get("headers", {})}
+    deadline = time.monotonic() + seconds
+
+    def as_given(prepared: PreparedRequest) -> PreparedRequest:
+        """Without this, an entry in ~/.netrc would replace the caller's Authorization."""
+        return prepared
+
+    def chunks() -> Iterator[bytes]:
+        size = 0
+        while chunk := response.raw.read1(_CHUNK, decode_content=True):
+            if (size := size + len(chunk)) > limit:
+                raise UnreachableError(f"{origin(url)} sent more than the limit of {limit:,} bytes.")
+            if time.monotonic() > deadline:
+                raise UnreachableError(f"{origin(url)} took more than {seconds:g} s to answer.")
+            yield chunk
+
+    try:
+        with (
+            nullcontext(options["client"]) if "client" in options else Client() as client,
+            client.request(
+                options.get("method", "GET" if body is None else "POST"),
+                url,
+                data=body,
+                headers=headers,
+                auth=as_given if "Authorization" in headers else None,
+                timeout=min(seconds, 60),
+                stream=True,
+                verify=client.verify,
+            ) as response,
+        ):
+            yield response, chunks()
+    except SSLError as error:
         raise TlsError(f"{origin(url)} {_tls_failure(error)}") from None
-    except (OSError, HTTPError) as error:
+    except (OSError, HTTPError, ValueError) as error:
         raise UnreachableError(
             f"{origin(url)} did not answer ({type(error).__name__}). Check the address and that it is up."
         ) from None
 
 
-def fetch(
-    url: str,
-    *,
-    limit: int,
-    seconds: float,
-    body: bytes | None = None,
-    ca_file: Path | None = None,
-    session: requests.Session | None = None,
-    method: str | None = None,
-) -> bytes:
-    return b"".join(
-        stream(url, limit=limit, seconds=seconds, body=body, ca_file=ca_file, session=session, method=method)
-    )
-
-
-def _tls_failure(error: BaseException | None) -> str:
+def _tls_failure(failure: BaseException) -> str:
+    error: BaseException | None = failure
     while error and not isinstance(error, ssl.SSLError):
         error = error.__cause__ or error.__context__
     if isinstance(error, ssl.SSLCertVerificationError):
@@ -134,4 +224,6 @@ def _tls_failure(error: BaseException | None) -> str:
             f"has a certificate that is not trusted: {error.verify_message.rstrip('.')}. Check that it names "
             "this host, that it is in date by this clock, and that its issuer is public or in your CA file."
         )
+    if pinned := re.search(r'Fingerprints did not match.*got "([0-9a-f]+)"', str(failure)):
+        return f"has a certificate that is not trusted: its fingerprint is {pinned[1]}."
     return "did not complete a TLS handshake. Check that it serves https on that port."

@@ -6,8 +6,9 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
+from threading import Event, Thread
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
@@ -16,6 +17,11 @@ from sledger.errors import InputError
 from sledger.protocol.units import format_time
 from sledger.system.health import Health
 
+log = logging.getLogger(__name__)
+
+Work = Callable[[], float | None]
+
+_RETRY_SECONDS = 10
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
@@ -45,9 +51,16 @@ def start_logging(*, as_json: bool) -> None:
 
 @contextmanager
 def monitoring(
-    address: tuple[str, int], metrics: CollectorRegistry, problems: Callable[[], Sequence[str]]
-) -> Iterator[int]:
-    """Serve in the background, and yield the port. /health answers 503 while there is a problem."""
+    address: tuple[str, int] | None, metrics: CollectorRegistry, problems: Callable[[], Sequence[str]]
+) -> Iterator[None]:
+    """Serve in the background, if there is an address. /health answers 503 while there is a problem.
+
+    It does without `system.web`, whose aiohttp would add 10 MB to every meter.
+    """
+    if address is None:
+        yield
+        return
+    host, port = address
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
@@ -74,42 +87,58 @@ def monitoring(
             """A scrape is no event."""
 
     class Server(ThreadingHTTPServer):
-        address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
 
     try:
         server = Server(address, Handler)
     except OSError as error:
-        raise InputError(
-            f"Cannot listen on {address[0]}:{address[1]}: {error.strerror}. Change `monitor`."
-        ) from None
+        raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Change `monitor`.") from None
     with server:
-        Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
+        _in_background(partial(server.serve_forever, 0.1))
+        log.info("Monitoring on %s:%d.", host, server.server_port, extra={"event": "monitoring"})
         try:
-            yield server.server_port
+            yield
         finally:
             server.shutdown()
 
 
-_RETRY_SECONDS = 10
+class Tasks:
+    """Runs a service's work until it is told to stop. A failure is noted in `health`, and is tried again."""
 
+    def __init__(self, stop: Event, health: Health | None = None) -> None:
+        self.stop, self.health = stop, health or Health()
+        self._running: dict[str, Thread] = {}
 
-class Jobs:
-    def __init__(self, health: Health) -> None:
-        self._health = health
-        self._threads: dict[str, Thread] = {}
+    def repeat(self, task: str, work: Work, every: float, *, after: float = 0) -> None:
+        """It rests for `every` seconds between rounds, or for as many as `work` returns."""
+        rest: float | None = after
+        while not self.stop.wait(every if rest is None else rest):
+            rest = None
+            with self.health.trying(task):
+                rest = work()
 
-    def collect(self) -> None:
-        """Call it before reading what the jobs change, so that none is begun again on an older reading."""
-        self._threads = {subject: thread for subject, thread in self._threads.items() if thread.is_alive()}
+    def start(self, task: str, work: Work, every: float, *, after: float = 0) -> Thread:
+        """Repeat it on a thread of its own. The process does not wait for it, so a round may be cut short."""
+        return _in_background(partial(self.repeat, task, work, every, after=after))
 
     def begin(self, subject: str, task: str, work: Callable[[], None]) -> None:
+        """Slow work that is done once, on a thread of its own, unless the subject has some already."""
+
         def run() -> None:
-            with self._health.trying(task):
+            with self.health.trying(task):
                 work()
                 return
-            time.sleep(_RETRY_SECONDS)
+            self.stop.wait(_RETRY_SECONDS)
 
-        if subject not in self._threads:
-            # Never joined: a boot can take minutes, and the node's next start takes it up.
-            self._threads[subject] = Thread(target=run, daemon=True)
-            self._threads[subject].start()
+        if subject not in self._running:
+            self._running[subject] = _in_background(run)
+
+    def collect(self) -> None:
+        """Call it before reading what that work changes, so that none is begun again on an older reading."""
+        self._running = {subject: thread for subject, thread in self._running.items() if thread.is_alive()}
+
+
+def _in_background(run: Callable[[], object]) -> Thread:
+    thread = Thread(target=run, daemon=True)
+    thread.start()
+    return thread

@@ -12,6 +12,7 @@ from threading import Thread
 from aiohttp import web
 
 from sledger.errors import InputError
+from sledger.system.config import RelativePath, Section
 
 _READ_SECONDS = 20
 
@@ -69,3 +70,21 @@ def in_background(
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()
+
+
+class Tls(Section):
+    certificate: RelativePath
+    key_file: RelativePath
+
+
+def server_context(tls: Tls) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        # With no password given, an encrypted key would prompt for one.
+        context.load_cert_chain(tls.certificate, tls.key_file, password="")
+    except OSError as error:
+        raise InputError(
+            f"{tls.certificate} and {tls.key_file}: they cannot be loaded ({error.strerror}). "
+            "Give [tls] a certificate and its unencrypted key, both as PEM."
+        ) from None
+    return context

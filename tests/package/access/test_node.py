@@ -181,7 +181,7 @@ def test_workspace__outlasts_an_outage_and_a_lost_database_but_not_a_reorg_that_
             number, service_key = renter.lease()
             with shell(stand, renter.sign_in(number, service_key)) as socket:
                 rpc.state = "down"
-                node.wait_for_log("gave no usable answer")
+                node.wait_for_log("did not answer")
                 ask(socket, "echo work >work")
                 refused = stand.request("GET", "/v1/balances/" + renter.address)
                 assert (refused.status_code, "127.0.0.1" in refused.text) == (503, False)

@@ -6,7 +6,7 @@ from alembic.migration import MigrationContext
 from sqlalchemy import make_url, text
 
 from sledger.custodian import schema
-from sledger.custodian.database import Database, DeposedError, Lease, Mark, read_mark, set_mark
+from sledger.custodian.database import Database, DeposedError, Leadership, Mark, read_mark, set_mark
 from sledger.errors import InputError, UnreachableError
 from tests.support.programs import closed_port, wait_for
 from tests.support.vectors import DOMAIN
@@ -51,8 +51,8 @@ def test_prepare__server_is_down__says_so_without_the_password():
     assert "hunter2" not in str(error.value)
 
 
-def test_lease__leader_keeps_beating__the_standby_waits(connect):
-    leader, standby = Lease(connect(), "a", 0), Lease(connect(), "b", 0)
+def test_leadership__leader_keeps_beating__the_standby_waits(connect):
+    leader, standby = Leadership(connect(), "a", 0), Leadership(connect(), "b", 0)
     assert leader.try_to_lead()
 
     for _ in range(3):
@@ -60,9 +60,9 @@ def test_lease__leader_keeps_beating__the_standby_waits(connect):
         assert not standby.try_to_lead()
 
 
-def test_lease__leader_goes_quiet__the_standby_leads_and_the_old_one_commits_nothing(connect):
+def test_leadership__leader_goes_quiet__the_standby_leads_and_the_old_one_commits_nothing(connect):
     old, new = connect(), connect()
-    leader, standby = Lease(old, "a", 0.05), Lease(new, "b", 0.05)
+    leader, standby = Leadership(old, "a", 0.05), Leadership(new, "b", 0.05)
     assert (leader.try_to_lead(), standby.try_to_lead()) == (True, False)
 
     wait_for(standby.try_to_lead, "the standby to lead")
@@ -76,9 +76,9 @@ def test_lease__leader_goes_quiet__the_standby_leads_and_the_old_one_commits_not
 
 @pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
 @pytest.mark.parametrize("successor", ["standby", "leader"])
-def test_lease__leader_freezes_before_a_commit__holds_up_no_successor_and_spares_readers(connect, successor):
+def test_leadership__leader_freezes_before_a_commit__holds_up_no_successor_and_spares_readers(connect, successor):
     old, new, reader = connect(), connect(), connect()
-    assert Lease(old, "leader", 0).try_to_lead()
+    assert Leadership(old, "leader", 0).try_to_lead()
 
     with reader.reading() as reading, ExitStack() as frozen:
         read_mark(reading, Mark.BLOCK_TIME)
@@ -86,7 +86,7 @@ def test_lease__leader_freezes_before_a_commit__holds_up_no_successor_and_spares
         set_mark(db, Mark.BLOCK_TIME, 1)
         db.execute(schema.identity.update().values(beats=schema.identity.c.beats + 1))
 
-        wait_for(Lease(new, successor, 0).try_to_lead, "its successor to lead")
+        wait_for(Leadership(new, successor, 0).try_to_lead, "its successor to lead")
         with new.writing() as db:
             set_mark(db, Mark.BLOCK_TIME, 2)
 
@@ -95,9 +95,9 @@ def test_lease__leader_freezes_before_a_commit__holds_up_no_successor_and_spares
             frozen.close()
 
 
-def test_lease__released_or_its_holder_restarted__is_taken_at_once(connect):
-    assert Lease(connect(), "a", 3600).try_to_lead()
-    restarted, standby = Lease(connect(), "a", 3600), Lease(connect(), "b", 3600)
+def test_leadership__released_or_its_holder_restarted__is_taken_at_once(connect):
+    assert Leadership(connect(), "a", 3600).try_to_lead()
+    restarted, standby = Leadership(connect(), "a", 3600), Leadership(connect(), "b", 3600)
 
     assert (restarted.try_to_lead(), standby.try_to_lead()) == (True, False)
     restarted.release()

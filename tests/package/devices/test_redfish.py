@@ -236,7 +236,7 @@ def test_get__tls__sends_the_password_only_to_a_trusted_certificate(tmp_path, lo
 
     with fake_bmc(recording("dell-r750-h100"), login=True, certificate=certificate) as bmc:
         for trust in ({}, {"fingerprint": "0" * 64}, *wrong_files):
-            with pytest.raises(SledgerError, match="is not trusted"):
+            with pytest.raises(SledgerError, match=r"is not trusted|holds no certificate"):
                 Session(Bmc(url=bmc.url, **login, **trust)).get(DELL)
         assert bmc.requests == []
         for trust in ({"ca_file": tmp_path / "ca.pem"}, pinned, {"insecure": True}):

@@ -9,7 +9,6 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sledger.devices import dcgm
-from sledger.devices.endpoint import Reply
 from sledger.devices.gpus import health_of
 from sledger.holders import slurm as node
 from sledger.holders.file import holder_id, read_holders
@@ -19,6 +18,7 @@ from sledger.holders.slurm import controllers as rest
 from sledger.holders.slurm.cluster import Held, expand_hosts, parse_gres, read_cluster
 from sledger.holders.slurm.controllers import Scontrol
 from sledger.protocol.codec import decode, encode
+from sledger.system.http import Reply
 from tests.package.fuzz.mutations import damaged_json, damaged_text, fuzz, no_hang, only_clear_errors
 from tests.support import slurm
 from tests.support.shared import shared
@@ -53,11 +53,11 @@ def from_scontrol(jobs=JOBS, nodes=NODES):
 
 
 def from_slurmrestd(**bodies):
-    def request(_endpoint, _method, path, *_, **__):
+    def send(_endpoint, path, **_):
         return Reply(200, {}, (REST | bodies)[path.rpartition("/")[2]])
 
     server = rest.Slurmrestd.model_construct(url=f"{URL}/slurm/v0.0.41", token_file=None)
-    with patch.multiple(rest, request=request, read_password=lambda _: "token"):
+    with patch.object(rest.Slurmrestd, "send", send), patch.object(rest, "read_password", lambda _: "token"):
         return read_cluster(server)
 
 

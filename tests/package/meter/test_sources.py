@@ -155,16 +155,18 @@ def test_run__data_folder_in_use__is_refused(sledger, config):
 def test_run__next_key__signs_from_its_hour_and_a_late_start_skips_the_minute(config):
     next_key = Key(create_secret(config.with_name("meter-2.key")))
     append(config, '[next_key]\nkey_file = "meter-2.key"\nfrom_hour = 2026-09-27T10:00:00Z\n')
-    times = iter([START - 90, START - 60, START])
+    times, tick = iter([START - 90, START - 60, START]), 0.001
 
     class ScriptedStop(Event):
         now = next(times)
 
-        def wait(self, _):
-            self.now = next(times, None) or self.set() or self.now
+        def wait(self, seconds):
+            if seconds == tick:
+                self.now = next(times, None) or self.set() or self.now
+            return super().wait(seconds)
 
     stop = ScriptedStop()
-    run_meter(read_toml(MeterConfig, config), Clock(lambda: stop.now, 0), stop)
+    run_meter(read_toml(MeterConfig, config), Clock(lambda: stop.now, tick), stop)
 
     domain, signed = Domain(1, DOMAIN.ledger), []
     with closing(Buffer(config.with_name("meter-data") / "meter.db", domain, "CR-IAD4-07-04")) as buffer:

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, model_validator
 
-from sledger.devices.endpoint import Endpoint, header_token, request
+from sledger.devices.endpoint import Endpoint, header_token
 from sledger.errors import InputError, UnreachableError
 from sledger.holders.slurm.cluster import Allocation, Node, expand_hosts
 from sledger.protocol.codec import decode
@@ -136,7 +136,7 @@ class Slurmrestd(Endpoint):
         if self.user:
             headers["X-SLURM-USER-NAME"] = self.user
         path = f"{urlsplit(self.url).path.rstrip('/')}/{name}"
-        reply = request(self, "GET", path, headers, limit=_LIMIT, seconds=_SECONDS)
+        reply = self.send(path, headers=headers, limit=_LIMIT, seconds=_SECONDS)
         if reply.status != 200:
             raise UnreachableError(
                 f"{origin(self.url)} answered HTTP {reply.status}. "

@@ -19,6 +19,7 @@ from sledger.protocol.codec import encode
 from sledger.protocol.units import MINUTE
 from sledger.system.config import RelativePath, Section, host_and_port
 from sledger.system.secrets import read_secret
+from sledger.system.service import Tasks
 from sledger.system.web import in_background
 
 log = logging.getLogger(__name__)
@@ -84,12 +85,15 @@ class Relay:
 
 def run_relay(config: RelayConfig, stop: Event) -> None:
     relay = Relay(config)
-    with serving(relay, config.listen) as port:
-        log.info("Serving Slurm's holders on %s:%d.", config.listen[0], port)
+
+    def refresh() -> float:
         relay.refresh()
         # The second is added since a wait can end a little early by the wall clock.
-        while not stop.wait(1 + (_ASK_AT_SECOND - 1 - time.time()) % MINUTE):
-            relay.refresh()
+        return 1 + (_ASK_AT_SECOND - 1 - time.time()) % MINUTE
+
+    with serving(relay, config.listen) as port:
+        log.info("Serving Slurm's holders on %s:%d.", config.listen[0], port)
+        Tasks(stop).repeat("slurm", refresh, MINUTE)
 
 
 @contextmanager
