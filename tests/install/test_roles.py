@@ -17,12 +17,10 @@ from tests.support.shared import ROOT
 from tests.support.sites import simulated_site
 
 PIP = BIN / "python", "-m", "pip", "--disable-pip-version-check"
-# Alembic's scripts can be imported only by Alembic.
 IMPORT_ALL = """
 import importlib, pkgutil, sledger
 for module in pkgutil.walk_packages(sledger.__path__, "sledger."):
-    if ".migrations." not in module.name:
-        importlib.import_module(module.name)
+    importlib.import_module(module.name)
 """
 
 

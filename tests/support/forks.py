@@ -96,9 +96,7 @@ def _import_all(program):
     gc.disable()
     for package in map(import_module, _PACKAGES[program]):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            # Alembic runs these as scripts.
-            if ".migrations." not in module.name:
-                import_module(module.name)
+            import_module(module.name)
     for name in _MODULES[program]:
         import_module(name)
     # Or else each collection in a fork would walk all of this, and copy its pages.

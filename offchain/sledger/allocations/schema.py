@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Column, Index, Integer, LargeBinary, MetaData, Table, Text
+from sqlalchemy import BigInteger, Column, Connection, Index, Integer, LargeBinary, MetaData, Table, Text
 
-VERSION = 1
+from sledger.system.formats import Format
 
 metadata = MetaData()
 
@@ -91,4 +91,14 @@ tokens = Table(
     *_columns(Text, "digest", key=True),
     Column("tenant", Text),
     Column("made_at", BigInteger),
+)
+
+
+def _create(db: Connection, _: str) -> None:
+    metadata.create_all(db)
+    db.execute(about.insert().values(timezone="UTC", period="month", metered_until=0))
+
+
+FORMAT = Format(
+    title="an allocation database", setting="--db", create=_create, version_in=(about.name, "version")
 )

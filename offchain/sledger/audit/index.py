@@ -2,23 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from struct import Struct
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Table, inspect, select
+from sqlalchemy import ColumnElement, Connection, Table, select
 
 from sledger.audit import schema
 from sledger.audit.report import Outcome
 from sledger.audit.results import Audited, Entry, Finding, bundle_at, place
 from sledger.bundles.layout import Bundle, Hour
 from sledger.chain.registry import CustodianKey
-from sledger.errors import InputError
 from sledger.protocol.codec import decode
 from sledger.protocol.listings import Machine, PostedHour, Summary
 from sledger.protocol.signing import Domain
 from sledger.protocol.units import FINALITY, HOUR
-from sledger.system.sql import Store, insert_many, parse_location, upsert
+from sledger.system.sql import Store, insert_many, upsert
 
 _POST = Struct(">32s32sQQQQQ42s??")
 
@@ -52,30 +50,8 @@ class Indexed(NamedTuple):
 class Index(Store):
     @classmethod
     def open(cls, where: str, domain: Domain, *, create: bool) -> "Index":
-        """`where` is a file, or a PostgreSQL URL."""
-        url = parse_location(where, "--index")
-        if not create and "://" not in where and not Path(where).is_file():
-            raise InputError(f"{where}: there is no such index. `sledger audit SITE --index` makes one.")
-        index = cls(url, durable=False)
-        try:
-            index._prepare(f"Ledger {domain.ledger} on chain {domain.chain_id}", create)
-        except BaseException:
-            index.close()
-            raise
-        return index
-
-    def _prepare(self, owner: str, create: bool) -> None:
-        with self.changing() if create else self.reading() as db:
-            if not inspect(db).has_table(schema.about.name):
-                if not create or (db.dialect.name == "sqlite" and inspect(db).get_table_names()):
-                    raise InputError(f"{self.name}: it is not an audit's index. Check --index.")
-                schema.metadata.create_all(db)
-                db.execute(schema.about.insert().values(version=schema.VERSION, owner=owner))
-            stored = db.execute(select(schema.about)).one()
-        if stored.version != schema.VERSION:
-            raise InputError(f"{self.name}: a newer Sledger wrote it. Upgrade Sledger, or use another index.")
-        if stored.owner != owner:
-            raise InputError(f"{self.name}: it belongs to {stored.owner}. Use another index.")
+        owner = f"Ledger {domain.ledger} on chain {domain.chain_id}"
+        return cls.at(where, schema.FORMAT, owner, create=create, durable=False)
 
 
 def read_site(db: Connection, site: str) -> SiteState | None:

@@ -2,9 +2,20 @@
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, LargeBinary, MetaData, Table, Text
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Connection,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
 
-VERSION = 1
+from sledger.system.formats import Format
 
 metadata = MetaData()
 
@@ -92,4 +103,18 @@ notified = Table(
     _key("level"),
     _key("cause"),
     _key("channel"),
+)
+
+
+def _create(db: Connection, owner: str) -> None:
+    metadata.create_all(db)
+    db.execute(about.insert().values(owner=owner))
+
+
+FORMAT = Format(
+    title="an audit's index",
+    setting="--index",
+    create=_create,
+    version_in=(about.name, "version"),
+    owner_in=about.name,
 )

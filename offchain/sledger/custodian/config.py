@@ -15,7 +15,7 @@ from sledger.protocol.fields import Address, Id
 from sledger.system.config import RelativePath, Section, Url, Urls, host_and_port
 from sledger.system.files import write_atomically
 from sledger.system.secrets import create_secret, read_password, read_token
-from sledger.system.sql import parse_postgresql
+from sledger.system.sql import parse_postgresql, sqlite_url
 from sledger.system.typed import parse_time
 from sledger.system.web import Tls
 
@@ -71,7 +71,7 @@ class CustodianConfig(Section):
 
     @property
     def database_url(self) -> URL:
-        return self.database or URL.create("sqlite", database=str(self.data / "custodian.db"))
+        return self.database or sqlite_url(self.data / "custodian.db")
 
     @property
     def lacks_database_file(self) -> bool:

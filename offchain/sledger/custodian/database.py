@@ -8,14 +8,13 @@ from enum import StrEnum
 from pathlib import Path
 from threading import Lock
 
-from sqlalchemy import URL, Connection, func, select, text
+from sqlalchemy import URL, Connection, select, text
 
-from sledger.custodian.schema import identity, marks, metadata
-from sledger.errors import InputError, SledgerError
+from sledger.custodian.schema import FORMAT, identity, marks, metadata
+from sledger.errors import SledgerError
 from sledger.protocol.signing import Domain
-from sledger.system.sql import Store, upsert
+from sledger.system.sql import Store, sqlite_url, upsert
 
-_MIGRATION_LOCK = 0x51ED6E2
 # Every other session with an unfinished write to one of these tables. Readers and backups take weaker locks.
 _END_WRITERS = text("""
     SELECT pg_terminate_backend(pid) FROM pg_locks
@@ -48,32 +47,14 @@ class Database(Store):
 
     @classmethod
     def in_file(cls, path: Path) -> "Database":
-        return cls(URL.create("sqlite", database=str(path)))
+        return cls(sqlite_url(path))
 
     def prepare(self, domain: Domain, site: str) -> None:
-        """Create or migrate the tables, all or nothing, and refuse another site's."""
-        from alembic import command
-        from alembic.config import Config
-        from alembic.util import CommandError
+        self.upgrade(FORMAT, _owner(domain, site))
 
-        with self.changing() as db:
-            if db.dialect.name == "postgresql":
-                db.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
-            config = Config(attributes={"connection": db})
-            config.set_main_option("script_location", "sledger.custodian:migrations")
-            try:
-                command.upgrade(config, "head")
-            except CommandError:
-                raise InputError(f"{self.name}: a newer Sledger wrote it. Upgrade Sledger.") from None
-            if db.scalar(select(identity.c.owner)) is None:
-                db.execute(identity.insert().values(owner=_owner(domain, site), term=0, beats=0))
-        self.require_owner(domain, site)
-
-    def require_owner(self, domain: Domain, site: str) -> None:
-        with self.reading() as db:
-            owner = db.scalar(select(identity.c.owner))
-        if owner != _owner(domain, site):
-            raise InputError(f"{self.name}: it belongs to {owner}. Give each site a database of its own.")
+    def site_version(self, domain: Domain, site: str) -> int:
+        """Zero if it has no tables yet. Another site's database is refused."""
+        return self.version(FORMAT, _owner(domain, site))
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 from cryptography import x509
-from sqlalchemy import inspect
 
 from sledger.bundles.kubo import Kubo
 from sledger.chain.contracts import Contracts
@@ -17,7 +16,6 @@ from sledger.chain.node import Node
 from sledger.custodian.agreements import read_agreements
 from sledger.custodian.config import CustodianConfig, Keyring
 from sledger.custodian.database import Database
-from sledger.custodian.schema import identity
 from sledger.custodian.sending import gwei, market_fees
 from sledger.custodian.status import free_bytes, posts_affordable
 from sledger.errors import InputError, SledgerError
@@ -135,10 +133,8 @@ def _database(config: CustodianConfig, domain: Domain) -> str:
     if config.lacks_database_file:
         return "it is made at the first start"
     with closing(Database(config.database_url)) as database:
-        with database.reading() as db:
-            if not inspect(db).has_table(identity.name):
-                return "it is empty, and gets its tables at the first start"
-        database.require_owner(domain, config.site)
+        if not database.site_version(domain, config.site):
+            return "it is empty, and gets its tables at the first start"
     return "it is this site's"
 
 

@@ -1,10 +1,11 @@
-"""The custodian's tables. A change here needs a migration."""
+"""The custodian's tables, and the conditions that say which of their samples are late."""
 
 from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
     ColumnElement,
+    Connection,
     Integer,
     LargeBinary,
     MetaData,
@@ -15,6 +16,7 @@ from sqlalchemy import (
 )
 
 from sledger.protocol.units import DAY, HOUR
+from sledger.system.formats import Format
 
 metadata = MetaData()
 
@@ -30,6 +32,9 @@ def _machine_key() -> Column[str]:
 def _bundle_key() -> Column[str]:
     return Column("bundle", String(32), primary_key=True)
 
+
+# One row. Its names are Alembic's, and older releases look here to refuse a newer database.
+version = Table("alembic_version", metadata, Column("version_num", String(32), primary_key=True))
 
 # One row: whose database this is, and which process leads.
 identity = Table(
@@ -136,6 +141,20 @@ transactions = Table(
     Column("signed_at", BigInteger, nullable=False),
 )
 
+
+def _create(db: Connection, owner: str) -> None:
+    metadata.create_all(db)
+    db.execute(version.insert().values(version_num="0"))
+    db.execute(identity.insert().values(owner=owner, term=0, beats=0))
+
+
+FORMAT = Format(
+    title="a custodian's database",
+    setting="`data` or `database`",
+    create=_create,
+    version_in=(version.name, "version_num"),
+    owner_in=identity.name,
+)
 
 # A sample can be billed if its hour is no further than this before the next hour to post.
 MAX_LATENESS = 90 * DAY

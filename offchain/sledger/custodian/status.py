@@ -14,7 +14,7 @@ from sledger.chain.node import Node
 from sledger.custodian.config import CustodianConfig
 from sledger.custodian.database import Database
 from sledger.custodian.intake import Roster
-from sledger.custodian.schema import chains, identity, is_late, meters
+from sledger.custodian.schema import FORMAT, chains, identity, is_late, meters
 from sledger.custodian.sending import last_attempt, market_fees, next_nonce
 from sledger.errors import InputError, UnreachableError
 from sledger.protocol.units import HOUR, MINUTE, format_time, hour_of
@@ -70,7 +70,7 @@ def site_status(config: CustodianConfig, now: float) -> tuple[dict[str, object],
 
     in_service = roster.meters_in(hour_of(now))
     with closing(Database(config.database_url)) as database:
-        database.require_owner(deployment.domain, config.site)
+        FORMAT.require_current(database.site_version(deployment.domain, config.site), database.name)
         with database.reading() as db:
             pending, states = last_attempt(db, site.key or "", nonce), meter_states(db, in_service, now)
             fields: dict[str, object] = {

@@ -7,19 +7,18 @@ from pathlib import Path
 from threading import Lock
 from typing import NamedTuple
 
-from sledger.errors import InputError, UnreachableError
+from sledger.errors import UnreachableError
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.samples import Head, Sample
 from sledger.protocol.signing import Domain
+from sledger.system.formats import Format
 from sledger.wire.uplink import Receipt, SignedSample, Upload
 
 # Both count metered hours, and not time, so that no jump of the clock can empty the buffer.
 KEPT_HOURS = 7 * 24
 MOST_HOURS = 30 * 24
 
-_VERSION = 1
-_SCHEMA = f"""
-BEGIN;
+_SCHEMA = """
 CREATE TABLE identity (owner TEXT NOT NULL);
 CREATE TABLE hours (
     hour_start INTEGER PRIMARY KEY,
@@ -46,11 +45,19 @@ CREATE TABLE samples (
 CREATE TABLE forgotten (hour_start INTEGER PRIMARY KEY);
 CREATE TABLE last_receipt (run TEXT, oldest_held INTEGER, time REAL, skew REAL, custodian TEXT);
 INSERT INTO last_receipt DEFAULT VALUES;
-PRAGMA user_version = {_VERSION};
-COMMIT;
 """
 # The condition that an hour has something left to deliver.
 OWED = "(delivered < length OR (end_signature IS NOT NULL AND NOT end_delivered) OR in_doubt)"
+
+
+def _create(db: sqlite3.Connection, owner: str) -> None:
+    # One by one, since `executescript` would end the transaction.
+    for statement in _SCHEMA.split(";"):
+        db.execute(statement)
+    db.execute("INSERT INTO identity VALUES (?)", (owner,))
+
+
+FORMAT = Format(title="a meter's buffer", setting="`data`", create=_create, owner_in="identity")
 
 
 class BufferedHour(NamedTuple):
@@ -69,14 +76,13 @@ class Buffer:
             self._db = sqlite3.connect(path, check_same_thread=False)
         owner = _owner(domain, machine_id)
         with self._transaction() as db:
-            version = _version(db, path)
+            stored = _version(db, path, owner)
             db.executescript(
                 "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON;"
             )
-            if version == 0:
-                db.executescript(_SCHEMA)
-            db.execute("INSERT INTO identity SELECT ? WHERE NOT EXISTS (SELECT * FROM identity)", (owner,))
-            _check_owner(db, path, owner)
+            if stored != FORMAT.version:
+                db.execute("BEGIN IMMEDIATE")
+                FORMAT.upgrade(db, db.execute, stored, owner)
 
     def close(self) -> None:
         with self._lock:
@@ -213,8 +219,7 @@ def reading(path: Path, domain: Domain, machine_id: str) -> Iterator[sqlite3.Con
     uri = f"{path.resolve().as_uri()}?mode=ro"
     with _reporting(path), closing(sqlite3.connect(uri, uri=True)) as db:
         db.execute("BEGIN")
-        _version(db, path)
-        _check_owner(db, path, _owner(domain, machine_id))
+        FORMAT.require_current(_version(db, path, _owner(domain, machine_id)), str(path))
         yield db
 
 
@@ -228,20 +233,13 @@ def _reporting(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _version(db: sqlite3.Connection, path: Path) -> int:
-    version: int = db.execute("PRAGMA user_version").fetchone()[0]
-    if version > _VERSION:
-        raise InputError(f"{path}: a newer Sledger wrote it (format {version}). Upgrade Sledger.")
-    return version
+def _version(db: sqlite3.Connection, path: Path, owner: str) -> int:
+    tables = [name for (name,) in db.execute("SELECT name FROM sqlite_master")]
+    return FORMAT.stored_version(db.execute, tables, str(path), owner)
 
 
 def _owner(domain: Domain, machine_id: str) -> str:
     return f"machine {machine_id} of Ledger {domain.ledger} on chain {domain.chain_id}"
-
-
-def _check_owner(db: sqlite3.Connection, path: Path, owner: str) -> None:
-    for (stored,) in db.execute("SELECT owner FROM identity WHERE owner != ?", (owner,)).fetchall():
-        raise InputError(f"{path}: it belongs to {stored}. Set `data` to a new folder.")
 
 
 def _drop(db: sqlite3.Connection, hours: list[int]) -> None:

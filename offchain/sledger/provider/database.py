@@ -4,16 +4,26 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from sqlalchemy import JSON, URL, Column, Integer, LargeBinary, MetaData, Table, Text, select, text
+from sqlalchemy import (
+    JSON,
+    Column,
+    Connection,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    select,
+    text,
+)
 
-from sledger.errors import InputError
-from sledger.system.sql import Store
+from sledger.system.formats import Format
+from sledger.system.sql import Store, sqlite_url
 from sledger.wire.node_api import Access, ShellReceipt
 
 T = TypeVar("T")
 
 MOST_LISTED = 1000
-_VERSION = 1
 _tables = MetaData()
 
 identity = Table("identity", _tables, Column("owner", Text, nullable=False))
@@ -71,18 +81,18 @@ shells = Table(
 )
 
 
+def _create(db: Connection, owner: str) -> None:
+    _tables.create_all(db)
+    db.execute(identity.insert().values(owner=owner))
+
+
+FORMAT = Format(title="a node's database", setting="`data`", create=_create, owner_in=identity.name)
+
+
 def open_database(path: Path, owner: str) -> Store:
-    store = Store(URL.create("sqlite", database=str(path)))
+    store = Store(sqlite_url(path))
+    store.upgrade(FORMAT, owner)
     with store.changing() as db:
-        version = db.exec_driver_sql("PRAGMA user_version").scalar_one()
-        if version > _VERSION:
-            raise InputError(f"{path}: a newer Sledger wrote it. Upgrade Sledger.")
-        if not version:
-            _tables.create_all(db)
-            db.execute(identity.insert().values(owner=owner))
-            db.exec_driver_sql(f"PRAGMA user_version = {_VERSION}")
-        if (found := db.scalar(select(identity.c.owner))) != owner:
-            raise InputError(f"{path}: it belongs to {found}. Give each node a `data` folder of its own.")
         db.execute(shells.update().filter_by(ending=None).values(ending="node stopped"))
     return store
 

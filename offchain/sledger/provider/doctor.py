@@ -23,8 +23,7 @@ from sledger.provider.parts import (
     status_at,
 )
 from sledger.system.health import Caution, Finding, examine
-from sledger.system.http import TlsError, origin
-from sledger.system.web import client_context
+from sledger.system.http import TlsError, client_context, origin
 
 
 def examine_node(path: Path, config: NodeConfig) -> Iterator[Finding]:

@@ -156,7 +156,7 @@ def fetch_object(url: str, **options: Unpack[Options]) -> dict[str, Any]:
     try:
         return json_object_in(fetch(url, **options), url)
     except StatusError as error:
-        message = f"{origin(url)} answered HTTP {error.status}. Check the address, and its key or token."
+        message = f"{origin(url)} answered HTTP {error.status}. Check the address, and its token or key."
         raise StatusError(message, error.status) from None
 
 

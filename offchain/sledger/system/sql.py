@@ -1,14 +1,16 @@
-"""SQLite or PostgreSQL, behind one SQLAlchemy engine."""
+"""The one opener of databases: SQLite or PostgreSQL, behind an SQLAlchemy engine."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any, Self
 
-from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, make_url
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, inspect, make_url
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from sledger.errors import InputError, UnreachableError
+from sledger.system.formats import Format
 
 # A process that froze in mid-transaction must not hold its locks for ever.
 _POSTGRESQL = {
@@ -17,6 +19,8 @@ _POSTGRESQL = {
     "keepalives_idle": 15,
     "options": "-c idle_in_transaction_session_timeout=120s",
 }
+# Any number that no other program uses for a lock of PostgreSQL's.
+_MIGRATION_LOCK = 0x51ED6E2
 _DURABLE = "PRAGMA synchronous = FULL; PRAGMA cache_size = -32000;"
 _QUICK = "PRAGMA synchronous = NORMAL; PRAGMA cache_size = -8000; PRAGMA wal_autocheckpoint = 20000;"
 
@@ -29,6 +33,43 @@ class Store:
         is_file = url.get_backend_name() == "sqlite"
         self.name = str(url.database) if is_file else f"The database {url.database}"
         self._engine = _sqlite(url, durable) if is_file else _postgresql(url)
+
+    @classmethod
+    def at(
+        cls, where: str, form: Format[Connection], owner: str = "", *, create: bool, durable: bool = True
+    ) -> Self:
+        """Open a file or a PostgreSQL URL as a person gave it, and bring it up to date."""
+        try:
+            url = parse_postgresql(where) if "://" in where else sqlite_url(where)
+        except ValueError as error:
+            raise InputError(f"{form.setting}: give a file's name, or {error}.") from None
+        if "://" not in where and not Path(where).is_file() and (not create or where in ("", ":memory:")):
+            raise InputError(f"{where}: there is no such file. Give {form.setting} {form.title}.")
+        with ExitStack() as unless_it_opens:
+            store = unless_it_opens.enter_context(closing(cls(url, durable=durable)))
+            store.upgrade(form, owner, create=create)
+            unless_it_opens.pop_all()
+        return store
+
+    def upgrade(self, form: Format[Connection], owner: str, *, create: bool = True) -> None:
+        """Make or migrate the tables. One that is up to date is only read."""
+        if (stored := self.version(form, owner)) == form.version:
+            return
+        if not (stored or create):
+            raise form.refusal(self.name)
+        with self.changing() as db:
+            if db.dialect.name == "postgresql":
+                db.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+            # Read again, since another process may have been first.
+            form.upgrade(db, db.exec_driver_sql, self._version(db, form, owner), owner)
+
+    def version(self, form: Format[Connection], owner: str) -> int:
+        with self.reading() as db:
+            return self._version(db, form, owner)
+
+    def _version(self, db: Connection, form: Format[Connection], owner: str) -> int:
+        tables, shared = inspect(db).get_table_names(), db.dialect.name == "postgresql"
+        return form.stored_version(db.exec_driver_sql, tables, self.name, owner, shared=shared)
 
     def close(self) -> None:
         self._engine.dispose()
@@ -63,12 +104,8 @@ def parse_postgresql(url: str) -> URL:
     raise ValueError("write it like postgresql://USER@HOST/DATABASE")
 
 
-def parse_location(where: str, flag: str) -> URL:
-    """A file's name, or a PostgreSQL URL."""
-    try:
-        return parse_postgresql(where) if "://" in where else URL.create("sqlite", database=where)
-    except ValueError as error:
-        raise InputError(f"{flag}: give a file's name, or {error}.") from None
+def sqlite_url(path: Path | str) -> URL:
+    return URL.create("sqlite", database=str(path))
 
 
 def upsert(db: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:

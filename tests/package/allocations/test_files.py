@@ -237,7 +237,7 @@ def test_export__a_formula_as_a_tenants_name__stays_text_in_csv_and_whole_in_jso
 
 
 def test_commands__no_database_or_another_one__are_refused(sledger, command, db):
-    assert ("there is no such database" in command("export").err, db.exists()) == (True, False)
+    assert ("there is no such file" in command("export").err, db.exists()) == (True, False)
     db.write_text("x" * 4096)
     assert command("run").code == 2
     assert "secret" not in sledger("allocations", "run", "--db", "mysql://a:secret@127.0.0.1/x").err

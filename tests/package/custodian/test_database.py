@@ -1,12 +1,10 @@
 from contextlib import ExitStack, closing
 
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 from sqlalchemy import make_url, text
 
-from sledger.custodian import schema
 from sledger.custodian.database import Database, DeposedError, Leadership, Mark, read_mark, set_mark
+from sledger.custodian.schema import identity
 from sledger.errors import InputError, UnreachableError
 from tests.support.programs import closed_port, wait_for
 from tests.support.vectors import DOMAIN
@@ -22,11 +20,6 @@ def connect(database_url):
             return database
 
         yield connect
-
-
-def test_prepare__migrations__give_the_tables_that_the_code_uses(connect):
-    with connect().reading() as db:
-        assert compare_metadata(MigrationContext.configure(db), schema.metadata) == []
 
 
 def test_prepare__of_another_site__is_refused(connect):
@@ -76,7 +69,9 @@ def test_leadership__leader_goes_quiet__the_standby_leads_and_the_old_one_commit
 
 @pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
 @pytest.mark.parametrize("successor", ["standby", "leader"])
-def test_leadership__leader_freezes_before_a_commit__holds_up_no_successor_and_spares_readers(connect, successor):
+def test_leadership__leader_freezes_before_a_commit__holds_up_no_successor_and_spares_readers(
+    connect, successor
+):
     old, new, reader = connect(), connect(), connect()
     assert Leadership(old, "leader", 0).try_to_lead()
 
@@ -84,7 +79,7 @@ def test_leadership__leader_freezes_before_a_commit__holds_up_no_successor_and_s
         read_mark(reading, Mark.BLOCK_TIME)
         db = frozen.enter_context(old.changing())
         set_mark(db, Mark.BLOCK_TIME, 1)
-        db.execute(schema.identity.update().values(beats=schema.identity.c.beats + 1))
+        db.execute(identity.update().values(beats=identity.c.beats + 1))
 
         wait_for(Leadership(new, successor, 0).try_to_lead, "its successor to lead")
         with new.writing() as db:

@@ -74,8 +74,8 @@ def test_client__a_proxy_is_set__only_a_direct_one_goes_around_it(url, monkeypat
 
 def test_command__the_endpoint_answers_deeply_nested_json__gives_a_clear_error(url, posted_site):
     # In a process of its own, since this once ended in a segmentation fault.
-    arguments = ["site", "list", "--deployment", posted_site.deployment, "--rpc", f"{url}/nested"]
-    limited = 'ulimit -v 2000000 -t 30; exec "$@"'
+    arguments = ["site", "show", "SIM-1", "--deployment", posted_site.deployment, "--rpc", f"{url}/nested"]
+    limited = 'ulimit -v 2000000; ulimit -t 30; exec "$@"'
     command = ["sh", "-c", limited, "sh", sys.executable, "-c", "from sledger.cli import main; main()"]
 
     ended = subprocess.run([*command, *arguments], capture_output=True, text=True)
@@ -88,7 +88,9 @@ def test_command__the_endpoint_answers_deeply_nested_json__gives_a_clear_error(u
 def test_command__the_endpoint_answers_nonsense__says_so_without_its_key(
     sledger, url, posted_site, path, words
 ):
-    result = sledger("site", "list", "--deployment", posted_site.deployment, "--rpc", f"{url}/{path}")
+    result = sledger(
+        "site", "show", "SIM-1", "--deployment", posted_site.deployment, "--rpc", f"{url}/{path}"
+    )
 
     assert (result.code, words in result.err, "s3cret" in result.err) == (2, True, False)
 

@@ -1,6 +1,0 @@
-"""Alembic's entry point. `Database.prepare` gives it a connection, inside a transaction."""
-
-from alembic import context
-
-context.configure(connection=context.config.attributes["connection"], transactional_ddl=True)
-context.run_migrations()
