@@ -20,7 +20,7 @@ from sledger.allocations.queries import Query, checked_text
 from sledger.allocations.rows import MEDIA_TYPES
 from sledger.allocations.schema import tokens
 from sledger.errors import InputError, SledgerError
-from sledger.system.web import in_background
+from sledger.system.web import application, in_background
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,6 @@ _PARAMETERS = {
     "export": ("format", "period", "tenant", "from", "until", "group_by"),
     "adjustments": ("format", "period", "tenant"),
 }
-_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _ID_LENGTH = 12
 
 
@@ -75,15 +74,6 @@ class _Exports:
         self._running: Counter[str] = Counter()
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
-        try:
-            return await self._answer(request)
-        except InputError as error:
-            return _failure(400, str(error))
-        except SledgerError as error:
-            log.error("%s", error)
-            return _failure(503, "The allocation database cannot be read now. Try again later.")
-
-    async def _answer(self, request: web.Request) -> web.StreamResponse:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         tenant = (
             await asyncio.to_thread(self._tenant_of, token.strip()) if scheme.lower() == "bearer" else None
@@ -125,7 +115,7 @@ class _Exports:
                 "Content-Disposition": f'attachment; filename="{what}.{form}"',
             }
             response = web.StreamResponse(
-                headers=_HEADERS | headers | ({"Sledger-Unfinished-From": unfinished} if unfinished else {})
+                headers=headers | ({"Sledger-Unfinished-From": unfinished} if unfinished else {})
             )
             await response.prepare(request)
             try:
@@ -149,16 +139,20 @@ class _Exports:
 
 @contextmanager
 def serving(allocations: Allocations, host: str, port: int) -> Iterator[int]:
-    app = web.Application()
+    app = application(explain=_explain)
     app.router.add_get("/v1/{what:export|adjustments}", _Exports(allocations).handle, allow_head=False)
-    app.router.add_route("*", "/{path:.*}", _no_such_route)
     with in_background(app, host, port, "--listen") as bound:
         yield bound
 
 
-async def _no_such_route(_: web.Request) -> web.Response:
-    return _failure(404, "There is only GET /v1/export and GET /v1/adjustments.")
+def _explain(_: web.Request, error: SledgerError | web.HTTPError) -> web.Response:
+    if isinstance(error, web.HTTPClientError):
+        return _failure(404, "There is only GET /v1/export and GET /v1/adjustments.")
+    if isinstance(error, InputError):
+        return _failure(400, str(error))
+    log.error("%s", error)
+    return _failure(503, "The allocation database cannot be read now. Try again later.")
 
 
 def _failure(status: int, message: str, headers: dict[str, str] | None = None) -> web.Response:
-    return web.json_response({"error": message}, status=status, headers=_HEADERS | (headers or {}))
+    return web.json_response({"error": message}, status=status, headers=headers)

@@ -14,7 +14,7 @@ from aiohttp import web
 from sledger.custodian import metrics
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.codec import decode, encode
-from sledger.system.web import RateLimit, in_background, read_body
+from sledger.system.web import RateLimit, application, in_background, read_body
 from sledger.wire.uplink import MAX_UPLOAD_BYTES, UPLOAD_PATH, Receipt, Upload
 
 log = logging.getLogger(__name__)
@@ -109,7 +109,7 @@ def serving(
     tls: ssl.SSLContext | None = None,
 ) -> Iterator[int]:
     """Serve in the background, and yield the port. If `take` raises, the meters are told 503."""
-    endpoint, app = _Endpoint(take, uploads_per_second), web.Application(client_max_size=MAX_UPLOAD_BYTES)
+    endpoint, app = _Endpoint(take, uploads_per_second), application(max_body=MAX_UPLOAD_BYTES)
     app.router.add_post(UPLOAD_PATH, endpoint.receive)
     with endpoint.worker, in_background(app, host, port, "`listen`", tls) as bound:
         yield bound

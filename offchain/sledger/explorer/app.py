@@ -2,11 +2,9 @@
 
 import asyncio
 import json
-import logging
 import mimetypes
 import re
-from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -32,23 +30,19 @@ from sledger.protocol.listings import Machine
 from sledger.system.clock import DEVELOPMENT_CHAINS
 from sledger.system.tables import to_csv
 from sledger.system.typed import parse_hour, parse_month
-from sledger.system.web import in_background
-
-log = logging.getLogger(__name__)
+from sledger.system.web import Handler, Workers, application, in_background
 
 T = TypeVar("T")
-_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _View = Callable[[web.Request], Fields | web.StreamResponse]
 
 _API = "/api/v1"
 _MAX_UPLOAD_BYTES = 64 * 1024
-_MOST_WAITING = 64
 _HISTORY_COLUMNS = ("time", "event", "status", "intact", "note", "serials", "photos", "transaction")
-_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "
-    "form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "no-referrer",
+_MAY_LOAD = "style-src 'self'; script-src 'self'; img-src 'self'; form-action 'self'"
+_FAILURES = {
+    404: "There is no such page.",
+    413: "That is over 64 KiB, and a record is under 1 KiB. Choose a machine's own file.",
+    500: "Something went wrong here. It says nothing about the records.",
 }
 # Listed, so that no name that a stranger asks for reaches the disk.
 _STATIC = {path.name: path for path in Path(__file__).with_name("static").iterdir()}
@@ -66,9 +60,7 @@ class Explorer:
         checks_at_once: int = 8,
     ) -> None:
         self._index, self._contracts, self._live = index, contracts, Live(contracts, source)
-        # Apart, so that a slow gateway holds up no page that needs only the index.
-        self._quick, self._slow = ThreadPoolExecutor(4), ThreadPoolExecutor(checks_at_once)
-        self._waiting = {self._quick: 0, self._slow: 0}
+        self._checks_at_once = checks_at_once
         domain = contracts.domain
         self._about = {
             "chainId": domain.chain_id,
@@ -80,8 +72,12 @@ class Explorer:
 
     @contextmanager
     def serving(self, host: str, port: int) -> Iterator[int]:
-        app = web.Application(client_max_size=_MAX_UPLOAD_BYTES, middlewares=[self._explaining])
-        record, quick, slow = "/records/{id}/{hour}", self._quick, self._slow
+        app = application(
+            explain=self._explain, max_body=_MAX_UPLOAD_BYTES, may_load=_MAY_LOAD, private=False
+        )
+        # Apart, so that a slow gateway holds up no page that needs only the index.
+        quick, slow = Workers(app, 4, _busy), Workers(app, self._checks_at_once, _busy)
+        record = "/records/{id}/{hour}"
         for prefix in ("", _API):
             app.router.add_get(f"{prefix}/sites" if prefix else "/", self._route("sites", self._sites, quick))
             app.router.add_get(prefix + "/sites/{id}", self._route("site", self._site, quick))
@@ -104,14 +100,10 @@ class Explorer:
         )
         app.router.add_get(record + "/{kind:record|proof|samples}.json", self._route("", self._file, slow))
         app.router.add_get("/static/{name}", _static)
-        try:
-            with closing(self._live), in_background(app, host, port, "--listen") as bound:
-                yield bound
-        finally:
-            for pool in self._waiting:
-                pool.shutdown(wait=False, cancel_futures=True)
+        with closing(self._live), in_background(app, host, port, "--listen") as bound:
+            yield bound
 
-    def _route(self, page: str, view: _View, pool: ThreadPoolExecutor) -> _Handler:
+    def _route(self, page: str, view: _View, workers: Workers) -> Handler:
         def answer(request: web.Request) -> web.StreamResponse:
             found = view(request)
             return self._respond(request, page, found) if isinstance(found, dict) else found
@@ -119,13 +111,7 @@ class Explorer:
         async def handle(request: web.Request) -> web.StreamResponse:
             if request.method == "POST":
                 request[_UPLOAD] = await _read_upload(request)
-            if self._waiting[pool] >= _MOST_WAITING:
-                raise web.HTTPServiceUnavailable(text="The explorer is busy. Try again in a moment.")
-            self._waiting[pool] += 1
-            try:
-                return await asyncio.get_running_loop().run_in_executor(pool, answer, request)
-            finally:
-                self._waiting[pool] -= 1
+            return await workers.run(partial(answer, request))
 
         return handle
 
@@ -136,30 +122,14 @@ class Explorer:
             text=render(page, fields | {"about": self._about}), status=status, content_type="text/html"
         )
 
-    @web.middleware
-    async def _explaining(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
-        def failure(status: int, message: str) -> web.Response:
-            return self._respond(
-                request, "check" if request.path == "/check" else "error", {"error": message}, status
-            )
-
-        try:
-            response = await handler(request)
-        except web.HTTPRequestEntityTooLarge:
-            response = failure(
-                413, "That is over 64 KiB, and a record is under 1 KiB. Choose a machine's own file."
-            )
-        except web.HTTPError as error:
-            response = failure(
-                error.status, "There is no such page." if error.status == 404 else str(error.text)
-            )
-        except SledgerError as error:
-            response = failure({NotFoundError: 404, InputError: 400}.get(type(error), 502), str(error))
-        except Exception:
-            log.exception("A page failed.")
-            response = failure(500, "Something went wrong here. It says nothing about the records.")
-        response.headers.update(_HEADERS)
-        return response
+    def _explain(self, request: web.Request, error: SledgerError | web.HTTPError) -> web.Response:
+        if isinstance(error, SledgerError):
+            status, message = {NotFoundError: 404, InputError: 400}.get(type(error), 502), str(error)
+        else:
+            status, message = error.status, _FAILURES.get(error.status, str(error.text))
+        return self._respond(
+            request, "check" if request.path == "/check" else "error", {"error": message}, status
+        )
 
     def _sites(self, _: web.Request) -> Fields:
         with self._index.reading() as db:
@@ -266,6 +236,10 @@ async def _static(request: web.Request) -> web.Response:
     if path := _STATIC.get(request.match_info["name"]):
         return web.Response(body=path.read_bytes(), content_type=mimetypes.guess_type(path)[0])
     raise web.HTTPNotFound
+
+
+def _busy() -> web.HTTPError:
+    return web.HTTPServiceUnavailable(text="The explorer is busy. Try again in a moment.")
 
 
 async def _read_upload(request: web.Request) -> bytes:

@@ -31,7 +31,7 @@ from sledger.provider.parts import (
 )
 from sledger.provider.passkeys import Passkeys
 from sledger.provider.sales import Sales
-from sledger.provider.server import application
+from sledger.provider.server import node_application
 from sledger.provider.supervisor import Supervisor
 from sledger.provider.watch import Watch
 from sledger.system.files import exclusive
@@ -73,7 +73,9 @@ class Service:
             owner = f"site {config.site} of Market {self._node.market} on chain {self._node.chain_id}"
             api = self._assemble(stack.enter_context(closing(open_database(config.data / "node.db", owner))))
             stack.enter_context(monitoring(config.monitor, metrics.REGISTRY, self._health.problems))
-            app = application(api, RateLimit(config.requests_per_second, behind_proxy=config.behind_proxy))
+            app = node_application(
+                api, RateLimit(config.requests_per_second, behind_proxy=config.behind_proxy)
+            )
             stack.enter_context(in_background(app, *config.listen, "`listen`", tls))
             self._repeat("chain", config.poll_seconds, self._look)
             self._repeat("gas", _GAS_SECONDS, self._count_gas)

@@ -1,20 +1,86 @@
-"""Runs an aiohttp application on a thread of its own."""
+"""The one set-up of web servers: safe headers, limits, failures in words, and a thread to run on."""
 
 import asyncio
 import logging
 import ssl
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from threading import Thread
+from typing import TypeVar
 
 from aiohttp import web
 
-from sledger.errors import InputError
+from sledger.errors import InputError, SledgerError
 from sledger.system.config import RelativePath, Section
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+Explain = Callable[[web.Request, SledgerError | web.HTTPError], web.StreamResponse]
+
 _READ_SECONDS = 20
+_MOST_WAITING = 64
+
+
+def _in_plain_text(_: web.Request, error: SledgerError | web.HTTPError) -> web.StreamResponse:
+    raise error if isinstance(error, web.HTTPError) else web.HTTPServiceUnavailable
+
+
+def application(
+    *,
+    explain: Explain = _in_plain_text,
+    max_body: int = 64 * 1024,
+    may_load: str = "form-action 'none'",
+    private: bool = True,
+) -> web.Application:
+    """`explain` words each failure for the caller. `may_load` lists what its pages use, as a policy."""
+    headers = {
+        "Content-Security-Policy": f"default-src 'none'; {may_load}; base-uri 'none'; frame-ancestors 'none'",
+        "X-Content-Type-Options": "nosniff",
+        "Referrer-Policy": "no-referrer",
+        **({"Cache-Control": "no-store"} if private else {}),
+    }
+
+    @web.middleware
+    async def explaining(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except (SledgerError, web.HTTPError) as error:
+            return explain(request, error)
+        except Exception:
+            log.exception("A request failed unexpectedly.", extra={"event": "bug"})
+            return explain(request, web.HTTPInternalServerError(text="The server failed. Tell its operator."))
+
+    async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update(headers)
+
+    app = web.Application(client_max_size=max_body, middlewares=[explaining])
+    app.on_response_prepare.append(add_headers)
+    return app
+
+
+class Workers:
+    """Threads for an application's blocking work. When too much of it waits, a request gets `busy`."""
+
+    def __init__(self, app: web.Application, threads: int, busy: Callable[[], Exception]) -> None:
+        self._pool, self._busy, self._waiting = ThreadPoolExecutor(threads), busy, 0
+        app.on_shutdown.append(self._stop)
+
+    async def run(self, work: Callable[[], T]) -> T:
+        if self._waiting >= _MOST_WAITING:
+            raise self._busy()
+        self._waiting += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._pool, work)
+        finally:
+            self._waiting -= 1
+
+    async def _stop(self, _: web.Application) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
 
 
 class RateLimit:

@@ -20,7 +20,7 @@ from sledger.protocol.units import MINUTE
 from sledger.system.config import RelativePath, Section, host_and_port
 from sledger.system.secrets import read_secret
 from sledger.system.service import Tasks
-from sledger.system.web import in_background
+from sledger.system.web import application, in_background
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ def serving(relay: Relay, address: tuple[str, int]) -> Iterator[int]:
         answer = relay.answer(request.query.get("node", ""), request.query.get("nonce", ""))
         return web.Response(body=encode(answer), content_type="application/json")
 
-    app = web.Application()
+    app = application()
     app.router.add_get(ROUTE, holders)
     with in_background(app, *address, "`listen`") as port:
         yield port
