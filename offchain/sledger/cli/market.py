@@ -24,14 +24,15 @@ from sledger.cli.options import (
     price_index_option,
     source_options,
 )
-from sledger.cli.output import print_fields, print_list, printable
+from sledger.cli.output import print_fields, print_list
 from sledger.cli.services import start_service
-from sledger.errors import SledgerError
 from sledger.governance.sending import Plan
 from sledger.market import Contracts, Policy, Provider
 from sledger.market.keeper import Keeper
 from sledger.market.parties import Party, plan_mint
 from sledger.protocol.units import micro_dollars, percent
+from sledger.system.health import Health
+from sledger.system.service import Tasks
 
 
 @group_with_example("sledger market terms")
@@ -115,15 +116,15 @@ def keep(
         if not (steps or as_json):
             click.echo("Nothing to do.")
         return 2 if any(step.error for step in steps) else 0
-    stop = start_service("text")
+
+    def one_round() -> None:
+        print_steps(keeper.round(), as_json)
+
+    # It ends when nothing reads its output any more.
+    tasks = Tasks(start_service("text"), Health(passes=(BrokenPipeError,)))
     click.echo(f"Keeping {site} until stopped.", err=True)
-    while True:
-        try:
-            print_steps(keeper.round(), as_json)
-        except SledgerError as error:
-            click.echo(f"Error: {printable(str(error))} It will be tried again.", err=True)
-        if stop.wait(every):
-            return 0
+    tasks.repeat("keeper", one_round, every)
+    return 0
 
 
 @group_with_example("sledger vault deposit 100 --keystore renter.json")

@@ -10,7 +10,7 @@ from click import get_app_dir
 from sledger.errors import InputError, UnreachableError
 from sledger.protocol.fields import to_hex
 from sledger.protocol.signing import Key
-from sledger.renter.client import NodeClient
+from sledger.renter.client import POLL_SECONDS, NodeClient, patiently
 from sledger.system.files import write_atomically
 from sledger.system.secrets import read_token
 from sledger.wire.node_api import (
@@ -29,7 +29,7 @@ from sledger.wire.node_api import (
 # Is given a link, and the code that its page will show.
 Invite = Callable[[str, str], None]
 
-_POLL_SECONDS, _PATIENCE_SECONDS = 0.4, 30
+_PATIENCE_SECONDS = 30
 
 
 def set_access(
@@ -98,14 +98,9 @@ def _finished(node: NodeClient, ceremony: str, invite: Invite) -> Ceremony:
         return node.ask(Ceremony, "GET", f"/v1/ceremonies/{ceremony}")
 
     invite(f"{node.url}/passkey#{ceremony}", (seen := look()).code)
-    heard_at = time.monotonic()
     while seen.state == "waiting":
-        time.sleep(_POLL_SECONDS)
-        try:
-            seen, heard_at = look(), time.monotonic()
-        except UnreachableError:
-            if time.monotonic() > heard_at + _PATIENCE_SECONDS:
-                raise
+        time.sleep(POLL_SECONDS)
+        seen = patiently(look, _PATIENCE_SECONDS, UnreachableError)
     if seen.state == "failed":
         raise InputError("The node refused the passkey. Try again, with one that this wallet added.")
     return seen

@@ -1,7 +1,7 @@
 """Calls a provider's node. Nothing that it says about money is believed without the chain."""
 
 import time
-from contextlib import suppress
+from collections.abc import Callable
 from functools import cached_property
 from http import HTTPStatus
 from pathlib import Path
@@ -17,7 +17,8 @@ from sledger.wire.node_api import SCHEME, Failure, NodeIdentity, NodeStatus, Non
 
 T = TypeVar("T")
 
-_ANSWER_SECONDS, _TRIES_WHILE_BUSY = 60, 5
+POLL_SECONDS = 0.5
+_ANSWER_SECONDS, _BUSY_SECONDS = 60, 10
 
 
 class UnknownToNodeError(InputError):
@@ -26,6 +27,18 @@ class UnknownToNodeError(InputError):
 
 class _BusyError(UnreachableError):
     """The node did nothing, and so can be asked again."""
+
+
+def patiently(ask: Callable[[], T], seconds: float, *passing: type[SledgerError]) -> T:
+    """Asks again after any of those errors, for that long."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return ask()
+        except passing:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(POLL_SECONDS)
 
 
 class NodeClient:
@@ -48,11 +61,7 @@ class NodeClient:
         self, shape: type[T], method: str, path: str, body: object = None, by: Key | str | None = None
     ) -> T:
         """`by` is the wallet that signs, or the operator's token."""
-        for _ in range(_TRIES_WHILE_BUSY):
-            with suppress(_BusyError):
-                return self._ask_once(shape, method, path, body, by)
-            time.sleep(1)
-        return self._ask_once(shape, method, path, body, by)
+        return patiently(lambda: self._ask_once(shape, method, path, body, by), _BUSY_SECONDS, _BusyError)
 
     def _ask_once(self, shape: type[T], method: str, path: str, body: object, by: Key | str | None) -> T:
         data = None if body is None else encode(body)

@@ -4,6 +4,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from sledger.chain.contracts import Contracts
 from sledger.chain.market import Lease
@@ -13,12 +14,20 @@ from sledger.market.quotes import require_genuine
 from sledger.protocol.quotes import Quote
 from sledger.protocol.signing import Key
 from sledger.protocol.units import money
-from sledger.renter.access import Invite, add_passkey, passkeys_of, save_service_key, sign_in, usual_key_file
-from sledger.renter.client import NodeClient, UnknownToNodeError
+from sledger.renter.access import (
+    Invite,
+    add_passkey,
+    booking_path,
+    passkeys_of,
+    save_service_key,
+    sign_in,
+    usual_key_file,
+)
+from sledger.renter.client import POLL_SECONDS, NodeClient, UnknownToNodeError, patiently
 from sledger.renter.terminal import ENDINGS, run_shell
 from sledger.wire.node_api import AccessRequest, OpenedAccess, Quoted, QuoteRequest, WorkspaceStatus
 
-_POLL_SECONDS, _CATCH_UP_SECONDS = 0.5, 60
+_CATCH_UP_SECONDS = 60
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # After these the renter's work is still in the workspace, and the renter can go back to it.
 _INTERRUPTIONS = ("disconnected", "node stopped", "replaced", "passkey removed")
@@ -150,16 +159,9 @@ def _renewed(node: NodeClient, contracts: Contracts, asked: QuoteRequest, agreed
 
 def open_access(node: NodeClient, key: Key, lease_id: int, quote: Quote) -> str:
     """The service key. The node's view of the chain may be a little behind."""
-    deadline = time.monotonic() + _CATCH_UP_SECONDS
-    while True:
-        try:
-            return node.ask(
-                OpenedAccess, "PUT", f"/v1/bookings/{lease_id}/access", AccessRequest(quote=quote), by=key
-            ).service_key
-        except (UnreachableError, UnknownToNodeError):
-            if time.monotonic() > deadline:
-                raise
-        time.sleep(_POLL_SECONDS)
+    path, request = f"{booking_path(lease_id, key)}/access", AccessRequest(quote=quote)
+    ask = partial(node.ask, OpenedAccess, "PUT", path, request, by=key)
+    return patiently(ask, _CATCH_UP_SECONDS, UnreachableError, UnknownToNodeError).service_key
 
 
 def _stop_charge(renter: Renter, lease_id: int) -> Lease:
@@ -187,7 +189,7 @@ def _wait_until_ready(node: NodeClient, contracts: Contracts, lease_id: int) -> 
             raise UnreachableError(status.detail[:300])
         if not has_time:
             raise UnreachableError(f"Lease {lease_id} ended before its workspace was ready.")
-        time.sleep(_POLL_SECONDS)
+        time.sleep(POLL_SECONDS)
 
 
 def _stop_once(*_: object) -> None:
