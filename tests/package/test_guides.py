@@ -128,11 +128,11 @@ def test_guide__deployer__runs(site, enter):
 
 def test_guide__lease_sources__runs(site, enter, tmp_path):
     run, program = enter(site), scontrol(tmp_path, job("gpu:h100:1(IDX:0)"), node("gpu:h100:1(IDX:0)"))
-    text = code_block("leases.md", "# relay.toml").replace('"scontrol"', f'"{program}"')
+    text = code_block("holders.md", "# relay.toml").replace('"scontrol"', f'"{program}"')
     Path("relay.toml").write_text(re.sub(r"(?m)^listen = .*", 'listen = "127.0.0.1:0"', text))
     Path("holders.key").write_text("11" * 32)
 
-    follow("leases.md", run, {})
+    follow("holders.md", run, {})
 
 
 def test_guide__settlement__runs(tmp_path, enter):

@@ -11,7 +11,7 @@ import tomlkit
 from pydantic import BeforeValidator, Field, model_validator
 
 from sledger.errors import InputError
-from sledger.holders.file import holder_id
+from sledger.holders import holder_id
 from sledger.protocol.billing import Terms
 from sledger.protocol.fields import ZERO_HASH, Hash, to_hex
 from sledger.protocol.records import tenant_ref

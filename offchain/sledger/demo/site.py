@@ -19,7 +19,7 @@ from sledger.demo.workload import GPUS, MODEL, RATES, Workload, gpu_uuids, machi
 from sledger.errors import SledgerError
 from sledger.governance.machines import enrolment_actions
 from sledger.governance.machines_file import Enrolment
-from sledger.holders.file import holder_id
+from sledger.holders import holder_id
 from sledger.meter.buffer import Buffer
 from sledger.meter.courier import Courier
 from sledger.meter.sampler import Sampler

@@ -1,8 +1,8 @@
-"""What a BMC says of its server: power, health, intrusion, GPUs, and who holds them."""
+"""What a BMC says of its server: power, health, intrusion and GPUs."""
 
 import re
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from threading import Lock
 from typing import NamedTuple
 
@@ -101,7 +101,7 @@ class ChassisReading(NamedTuple):
 
 class BmcReader:
     def __init__(self, bmc: Bmc) -> None:
-        self._session = Session(bmc)
+        self.session = Session(bmc)
         self._lock = Lock()
         self._found: tuple[Layout, float] | None = None
 
@@ -109,7 +109,7 @@ class BmcReader:
         with self._lock:
             # Not for ever, since a BMC lists no GPUs until its host has booted.
             if self._found is None or time.monotonic() - self._found[1] > HOUR:
-                self._found = discover(self._session), time.monotonic()
+                self._found = discover(self.session), time.monotonic()
             return self._found[0]
 
     def chassis(self, *, with_power: bool = True) -> ChassisReading:
@@ -134,7 +134,7 @@ class BmcReader:
         return next(filter(None, (_measured(reading, MAX_CELSIUS) for reading in readings)), None)
 
     def gpu(self, path: str, uuid: str) -> GpuReading:
-        gpu = self._session.get(path)
+        gpu = self.session.get(path)
         metrics = self._follow(gpu, "EnvironmentMetrics")
         celsius = _measured(dig(metrics, "TemperatureCelsius", "Reading"), MAX_CELSIUS)
         absent = dig(gpu, "Status", "State") == "Absent"
@@ -149,36 +149,14 @@ class BmcReader:
         """Those of these GPUs that the BMC is known to have."""
         return [self.gpu(path, uuid) for path, uuid in self.layout().gpus.items() if uuid and uuid in uuids]
 
-    def accounts(self, uuids: Sequence[str], keys: Sequence[str], resource: str | None) -> dict[str, str]:
-        """Each GPU's property at `keys`: that of `resource` for them all, or else that of its own."""
-        if resource:
-            return dict.fromkeys(uuids, self._account(resource, keys))
-        paths = {uuid: path for path, uuid in self.layout().gpus.items()}
-        if unmatched := [uuid for uuid in uuids if uuid not in paths]:
-            raise UnreachableError(
-                f"{self._session.name} has no GPU with the UUID {unmatched[0]}. Give its resource in "
-                "[bmc.gpus], or set holders.resource if the machine is let whole."
-            )
-        return {uuid: self._account(paths[uuid], keys) for uuid in uuids}
-
     def close(self) -> None:
-        self._session.close()
-
-    def _account(self, path: str, keys: Sequence[str]) -> str:
-        account = dig(self._session.get(path), *keys)
-        # In Redfish, null means that the value could not be read.
-        if not isinstance(account, str):
-            raise UnreachableError(
-                f"{self._session.name}: {path!r} has no text at {'/'.join(keys)}. "
-                'Check holders.property, and have it hold the account, or "" when free.'
-            )
-        return account.strip()
+        self.session.close()
 
     def _chassis(self) -> Resource:
-        path = self._session.bmc.chassis or self.layout().chassis
-        if path is None or (chassis := self._session.get(path)) is None:
+        path = self.session.bmc.chassis or self.layout().chassis
+        if path is None or (chassis := self.session.get(path)) is None:
             raise UnreachableError(
-                f"{self._session.name}: the server's chassis was not found. "
+                f"{self.session.name}: the server's chassis was not found. "
                 "Set `chassis` to the right member of /redfish/v1/Chassis."
             )
         return chassis
@@ -187,13 +165,13 @@ class BmcReader:
         # A DGX gives its total only as a sensor.
         sensors = [f"{path}/PWR_SYSTEM" for path in links(chassis, "Sensors")]
         usual = [*links(chassis, "Power"), *links(chassis, "EnvironmentMetrics"), *sensors]
-        for path in [self._session.bmc.power] if self._session.bmc.power else usual:
-            if watts := _watts(self._session.get(path)):
+        for path in [self.session.bmc.power] if self.session.bmc.power else usual:
+            if watts := _watts(self.session.get(path)):
                 return watts, path
         return None, None
 
     def _follow(self, resource: Resource | None, name: str) -> Resource | None:
-        return next(map(self._session.get, links(resource, name)), None)
+        return next(map(self.session.get, links(resource, name)), None)
 
 
 def _watts(resource: Resource | None) -> float | None:

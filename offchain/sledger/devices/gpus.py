@@ -4,11 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
-from pydantic import StringConstraints
+from pydantic import AfterValidator, Field, StringConstraints
 
 from sledger.protocol.samples import MAX_GPU_WATTS, GpuSample, Health
+from sledger.protocol.units import MAX_GPUS
 
 Uuid = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True, min_length=1)]
+
+
+def _each_gpu_once(uuids: tuple[str, ...]) -> tuple[str, ...]:
+    if len(set(uuids)) != len(uuids):
+        raise ValueError("it lists one GPU twice; list each once")
+    return uuids
+
+
+Uuids = Annotated[tuple[Uuid, ...], Field(max_length=MAX_GPUS), AfterValidator(_each_gpu_once)]
 
 _BEST_TO_WORST: tuple[Health | None, ...] = (None, "ok", "warning", "fault", "missing")
 # Zero stands for no XID so far. The others are errors in a program that the GPU ran.

@@ -1,1 +1,68 @@
-"""Who holds each GPU. There is one module for each `source` that a meter can be given."""
+"""Who holds each GPU. There is one module for each `source` that a meter's `[holders]` table can name."""
+
+import hmac
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from prometheus_client.samples import Sample
+
+from sledger.devices.bmc import BmcReader
+from sledger.system.config import RelativePath, Section
+from sledger.system.secrets import read_secret
+
+
+class Holder(NamedTuple):
+    """The Slurm relay and the market give no account."""
+
+    id: bytes
+    account: str | None = None
+
+
+# Given the time, the holder of each held GPU by its lower-case UUID. It raises if they are not known.
+Read = Callable[[float], Mapping[str, Holder]]
+
+
+class Host(NamedTuple):
+    """What a source may use of the meter that reads it."""
+
+    machine: str
+    deployment: Path
+    uuids: Sequence[str]
+    bmc: BmcReader | None
+    # For a dcgm-exporter's address, or None for the GPUs' own, what gives this minute's page.
+    exporter: Callable[[str | None], Callable[[], Sequence[Sample]]]
+
+
+class Source(Section):
+    """The `[holders]` table, for one value of `source`."""
+
+    source: str
+
+    @abstractmethod
+    def reader(self, host: Host) -> Read: ...
+
+    def caution(self) -> str | None:
+        """What `doctor` should warn of, although the source answers."""
+        return None
+
+
+class AccountSource(Source):
+    """A source that names accounts, which are hashed before they leave the machine."""
+
+    key_file: RelativePath
+
+    @abstractmethod
+    def accounts(self, host: Host) -> Callable[[float], Mapping[str, str]]: ...
+
+    def reader(self, host: Host) -> Read:
+        key, read = read_secret(self.key_file), self.accounts(host)
+        return lambda now: {
+            uuid: Holder(holder_id(key, name), name) for uuid, name in read(now).items() if name
+        }
+
+
+def holder_id(holder_key: bytes, account: str) -> bytes:
+    """Keyed, so that a public bundle does not let anyone test a guess at an account's name."""
+    return hmac.digest(holder_key, account.encode(), "sha256")

@@ -1,12 +1,16 @@
-"""Who holds which GPU: the file that a scheduler writes, and the opaque id of an account."""
+"""Who holds which GPU, by a file that a scheduler writes."""
 
-import hmac
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from sledger.errors import InputError, UnreachableError
+from sledger.holders import AccountSource, Host
 from sledger.protocol.fields import json_object
+from sledger.system.config import RelativePath
 from sledger.system.files import read_json, reporting
 
 
@@ -17,9 +21,12 @@ class _HoldersFile:
     holders: dict[str, str | None]
 
 
-def holder_id(holder_key: bytes, account: str) -> bytes:
-    """Keyed, so that a public bundle does not let anyone test a guess at an account's name."""
-    return hmac.digest(holder_key, account.encode(), "sha256")
+class FileSource(AccountSource):
+    file: RelativePath
+    max_age_seconds: int = Field(default=180, ge=1, strict=True)
+
+    def accounts(self, host: Host) -> Callable[[float], Mapping[str, str]]:
+        return lambda now: read_holders(self.file, now, self.max_age_seconds)
 
 
 def read_holders(path: Path, now: float, max_age: int) -> dict[str, str]:

@@ -1,14 +1,29 @@
 """Who holds which GPU in Kubernetes, from the pod labels that dcgm-exporter puts on its series."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from prometheus_client.samples import Sample
+from pydantic import StrictBool
 
 from sledger.errors import UnreachableError
+from sledger.holders import AccountSource, Host
+from sledger.system.config import Url
 
 # The namespaces on one board, by MIG instance. The board itself is "".
 _Board = dict[str, set[str]]
+
+
+class KubernetesSource(AccountSource):
+    url: Url | None = None
+    trust_idle: StrictBool = False
+    skip_shared: StrictBool = False
+
+    def accounts(self, host: Host) -> Callable[[float], Mapping[str, str]]:
+        page = host.exporter(self.url)
+        return lambda _: namespaces(
+            page(), host.uuids, trust_idle=self.trust_idle, skip_shared=self.skip_shared
+        )
 
 
 def namespaces(

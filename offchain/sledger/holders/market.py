@@ -6,14 +6,35 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import cycle
 
+from pydantic import Field
+
+from sledger.chain.deployment import read_deployment
 from sledger.errors import InputError, SledgerError, UnreachableError
+from sledger.holders import Holder, Host, Read, Source
 from sledger.protocol.fields import keccak, pack_id, parse_hex, to_hex
 from sledger.protocol.units import MINUTE
+from sledger.system.config import RelativePath, Urls
 from sledger.system.http import fetch_object, origin
 
 _ANSWER_SECONDS = 6
 _BLOCK_ARRIVAL_SECONDS = 5
 _MAX_BYTES = 64 * 1024
+
+
+class MarketSource(Source):
+    rpc: Urls
+    max_age_seconds: int = Field(default=180, ge=1, strict=True)
+    # Allowed, since the file that `meter init` writes has it. A booking's ref is its own holder id.
+    key_file: RelativePath | None = None
+
+    def reader(self, host: Host) -> Read:
+        market = read_deployment(host.deployment).contracts.get("Market")
+        if market is None:
+            raise InputError(
+                f"{host.deployment}: contracts.Market: it is missing; use the file that has the market"
+            )
+        table = MarketTable(self.rpc, market, host.machine, host.uuids, self.max_age_seconds)
+        return lambda now: {uuid: Holder(ref) for uuid, ref in table.holders(now).items()}
 
 
 def holders_call(machine_id: str) -> bytes:

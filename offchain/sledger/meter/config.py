@@ -1,64 +1,39 @@
-"""The meter's TOML file."""
+"""The meter's TOML file, and the keys that it names."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StringConstraints, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    model_validator,
+)
 
-from sledger.devices.gpus import Uuid
+from sledger.devices.gpus import Uuids
 from sledger.devices.pdu import Pdu, outlet_ids
-from sledger.devices.redfish import Bmc, ResourcePath
+from sledger.devices.redfish import Bmc
+from sledger.holders import Source
+from sledger.holders.bmc import BmcSource
+from sledger.holders.file import FileSource
+from sledger.holders.kubernetes import KubernetesSource
+from sledger.holders.market import MarketSource
+from sledger.holders.slurm import SlurmSource
 from sledger.protocol.fields import Id
 from sledger.protocol.signing import Key
-from sledger.protocol.units import MAX_GPUS
-from sledger.system.config import RelativePath, Section, Url, Urls, host_and_port, one_of
+from sledger.system.config import ONE_OR_MORE, RelativePath, Section, Url, Urls, host_and_port, one_of
 from sledger.system.secrets import read_secret
 from sledger.system.typed import parse_hour
-
-# For each lease source, the keys of [holders] that it needs, and those that it may have.
-_HOLDER_KEYS = {
-    "file": ({"key_file", "file"}, {"max_age_seconds"}),
-    "slurm": ({"key_file", "url"}, {"node", "gpu_order"}),
-    "kubernetes": ({"key_file"}, {"url", "trust_idle", "skip_shared"}),
-    "bmc": ({"key_file", "property"}, {"resource", "free"}),
-    "market": ({"rpc"}, {"max_age_seconds"}),
-}
-
-_Text = Annotated[str, StringConstraints(strip_whitespace=True)]
-
-
-def _each_gpu_once(uuids: tuple[str, ...]) -> tuple[str, ...]:
-    if len(set(uuids)) != len(uuids):
-        raise ValueError("it lists one GPU twice; list each once")
-    return uuids
-
-
-def _gpu_order(order: tuple[str, ...]) -> tuple[str, ...]:
-    if order not in (("minor",), ("pci",)) and not (order and all(uuid.startswith("gpu-") for uuid in order)):
-        raise ValueError('write "minor", "pci", or a list of UUIDs that start with GPU-')
-    return order
-
-
-def _oem_keys(text: object) -> list[str]:
-    # A name may have dots in it, so they separate only where there is no slash.
-    keys = re.split("/" if "/" in str(text) else r"\.", str(text).strip().strip("/"))
-    if not isinstance(text, str) or "Oem" not in keys[:-1] or not all(keys):
-        raise ValueError('write the way to a property under Oem, like "Oem/Acme/Tenant"')
-    return keys
-
-
-_Uuids = Annotated[tuple[Uuid, ...], Field(max_length=MAX_GPUS), AfterValidator(_each_gpu_once)]
-_one_or_more = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
 class Gpus(Section):
     source: Annotated[str, one_of("nvml", "dcgm", "none")]
     url: Url = "http://127.0.0.1:9400/metrics"
     # Their order gives each GPU its position in a sample.
-    uuids: Annotated[_Uuids, Field(min_length=1)]
-    passed_through: Annotated[_Uuids, _one_or_more] = ()
+    uuids: Annotated[Uuids, Field(min_length=1)]
+    passed_through: Annotated[Uuids, ONE_OR_MORE] = ()
 
     @property
     def may_be_hidden(self) -> tuple[str, ...]:
@@ -66,38 +41,56 @@ class Gpus(Section):
         return self.uuids if self.source == "none" else self.passed_through
 
 
-class Holders(Section):
-    source: Annotated[str, one_of(*_HOLDER_KEYS)] = "file"
-    key_file: RelativePath | None = None
-    file: RelativePath | None = None
-    max_age_seconds: int = Field(default=180, ge=1, strict=True)
-    url: Url | None = None
-    rpc: Urls | None = None
-    node: Annotated[_Text, Field(min_length=1)] | None = None
-    gpu_order: Annotated[_Uuids, _one_or_more, AfterValidator(_gpu_order)] | None = None
-    trust_idle: StrictBool = False
-    skip_shared: StrictBool = False
-    property: Annotated[tuple[str, ...], BeforeValidator(_oem_keys)] | None = None
-    resource: ResourcePath | None = None
-    free: Annotated[tuple[_Text, ...], _one_or_more] = ()
-
-    @model_validator(mode="after")
-    def _keys_fit_the_source(self) -> Self:
-        needed, optional = _HOLDER_KEYS[self.source]
-        for key in sorted(self.model_fields_set - needed - optional - {"source", "key_file"}):
-            raise ValueError(
-                f'`{key}` has no effect with source = "{self.source}"; remove it, or set `source`'
-            )
-        for key in sorted(needed - self.model_fields_set):
-            raise ValueError(f'`{key}` is missing, and source = "{self.source}" needs it; add it')
-        return self
+_SOURCES: dict[str, type[Source]] = {
+    "file": FileSource,
+    "slurm": SlurmSource,
+    "kubernetes": KubernetesSource,
+    "bmc": BmcSource,
+    "market": MarketSource,
+}
 
 
-class SourceConfig(Section):
+class _Choice(Section, extra="allow"):
+    source: Annotated[str, one_of(*_SOURCES)] = "file"
+
+
+def _by_source(table: object, info: ValidationInfo) -> Source:
+    given = _Choice.model_validate(table).model_dump()
+    kind, chosen = _SOURCES[given["source"]], f'source = "{given["source"]}"'
+    for key in sorted(given.keys() - kind.model_fields.keys()):
+        if any(key in other.model_fields for other in _SOURCES.values()):
+            raise ValueError(f"`{key}` has no effect with {chosen}; remove it, or set `source`")
+    for key, field in kind.model_fields.items():
+        if field.is_required() and key not in given:
+            raise ValueError(f"`{key}` is missing, and {chosen} needs it; add it")
+    return kind.model_validate(given, context=info.context)
+
+
+class NextKey(Section):
+    key_file: RelativePath
+    from_hour: Annotated[int, BeforeValidator(parse_hour)]
+
+
+class MeterConfig(Section):
+    version: Literal[1]
+    machine: Id
+    deployment: RelativePath
+    custodian: Urls
+    ca_file: RelativePath | None = None
+    key_file: RelativePath
+    next_key: NextKey | None = None
+    data: RelativePath
+    monitor: Annotated[tuple[str, int], host_and_port(8712)] | None = None
     gpus: Gpus
-    holders: Holders
+    holders: Annotated[
+        FileSource | SlurmSource | KubernetesSource | BmcSource | MarketSource, PlainValidator(_by_source)
+    ]
     pdu: tuple[Pdu, ...] = Field(default=(), max_length=16)
     bmc: Bmc | None = None
+
+    @property
+    def database(self) -> Path:
+        return self.data / "meter.db"
 
     @property
     def has_power_source(self) -> bool:
@@ -123,30 +116,9 @@ class SourceConfig(Section):
             raise ValueError('holders.source: "bmc" needs a [bmc] table; add one')
         if self.holders.source == "kubernetes" and self.gpus.passed_through:
             raise ValueError(
-                "gpus.passed_through: dcgm-exporter cannot say who holds such a GPU; use another lease source"
+                "gpus.passed_through: dcgm-exporter cannot say who holds such a GPU; change holders.source"
             )
         return self
-
-
-class NextKey(Section):
-    key_file: RelativePath
-    from_hour: Annotated[int, BeforeValidator(parse_hour)]
-
-
-class MeterConfig(SourceConfig):
-    version: Literal[1]
-    machine: Id
-    deployment: RelativePath
-    custodian: Urls
-    ca_file: RelativePath | None = None
-    key_file: RelativePath
-    next_key: NextKey | None = None
-    data: RelativePath
-    monitor: Annotated[tuple[str, int], host_and_port(8712)] | None = None
-
-    @property
-    def database(self) -> Path:
-        return self.data / "meter.db"
 
     @model_validator(mode="after")
     def _tls_if_asked_for(self) -> Self:

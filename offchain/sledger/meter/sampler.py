@@ -27,7 +27,7 @@ class Observation(NamedTuple):
     bills_faults: bool = True
 
     def sample(self, now: float, tracker: GpuTracker) -> Sample | None:
-        """None without the lease state. Call it every minute, since `tracker` keeps the GPUs' past."""
+        """None if the holders are unknown. Call it every minute, since `tracker` keeps the GPUs' past."""
         gpus = tracker.sample(self.gpus, now, self.passed_through)
         if self.holders is None:
             return None

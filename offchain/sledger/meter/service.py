@@ -87,7 +87,7 @@ class _Meter:
     def run(self) -> None:
         if not self._config.has_power_source:
             log.warning(
-                "No power source is configured, so the sled's watts are null and no energy is recorded.",
+                "No power source is configured, so the machine's watts are null and no energy is recorded.",
                 extra={"event": "no_power_source"},
             )
         threads = [
@@ -107,7 +107,7 @@ class _Meter:
         found = [complaint.standing for complaint in complaints if complaint.standing]
         found += self._tasks.health.problems()
         if self._missed == "leases":
-            found.append("The lease source did not answer, so the last minute has no sample.")
+            found.append("The holder source did not answer, so the last minute has no sample.")
         if self._missed == "clock" and not self._timekeeper.doubt.standing:
             found.append("The last minute was signed or past. Has the clock stepped back?")
         if time.monotonic() - self._looked_at > _STALLED_SECONDS:

@@ -13,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    StringConstraints,
     ValidationError,
     ValidationInfo,
     model_validator,
@@ -72,13 +73,11 @@ def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
 
 RelativePath = Annotated[Path, AfterValidator(_beside_the_file)]
 Url = Annotated[str, AfterValidator(parse_url)]
+Text = Annotated[str, StringConstraints(strip_whitespace=True)]
+ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 # One URL, or several to try in turn.
-Urls = Annotated[
-    tuple[Url, ...],
-    BeforeValidator(lambda urls: [urls] if isinstance(urls, str) else urls),
-    Field(min_length=1, max_length=16),
-]
+Urls = Annotated[tuple[Url, ...], ONE_OR_MORE, Field(min_length=1, max_length=16)]
 
 
 def host_and_port(default_port: int) -> BeforeValidator:

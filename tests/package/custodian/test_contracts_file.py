@@ -2,7 +2,7 @@ import pytest
 
 from sledger.custodian.agreements import read_agreements
 from sledger.custodian.config import CustodianConfig, configuration
-from sledger.holders.file import holder_id
+from sledger.holders import holder_id
 from sledger.system.config import read_toml
 from sledger.system.secrets import read_secret
 from sledger.system.typed import parse_hour

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from sledger.errors import SledgerError
+from sledger.holders import holder_id
 from sledger.holders import slurm as node_module
-from sledger.holders.file import holder_id
 from sledger.holders.slurm import Answer, ask_relay, node_holders, sealed
 from sledger.holders.slurm import controllers as scontrol_module
 from sledger.holders.slurm import relay as relay_module
@@ -72,7 +72,7 @@ def slurmrestd(tmp_path):
         ]
         (folder / "jobs").write_text(json.dumps(jobs | {"errors": errors}))
         (folder / "nodes").write_text(json.dumps({"nodes": nodes}))
-        table = code_block("leases.md", "[slurmrestd]").replace("https://slurm-ctl:6820", url)
+        table = code_block("holders.md", "[slurmrestd]").replace("https://slurm-ctl:6820", url)
         text = f'version = 1\nholder_key_file = "holders.key"\n{table}'
         return ask_slurm(parse_toml(RelayConfig, text, tmp_path / "relay.toml"))
 
@@ -326,7 +326,7 @@ def test_node_holders__driver_hides_a_gpu__does_not_guess(relayed, key, driver):
 def test_show__the_manuals_file__lists_accounts(sledger, tmp_path):
     program = scontrol(tmp_path, job(FIRST), node(FIRST))
     (tmp_path / "relay.toml").write_text(
-        code_block("leases.md", "# relay.toml").replace('"scontrol"', f'"{program}"')
+        code_block("holders.md", "# relay.toml").replace('"scontrol"', f'"{program}"')
     )
 
     assert sledger("slurm", "show", "--config", tmp_path / "relay.toml", "--json").json == {

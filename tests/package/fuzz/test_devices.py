@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from sledger.devices import dcgm
 from sledger.devices.gpus import health_of
+from sledger.holders import holder_id
 from sledger.holders import slurm as node
-from sledger.holders.file import holder_id, read_holders
+from sledger.holders.file import read_holders
 from sledger.holders.kubernetes import namespaces
 from sledger.holders.slurm import Answer, sealed
 from sledger.holders.slurm import controllers as rest

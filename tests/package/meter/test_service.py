@@ -109,7 +109,7 @@ def test_run__no_lease_state_and_a_refusal__are_problems_and_do_not_flood(meter,
         process.wait_for("refused", 1)
 
         problems = " ".join(process.health().json()["problems"])
-        assert "lease source" in problems
+        assert "holder source" in problems
         assert "does not list" in problems
         assert process.metrics()["sledger_meter_source_up leases"] == 0
     assert (events(process).count("source_failed"), events(process).count("hour_refused")) == (1, 1)

@@ -7,7 +7,8 @@ import pytest
 
 from sledger.chain.deployment import Deployment, write_deployment
 from sledger.errors import SledgerError
-from sledger.holders.file import holder_id, read_holders
+from sledger.holders import holder_id
+from sledger.holders.file import read_holders
 from sledger.meter.buffer import Buffer
 from sledger.meter.config import MeterConfig
 from sledger.meter.service import run_meter

@@ -22,7 +22,7 @@ from sledger.bundles.sources import Folder, Location, bundle_limits
 from sledger.custodian.agreements import add_agreement
 from sledger.demo.site import SITE
 from sledger.demo.workload import RATES, gpu_uuids, machine_id
-from sledger.holders.file import holder_id
+from sledger.holders import holder_id
 from sledger.protocol.fields import keccak
 from sledger.system.files import write_atomically
 from tests.package.unattended.launcher import limit_files

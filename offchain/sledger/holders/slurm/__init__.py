@@ -3,24 +3,61 @@
 import hmac
 import re
 import secrets
+import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 from urllib.parse import urlencode
 
+from pydantic import AfterValidator, Field
+
+from sledger.devices.gpus import Uuids
 from sledger.errors import UnreachableError
+from sledger.holders import Holder, Host, Read, Source
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.fields import ZERO_HASH, Hash, json_object
+from sledger.system.config import ONE_OR_MORE, RelativePath, Text, Url
 from sledger.system.files import read_bytes
 from sledger.system.http import fetch, origin
+from sledger.system.secrets import read_secret
 
 ROUTE = "/v1/holders"
 
+DRIVER_GPUS = Path("/proc/driver/nvidia/gpus")
+
+_CURE = "List the UUIDs in Slurm's order as holders.gpu_order."
 _LIMIT = 64 * 1024
 _SECONDS = 15
 # The relay asks every 60 s, and the controller has 30 s to answer.
 _OLDEST_SECONDS = 90
+
+
+def _gpu_order(order: tuple[str, ...]) -> tuple[str, ...]:
+    if order not in (("minor",), ("pci",)) and not (order and all(uuid.startswith("gpu-") for uuid in order)):
+        raise ValueError('write "minor", "pci", or a list of UUIDs that start with GPU-')
+    return order
+
+
+class SlurmSource(Source):
+    key_file: RelativePath
+    url: Url
+    node: Annotated[Text, Field(min_length=1)] | None = None
+    gpu_order: Annotated[Uuids, ONE_OR_MORE, AfterValidator(_gpu_order)] | None = None
+
+    def reader(self, host: Host) -> Read:
+        name, order = self.node or socket.gethostname().partition(".")[0], self.gpu_order or ("minor",)
+        ask = partial(node_holders, self.url, name, read_secret(self.key_file), order)
+        return lambda _: {uuid: Holder(holder) for uuid, holder in ask().items()}
+
+    def caution(self) -> str | None:
+        if self.gpu_order or driver_order("minor") == driver_order("pci"):
+            return None
+        return (
+            "The GPUs' minor numbers are not in PCI order. Set holders.gpu_order to "
+            '"pci" if gres.conf has AutoDetect=nvml, and to "minor" if it lists the files.'
+        )
 
 
 @json_object
@@ -61,11 +98,6 @@ def ask_relay(url: str, node: str, holder_key: bytes) -> Answer:
             f"{name} last heard from Slurm {answer.age_seconds} s ago. See the relay's log."
         )
     return answer
-
-
-DRIVER_GPUS = Path("/proc/driver/nvidia/gpus")
-
-_CURE = "List the UUIDs in Slurm's order as holders.gpu_order."
 
 
 def node_holders(url: str, node: str, holder_key: bytes, order: Sequence[str]) -> dict[str, bytes]:

@@ -11,7 +11,7 @@ from aiohttp import web
 from pydantic import Field, StrictBool, model_validator
 
 from sledger.errors import SledgerError
-from sledger.holders.file import holder_id
+from sledger.holders import holder_id
 from sledger.holders.slurm import ROUTE, Answer, sealed
 from sledger.holders.slurm.cluster import Held, Unknown, read_cluster
 from sledger.holders.slurm.controllers import Scontrol, Slurmrestd
