@@ -1,7 +1,13 @@
-"""Speed and memory of the real audit and explorer, on simulated sites. Exits with 1 if a target is missed."""
+"""Speed and memory of the real audit and explorer, on simulated sites. Exits with 1 if a target is missed.
 
+Release 0.1.0 is unpacked from git, and audits the same files in the same run.
+"""
+
+import argparse
 import json
+import os
 import re
+import resource
 import statistics
 import subprocess
 import sys
@@ -9,8 +15,8 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from functools import reduce
 from pathlib import Path
+from typing import NamedTuple
 
 from coincurve import PublicKey
 from figures import Figure, report
@@ -18,8 +24,7 @@ from large_site import GPUS, HOLDERS, KEY, SLEDGER, LargeSite, peak_megabytes, w
 
 from sledger.audit import schema
 from sledger.audit.index import Index, SiteState, store
-from sledger.audit.report import Outcome
-from sledger.audit.results import Audited, Entry
+from sledger.audit.report import Audited, Entry, Outcome
 from sledger.bundles.layout import Hour, bundle_folder
 from sledger.bundles.writing import Companions, write_bundle
 from sledger.chain.settlement import Day
@@ -29,28 +34,38 @@ from sledger.protocol.codec import encode
 from sledger.protocol.fields import ZERO_HASH, keccak
 from sledger.protocol.listings import Machine, PostedHour, Summary
 from sledger.protocol.records import record_hash, sign_record
-from sledger.protocol.samples import SampleChain
+from sledger.protocol.samples import Readings, SampleChain
 from sledger.protocol.units import DAY, HOUR, SAMPLES_PER_HOUR, hour_name, month_of
 from sledger.system.http import fetch
 from sledger.system.sql import upsert
 
 START = 1_790_503_200
-SLEDS, HOURS, FEWER_HOURS = 1000, 80, 20
+RELEASE, ROOT = "7765131", Path(__file__).resolve().parents[1]
 INDEXED_SLEDS = 1400
 
 
-def post_hours(site: LargeSite) -> None:
+class Run(NamedTuple):
+    """Of the command and its workers together."""
+
+    seconds: float
+    cpu_seconds: float
+    megabytes: float
+
+
+def post_hours(site: LargeSite, hours: int) -> None:
     domain, links = site.contracts.domain, dict.fromkeys(site.ids, ZERO_HASH)
     terms = {holder: Terms(keccak(holder), 900_000 + number) for number, holder in enumerate(HOLDERS)}
     samples = [
-        tuple(site.sample(sled, minute) for minute in range(SAMPLES_PER_HOUR)) for sled in range(SLEDS)
+        tuple(site.sample(sled, minute) for minute in range(SAMPLES_PER_HOUR))
+        for sled in range(len(site.ids))
     ]
-    site.chain.advance_to(site.first_hour + HOURS * HOUR)
-    for start in range(site.first_hour, site.first_hour + HOURS * HOUR, HOUR):
+    readings = [Readings.of(each) for each in samples]
+    site.chain.advance_to(site.first_hour + hours * HOUR)
+    for start in range(site.first_hour, site.first_hour + hours * HOUR, HOUR):
         records, companions, hour = [], [], Hour(site.name, start)
-        for name, meter, seen in zip(site.ids, site.meters, samples, strict=True):
+        for name, meter, seen, fields in zip(site.ids, site.meters, samples, readings, strict=True):
             rules = SampleChain(domain, name, start, GPUS)
-            end = meter.sign(rules.checkpoint(reduce(rules.extend, seen, rules.start()), ended=True))
+            end = meter.sign(rules.checkpoint(rules.extend_all(rules.start(), seen, fields), ended=True))
             evidence = Evidence(
                 1, name, start, True, end, {holder: terms[holder] for holder in seen[0].holders}, seen
             )
@@ -63,35 +78,51 @@ def post_hours(site: LargeSite) -> None:
         site.contracts.ledger.post_hour(*hour, summary, KEY)
 
 
-def run_audit(site: LargeSite, hours: int, *options: str) -> tuple[float, float]:
-    """Seconds, and the megabytes of the command and its workers together."""
+def unpack_release(folder: Path) -> Path:
+    """The folder that holds its package."""
+    archive = subprocess.check_output(["git", "archive", RELEASE, "offchain"], cwd=ROOT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    return folder / "offchain"
+
+
+def drop_from_memory(folder: Path) -> None:
+    """So that every run reads its files from the disk, as an audit of a large site must."""
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            file = os.open(f"{parent}/{name}", os.O_RDONLY)
+            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_DONTNEED)
+            os.close(file)
+
+
+def run_audit(site: LargeSite, code: Path, hours: int, *options: str) -> Run:
     until, peaks = hour_name(site.first_hour + hours * HOUR), dict[int, float]()
-    command = [
-        SLEDGER,
-        "audit",
-        site.name,
-        "--bundles",
-        "bundles",
-        *site.options,
-        "--until",
-        until,
-        "--json",
-        *options,
-    ]
-    began, output = time.perf_counter(), site.folder / "audit.json"
-    with output.open("w") as file, subprocess.Popen(command, cwd=site.folder, stdout=file) as audit:
+    program = f"import sledger.cli as cli; assert cli.__file__.startswith({str(code)!r}); cli.main()"
+    command = [sys.executable, "-c", program, "audit", site.name, "--bundles", "bundles", "--until", until]
+    command += [*site.options, "--json", *options]
+    environment, output = os.environ | {"PYTHONPATH": str(code)}, site.folder / "audit.json"
+    drop_from_memory(site.folder / "bundles")
+    began, cpu = time.perf_counter(), cpu_seconds()
+    with (
+        output.open("w") as file,
+        subprocess.Popen(command, cwd=site.folder, stdout=file, env=environment) as audit,
+    ):
         while audit.poll() is None:
             with suppress(OSError, IndexError):
                 children = Path(f"/proc/{audit.pid}/task/{audit.pid}/children").read_text().split()
                 peaks |= {pid: peak_megabytes(pid) for pid in (audit.pid, *map(int, children))}
             time.sleep(0.05)
-    took = time.perf_counter() - began
-    if audit.returncode or json.loads(output.read_text())["records"] != hours * SLEDS:
+    run = Run(time.perf_counter() - began, cpu_seconds() - cpu, sum(peaks.values()))
+    if audit.returncode or json.loads(output.read_text())["records"] != hours * len(site.ids):
         sys.exit("The audit did not verify every record, so its time means nothing.")
-    return took, sum(peaks.values())
+    return run
 
 
-def audit_figures(site: LargeSite) -> Iterator[Figure]:
+def cpu_seconds() -> float:
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return used.ru_utime + used.ru_stime
+
+
+def audit_figures(site: LargeSite, hours: int) -> Iterator[Figure]:
     began, digest = time.perf_counter(), keccak(b"record")
     signature = KEY.sign(digest)
     for _ in range(10_000):
@@ -102,17 +133,32 @@ def audit_figures(site: LargeSite) -> Iterator[Figure]:
         "Baseline: coincurve alone on one core, signatures a second", 10_000 / (time.perf_counter() - began)
     )
 
-    for what, target, options in (
-        ("Signatures, trees and chains", 10_000, ["--quick"]),
-        ("With samples", 1000, []),
-    ):
-        (short, least), (long, most) = (run_audit(site, hours, *options) for hours in (FEWER_HOURS, HOURS))
-        yield Figure(
-            f"{what}, records a second", (HOURS - FEWER_HOURS) * SLEDS / (long - short), at_least=target
+    # A rate is of the further records over the further time, which leaves out the start.
+    fewer, codes = hours // 4, (unpack_release(site.folder), ROOT / "offchain")
+    further, every = (hours - fewer) * len(site.ids), hours * len(site.ids)
+    for code in codes:
+        subprocess.run([sys.executable, "-m", "compileall", "-q", code], check=True)
+    for what, options in (("Signatures, trees and chains", ["--quick"]), ("With samples", [])):
+        old_short, short, old_long, long = (
+            run_audit(site, code, length, *options) for length in (fewer, hours) for code in codes
         )
-        yield Figure(f"  counting the start too, over {HOURS * SLEDS:,}", HOURS * SLEDS / long)
-        yield Figure(f"  peak memory for {FEWER_HOURS} hours, MB", least)
-        yield Figure(f"  peak memory for {HOURS} hours, MB", most, at_most=round(1.1 * least))
+        old_rate, rate = (
+            further / (old_long.seconds - old_short.seconds),
+            further / (long.seconds - short.seconds),
+        )
+        cpu_ratio = (old_long.cpu_seconds - old_short.cpu_seconds) / (long.cpu_seconds - short.cpu_seconds)
+        yield Figure(f"{what}, records a second", rate, at_least=10_000 if options else 1000)
+        yield Figure("  release 0.1.0", old_rate)
+        yield Figure(
+            "  percent of the release's speed", 100 * rate / old_rate, at_least=None if options else 200
+        )
+        yield Figure("  the same, by processor time", 100 * cpu_ratio)
+        yield Figure(f"  counting the start too, over {every:,}", every / long.seconds)
+        yield Figure("  release 0.1.0, counting its start", every / old_long.seconds)
+        yield Figure(f"  peak memory for {fewer} hours, MB", short.megabytes)
+        yield Figure(
+            f"  peak memory for {hours} hours, MB", long.megabytes, at_most=round(1.1 * short.megabytes)
+        )
 
 
 def fill_index(site: LargeSite, path: Path) -> tuple[str, int]:
@@ -194,14 +240,22 @@ def page_figures(site: LargeSite) -> Iterator[Figure]:
             explorer.terminate()
 
 
-def figures(folder: Path) -> Iterator[Figure]:
+def figures(folder: Path, machines: int, hours: int, pages: bool) -> Iterator[Figure]:
     with anvil(START, "--disable-block-gas-limit") as rpc:
-        site = LargeSite(folder, rpc, SLEDS)
-        post_hours(site)
-        yield from audit_figures(site)
-        yield from page_figures(site)
+        site = LargeSite(folder, rpc, machines)
+        post_hours(site, hours)
+        yield from audit_figures(site, hours)
+        if pages:
+            yield from page_figures(site)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--machines", type=int, default=1000)
+    parser.add_argument("--hours", type=int, default=80, help="At least 4. A quarter of them is timed too.")
+    parser.add_argument("--no-pages", action="store_true", help="Leave out the explorer's figures.")
+    size = parser.parse_args()
+    if size.machines < 1 or size.hours < 4:
+        parser.error("Give at least 1 machine and 4 hours.")
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(report(figures(Path(scratch))))
+        sys.exit(report(figures(Path(scratch), size.machines, size.hours, not size.no_pages)))

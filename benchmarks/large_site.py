@@ -24,7 +24,7 @@ from sledger.custodian.inbox import Chain, extend_chains
 from sledger.demo.chain import DevChain
 from sledger.protocol.codec import encode
 from sledger.protocol.fields import keccak, pack_id
-from sledger.protocol.samples import GpuSample, Sample, SampleChain
+from sledger.protocol.samples import GpuSample, Readings, Sample, SampleChain
 from sledger.protocol.signing import Key
 from sledger.protocol.units import HOUR, SAMPLES_PER_HOUR, hour_of
 from sledger.system.files import write_atomically
@@ -161,7 +161,7 @@ class LargeSite:
                 for sled, chain in enumerate(chains):
                     chains[sled] = chain = chain._replace(
                         head=rules[sled].extend(chain.head, added[sled][0]),
-                        tally=chain.tally.plus(added[sled]),
+                        tally=chain.tally.plus(Readings.of(added[sled])),
                     )
                     if minute == SAMPLES_PER_HOUR - 1:
                         end = self.meters[sled].sign(rules[sled].checkpoint(chain.head, ended=True))

@@ -13,7 +13,7 @@ from sledger.allocations.facts import HOUR, RESERVED, SECOND, hour_of, is_whole_
 from sledger.allocations.metering import overlapping
 from sledger.allocations.rows import levels_of
 from sledger.audit.index import read_machines
-from sledger.audit.results import Standing
+from sledger.audit.report import Standing
 from sledger.audit.schema import entries, machines
 from sledger.errors import InputError
 

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Table, case, exists, func, select
 
 from sledger.audit.index import Index
-from sledger.audit.report import Outcome
-from sledger.audit.results import Finding, Level, Standing
+from sledger.audit.report import Finding, Level, Outcome, Standing
 from sledger.audit.schema import bundles, entries, findings, notified
 from sledger.errors import UnreachableError
 from sledger.protocol.units import count
@@ -26,9 +25,7 @@ class Tally(NamedTuple):
 
     @property
     def outcome(self) -> Outcome:
-        if self.levels[Level.FAILED]:
-            return Outcome.INVALID
-        return Outcome.UNKNOWN if self.levels[Level.UNKNOWN] else Outcome.VALID
+        return Outcome.of(level for level, number in self.levels.items() if number)
 
 
 def in_range(site: str, since: int, until: int) -> list[ColumnElement[bool]]:

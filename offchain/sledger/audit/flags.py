@@ -1,18 +1,18 @@
 """Warnings about what the samples show, each with its evidence. None changes a bill."""
 
 import re
-from bisect import bisect
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import compress, groupby
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import chain, compress, groupby
 from pathlib import Path
 from statistics import median_low
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from sledger.protocol.billing import Evidence, LateEvidence
 from sledger.protocol.listings import Machine
-from sledger.protocol.samples import Sample
+from sledger.protocol.samples import Readings
 from sledger.protocol.units import SAMPLES_PER_HOUR, count
 from sledger.system.config import Section, read_toml
 
@@ -34,10 +34,14 @@ class GpuModels(Section):
     model: tuple[GpuModel, ...]
 
     def find(self, listed: str) -> GpuModel | None:
-        def is_named(name: str) -> bool:
-            return bool(re.search(rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])", listed, re.IGNORECASE))
+        return next((model for model in self.model if _is_named(listed, model.names)), None)
 
-        return next((model for model in self.model if any(map(is_named, model.names))), None)
+
+@lru_cache(4096)
+def _is_named(listed: str, names: tuple[str, ...]) -> bool:
+    return any(
+        re.search(rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])", listed, re.IGNORECASE) for name in names
+    )
 
 
 def read_models(path: Path | None = None) -> GpuModels:
@@ -63,72 +67,85 @@ _MEANINGS = {
 }
 
 
-class _Gpu(NamedTuple):
-    """One GPU's readings, minute by minute."""
-
-    billed: Sequence[bool]
-    activity: Sequence[Any]
-    watts: Sequence[Any]
-    celsius: Sequence[Any]
-    health: Sequence[Any]
-    ecc_errors: Sequence[Any]
-
-
 def raise_flags(evidence: Evidence, machine: Machine, models: GpuModels) -> Iterator[Flag]:
-    samples, model = evidence.samples, models.find(machine.model)
+    samples, readings, model = evidence.samples, evidence.readings, models.find(machine.model)
     taken = len(samples) + (evidence.after_count if isinstance(evidence, LateEvidence) else 0)
     if evidence.ended and taken < SAMPLES_PER_HOUR:
         yield "missed", f"the meter took {count(taken, 'sample')} of 60, and the rest are not billed"
-    if opened := [sample.minute for sample in samples if sample.intrusion]:
+    if opened := list(compress(readings.minutes, readings.intrusions)):
         yield "intrusion", f"the chassis was open in {count(len(opened), 'sample')}, from minute {opened[0]}"
     if not samples:
         return
 
-    billed = list(billed_gpus(evidence, machine.gpus))
-    by_gpu = zip(zip(*billed, strict=True), zip(*[each.gpus for each in samples], strict=True), strict=True)
-    gpus = [_Gpu(mask, *zip(*readings, strict=True)) for mask, readings in by_gpu]
+    billed = billed_gpus(evidence, machine.gpus)
     found: dict[str, list[str]] = {}
-    for position, gpu in enumerate(gpus):
-        for cause, evidence_of_it in _of_gpu(gpu, model):
-            found.setdefault(cause, []).append(f"GPU {position} {evidence_of_it}")
+    for position, cause, seen in chain(
+        _of_health(readings, machine.gpus, model), _of_work(billed, readings, machine.gpus, model)
+    ):
+        found.setdefault(cause, []).append(f"GPU {position} {seen}")
     for cause, each in found.items():
         more = f"; and {count(len(each) - 3, 'more GPU')}" if len(each) > 3 else ""
         yield cause, f"{_MEANINGS[cause]}: {'; '.join(each[:3])}{more}"
-    yield from _of_outlet(samples, gpus, machine, model)
+    yield from _of_outlet(billed, readings, machine, model)
 
 
-def billed_gpus(evidence: Evidence, gpus: int) -> Iterator[list[bool]]:
-    for holders, run in groupby(sample.holders for sample in evidence.samples):
+def billed_gpus(evidence: Evidence, gpus: int) -> list[bool]:
+    """Sample by sample, then GPU by GPU."""
+    billed: list[bool] = []
+    for holders, length in evidence.readings.holders:
         paying = {gpu for holder, held in holders.items() if holder in evidence.contracts for gpu in held}
-        yield from [[position in paying for position in range(gpus)]] * len(list(run))
+        billed += [position in paying for position in range(gpus)] * length
+    return billed
 
 
-def _of_gpu(gpu: _Gpu, model: GpuModel | None) -> Iterator[Flag]:
-    if bad := gpu.health.count("fault") + gpu.health.count("missing"):
-        yield "fault", f"in {count(bad, 'sample')}"
-    if any(gpu.ecc_errors):
-        yield "ecc", f"has had {max(filter(None, gpu.ecc_errors)):,} since its driver started"
+def _of_health(readings: Readings, gpus: int, model: GpuModel | None) -> Iterator[tuple[int, str, str]]:
+    """Each GPU is looked at only if the whole machine's readings show something."""
+    for position in range(gpus) if readings.health.count("ok") < len(readings.health) else ():
+        health = readings.health[position::gpus]
+        if bad := health.count("fault") + health.count("missing"):
+            yield position, "fault", f"in {count(bad, 'sample')}"
+    for position in range(gpus) if any(readings.ecc_errors) else ():
+        if errors := _highest(readings.ecc_errors[position::gpus]):
+            yield position, "ecc", f"has had {errors:,} since its driver started"
+    if model and _highest(readings.celsius) >= model.hot_celsius:
+        for position in range(gpus):
+            if (hottest := _highest(readings.celsius[position::gpus])) >= model.hot_celsius:
+                yield position, "heat", f"reached {hottest} °C"
+
+
+def _highest(values: Iterable[int | None]) -> int:
+    return max(filter(None, set(values)), default=0)
+
+
+def _of_work(
+    billed: list[bool], readings: Readings, gpus: int, model: GpuModel | None
+) -> Iterator[tuple[int, str, str]]:
     if model is None:
         return
-    if (hottest := max(filter(None, gpu.celsius), default=0)) >= model.hot_celsius:
-        yield "heat", f"reached {hottest} °C"
-    # The usual GPU is billed and at work all hour, and needs no look at each minute.
-    if (
-        all(gpu.billed)
-        and None not in gpu.watts
-        and bisect(sorted(gpu.watts), model.idle_watts) < _LASTING_MINUTES
-    ):
-        return
+    activity, watts = readings.activity, readings.watts
 
-    states = [_state(*minute, model) for minute in zip(gpu.billed, gpu.activity, gpu.watts, strict=True)]
-    longest: dict[str, list[int]] = {}
-    for state, run in groupby(range(len(states)), states.__getitem__):
-        if state and len(places := list(run)) >= max(_LASTING_MINUTES, len(longest.get(state, ()))):
-            longest[state] = places
-    for state, places in longest.items():
-        typical = [_typical(values[place] for place in places) for values in (gpu.activity, gpu.watts)]
-        readings = "" if state == "unobserved" else " at {}% and {} W".format(*typical)
-        yield state, f"for {len(places)} minutes{readings}"
+    def state_at(place: int) -> str | None:
+        return _state(billed[place], activity[place], watts[place], model)
+
+    # Any 15 samples in a row include a 15th one and the 7th before or after it, so most need no look.
+    step, reach, suspects = _LASTING_MINUTES * gpus, _LASTING_MINUTES // 2 * gpus, set()
+    for start in range(step - gpus, len(billed), step):
+        for place in range(start, start + gpus):
+            if (state := state_at(place)) and (
+                state == state_at(place - reach)
+                or (place + reach < len(billed) and state == state_at(place + reach))
+            ):
+                suspects.add(place - start)
+    for position in sorted(suspects):
+        places = range(position, len(billed), gpus)
+        longest: dict[str, list[int]] = {}
+        for state, group in groupby(places, state_at):
+            if state and len(run := list(group)) >= max(_LASTING_MINUTES, len(longest.get(state, ()))):
+                longest[state] = run
+        for state, run in longest.items():
+            typical = [_typical(values[place] for place in run) for values in (activity, watts)]
+            seen = "" if state == "unobserved" else " at {}% and {} W".format(*typical)
+            yield position, state, f"for {len(run)} minutes{seen}"
 
 
 def _state(billed: bool, activity: int | None, watts: int | None, model: GpuModel) -> str | None:
@@ -148,10 +165,10 @@ def _typical(values: Iterable[int | None]) -> int | str:
 
 
 def _of_outlet(
-    samples: Sequence[Sample], gpus: Sequence[_Gpu], machine: Machine, model: GpuModel | None
+    billed: list[bool], readings: Readings, machine: Machine, model: GpuModel | None
 ) -> Iterator[Flag]:
-    is_metered = [sample.watts is not None for sample in samples]
-    metered = [sample.watts for sample in samples if sample.watts is not None]
+    samples = readings.outlet_watts
+    metered = [watts for watts in samples if watts is not None]
     if len(samples) - len(metered) >= _LASTING_MINUTES:
         yield (
             "unmetered",
@@ -160,8 +177,11 @@ def _of_outlet(
     if len(metered) < _LASTING_MINUTES:
         return
 
-    outlet, gpu_minutes = sum(metered), sum(sum(compress(gpu.billed, is_metered)) for gpu in gpus)
-    own = sum(sum(filter(None, compress(gpu.watts, is_metered))) for gpu in gpus)
+    gpu_watts = readings.watts
+    if len(metered) < len(samples):
+        is_metered = [watts is not None for watts in samples for _ in range(machine.gpus)]
+        billed, gpu_watts = list(compress(billed, is_metered)), list(compress(gpu_watts, is_metered))
+    outlet, gpu_minutes, own = sum(metered), billed.count(True), sum(filter(None, gpu_watts))
     mean = outlet // len(metered)
     if 100 * outlet < (100 - _TOLERANCE_PERCENT) * own:
         yield "outlet", f"the outlet gave {mean:,} W, and the GPUs alone drew {own // len(metered):,} W"

@@ -18,7 +18,7 @@ from sledger.audit import schema
 from sledger.audit.flags import GpuModels
 from sledger.audit.index import Index, SiteState, drop, read_bundles, read_site, store_findings
 from sledger.audit.reading import find_post
-from sledger.audit.results import Audited, Finding, Level
+from sledger.audit.report import Audited, Finding, Level
 from sledger.audit.schema import cursors, events
 from sledger.chain.abi import describe
 from sledger.chain.contracts import Contracts
@@ -184,13 +184,17 @@ class ChainState:
 
     def refresh(self) -> SiteState:
         contracts, site = self._contracts, self._site
-        # In this order, so that every hour counted is one whose machines are fixed and whose voiding is seen.
-        checked_at, next_batch = contracts.node.last_block_time(), contracts.ledger.next_batch(site)
-        next_hour, listed = contracts.ledger.next_hour(site), contracts.registry.site(site)
+        # All of one block, so that no post is judged by a listing from before it.
+        checked_at, block = contracts.node.last_block_time(), contracts.node.height()
+        next_hour, next_batch = (
+            contracts.ledger.next_hour(site, block),
+            contracts.ledger.next_batch(site, block),
+        )
+        listed = contracts.registry.site(site, block)
         self._drop_changed_posts()
         # Also for each new hour, since a reorg can move a change and leave the revision as it was.
         if self._listed_at != (listed.revision, next_hour):
-            revision, self.machines = contracts.registry.listing(site)
+            revision, self.machines = contracts.registry.listing(site, block)
             self._listed_at = (revision, next_hour)
             rows = [
                 {"machine_id": name, "site": site, "body": encode(each).decode()}

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, Connection, Table, select
 
 from sledger.audit import schema
-from sledger.audit.report import Outcome
-from sledger.audit.results import Audited, Entry, Finding, bundle_at, place
+from sledger.audit.report import Audited, Entry, Finding, Outcome, Standing, bundle_at, place
 from sledger.bundles.layout import Bundle, Hour
 from sledger.chain.registry import CustodianKey
 from sledger.protocol.codec import decode
@@ -17,6 +16,10 @@ from sledger.protocol.listings import Machine, PostedHour, Summary
 from sledger.protocol.signing import Domain
 from sledger.protocol.units import FINALITY, HOUR
 from sledger.system.sql import Store, insert_many, upsert
+
+QUICK = "quick"
+# Ends the depth of whatever today's list of checks has seen. Release 0.1.0 wrote none.
+EDITION = "/2"
 
 _POST = Struct(">32s32sQQQQQ42s??")
 
@@ -45,6 +48,15 @@ class Indexed(NamedTuple):
     outcome: Outcome
     depth: str
     seal: bytes
+
+    @property
+    def is_quick(self) -> bool:
+        return self.depth.startswith(QUICK)
+
+    @property
+    def lacks_checks(self) -> bool:
+        """Release 0.1.0 checked no supplement's original, and in a quick audit no `custodian` field."""
+        return not self.depth.endswith(EDITION) and (self.is_quick or not isinstance(self.bundle, Hour))
 
 
 class Index(Store):
@@ -89,6 +101,11 @@ def read_bundle(db: Connection, bundle: Bundle) -> Indexed | None:
 
 
 def read_entries(db: Connection, *conditions: ColumnElement[bool]) -> list[Entry]:
+    """Of the records that passed their own checks."""
+    return _entries(db, *conditions, schema.entries.c.standing != Standing.UNVERIFIED.value)
+
+
+def _entries(db: Connection, *conditions: ColumnElement[bool]) -> list[Entry]:
     return list(map(Entry._make, db.execute(select(schema.entries).where(*conditions)).all()))
 
 
@@ -96,7 +113,7 @@ def read_audited(db: Connection, indexed: Indexed) -> Audited:
     bundle = indexed.bundle
     found = db.execute(select(schema.findings).where(*_of(schema.findings, bundle)))
     findings = [Finding(*row[1:]) for row in found]
-    return Audited(*indexed[:3], read_entries(db, *_of(schema.entries, bundle)), findings)
+    return Audited(*indexed[:3], _entries(db, *_of(schema.entries, bundle)), findings)
 
 
 def store(db: Connection, audited: Audited, depth: str, seal: bytes) -> None:

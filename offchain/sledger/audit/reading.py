@@ -1,83 +1,86 @@
-"""Where a bundle's files are read from, beside what the chain says of that bundle."""
+"""What the chain says of a bundle, and which source its files come from."""
 
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
+from sledger.audit.cases import Case, Context
+from sledger.audit.files import Reader
+from sledger.bundles.kubo import Kubo
 from sledger.bundles.layout import MAX_FILE_BYTES, Bundle, Hour
-from sledger.bundles.sources import Location, Source
+from sledger.bundles.sources import Folder, Gateway, Location, Source
 from sledger.chain.contracts import Contracts
 from sledger.chain.node import NodeError
 from sledger.errors import InputError, UnreachableError
-from sledger.protocol.codec import decode_file
-from sledger.protocol.listings import PostedHour
+from sledger.protocol.listings import Machine, PostedHour
+from sledger.protocol.records import SignedSupplement
+from sledger.protocol.verdicts import Claim, Verdict
 from sledger.system.files import read_bytes
+from sledger.system.http import parse_url
 
 T = TypeVar("T")
+V = TypeVar("V")
 
-# Gives a bundle's file by name, or raises.
-Reader = Callable[[str], bytes]
-
-
-def load(shape: type[T], read: Reader, name: str) -> T:
-    return decode_file(shape, read(name), name)
-
-
-class OtherHour(NamedTuple):
-    """The hour before a record's, or the hour that a supplement adds to."""
-
-    posted: PostedHour | None
-    read: Reader
-
-
-@dataclass(frozen=True)
-class Context:
-    """An hour or a batch, and the other hours of its site by their start."""
-
-    contracts: Contracts
-    bundle: Bundle
-    posted: PostedHour | None
-    read: Reader
-    other_hour: Callable[[int], OtherHour]
-    # Whether `read` should have the whole bundle, and not only what came with one record.
-    whole: bool = True
+PathLike = str | os.PathLike[str]
 
 
 def open_bundle(
     contracts: Contracts,
     source: Source | None,
     bundle: Bundle,
-    folder: Path | None = None,
+    machine_id: str | None = None,
     beside: Path | None = None,
 ) -> Context:
-    """Read the bundle from `folder` or the source, and other hours from the source or next to `beside`."""
+    """With one machine's listing, or else the whole site's. With no source, other hours lie by `beside`."""
+    # Both are of one block, or a listing from before the post could be held against it.
+    block, machines = contracts.node.height(), dict[str, Machine]()
+    posted = find_post(contracts, bundle, block)
+    if machine_id is None:
+        machines = contracts.registry.listing(bundle.site, block)[1] if posted else {}
+    elif machine := contracts.registry.find_machine(machine_id, block):
+        machines = {machine_id: machine}
     failures: list[UnreachableError] = []
 
-    def read_patiently_once(read: Reader, name: str) -> bytes:
-        # A gateway takes a minute to find that it lacks a bundle.
-        if failures:
-            raise failures[0]
-        try:
-            return read(name)
-        except UnreachableError as error:
-            failures.append(error)
-            raise
-
     @cache
-    def other_hour(start: int) -> OtherHour:
+    def other_hour(start: int) -> Context:
         hour = Hour(bundle.site, start)
-        posted = find_post(contracts, hour)
-        neighbour = beside.resolve().parent / hour.name if beside and not source else None
-        return OtherHour(posted, partial(read_patiently_once, _reader(source, hour, posted, neighbour)))
+        other = find_post(contracts, hour)
+        read = (
+            files_in(beside.resolve().parent / hour.name)
+            if beside and not source
+            else _reader(source, hour, other)
+        )
 
-    posted = find_post(contracts, bundle)
-    return Context(contracts, bundle, posted, _reader(source, bundle, posted, folder), other_hour)
+        def read_patiently_once(name: str) -> bytes:
+            # A gateway takes a minute to find that it lacks a bundle.
+            if failures:
+                raise failures[0]
+            try:
+                return read(name)
+            except UnreachableError as error:
+                failures.append(error)
+                raise
+
+        return Context(contracts.domain, hour, other, machines, read_patiently_once)
+
+    def ask_contract(case: Case) -> Verdict:
+        index, proof, original = case.claim()
+        if isinstance(case.record, SignedSupplement):
+            claim = Claim(original.record, original.index, original.proof)
+            return contracts.ledger.check_supplement(case.record, index, proof, claim)
+        return contracts.ledger.check_record(case.record, index, proof)
+
+    context = Context(contracts.domain, bundle, posted, machines, _reader(source, bundle, posted))
+    return replace(context, other_hour=other_hour, ask_contract=ask_contract, has_source=source is not None)
 
 
-def find_post(contracts: Contracts, bundle: Bundle) -> PostedHour | None:
-    return contracts.ledger.hour(*bundle) if isinstance(bundle, Hour) else contracts.ledger.batch(*bundle)
+def find_post(contracts: Contracts, bundle: Bundle, block: int | None = None) -> PostedHour | None:
+    if isinstance(bundle, Hour):
+        return contracts.ledger.hour(bundle.site, bundle.start, block)
+    return contracts.ledger.batch(bundle.site, bundle.number, block)
 
 
 def read_post(contracts: Contracts, bundle: Bundle) -> PostedHour:
@@ -87,16 +90,37 @@ def read_post(contracts: Contracts, bundle: Bundle) -> PostedHour:
     return posted
 
 
+def open_source(bundles: PathLike | None, kubo: str | None) -> Source | None:
+    if bundles and kubo:
+        raise InputError("Give --bundles or --kubo, not both.")
+    if kubo:
+        return Kubo(argument(parse_url, kubo))
+    if bundles and "://" in str(bundles):
+        return Gateway(argument(parse_url, str(bundles)))
+    if bundles and not Path(bundles).is_dir():
+        raise InputError(f"{bundles}: there is no such folder. Give the one that holds SITE/HOUR, or a URL.")
+    return Folder(Path(bundles)) if bundles else None
+
+
 def require_source(source: Source | None) -> Source:
     if source is None:
         raise InputError("Say where to fetch from, with --bundles DIR|URL or --kubo URL.")
     return source
 
 
-def _reader(source: Source | None, bundle: Bundle, posted: PostedHour | None, folder: Path | None) -> Reader:
+def argument(parse: Callable[[V], T], value: V) -> T:
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise InputError(f"An argument is wrong: {error}.") from None
+
+
+def files_in(folder: Path) -> Reader:
+    return lambda name: read_bytes(folder / name, MAX_FILE_BYTES)
+
+
+def _reader(source: Source | None, bundle: Bundle, posted: PostedHour | None) -> Reader:
     def read(name: str) -> bytes:
-        if folder:
-            return read_bytes(folder / name, MAX_FILE_BYTES)
         if posted is None:
             raise InputError(f"{bundle.name} is not posted, so it has no bundle.")
         return require_source(source).read(Location(bundle, posted.summary.cid), name)

@@ -1,10 +1,15 @@
-"""The result of verifying a record, an hour, a supplement or a batch."""
+"""What the checks give: a report on what was verified, and an audit's findings and entries."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
+from struct import Struct
 from typing import Literal, NamedTuple
 
-from sledger.protocol.units import hour_name
+from sledger.bundles.layout import Batch, Bundle, Hour
+from sledger.protocol.listings import PostedHour
+from sledger.protocol.records import LeaseLine, Record, Supplement
+from sledger.protocol.units import format_time, hour_name
 from sledger.protocol.verdicts import Verdict
 
 
@@ -24,15 +29,19 @@ class Outcome(StrEnum):
     INVALID = "invalid"
     UNKNOWN = "could not check"
 
+    @classmethod
+    def of(cls, statuses: Iterable[str]) -> "Outcome":
+        """Of the statuses of some checks, or the levels of some findings."""
+        found = set(statuses)
+        return (
+            cls.INVALID if Status.FAILED in found else cls.UNKNOWN if Status.UNKNOWN in found else cls.VALID
+        )
+
 
 class Check(NamedTuple):
     name: str
     status: Status
     detail: str
-
-
-def judge(name: str, passed: bool, if_passed: str, if_failed: str) -> Check:
-    return Check(name, Status.PASSED, if_passed) if passed else Check(name, Status.FAILED, if_failed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,10 +82,7 @@ class Report:
 
     @property
     def outcome(self) -> Outcome:
-        statuses = {check.status for check in self.checks}
-        if Status.FAILED in statuses:
-            return Outcome.INVALID
-        return Outcome.UNKNOWN if Status.UNKNOWN in statuses else Outcome.VALID
+        return Outcome.of(check.status for check in self.checks)
 
     @property
     def valid(self) -> bool:
@@ -85,3 +91,107 @@ class Report:
     def __bool__(self) -> bool:
         """So that `if verifier.record(path):` cannot pass a bad record."""
         return self.valid
+
+
+_LINE = Struct(">32sIQ")
+
+
+class Level(StrEnum):
+    """From the worst. Only the first two change the outcome."""
+
+    FAILED = "failed"
+    UNKNOWN = "unknown"
+    WARNING = "warning"
+    FLAG = "flag"
+
+
+class Standing(StrEnum):
+    """Of a record that an audit found in its place."""
+
+    GOOD = "good"
+    VOID = "void"
+    # It does not follow from the record before it, or for a supplement, that could not be checked.
+    DISPUTED = "disputed"
+    # It is in the posted tree, and did not pass its own checks. Only its hashes are kept, for the links.
+    UNVERIFIED = "unverified"
+
+
+class Finding(NamedTuple):
+    """`batch` is zero for an hour, and `hour_start` for a whole batch. A bundle's has no `machine_id`."""
+
+    batch: int
+    hour_start: int
+    machine_id: str
+    level: str
+    cause: str
+    detail: str
+
+    @classmethod
+    def of_bundle(cls, bundle: Bundle, level: Level, cause: str, detail: str) -> "Finding":
+        return cls(*place(bundle), "", level, cause, detail)
+
+    def fields(self) -> dict[str, object]:
+        return {
+            "level": self.level,
+            "hourStart": format_time(self.hour_start) if self.hour_start else None,
+            "machineId": self.machine_id or None,
+            "batch": self.batch if self.batch > 0 else None,
+            "cause": self.cause,
+            "detail": self.detail,
+        }
+
+
+class Entry(NamedTuple):
+    """What an audit keeps of a record or a supplement. The last four are None after a quick audit."""
+
+    machine_id: str
+    hour_start: int
+    batch: int
+    site: str
+    samples: int
+    gpu_seconds: int
+    energy_wh: int
+    rate: int
+    gross: int
+    tenant_ref: bytes
+    prev_hash: bytes
+    hash: bytes
+    standing: str
+    packed_lines: bytes | None
+    ended: bool | None
+    # Where a record and its supplement meet: the head with its count, and the last or first minute.
+    edge_head: bytes | None
+    edge_minute: int | None
+
+    def record(self) -> Record:
+        return (Supplement if self.batch else Record)(
+            1, self.machine_id, self.site, self.hour_start, *self[4:11]
+        )
+
+    def lines(self) -> list[LeaseLine]:
+        return [LeaseLine(*line) for line in _LINE.iter_unpack(self.packed_lines or b"")]
+
+
+class Audited(NamedTuple):
+    """`outcome` is that of the bundle by itself, whatever its links to others."""
+
+    bundle: Bundle
+    posted: PostedHour
+    outcome: Outcome
+    entries: list[Entry]
+    findings: list[Finding]
+
+
+def pack_lines(lines: tuple[LeaseLine, ...]) -> bytes:
+    return b"".join(
+        [_LINE.pack(line.tenant_ref, line.gpu_seconds, line.rate_usdc_per_gpu_hour) for line in lines]
+    )
+
+
+def place(bundle: Bundle) -> tuple[int, int]:
+    """Its batch and its hour, of which one is zero."""
+    return (0, bundle.start) if isinstance(bundle, Hour) else (bundle.number, 0)
+
+
+def bundle_at(site: str, batch: int, hour_start: int) -> Bundle:
+    return Batch(site, batch) if batch else Hour(site, hour_start)

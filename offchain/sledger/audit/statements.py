@@ -1,21 +1,25 @@
-"""What each machine earned and what a tenant owes, from the index."""
+"""What each machine earned, what a tenant owes, and what each model of GPU rents for, from the index."""
 
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from decimal import Decimal
+from statistics import median_high, median_low
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, case, func, select
 
+from sledger.audit import schema
 from sledger.audit.history import site_events
-from sledger.audit.index import Indexed, SiteState, read_hours
-from sledger.audit.results import Entry, Standing
+from sledger.audit.index import Index, Indexed, SiteState, read_hours, read_machines
+from sledger.audit.report import Entry, Outcome, Standing
 from sledger.audit.schema import days, entries, events
+from sledger.chain.contracts import Contracts
 from sledger.chain.settlement import Day
 from sledger.protocol.listings import Machine
 from sledger.protocol.records import charge_down
-from sledger.protocol.units import DAY, HOUR, day_of, dollars
+from sledger.protocol.units import DAY, HOUR, YEAR_10000, day_of, dollars, format_time, hour_of, micro_dollars
 
 Row = dict[str, Any]
 
@@ -34,6 +38,7 @@ MACHINE_COLUMNS = {
 }
 TENANT_COLUMNS = ("machineId", "part", "rateUsd", "hours", "gpuHours", "owedUsd")
 
+_COUNTED = (Standing.GOOD.value, Standing.VOID.value)
 _HALF_A_CENT = 5000
 _MACHINES_IN_A_QUERY = 500
 
@@ -44,6 +49,7 @@ class Period:
     def __init__(self, db: Connection, state: SiteState, since: int, until: int) -> None:
         self.state = state
         self.since, self.until = max(since, state.first_hour), min(until, state.next_hour)
+        self.is_unfinished = self.until < until < YEAR_10000
         self.hours: Mapping[int, Indexed] = read_hours(db, state.site, self.since, self.until)
         self.void = [start for start, each in self.hours.items() if each.posted.voided]
         recent = (
@@ -77,7 +83,17 @@ def read_days(db: Connection, site: str, since: int, until: int) -> list[Day]:
     return [Day(*json.loads(body)) for body in db.scalars(query.order_by(days.c.start))]
 
 
-def machine_statement(db: Connection, period: Period, machines: Sequence[Machine]) -> tuple[list[Row], Row]:
+class MachineStatement(NamedTuple):
+    """Each row has the keys of MACHINE_COLUMNS. Only a whole, settled site has `unattributed`."""
+
+    rows: list[Row]
+    total: Row
+    unattributed: Decimal | None
+
+
+def machine_statement(
+    db: Connection, period: Period, machines: Sequence[Machine], *, whole_site: bool = False
+) -> MachineStatement:
     """A row for each of these machines that served in the period, and their total."""
     serving = [each for each in machines if period.hours_served(each)]
     sums: dict[str, Counter[str]] = defaultdict(Counter)
@@ -105,12 +121,9 @@ def machine_statement(db: Connection, period: Period, machines: Sequence[Machine
             "serials": serials.get(machine.machine_id, []),
         }
         rows.append(named | _figures(own, bool(settled)))
-    return rows, _figures(total, bool(settled))
-
-
-def unattributed(period: Period, total: Row) -> Decimal:
-    """Of a whole site's receipts: rounding, and what belongs to no verified record."""
-    return dollars(sum(day.received for day in period.days)) - (total["receivedUsd"] or Decimal(0))
+    # Rounding, and what belongs to no verified record.
+    rest = dollars(sum(day.received for day in period.days) - total["received"])
+    return MachineStatement(rows, _figures(total, bool(settled)), rest if whole_site and settled else None)
 
 
 def posted_by_day(hours: Iterable[Indexed]) -> Mapping[int, Counter[str]]:
@@ -136,7 +149,7 @@ def _add_up(
     query = (
         select(*groups, func.count(), *map(func.sum, (column.gpu_seconds, column.energy_wh, column.gross)))
         .where(column.machine_id.in_(ids), column.hour_start.between(period.since, period.until - 1))
-        .where(column.site == period.state.site, column.standing != Standing.DISPUTED.value)
+        .where(column.site == period.state.site, column.standing.in_(_COUNTED))
         .group_by(*groups)
     )
     by_day: dict[str, dict[int, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
@@ -192,28 +205,27 @@ def gpu_hours(seconds: int) -> Decimal:
 
 
 class TenantStatement(NamedTuple):
+    """Each row has the keys of TENANT_COLUMNS. Amounts are in dollars."""
+
     rows: list[Row]
-    # In base units, by part: final, not final, supplement and void.
-    owed: Mapping[str, int]
-    lines: int
-
-    @property
-    def total(self) -> int:
-        return sum(amount for part, amount in self.owed.items() if part != "void")
-
-    def excess(self, invoice: int) -> int:
-        """By how much the invoice is above the records, or zero if rounding explains it."""
-        # An invoice is rounded to cents, and may not round each line down as the records do.
-        agrees = -_HALF_A_CENT <= invoice - self.total <= _HALF_A_CENT + self.lines
-        return 0 if agrees else invoice - self.total
+    # By part: final, not final, supplement and void.
+    parts: Mapping[str, Decimal]
+    # All but the void part.
+    owed: Decimal
+    # By how much an invoice is above that, or zero if rounding explains it. None with no invoice.
+    excess: Decimal | None
+    # The audit's outcome, unless the invoice is above the records.
+    outcome: Outcome
 
 
-def tenant_statement(db: Connection, period: Period, tenant_ref: bytes) -> TenantStatement:
+def tenant_statement(
+    db: Connection, period: Period, tenant_ref: bytes, invoice: int | None, audit: Outcome
+) -> TenantStatement:
     column = entries.c
     query = select(entries).where(
         column.site == period.state.site,
         column.hour_start.between(period.since, period.until - 1),
-        column.standing != Standing.DISPUTED.value,
+        column.standing.in_(_COUNTED),
         column.gpu_seconds > 0,
     )
     sums: dict[tuple[str, str, int], Counter[str]] = defaultdict(Counter)
@@ -240,4 +252,64 @@ def tenant_statement(db: Connection, period: Period, tenant_ref: bytes) -> Tenan
             dollars(own["owed"]),
         )
         rows.append(dict(zip(TENANT_COLUMNS, cells, strict=True)))
-    return TenantStatement(rows, owed, sum(own["hours"] for own in sums.values()))
+    total, excess, outcome = sum(owed.values()) - owed["void"], None, audit
+    if invoice is not None:
+        # An invoice is rounded to cents, and may not round each line down as the records do.
+        lines = sum(own["hours"] for own in sums.values())
+        excess = 0 if -_HALF_A_CENT <= invoice - total <= _HALF_A_CENT + lines else invoice - total
+        if excess > 0 and audit is Outcome.VALID:
+            # The rest may be in the hours that are still to be posted.
+            outcome = Outcome.UNKNOWN if period.is_unfinished else Outcome.INVALID
+    parts = {part: dollars(amount) for part, amount in owed.items()}
+    return TenantStatement(rows, parts, dollars(total), None if excess is None else dollars(excess), outcome)
+
+
+class Price(NamedTuple):
+    model: str
+    rate: int
+    sites: int
+    records: int
+    until: int
+
+    def fields(self) -> dict[str, object]:
+        return {
+            "model": self.model,
+            "rateUsd": micro_dollars(self.rate),
+            "sites": self.sites,
+            "records": self.records,
+            "until": format_time(self.until),
+        }
+
+
+def prices_in(index: str, contracts: Contracts) -> dict[str, Price]:
+    with closing(Index.open(index, contracts.domain, create=False)) as opened, opened.reading() as db:
+        return read_prices(db, contracts.node.time())
+
+
+def read_prices(db: Connection, now: int) -> dict[str, Price]:
+    """By model, the median of the sites' median rates, of the last 24 hours' verified, billed records."""
+    until, column = hour_of(now), entries.c
+    by_site: dict[str, list[list[int]]] = defaultdict(list)
+    for site in db.scalars(select(schema.sites.c.site)).all():
+        models = {each.machine_id: each.model for each in read_machines(db, schema.machines.c.site == site)}
+        query = (
+            select(column.machine_id, column.rate, func.count())
+            .filter_by(site=site, batch=0, standing=Standing.GOOD.value)
+            .where(column.hour_start.between(until - DAY, until - 1), column.gpu_seconds > 0)
+            .group_by(column.machine_id, column.rate)
+        )
+        rates: dict[str, Counter[int]] = defaultdict(Counter)
+        for machine_id, rate, records in db.execute(query):
+            rates[models[machine_id]][rate] += records
+        for model, counted in rates.items():
+            by_site[model].append(list(counted.elements()))
+    return {
+        model: Price(
+            model, _median_down(list(map(_median_down, sites))), len(sites), sum(map(len, sites)), until
+        )
+        for model, sites in sorted(by_site.items())
+    }
+
+
+def _median_down(rates: list[int]) -> int:
+    return (median_low(rates) + median_high(rates)) // 2

@@ -1,25 +1,25 @@
-"""Finds a record, an hour, a supplement or a batch, on disk or on IPFS, and has it checked."""
+"""Finds a record, an hour, a supplement or a batch, on disk or on IPFS, has it checked, and reports."""
 
-import os
 import re
 import tempfile
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import TypeVar
 
 from web3 import Web3
 
-from sledger.audit import batch_checks, hour_checks, record_checks, supplement_checks
-from sledger.audit.reading import Context, Reader, find_post, load, open_bundle, require_source
-from sledger.audit.report import Check, Report, Status
-from sledger.audit.supplement_search import with_supplement
-from sledger.audit.verdict_checks import bundle_of, posted_check
-from sledger.audit.words import noun
-from sledger.bundles.copies import Limits, copy_folder
-from sledger.bundles.kubo import Kubo
+from sledger.audit import words
+from sledger.audit.bundle_checks import Whole, fetched, limits_of, misplaced
+from sledger.audit.cases import Case, Context, Fault, Known, blame, require
+from sledger.audit.checks import check_posted, checklist, run_checks
+from sledger.audit.files import Reader, folder_reader, load
+from sledger.audit.reading import PathLike, argument, files_in, open_bundle, open_source, require_source
+from sledger.audit.report import Check, Outcome, Report, Status
+from sledger.bundles.copies import copy_folder
 from sledger.bundles.layout import (
     BATCH_FILE,
     HOUR_FILE,
@@ -28,44 +28,57 @@ from sledger.bundles.layout import (
     Bundle,
     Hour,
     HourFile,
+    bundle_of,
     entry_name,
+    folder_cid,
     proof_file,
     record_file,
 )
-from sledger.bundles.sources import Folder, Gateway, Location, Source, bundle_limits
+from sledger.bundles.sources import Folder, Location, Source
 from sledger.chain.contracts import Contracts
-from sledger.errors import InputError, UnreachableError
+from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.codec import decode, decode_file
 from sledger.protocol.fields import format_cid, is_cid, parse_cid, parse_id
+from sledger.protocol.listings import PostedHour
 from sledger.protocol.records import SignedRecord, SignedSupplement
-from sledger.protocol.units import HOUR, hour_name
-from sledger.protocol.verdicts import machine_hour
-from sledger.system.files import read_json, read_text
-from sledger.system.http import parse_url
+from sledger.protocol.units import SAMPLES_PER_HOUR, hour_name
+from sledger.protocol.verdicts import Claim, Verdict
+from sledger.system.files import read_json, read_text, reporting
 from sledger.system.typed import parse_hour
 
-T = TypeVar("T")
-V = TypeVar("V")
-
-_Path = str | os.PathLike[str]
-
 _HOUR_NAME = "[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}"
+# Each comparison is a call to the RPC endpoint, so a large bundle has evenly spaced records compared.
+_MOST_COMPARED = 100
+# Each costs a call and two reads. Batches posted hourly reach past a meter's seven days.
+_MOST_BATCHES = 200
 
 
 class Verifier:
     """Checks records against one deployment. Every method raises SledgerError if it cannot start.
 
-    `rpc` is a node's URL or your own Web3. `bundles` is a folder of SITE/HOUR folders or a gateway's URL,
-    and `kubo` a Kubo node's API. Either says where to fetch from, and neither is trusted.
+    `rpc` is an RPC endpoint's URL or your own Web3. `bundles` is a folder of SITE/HOUR folders or a gateway's
+    URL, and `kubo` a Kubo node's API. Either says where to fetch from, and neither is trusted.
     """
 
     def __init__(
-        self, deployment: _Path, rpc: str | Web3, *, bundles: _Path | None = None, kubo: str | None = None
+        self,
+        deployment: PathLike,
+        rpc: str | Web3,
+        *,
+        bundles: PathLike | None = None,
+        kubo: str | None = None,
     ) -> None:
         self._source = open_source(bundles, kubo)
         self._contracts = Contracts.open(Path(deployment), rpc)
 
-    def record(self, path: _Path) -> Report:
+    def target(self, target: PathLike) -> Report:
+        """A file, a folder or a CID, whichever this names."""
+        if Path(target).is_dir():
+            return self.folder(target)
+        cid = str(target).removeprefix("ipfs://").removeprefix("/ipfs/").rstrip("/")
+        return self.cid(cid) if is_cid(cid) else self.record(target)
+
+    def record(self, path: PathLike) -> Report:
         """A record's or a supplement's file. Its proof lies beside it as in a bundle, or is fetched."""
         file = Path(path)
         if file.name in (HOUR_FILE, BATCH_FILE) or file.parent.name in ("proofs", "samples"):
@@ -73,13 +86,18 @@ class Verifier:
                 f"{file}: it is not a record. Give the bundle's folder, or a machine's file in it."
             )
         record, folder = parse_entry(read_text(file), file), file.parent
-        local = self._source is None or (folder / proof_file(entry_name(record))).is_file()
-        bundle = bundle_of(record)
-        context = open_bundle(self._contracts, self._source, bundle, folder if local else None, beside=folder)
-        context = replace(context, whole=not local)
-        return _in_its_place(check_entry(record, context), bundle, folder, file.stem)
+        name, bundle = entry_name(record), bundle_of(record)
+        context = open_bundle(self._contracts, self._source, bundle, record.machine_id, beside=folder)
+        if self._source and not (folder / proof_file(name)).is_file():
+            found = check_fetched(self._source, context, name, record)
+        else:
+            found = run_checks(
+                Case(record, name, replace(context, read=files_in(folder), known=Known.BESIDE))
+            )
+        assert isinstance(found, Case)
+        return _in_its_place(report_of(found, self._contracts), bundle, folder, file.stem)
 
-    def folder(self, path: _Path) -> Report:
+    def folder(self, path: PathLike) -> Report:
         """An hour's or a batch's folder."""
         folder = Path(path)
         if (folder / HOUR_FILE).is_file():
@@ -91,7 +109,13 @@ class Verifier:
                 f"{folder}: it has no {HOUR_FILE} or {BATCH_FILE}. Give the folder of one hour or batch, "
                 "like bundles/SITE/HOUR or bundles/SITE/supplements-000001."
             )
-        report = self._whole(bundle, lambda _, *copy: copy_folder(folder, *copy), folder)
+        context = open_bundle(self._contracts, self._source, bundle, beside=folder)
+        if context.posted is None:
+            return _bundle_report(bundle, _posted(bundle, None))
+        with tempfile.TemporaryDirectory() as scratch, reporting(folder, "read"):
+            copy_folder(folder, copy := Path(scratch), limits_of(context))
+            context = replace(context, read=folder_reader(copy), known=Known.BUNDLE)
+            report = self._report(Whole(context, copy, folder_cid(copy)))
         return _in_its_place(report, bundle, folder, None)
 
     def machine_hour(self, machine_id: str, hour: datetime | str | int) -> Report:
@@ -100,33 +124,30 @@ class Verifier:
         If the record is unfinished, its supplement is looked for, and reported apart in `supplements`.
         """
         source = require_source(self._source)
-        machine = self._contracts.registry.machine(_typed(parse_id, machine_id))
+        machine = self._contracts.registry.machine(argument(parse_id, machine_id))
         asked = self._posted_hour(machine.site, hour)
-        context = open_bundle(self._contracts, source, asked)
         if not machine.serves(*asked):
             raise InputError(f"{machine_id} was not in service in {asked.name}, so it has no record.")
-
-        record = load(SignedRecord, context.read, record_file(machine_id))
-        if machine_hour(record) != (machine_id, *asked):
-            other = Check("source", Status.FAILED, "it gave the record of another machine or hour")
-            return replace(_stopped(asked, other), machine_id=machine_id)
-        return with_supplement(
-            record_checks.check(record, machine, context), record, machine, context, source
-        )
+        found = check_fetched(source, open_bundle(self._contracts, source, asked, machine_id), machine_id)
+        if isinstance(found, Check):
+            return replace(_bundle_report(asked, found), machine_id=machine_id)
+        report = report_of(found, self._contracts)
+        unfinished = found.evidence and not found.evidence.ended and found.record.samples < SAMPLES_PER_HOUR
+        return self._with_supplement(report, found, source) if report.valid and unfinished else report
 
     def site_hour(self, site: str, hour: datetime | str | int) -> Report:
         """A whole hour, fetched by the CID that the Ledger holds."""
-        source = require_source(self._source)
-        return self._whole(self._posted_hour(_typed(parse_id, site), hour), source.download, beside=None)
+        require_source(self._source)
+        return self._fetch(self._posted_hour(argument(parse_id, site), hour))
 
     def site_batch(self, site: str, batch: int) -> Report:
         """A whole batch of supplements, fetched by the CID that the Ledger holds."""
-        source = require_source(self._source)
-        following = self._contracts.ledger.next_batch(_typed(parse_id, site))
+        require_source(self._source)
+        following = self._contracts.ledger.next_batch(argument(parse_id, site))
         if not 1 <= batch < following:
             posted = f"batches 1 to {following - 1}" if following > 1 else "no batch yet"
             raise InputError(f"Batch {batch} is not posted. {site} has posted {posted}.")
-        return self._whole(Batch(site, batch), source.download, beside=None)
+        return self._fetch(Batch(site, batch))
 
     def cid(self, cid: str) -> Report:
         """A whole hour or batch, fetched by its CID."""
@@ -136,38 +157,103 @@ class Verifier:
         if isinstance(source, Folder):
             raise InputError("A folder cannot be searched by CID. Give a gateway's or a Kubo node's URL.")
         asked = Location(Hour("", 0), parse_cid(cid))
-        bundle = _covered(_fetch_cover(partial(source.read, asked)))
-        posted = find_post(self._contracts, bundle)
-        if posted and posted.summary.cid != asked.cid:
-            held = f"the Ledger holds {format_cid(posted.summary.cid)} for this {noun(bundle)}"
-            return _stopped(bundle, Check("cid", Status.FAILED, held))
-        return self._whole(bundle, source.download, beside=None)
+        return self._fetch(_covered(_fetch_cover(partial(source.read, asked))), asked.cid)
 
     def _posted_hour(self, site: str, hour: datetime | str | int) -> Hour:
-        """Asking for an hour that is not posted proves nothing false, so it is an error and not a verdict."""
-        hour_start = _typed(parse_hour, hour)
+        hour_start = argument(parse_hour, hour)
         first = self._contracts.registry.site(site).first_hour
         following = self._contracts.ledger.next_hour(site)
         if not first <= hour_start < following:
-            posted = (
-                f"{hour_name(first)} to {hour_name(following - HOUR)}" if first < following else "no hour yet"
-            )
-            raise InputError(f"{hour_name(hour_start)} is not posted. {site} has posted {posted}, in UTC.")
+            raise InputError(f"{hour_name(hour_start)} is not posted. {words.posted(site, first, following)}")
         return Hour(site, hour_start)
 
-    def _whole(
-        self, bundle: Bundle, download: Callable[[Location, Path, Limits], None], beside: Path | None
-    ) -> Report:
-        with tempfile.TemporaryDirectory() as scratch:
-            copy = Path(scratch)
-            context = open_bundle(self._contracts, self._source, bundle, copy, beside)
-            if context.posted is None:
-                return _stopped(bundle, posted_check(bundle, None))
-            summary = context.posted.summary
-            download(Location(bundle, summary.cid), copy, bundle_limits(summary.record_count))
-            if isinstance(bundle, Hour):
-                return hour_checks.check(copy, bundle, summary, context)
-            return batch_checks.check(copy, bundle, summary, context)
+    def _fetch(self, bundle: Bundle, asked: bytes | None = None) -> Report:
+        source, context = require_source(self._source), open_bundle(self._contracts, self._source, bundle)
+        if context.posted is None:
+            return _bundle_report(bundle, _posted(bundle, None))
+        held = context.posted.summary.cid
+        with fetched(source, context, limits_of(context), asked or held) as (context, folder, cid):
+            if asked in (None, held):
+                return self._report(Whole(context, folder, cid))
+        detail = f"the Ledger holds {format_cid(held)} for this {words.noun(bundle)}"
+        doubt = "" if context.known else ", but the source gave other files than were asked for"
+        return _bundle_report(bundle, Check("cid", blame(Known.BUNDLE, context.known), detail + doubt))
+
+    def _report(self, whole: Whole) -> Report:
+        context, bundle = whole.context, whole.context.bundle
+        stride, unasked = (
+            len(whole.cases) // _MOST_COMPARED + 1,
+            replace(context, leave_out=frozenset({"contract"})),
+        )
+        # Copies, so that each record's samples are let go.
+        reports = tuple(
+            report_of(
+                run_checks(
+                    Case(
+                        case.record, case.name, unasked if n % stride else context, case.digest, case.in_tree
+                    )
+                ),
+                self._contracts,
+            )
+            for n, case in enumerate(whole.cases)
+        )
+        entry = "record" if isinstance(bundle, Hour) else "supplement"
+        compared = f"check{entry.title()} gives the same verdict on {len(reports[::stride]):,} of them"
+        return replace(
+            _bundle_report(
+                bundle,
+                _posted(bundle, context.posted),
+                *whole.checklist(),
+                _all_of(f"{entry}s", reports),
+                Check("contract", Status.PASSED, compared),
+            ),
+            arithmetic=words.totals(bundle, whole.own),
+            records=reports if isinstance(bundle, Hour) else (),
+            supplements=() if isinstance(bundle, Hour) else reports,
+        )
+
+    def _with_supplement(self, report: Report, case: Case, source: Source) -> Report:
+        """What is found never changes the record's own outcome."""
+        try:
+            found = self._find_supplement(case, source)
+        except SledgerError as error:
+            found = f"the search for it stopped: {error}"
+        if isinstance(found, str):
+            maybe = Check("supplement", Status.WARNING, f"one may exist or be still to come; {found}")
+            return replace(report, checks=(*report.checks, maybe))
+        status = Status.PASSED if found.valid else Status.WARNING
+        held = Check("supplement", status, f"batch {found.batch} has one, shown apart: {found.outcome}")
+        return replace(report, checks=(*report.checks, held), supplements=(found,))
+
+    def _find_supplement(self, case: Case, source: Source) -> Report | str:
+        """The chain does not say which batch holds it, so those posted since the hour are tried in order."""
+        contracts, site, hour = self._contracts, case.record.site, case.context.posted
+        name = f"{case.name}@{case.context.bundle.name}"
+        post_of = cache(partial(contracts.ledger.batch, site))
+
+        def since_the_hour(number: int) -> bool:
+            return bool(hour and (posted := post_of(number)) and posted.posted_at >= hour.posted_at)
+
+        numbers = range(1, contracts.ledger.next_batch(site))
+        numbers = numbers[bisect_left(numbers, True, key=since_the_hour) :]
+        if not numbers:
+            return "no batch has been posted since the hour"
+        for number in numbers[:_MOST_BATCHES]:
+            batch, posted = Batch(site, number), post_of(number)
+            if posted is None or posted.voided:
+                continue
+            # A source fails alike for a file that a batch lacks and for a batch that the source lacks.
+            source.read(Location(batch, posted.summary.cid), BATCH_FILE)
+            try:
+                source.read(Location(batch, posted.summary.cid), record_file(name))
+            except SledgerError:
+                continue
+            found = check_fetched(source, open_bundle(contracts, source, batch, case.name), name)
+            if isinstance(found, Check):
+                return f"{found.detail}, so verify batch {number}"
+            return report_of(found, contracts)
+        searched = f"the source gave none from batches {numbers[0]} to {numbers[:_MOST_BATCHES][-1]}"
+        return searched + (", and later ones were not searched" if len(numbers) > _MOST_BATCHES else "")
 
 
 def parse_entry(text: str, file: Path) -> SignedRecord:
@@ -176,11 +262,81 @@ def parse_entry(text: str, file: Path) -> SignedRecord:
     return decode_file(SignedSupplement if late else SignedRecord, text, str(file))
 
 
-def check_entry(record: SignedRecord, context: Context) -> Report:
-    machine = context.contracts.registry.find_machine(record.machine_id)
-    if isinstance(record, SignedSupplement):
-        return supplement_checks.check(record, machine, context)
-    return record_checks.check(record, machine, context)
+def check_fetched(
+    source: Source, context: Context, name: str, given: SignedRecord | None = None
+) -> Case | Check:
+    """The entry `name`, or a record that was given in its place. A lone check says why there is none.
+
+    Only its own files are fetched, unless one has a fault: then the whole bundle's CID shows whose it is.
+    """
+
+    def attempt(context: Context) -> tuple[Case | Check, Iterable[Fault]]:
+        shape = SignedRecord if isinstance(context.bundle, Hour) else SignedSupplement
+        try:
+            case = Case(given or require(shape, context, record_file(name), "source"), name, context)
+            if fault := misplaced(case):
+                raise fault
+        except Fault as fault:
+            known = max(context.known, Known.FIELDS)
+            return Check("source", blame(fault.needs, known), fault.detail), [fault] * (known < fault.needs)
+        faults = run_checks(case).faults.values()
+        return case, [] if any(case.status(each) is Status.FAILED for each in faults) else faults
+
+    found, doubts = attempt(replace(context, known=Known.FILE) if given else context)
+    if context.posted and any(fault.needs <= Known.BUNDLE for fault in doubts):
+        with suppress(SledgerError):
+            # This fails sooner than the download would, if the source lacks the bundle.
+            context.read(context.bundle.cover_file)
+            with fetched(source, context, limits_of(context), context.posted.summary.cid) as (whole, *_):
+                found = attempt(whole)[0] if whole.known else found
+    return found
+
+
+def report_of(case: Case, contracts: Contracts) -> Report:
+    record, ledger, gpus = case.record, contracts.ledger, case.machine.gpus if case.machine else None
+    checks, (index, proof, original) = tuple(checklist(case)), case.claim()
+    verdict: Verdict | None = case.verdict
+    stop = case.stop
+    # The contract's verdict on a source's damage, or on a missing proof, says nothing of the record.
+    if stop and not (stop.verdict and (stop.needs is Known.EVERYTHING or case.status(stop) is Status.FAILED)):
+        verdict, checks = None, tuple(check for check in checks if check.name != "contract")
+    report = Report(
+        site=record.site,
+        hour_start=record.hour_start,
+        machine_id=record.machine_id,
+        checks=checks,
+        arithmetic=words.arithmetic(record, gpus),
+        verdict=verdict,
+    )
+    if not isinstance(record, SignedSupplement):
+        return replace(report, calldata=ledger.verify_calldata(record, index, proof) if case.proof else None)
+    claim, proved = Claim(original.record, original.index, original.proof), verdict is Verdict.Valid
+    return replace(
+        report,
+        batch=record.batch,
+        arithmetic=words.part("This supplement adds", record, gpus),
+        original=words.part("The original has", claim.record, gpus) if proved else None,
+        together=words.together(claim.record, record) if proved else None,
+        calldata=ledger.supplement_calldata(record, index, proof, claim) if case.proof else None,
+    )
+
+
+def _posted(bundle: Bundle, posted: PostedHour | None) -> Check:
+    try:
+        said = check_posted(bundle, posted)
+    except Fault as fault:
+        return Check("posted", blame(fault.needs, Known.NOTHING), fault.detail)
+    return Check("posted", Status.PASSED, said()) if callable(said) else Check("posted", *said)
+
+
+def _all_of(name: str, reports: tuple[Report, ...]) -> Check:
+    for outcome, status, said in (
+        (Outcome.INVALID, Status.FAILED, "do not verify"),
+        (Outcome.UNKNOWN, Status.UNKNOWN, "could not be checked"),
+    ):
+        if entries := [str(report.entry) for report in reports if report.outcome is outcome]:
+            return Check(name, status, f"{len(entries):,} {said}: {words.some(entries)}")
+    return Check(name, Status.PASSED, f"all {len(reports):,} verify")
 
 
 def _fetch_cover(read: Reader) -> HourFile | BatchFile:
@@ -199,10 +355,10 @@ def _covered(cover: HourFile | BatchFile) -> Bundle:
     )
 
 
-def _stopped(bundle: Bundle, failure: Check) -> Report:
+def _bundle_report(bundle: Bundle, *checks: Check) -> Report:
     if isinstance(bundle, Hour):
-        return Report(site=bundle.site, hour_start=bundle.start, checks=(failure,), arithmetic="")
-    return Report(site=bundle.site, batch=bundle.number, checks=(failure,), arithmetic="")
+        return Report(site=bundle.site, hour_start=bundle.start, checks=checks, arithmetic="")
+    return Report(site=bundle.site, batch=bundle.number, checks=checks, arithmetic="")
 
 
 def _in_its_place(report: Report, bundle: Bundle, folder: Path, file_stem: str | None) -> Report:
@@ -213,26 +369,7 @@ def _in_its_place(report: Report, bundle: Bundle, folder: Path, file_stem: str |
     displaces = file_stem not in (None, report.entry) and (folder / proof_file(str(file_stem))).exists()
     if named == bundle.name and not displaces:
         return report
-    misplaced = Check(
+    wrong = Check(
         "path", Status.FAILED, "it is genuine, but of another machine, hour or batch than its path says"
     )
-    return replace(report, checks=(*report.checks, misplaced))
-
-
-def open_source(bundles: _Path | None, kubo: str | None) -> Source | None:
-    if bundles and kubo:
-        raise InputError("Give --bundles or --kubo, not both.")
-    if kubo:
-        return Kubo(_typed(parse_url, kubo))
-    if bundles and "://" in str(bundles):
-        return Gateway(_typed(parse_url, str(bundles)))
-    if bundles and not Path(bundles).is_dir():
-        raise InputError(f"{bundles}: there is no such folder. Give the one that holds SITE/HOUR, or a URL.")
-    return Folder(Path(bundles)) if bundles else None
-
-
-def _typed(parse: Callable[[V], T], value: V) -> T:
-    try:
-        return parse(value)
-    except ValueError as error:
-        raise InputError(f"An argument is wrong: {error}.") from None
+    return replace(report, checks=(*report.checks, wrong))

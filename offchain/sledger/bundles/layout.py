@@ -10,7 +10,7 @@ from pydantic import Field
 from sledger.errors import InputError
 from sledger.protocol.fields import Address, Amount, Hash, Id, Time, Uint32, Uint64, json_object, parse_cid
 from sledger.protocol.listings import Summary
-from sledger.protocol.records import LeaseLine, Record, SignedRecord
+from sledger.protocol.records import LeaseLine, Record, SignedRecord, SignedSupplement
 from sledger.protocol.signing import Domain
 from sledger.protocol.units import hour_name
 from sledger.system.files import MIB
@@ -142,6 +142,12 @@ def bundle_folder(bundles: Path, bundle: Bundle | Photos) -> Path:
 
 def hour_folder(bundles: Path, site: str, hour_start: int) -> Path:
     return bundle_folder(bundles, Hour(site, hour_start))
+
+
+def bundle_of(record: SignedRecord) -> Bundle:
+    if isinstance(record, SignedSupplement):
+        return Batch(record.site, record.batch)
+    return Hour(record.site, record.hour_start)
 
 
 def entry_name(record: Record) -> str:

@@ -20,11 +20,11 @@ class Ledger:
         self.contract = contract
         self.functions = contract.functions
 
-    def next_hour(self, site: str) -> int:
-        return int(self._node.call(self.functions.nextHour(pack_id(site))))
+    def next_hour(self, site: str, block: int | None = None) -> int:
+        return int(self._node.call(self.functions.nextHour(pack_id(site)), block=block))
 
-    def hour(self, site: str, hour_start: int) -> PostedHour | None:
-        return _posted(*self._node.call(self.functions.getHour(pack_id(site), hour_start)))
+    def hour(self, site: str, hour_start: int, block: int | None = None) -> PostedHour | None:
+        return _posted(*self._node.call(self.functions.getHour(pack_id(site), hour_start), block=block))
 
     def is_final(self, site: str, hour_start: int) -> bool:
         return bool(self._node.call(self.functions.isFinal(pack_id(site), hour_start)))
@@ -38,11 +38,11 @@ class Ledger:
     def post_hour(self, site: str, hour_start: int, summary: Summary, key: Key) -> TxReceipt:
         return self._node.send(self.functions.postHour(pack_id(site), hour_start, summary), key)
 
-    def next_batch(self, site: str) -> int:
-        return int(self._node.call(self.functions.nextBatch(pack_id(site))))
+    def next_batch(self, site: str, block: int | None = None) -> int:
+        return int(self._node.call(self.functions.nextBatch(pack_id(site)), block=block))
 
-    def batch(self, site: str, number: int) -> PostedHour | None:
-        return _posted(*self._node.call(self.functions.getBatch(pack_id(site), number)))
+    def batch(self, site: str, number: int, block: int | None = None) -> PostedHour | None:
+        return _posted(*self._node.call(self.functions.getBatch(pack_id(site), number), block=block))
 
     def check_supplement(
         self, supplement: SignedSupplement, index: int, proof: Sequence[bytes], original: Claim

@@ -52,12 +52,14 @@ class Registry:
             address, accepted_at, void_since = self.node.call(self.functions.getKey(pack_id(site), index))
             yield CustodianKey(address, accepted_at, void_since or None)
 
-    def machine(self, machine_id: str) -> Machine:
-        return _machine(machine_id, self.node.call(self.functions.getMachine(pack_id(machine_id))))
+    def machine(self, machine_id: str, block: int | None = None) -> Machine:
+        return _machine(
+            machine_id, self.node.call(self.functions.getMachine(pack_id(machine_id)), block=block)
+        )
 
-    def find_machine(self, machine_id: str) -> Machine | None:
+    def find_machine(self, machine_id: str, block: int | None = None) -> Machine | None:
         try:
-            return self.machine(machine_id)
+            return self.machine(machine_id, block)
         except RefusedError as error:
             if error.reason != "UnknownMachine":
                 raise
@@ -67,9 +69,9 @@ class Registry:
         """Every machine that the site ever enrolled."""
         return self.listing(site)[1]
 
-    def listing(self, site: str) -> tuple[int, dict[str, Machine]]:
+    def listing(self, site: str, block: int | None = None) -> tuple[int, dict[str, Machine]]:
         """With its revision. Both are of one block, since one URL can hide nodes at several heights."""
-        block, machines = self.node.height(), {}
+        block, machines = block or self.node.height(), {}
         state = self.site(site, block)
         for offset in range(0, state.machine_count, _PAGE):
             ids, listed = self.node.call(

@@ -1,8 +1,11 @@
-"""`sledger audit`."""
+"""`sledger audit`, and what the other commands that audit a site share with it."""
 
+import io
 import json
-import time
+import os
+import sys
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
@@ -10,40 +13,71 @@ from typing import Any
 
 import click
 
+from sledger.audit import Finding, SiteAudit
 from sledger.audit.auditor import Auditor
-from sledger.audit.findings import (
-    PRINTED,
-    WEBHOOK,
-    in_range,
-    post_findings,
-    read_findings,
-    read_tally,
-    tell_news,
-)
-from sledger.audit.index import Index, SiteState
-from sledger.audit.results import Finding
-from sledger.cli.auditing import audit_options, open_audit, require_hours, run_audit
+from sledger.audit.findings import PRINTED, WEBHOOK, post_findings, tell_news
+from sledger.audit.index import SiteState
+from sledger.audit.site import open_auditor
 from sledger.cli.chain import print_steps
 from sledger.cli.keystores import unlock
 from sledger.cli.options import (
     ID,
     PATH,
     URL,
+    F,
     example,
     from_environment,
     json_option,
     password_option,
     range_options,
+    source_options,
+    stack,
 )
-from sledger.cli.output import EXIT, print_check, printable
+from sledger.cli.output import EXIT, print_check
 from sledger.cli.services import start_service
 from sledger.errors import SledgerError
 from sledger.market.challenger import Challenger
 from sledger.market.parties import Step
 from sledger.protocol.units import HOUR, count, format_time, hour_name
+from sledger.system.processes import collect_rarely
+from sledger.system.service import Tasks
 
 _MOST_SHOWN = 20
-_RETRY_SECONDS = 600
+
+
+def audit_options(command: F) -> F:
+    text = "Keep what is verified in this file or PostgreSQL database, and resume from it."
+    return stack(
+        source_options,
+        from_environment("--index", click.STRING, text),
+        from_environment(
+            "--index-key", PATH, "The key that seals the index. By default, one in your settings folder."
+        ),
+        click.option("--models", type=PATH, help="Your own thresholds for the flags."),
+        click.option(
+            "--jobs", type=click.IntRange(1, 256), help="How many processes. By default, one for each core."
+        ),
+    )(command)
+
+
+def open_audit(site: str, jobs: int | None, **options: Any) -> AbstractContextManager[Auditor]:
+    collect_rarely()
+    return open_auditor(site, jobs=jobs or os.cpu_count() or 1, **options)
+
+
+def run_audit(auditor: Auditor, since: int, until: int, *, again: bool = False) -> SiteAudit:
+    return SiteAudit(auditor, _with_progress_bar(auditor, since, until, again), since, until)
+
+
+def _with_progress_bar(auditor: Auditor, since: int, until: int, again: bool) -> SiteState:
+    shown = sys.stderr if sys.stderr.isatty() else io.StringIO()
+    with click.progressbar(range(1), label="Auditing bundles", show_pos=True, file=shown) as bar:
+
+        def progress(_: int, total: int) -> None:
+            bar.length = total
+            bar.update(1)
+
+        return auditor.audit(since, until, progress, again=again)
 
 
 @click.command(
@@ -91,78 +125,77 @@ def audit(
     did, and 2 if something could not be checked.
     """
     with open_audit(site, **options) as auditor:
-        challenge = _challenging(auditor, keystore, password_file, since, until)
-        state = run_audit(auditor, since, until, again=again)
+        challenge: Callable[[], Iterable[Step]] = list
+        if keystore:
+            challenger = Challenger(auditor.contracts, unlock(keystore, password_file), site, auditor.source)
+            challenge = partial(challenger.round, auditor.index, since, until)
+
+        def tell(channel: str, listener: Callable[[list[Finding]], None]) -> None:
+            tell_news(auditor.index, channel, listener, site, since, until)
+
+        def call_webhook() -> None:
+            if webhook:
+                tell(WEBHOOK, partial(post_findings, webhook, site))
+
+        def pass_on() -> None:
+            tell(PRINTED, partial(_print_news, as_json))
+            print_steps(challenge(), as_json)
+            call_webhook()
+
         if follow:
-            return _follow(auditor, state, since, until, every, webhook, challenge, as_json)
-        require_hours(state, since, until)
-        more = {"challenges": [step._asdict() for step in challenge()]} if keystore and as_json else {}
-        outcome = print_audit(
-            auditor.index, state, since, until, quick=options["quick"], as_json=as_json, **more
-        )
-        if not as_json:
+            _with_progress_bar(auditor, since, until, again)
+            return _follow(auditor, since, until, every, pass_on)
+        found = run_audit(auditor, since, until, again=again)
+        if as_json:
+            _print_json(found, {"challenges": [step._asdict() for step in challenge()]} if keystore else {})
+        else:
+            print_audit(found)
             print_steps(challenge(), as_json)
         try:
-            if webhook:
-                tell_news(auditor.index, WEBHOOK, partial(post_findings, webhook, site), site, since, until)
+            call_webhook()
         except SledgerError as error:
             click.echo(f"Error: {error}", err=True)
-            return EXIT[outcome] or 2
-    return EXIT[outcome]
+            return EXIT[found.outcome] or 2
+    return EXIT[found.outcome]
 
 
-def _challenging(
-    auditor: Auditor, keystore: Path | None, password_file: Path | None, since: int, until: int
-) -> Callable[[], Iterable[Step]]:
-    if keystore is None:
-        return list
-    key = unlock(keystore, password_file)
-    return partial(
-        Challenger(auditor.contracts, key, auditor.site, auditor.source).round, auditor.index, since, until
-    )
+def _print_json(audit: SiteAudit, more: dict[str, object]) -> None:
+    head = {
+        "site": audit.site,
+        "outcome": audit.outcome,
+        "valid": {"valid": True, "invalid": False}.get(audit.outcome),
+        "quick": audit.quick,
+        "from": format_time(audit.since),
+        "until": format_time(audit.until),
+        **{name: getattr(audit, name) for name in ("hours", "records", "supplements", "levels")},
+        **more,
+    }
+    # A line at a time, since a year's findings need not fit in memory.
+    click.echo(json.dumps(head, indent=2).removesuffix("\n}") + ',\n  "findings": [', nl=False)
+    for number, finding in enumerate(audit.findings()):
+        click.echo(f"{',' if number else ''}\n    {json.dumps(finding.fields())}", nl=False)
+    click.echo("\n  ]\n}")
 
 
-def print_audit(
-    index: Index, state: SiteState, since: int, until: int, *, quick: bool, as_json: bool, **more: object
-) -> str:
-    """Print what was found, and return the outcome."""
-    first, end = max(since, state.first_hour), min(until, state.next_hour)
-    with index.reading() as db:
-        tally, findings = (
-            read_tally(db, state.site, since, until),
-            read_findings(db, *in_range(state.site, since, until)),
-        )
+def print_audit(audit: SiteAudit) -> None:
+    click.secho(f"{audit.site}, {hour_name(audit.since)} to {hour_name(audit.until - HOUR)} UTC", bold=True)
+    for level, of_level in groupby(audit.findings(), lambda finding: finding.level):
+        for finding in islice(of_level, _MOST_SHOWN):
+            _print_finding(finding)
+        if audit.levels[level] > _MOST_SHOWN:
+            click.echo(f"  and {audit.levels[level] - _MOST_SHOWN:,} more of this kind, which --json lists")
+    verified = f"{count(audit.records, 'record')} and {count(audit.supplements, 'supplement')}"
+    click.echo(f"Verified {verified} in {count(audit.hours, 'hour')}.")
+    caveat = ", without the checks of samples and CIDs" if audit.quick and audit else ""
+    click.secho(audit.outcome.upper() + caveat, bold=True, fg="green" if audit else "red")
+
+
+def _print_news(as_json: bool, findings: list[Finding]) -> None:
+    for finding in findings:
         if as_json:
-            head = {
-                "site": state.site,
-                "outcome": tally.outcome,
-                "valid": {"valid": True, "invalid": False}.get(tally.outcome),
-                "quick": quick,
-                "from": format_time(first),
-                "until": format_time(end),
-                **tally._asdict(),
-                **more,
-            }
-            # A line at a time, since a year's findings need not fit in memory.
-            click.echo(json.dumps(head, indent=2).removesuffix("\n}") + ',\n  "findings": [', nl=False)
-            for number, finding in enumerate(findings):
-                click.echo(f"{',' if number else ''}\n    {json.dumps(finding.fields())}", nl=False)
-            click.echo("\n  ]\n}")
-            return tally.outcome
-
-        click.secho(f"{state.site}, {hour_name(first)} to {hour_name(end - HOUR)} UTC", bold=True)
-        for level, of_level in groupby(findings, lambda finding: finding.level):
-            for finding in islice(of_level, _MOST_SHOWN):
-                _print_finding(finding)
-            if tally.levels[level] > _MOST_SHOWN:
-                click.echo(
-                    f"  and {tally.levels[level] - _MOST_SHOWN:,} more of this kind, which --json lists"
-                )
-    verified = f"{count(tally.records, 'record')} and {count(tally.supplements, 'supplement')}"
-    click.echo(f"Verified {verified} in {count(tally.hours, 'hour')}.")
-    caveat = ", without the checks of samples and CIDs" if quick and tally.outcome == "valid" else ""
-    click.secho(tally.outcome.upper() + caveat, bold=True, fg="green" if tally.outcome == "valid" else "red")
-    return tally.outcome
+            click.echo(json.dumps(finding.fields()))
+        else:
+            _print_finding(finding)
 
 
 def _print_finding(finding: Finding) -> None:
@@ -173,45 +206,15 @@ def _print_finding(finding: Finding) -> None:
     print_check(finding.cause, finding.level, f"{where}: {finding.detail}" if where else finding.detail)
 
 
-def _follow(
-    auditor: Auditor,
-    state: SiteState,
-    since: int,
-    until: int,
-    every: float,
-    webhook: str | None,
-    challenge: Callable[[], Iterable[Step]],
-    as_json: bool,
-) -> int:
-    def show(findings: list[Finding]) -> None:
-        for finding in findings:
-            if as_json:
-                click.echo(json.dumps(finding.fields()))
-            else:
-                _print_finding(finding)
+def _follow(auditor: Auditor, since: int, until: int, every: float, pass_on: Callable[[], None]) -> int:
+    reached = 0
 
-    stop, retried_at, reached = start_service("text"), time.monotonic(), 0
-    while True:
-        try:
-            if reached:
-                retry = time.monotonic() - retried_at > _RETRY_SECONDS
-                retried_at = time.monotonic() if retry else retried_at
-                state = auditor.catch_up(since, until, retry=retry)
-            if reached != state.next_hour:
-                reached = state.next_hour
-                click.echo(f"Audited {state.site} up to {format_time(min(reached, until))}.", err=True)
-            tell_news(auditor.index, PRINTED, show, state.site, since, until)
-            print_steps(challenge(), as_json)
-            if webhook:
-                tell_news(
-                    auditor.index,
-                    WEBHOOK,
-                    partial(post_findings, webhook, state.site),
-                    state.site,
-                    since,
-                    until,
-                )
-        except SledgerError as error:
-            click.echo(f"Error: {printable(str(error))} It will be tried again.", err=True)
-        if stop.wait(every):
-            return 0
+    def look() -> None:
+        nonlocal reached
+        if reached != (next_hour := auditor.catch_up(since, until).next_hour):
+            reached = next_hour
+            click.echo(f"Audited {auditor.site} up to {format_time(min(reached, until))}.", err=True)
+        pass_on()
+
+    Tasks(start_service("text")).repeat("audit", look, every)
+    return 0

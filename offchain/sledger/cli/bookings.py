@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import click
 
-from sledger.audit.prices import prices_in
+from sledger.audit.statements import prices_in
 from sledger.chain.contracts import Contracts
 from sledger.cli.chain import Result, acts_as, reads
 from sledger.cli.keystores import unlock

@@ -11,12 +11,11 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
-from sledger.audit import Report, Verifier
+from sledger.audit import Report, SiteAudit, Verifier
 from sledger.audit.auditor import Auditor
-from sledger.audit.findings import read_tally
 from sledger.audit.flags import read_models
 from sledger.audit.index import Index
-from sledger.audit.prices import read_prices
+from sledger.audit.statements import read_prices
 from sledger.bundles.layout import hour_folder, record_file
 from sledger.bundles.sources import Folder
 from sledger.cli.audit import print_audit
@@ -117,13 +116,16 @@ def _show_invoiced(site: SimulatedSite, auditor: Auditor, paths: dict[str, str],
         if not as_json:
             _print_hour(site, reports[-1])
     days, cheats = [day.fields() for day in settle(site)], list(try_cheats(site))
-    state = auditor.audit(0, YEAR_10000, lambda *_: None)
-    with auditor.index.reading() as db:
-        outcome = read_tally(db, SITE, 0, YEAR_10000).outcome
+    audit = SiteAudit(auditor, auditor.audit(0, YEAR_10000), 0, YEAR_10000)
 
     if as_json:
         posted = [{"hour": hour_name(report.hour_start), "outcome": report.outcome} for report in reports]
-        results = {"hours": posted, "days": days, "audit": outcome, "cheats": [c._asdict() for c in cheats]}
+        results = {
+            "hours": posted,
+            "days": days,
+            "audit": audit.outcome,
+            "cheats": [c._asdict() for c in cheats],
+        }
         print_json({"simulated": True, "site": SITE, **paths, **results})
     else:
         _heading("\nOne record, check by check")
@@ -131,9 +133,9 @@ def _show_invoiced(site: SimulatedSite, auditor: Auditor, paths: dict[str, str],
         _heading("\nDaily settlement: the last day is underpaid")
         print_table(days)
         click.echo("\nThe audit of ", nl=False)
-        print_audit(auditor.index, state, 0, YEAR_10000, quick=False, as_json=False)
+        print_audit(audit)
         _print_cheats(cheats)
-    return outcome == "valid" and all(reports) and all(cheat.caught for cheat in cheats)
+    return bool(audit) and all(reports) and all(cheat.caught for cheat in cheats)
 
 
 def _heading(text: str) -> None:

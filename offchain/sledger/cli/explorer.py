@@ -6,8 +6,7 @@ from pathlib import Path
 import click
 
 from sledger.audit.index import Index
-from sledger.audit.reading import require_source
-from sledger.audit.verifier import open_source
+from sledger.audit.reading import open_source, require_source
 from sledger.chain.contracts import Contracts
 from sledger.cli.options import example, from_environment, source_options
 from sledger.cli.services import listen_option, serve_until_stopped

@@ -4,9 +4,8 @@ from pathlib import Path
 
 import click
 
-from sledger.audit.prices import prices_in
-from sledger.audit.reading import require_source
-from sledger.audit.verifier import open_source
+from sledger.audit.reading import open_source, require_source
+from sledger.audit.statements import prices_in
 from sledger.cli.chain import Result, acts_as, print_steps, reads, sends_as_anyone, site_argument
 from sledger.cli.keystores import unlock
 from sledger.cli.options import (

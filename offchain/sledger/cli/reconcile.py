@@ -7,9 +7,8 @@ import click
 
 from sledger.allocations import Allocations, Query, reconciling
 from sledger.allocations.facts import SECOND, format_time, hour_after, rounded
-from sledger.audit.findings import read_tally
 from sledger.cli.allocations import pairs, period_option, warn, with_database
-from sledger.cli.auditing import audit_options, open_audit, require_hours, run_audit
+from sledger.cli.audit import audit_options, open_audit, run_audit
 from sledger.cli.options import ID, example, json_option
 from sledger.cli.output import EXIT, print_json, print_table
 from sledger.protocol.units import YEAR_10000
@@ -63,12 +62,12 @@ def reconcile(
     # An hour that a period's end cuts in two goes with the period that it starts in.
     first, end = (min(max(hour_after(time) // SECOND, 0), YEAR_10000) for time in (asked.since, asked.until))
     with open_audit(site, **options) as auditor:
-        first, end = require_hours(run_audit(auditor, first, end), first, end)
+        audited = run_audit(auditor, first, end)
+        first, end, audit = audited.since, audited.until, audited.outcome
         with allocations.database.snapshot() as db, auditor.index.reading() as index:
             found = reconciling.reconcile(
                 db, index, site, first * SECOND, end * SECOND, pairs("--machine", names)
             )
-            audit = read_tally(index, site, first, end).outcome
 
     rows = [
         {"machine": name, **{figure: rounded(getattr(each, figure)) for figure in _FIGURES}}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from sledger.audit.prices import prices_in
+from sledger.audit.statements import prices_in
 from sledger.cli.access import (
     at_node,
     command_argument,

@@ -6,26 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import click
-from sqlalchemy import Connection
 
-from sledger.audit import schema
-from sledger.audit.findings import read_tally
-from sledger.audit.index import read_machines
-from sledger.audit.statements import (
-    MACHINE_COLUMNS,
-    TENANT_COLUMNS,
-    Period,
-    machine_statement,
-    tenant_statement,
-    unattributed,
-)
-from sledger.cli.auditing import audit_options, open_audit, require_hours, run_audit
+from sledger.audit import SiteAudit
+from sledger.audit.statements import MACHINE_COLUMNS, TENANT_COLUMNS
+from sledger.cli.audit import audit_options, open_audit, run_audit
 from sledger.cli.options import DOLLARS, ID, PATH, F, example, group_with_example, range_options, stack
 from sledger.cli.output import EXIT, print_fields, print_json, print_table
 from sledger.custodian.agreements import agreement_ref
-from sledger.errors import InputError
 from sledger.protocol.fields import to_hex
-from sledger.protocol.units import YEAR_10000, dollars, format_time, money
+from sledger.protocol.units import dollars, format_time
 from sledger.system.secrets import read_secret
 from sledger.system.tables import to_csv
 
@@ -71,18 +60,9 @@ def machines(site: str, ids: tuple[str, ...], form: str, as_json: bool, **option
 
     The exit status is that of the audit.
     """
-    with _audited(site, **options) as (db, period, heading):
-        listed = [
-            each
-            for each in read_machines(db, schema.machines.c.site == site)
-            if not ids or each.machine_id in ids
-        ]
-        if strangers := set(ids) - {each.machine_id for each in listed}:
-            raise InputError(
-                f"{site} has no machine {min(strangers)}. `sledger machine list {site}` shows its ids."
-            )
-        rows, total = machine_statement(db, period, listed)
-    rest = {} if ids or not period.days else {"unattributedUsd": unattributed(period, total)}
+    with _audited(site, **options) as (audit, heading):
+        rows, total, unattributed = audit.machine_statement(ids)
+    rest = {} if unattributed is None else {"unattributedUsd": unattributed}
 
     if as_json or form == "json":
         print_json(heading | {"machines": rows, "total": total} | rest)
@@ -92,14 +72,14 @@ def machines(site: str, ids: tuple[str, ...], form: str, as_json: bool, **option
         print_fields(heading | rest, as_json=False)
         titles = {"rent": "Rent", "apart": "Shown apart. Only notFinalUsd is part of the rent above"}
         for section, title in (
-            titles | ({"receipts": "Its part of the receipts"} if period.days else {})
+            titles | ({"receipts": "Its part of the receipts"} if total["receivedUsd"] is not None else {})
         ).items():
             click.secho(f"\n{title}", bold=True)
             columns = ("machineId", *MACHINE_COLUMNS[section])
             print_table(
                 [{name: row[name] for name in columns} for row in (*rows, {"machineId": "Total", **total})]
             )
-    return EXIT[heading["audit"]]
+    return EXIT[audit.outcome]
 
 
 @statement.command(
@@ -122,19 +102,17 @@ def tenant(
     Exits with 1 if the audit fails or the invoice is above the records, and 2 if that could not be checked.
     """
     ref = agreement_ref(document, read_secret(salt_file))
-    with _audited(site, **options) as (db, period, heading):
-        found = tenant_statement(db, period, ref)
+    with _audited(site, **options) as (audit, heading):
+        found = audit.tenant_statement(ref, None if invoice is None else dollars(invoice))
     names = {
         "final": "finalUsd",
         "not final": "notFinalUsd",
         "supplement": "supplementUsd",
         "void": "voidUsd",
     }
-    totals: dict[str, object] = {names[part]: dollars(amount) for part, amount in found.owed.items()}
-    totals["owedUsd"] = dollars(found.total)
-    excess = None if invoice is None else found.excess(invoice)
-    if invoice is not None and excess is not None:
-        totals |= {"invoiceUsd": dollars(invoice), "invoiceAboveRecordsUsd": dollars(excess)}
+    totals = {names[part]: amount for part, amount in found.parts.items()} | {"owedUsd": found.owed}
+    if invoice is not None and found.excess is not None:
+        totals |= {"invoiceUsd": dollars(invoice), "invoiceAboveRecordsUsd": found.excess}
 
     if as_json or form == "json":
         print_json(heading | {"tenantRef": to_hex(ref), "lines": found.rows} | totals)
@@ -150,34 +128,20 @@ def tenant(
         click.echo(
             "No record bills this contract. The document must be the custodian's, byte for byte.", err=True
         )
-    if excess is not None:
-        difference = (
-            f"is {money(abs(excess))} {'above' if excess > 0 else 'below'}" if excess else "agrees with"
-        )
+    if (excess := found.excess) is not None:
+        difference = f"is ${abs(excess):,} {'above' if excess > 0 else 'below'}" if excess else "agrees with"
         click.echo(f"The invoice {difference} the records that verify.", err=True)
-    if heading["audit"] == "valid" and (excess or 0) > 0:
-        # The rest may be in the hours that are still to be posted.
-        return 2 if period.until < options["until"] < YEAR_10000 else 1
-    return EXIT[heading["audit"]]
+    return EXIT[found.outcome]
 
 
 @contextmanager
-def _audited(
-    site: str, since: int, until: int, **options: Any
-) -> Iterator[tuple[Connection, Period, dict[str, Any]]]:
+def _audited(site: str, since: int, until: int, **options: Any) -> Iterator[tuple[SiteAudit, dict[str, Any]]]:
+    """With the heading of a statement."""
     with open_audit(site, **options) as auditor:
-        state = run_audit(auditor, since, until)
-        first, end = require_hours(state, since, until)
-        with auditor.index.reading() as db:
-            outcome = read_tally(db, site, since, until).outcome
-            if outcome in _CAVEATS:
-                click.echo(_CAVEATS[outcome], err=True)
-            if end < until < YEAR_10000:
-                click.echo(f"The hours from {format_time(end)} on are not posted yet.", err=True)
-            heading = {
-                "site": site,
-                "from": format_time(first),
-                "until": format_time(end),
-                "audit": outcome.value,
-            }
-            yield db, Period(db, state, since, until), heading
+        audit = run_audit(auditor, since, until)
+        if audit.outcome in _CAVEATS:
+            click.echo(_CAVEATS[audit.outcome], err=True)
+        if audit.is_unfinished:
+            click.echo(f"The hours from {format_time(audit.until)} on are not posted yet.", err=True)
+        span = {"from": format_time(audit.since), "until": format_time(audit.until)}
+        yield audit, {"site": site, **span, "audit": audit.outcome.value}

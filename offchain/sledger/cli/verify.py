@@ -7,7 +7,6 @@ import click
 from sledger.audit import Check, Report, Verifier
 from sledger.cli.options import HOUR, ID, example, json_option, source_options
 from sledger.cli.output import EXIT, print_check, print_json
-from sledger.protocol.fields import is_cid
 from sledger.protocol.units import format_time, hour_name
 
 _FORMS = ({"target"}, {"machine", "hour"}, {"site", "hour"}, {"site", "batch"})
@@ -63,12 +62,8 @@ def verify(
         report = verifier.site_batch(str(site), batch)
     elif hour is not None:
         report = verifier.machine_hour(machine, hour) if machine else verifier.site_hour(str(site), hour)
-    elif Path(str(target)).is_dir():
-        report = verifier.folder(str(target))
-    elif is_cid(cid := str(target).removeprefix("ipfs://").removeprefix("/ipfs/").rstrip("/")):
-        report = verifier.cid(cid)
     else:
-        report = verifier.record(str(target))
+        report = verifier.target(str(target))
 
     if as_json:
         print_json(_as_json(report, calldata))

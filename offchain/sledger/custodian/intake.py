@@ -15,7 +15,7 @@ from sledger.custodian.database import Database
 from sledger.custodian.inbox import Chain
 from sledger.custodian.schema import MAX_LATENESS, chains, meters
 from sledger.protocol.listings import Machine
-from sledger.protocol.samples import Head, InvalidSampleError, Sample, SampleChain
+from sledger.protocol.samples import Head, InvalidSampleError, Readings, Sample, SampleChain
 from sledger.protocol.signing import Domain, recover
 from sledger.protocol.units import DAY, HOUR, MINUTE, hour_name
 from sledger.system.sql import upsert
@@ -240,7 +240,11 @@ def _follow(
         return held, [], refused
     (head, last), added = steps[-1], [sent.sample for _, sent in steps]
     signature = held.signature if held.ended else last.signature
-    return held._replace(head=head, signature=signature, tally=held.tally.plus(added)), added, refused
+    return (
+        held._replace(head=head, signature=signature, tally=held.tally.plus(Readings.of(added))),
+        added,
+        refused,
+    )
 
 
 def _well_formed(

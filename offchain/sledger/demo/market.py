@@ -183,7 +183,7 @@ class MarketStory:
         site.run_until(5, 2)
         site.post_a_cheat()
         yield f"The provider posts a record of 9 GPU-hours on the 8 GPUs of {_SECOND}"
-        self._auditor.audit(0, YEAR_10000, lambda *_: None)
+        self._auditor.audit(0, YEAR_10000)
         before = market.bond(SITE).amount
         steps = Challenger(self._contracts, challenger, SITE, self._auditor.source).round(
             self._auditor.index, 0, YEAR_10000

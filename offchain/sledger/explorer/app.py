@@ -16,8 +16,7 @@ from sledger.audit import schema
 from sledger.audit.findings import of_machine, read_findings
 from sledger.audit.history import site_events
 from sledger.audit.index import Index, read_entries
-from sledger.audit.prices import read_prices
-from sledger.audit.statements import MACHINE_COLUMNS
+from sledger.audit.statements import MACHINE_COLUMNS, read_prices
 from sledger.bundles.sources import Source
 from sledger.chain.contracts import Contracts
 from sledger.errors import InputError, SledgerError

@@ -5,24 +5,22 @@ import mimetypes
 import os
 import shutil
 import tempfile
-from dataclasses import replace
-from functools import cache
+from collections.abc import Sequence
 from pathlib import Path
 from threading import Lock
 
+from sledger.audit.cases import Case, Context
 from sledger.audit.flags import billed_gpus
-from sledger.audit.reading import Context, load, open_bundle
-from sledger.audit.report import Outcome, Report, Status
-from sledger.audit.results import Entry
-from sledger.audit.verdict_checks import bundle_of
-from sledger.audit.verifier import check_entry, parse_entry
+from sledger.audit.reading import open_bundle
+from sledger.audit.report import Check, Entry, Outcome, Report
+from sledger.audit.verifier import check_fetched, parse_entry, report_of
 from sledger.bundles.copies import Limits
 from sledger.bundles.layout import (
     Batch,
     Hour,
     Photos,
-    ProofFile,
-    SupplementProofFile,
+    bundle_of,
+    entry_name,
     folder_cid,
     proof_file,
     record_file,
@@ -32,13 +30,13 @@ from sledger.bundles.sources import Location, Source
 from sledger.chain.contracts import Contracts
 from sledger.errors import SledgerError, UnreachableError
 from sledger.explorer.views import Fields, NotFoundError
-from sledger.protocol.billing import Evidence, LateEvidence
+from sledger.protocol.billing import Evidence
 from sledger.protocol.codec import encode
 from sledger.protocol.fields import format_cid, parse_cid, to_hex
 from sledger.protocol.listings import Machine
-from sledger.protocol.records import SignedRecord, SignedSupplement, charge_down, record_hash
+from sledger.protocol.records import LeaseLine, charge_down, record_hash
 from sledger.protocol.units import dollars, format_time, hour_name
-from sledger.protocol.verdicts import Verdict, machine_hour
+from sledger.protocol.verdicts import Verdict
 from sledger.system.files import MIB, as_text
 
 _FILES = {"record": record_file, "proof": proof_file, "samples": samples_file}
@@ -69,47 +67,43 @@ class Live:
             "hourStart": format_time(hour_start),
         }
         named |= {"batch": batch or None, "gpus": machine.gpus}
+        unknown: Fields = {"agreement": {"pageAndIpfs": None, "ipfsAndChain": None}}
         try:
-            context, name = self._open(machine, hour_start, batch)
-            record = load(SignedSupplement if batch else SignedRecord, context.read, record_file(name))
-            report = check_entry(record, context)
+            case = check_fetched(self._source, *self._open(machine, hour_start, batch))
         except NotFoundError:
             raise
         except SledgerError as error:
-            unknown = {"pageAndIpfs": None, "ipfsAndChain": None}
-            return named | {"outcome": Outcome.UNKNOWN, "problem": str(error), "agreement": unknown}
+            return named | unknown | {"outcome": Outcome.UNKNOWN, "problem": str(error)}
+        if isinstance(case, Check):
+            return named | unknown | {"outcome": Outcome.of([case.status]), "problem": case.detail}
 
-        domain = self._contracts.domain
-        in_place = (
-            machine_hour(record) == (machine.machine_id, machine.site, hour_start)
-            and bundle_of(record) == context.bundle
-        )
+        report = report_of(case, self._contracts)
         agreement = {
-            "pageAndIpfs": record_hash(indexed.record(), domain) == record_hash(record, domain)
+            "pageAndIpfs": record_hash(indexed.record(), case.context.domain) == case.digest
             if indexed
             else None,
-            "ipfsAndChain": None if report.verdict is None else in_place and report.verdict is Verdict.Valid,
+            "ipfsAndChain": None if report.verdict is None else report.verdict is Verdict.Valid,
         }
-        passed = {check.name for check in report.checks if check.status in (Status.PASSED, Status.WARNING)}
-        assert context.posted
+        assert case.context.posted
+        has_lines = "leases" in case.results and "leases" not in case.faults
         return {
             **named,
             **_verdict(report),
-            **(
-                {} if in_place else {"outcome": Outcome.INVALID, "problem": "The source gave another record."}
-            ),
             "agreement": agreement,
-            "cid": format_cid(context.posted.summary.cid),
-            "recordHash": to_hex(record_hash(record, domain)),
-            "record": json.loads(encode(record)),
-            "leases": _leases(context, name, batch) if "leases" in passed else None,
-            "minutes": _minutes(context, name, batch) if "samples" in passed else None,
+            "cid": format_cid(case.context.posted.summary.cid),
+            "recordHash": to_hex(case.digest),
+            "record": json.loads(encode(case.record)),
+            "leases": _leases(case.load_proof().leases) if has_lines else None,
+            "minutes": _minutes(case.evidence, machine.gpus) if case.evidence else None,
         }
 
     def upload(self, data: bytes) -> Fields:
         name = Path("The file")
         record = parse_entry(as_text(data, name), name)
-        report = check_entry(record, open_bundle(self._contracts, self._source, bundle_of(record)))
+        context = open_bundle(self._contracts, self._source, bundle_of(record), record.machine_id)
+        case = check_fetched(self._source, context, entry_name(record), record)
+        assert isinstance(case, Case)
+        report = report_of(case, self._contracts)
         named = {
             "machineId": record.machine_id,
             "site": record.site,
@@ -135,13 +129,12 @@ class Live:
             return sorted(path for path in folder.iterdir() if path.is_file())
 
     def _open(self, machine: Machine, hour_start: int, batch: int) -> tuple[Context, str]:
-        """Each file is fetched once, so that what is shown is what was checked."""
         bundle = Batch(machine.site, batch) if batch else Hour(machine.site, hour_start)
-        context = open_bundle(self._contracts, self._source, bundle)
+        context = open_bundle(self._contracts, self._source, bundle, machine.machine_id)
         if context.posted is None or not machine.serves(machine.site, hour_start):
             raise NotFoundError(f"{machine.machine_id} has no posted record for {hour_name(hour_start)}.")
         name = f"{machine.machine_id}@{hour_name(hour_start)}" if batch else machine.machine_id
-        return replace(context, read=cache(context.read)), name
+        return context, name
 
 
 def image_type(path: Path) -> str | None:
@@ -158,7 +151,7 @@ def _verdict(report: Report) -> Fields:
     }
 
 
-def _leases(context: Context, name: str, batch: int) -> list[Fields]:
+def _leases(lines: Sequence[LeaseLine]) -> list[Fields]:
     return [
         {
             "tenantRef": to_hex(line.tenant_ref),
@@ -166,22 +159,18 @@ def _leases(context: Context, name: str, batch: int) -> list[Fields]:
             "rateUsd": dollars(line.rate_usdc_per_gpu_hour),
             "owedUsd": dollars(charge_down(line.gpu_seconds, line.rate_usdc_per_gpu_hour)),
         }
-        for line in load(SupplementProofFile if batch else ProofFile, context.read, proof_file(name)).leases
+        for line in lines
     ]
 
 
-def _minutes(context: Context, name: str, batch: int) -> list[Fields]:
-    evidence = load(LateEvidence if batch else Evidence, context.read, samples_file(name))
-    gpus = len(evidence.samples[0].gpus) if evidence.samples else 0
+def _minutes(evidence: Evidence, gpus: int) -> list[Fields]:
+    billed = iter(billed_gpus(evidence, gpus))
     fields = ("activity", "watts", "celsius", "health", "eccErrors")
     return [
         {
             "minute": sample.minute,
             "watts": sample.watts,
-            "gpus": [
-                {"billed": paid, **dict(zip(fields, gpu, strict=True))}
-                for paid, gpu in zip(billed, sample.gpus, strict=True)
-            ],
+            "gpus": [{"billed": next(billed), **dict(zip(fields, gpu, strict=True))} for gpu in sample.gpus],
         }
-        for sample, billed in zip(evidence.samples, billed_gpus(evidence, gpus), strict=True)
+        for sample in evidence.samples
     ]

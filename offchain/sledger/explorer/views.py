@@ -8,11 +8,10 @@ from typing import Any
 from sqlalchemy import Connection, func, select
 
 from sledger.audit import schema
-from sledger.audit.auditor import QUICK
 from sledger.audit.findings import count_levels, in_range, of_machine, read_findings, read_tally
 from sledger.audit.history import site_events
 from sledger.audit.index import Indexed, SiteState, read_bundles, read_entries, read_machines, read_site
-from sledger.audit.results import Entry, Finding, Level, Standing
+from sledger.audit.report import Entry, Finding, Level, Outcome, Standing
 from sledger.audit.statements import Period, gpu_hours, machine_statement, posted_by_day, read_days
 from sledger.errors import SledgerError
 from sledger.protocol.listings import Machine
@@ -79,7 +78,7 @@ def site(db: Connection, name: str, month: tuple[int, int] | None, after: str) -
         "findings": [
             each.fields() for each in read_findings(db, *in_range(name, since, until), most=_MOST_FINDINGS)
         ],
-        "machines": machine_statement(db, period, shown)[0],
+        "machines": machine_statement(db, period, shown).rows,
         "moreAfter": shown[-1].machine_id if len(listed) > len(shown) else None,
     }
 
@@ -119,7 +118,7 @@ def machine(db: Connection, machine_id: str, month: tuple[int, int] | None) -> F
         "serials": next((event["serials"] for event in history if "serials" in event), []),
         "status": next((event["status"] for event in reversed(history) if "status" in event), "in-service"),
         "history": history,
-        "statement": next(iter(machine_statement(db, period, [listed])[0]), None),
+        "statement": next(iter(machine_statement(db, period, [listed]).rows), None),
         "levels": levels,
         "findings": [each.fields() for each in found[:_MOST_FINDINGS]],
         "hours": list(_hours(listed, served, period, entries, own, failed)),
@@ -144,14 +143,15 @@ def require_machine(db: Connection, machine_id: str) -> Machine:
 
 
 def _outcome(db: Connection, levels: Mapping[str, int], unaudited: int, period: Period) -> str:
-    if levels[Level.FAILED]:
-        return "invalid"
-    if levels[Level.UNKNOWN] or unaudited or not period.hours:
-        return "could not check"
     columns = schema.bundles.c
     batches = read_bundles(db, period.state.site, columns.batch > 0, columns.posted_at >= period.since)
-    quick = QUICK in [each.depth for each in (*period.hours.values(), *batches)]
-    return "valid without samples" if quick else "valid"
+    counted = [each for each in (*period.hours.values(), *batches) if not each.posted.voided]
+    found = [level for level, number in levels.items() if number]
+    if unaudited or not period.hours or any(each.lacks_checks for each in counted):
+        found.append(Level.UNKNOWN)
+    outcome = Outcome.of(found)
+    is_quick = outcome is Outcome.VALID and any(each.is_quick for each in counted)
+    return "valid without samples" if is_quick else outcome
 
 
 def _site_header(state: SiteState) -> Fields:

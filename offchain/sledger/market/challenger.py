@@ -2,45 +2,57 @@
 
 import time
 from collections.abc import Iterator
-from itertools import pairwise
-from pathlib import Path
-from typing import NamedTuple, TypeVar
+from dataclasses import replace
 
 from sqlalchemy import select
 from web3.contract.contract import ContractFunction
 
+from sledger.audit.bundle_checks import Whole, fetched, limits_of
+from sledger.audit.cases import Case, Fault
+from sledger.audit.checks import link_record, run_checks
 from sledger.audit.index import Index
-from sledger.audit.reading import load
-from sledger.audit.results import Level
+from sledger.audit.reading import open_bundle
+from sledger.audit.report import Level
 from sledger.audit.schema import findings
-from sledger.bundles.layout import HOUR_FILE, MAX_FILE_BYTES, Hour, ProofFile, proof_file
-from sledger.bundles.sources import Location, Source, bundle_limits, on_disk
+from sledger.bundles.layout import Hour, bundle_of
+from sledger.bundles.sources import Source
 from sledger.chain.contracts import Contracts
-from sledger.errors import InputError, RefusedError, SledgerError
+from sledger.errors import InputError, RefusedError, SledgerError, UnreachableError
 from sledger.market.parties import Step
 from sledger.protocol.fields import pack_id
-from sledger.protocol.listings import Machine, PostedHour
-from sledger.protocol.records import SignedRecord, record_hash, signed_values
+from sledger.protocol.listings import PostedHour
+from sledger.protocol.records import signed_values
 from sledger.protocol.signing import Key
-from sledger.protocol.tree import Tree, root_of
+from sledger.protocol.tree import Tree
 from sledger.protocol.units import FINALITY, HOUR, hour_name
-from sledger.protocol.verdicts import Verdict, check_proof, check_rules
-from sledger.system.files import read_bytes
-
-T = TypeVar("T")
 
 _RETRY_SECONDS = 600
+# The contract judges a record by its signed fields alone: the checks of rules, machine and ceiling.
+_BEYOND_THE_FIELDS = frozenset(
+    {"posted", "signature", "proof", "contract", "custodian", "leases", "samples", "link"}
+)
 
 
-class _Leaf(NamedTuple):
-    record: SignedRecord
-    digest: bytes
-    position: int
-    proof: tuple[bytes, ...]
+class _Leaves:
+    """An hour's records that can be shown to be in its posted tree, each checked by its signed fields."""
 
-    @property
-    def struct(self) -> tuple[object, ...]:
-        return signed_values(self.record), self.position, list(self.proof)
+    def __init__(self, contracts: Contracts, source: Source, hour: Hour) -> None:
+        context = replace(open_bundle(contracts, source, hour), leave_out=_BEYOND_THE_FIELDS)
+        if context.posted is None:
+            raise InputError(f"{hour.name} is not posted.")
+        with fetched(source, context, limits_of(context), context.posted.summary.cid) as fetch:
+            whole = Whole(*fetch)
+            self.cases = [run_checks(case) for case in whole.found if case.is_in_tree()]
+            self.twins = list(whole.twins())
+        # A cheat may leave the proofs out, or publish only some of its records.
+        self._tree = Tree([case.digest for case in self.cases]) if whole.gives_root else None
+        self.are_all = whole.gives_root or bool(whole.context.known)
+
+    def struct(self, case: Case) -> tuple[object, ...]:
+        """As the Challenges take it."""
+        position = next(place for place, each in enumerate(self.cases) if each is case)
+        index, proof = (position, self._tree.proof(position)) if self._tree else case.claim()[:2]
+        return signed_values(case.record), index, list(proof)
 
 
 class Challenger:
@@ -79,7 +91,8 @@ class Challenger:
             or node.call(self._market.challenges.functions.isSlashed(pack_id(self._site), hour))
         ):
             return
-        for fault, call in self._faults(hour, posted):
+        leaves = _Leaves(self._contracts, self._source, Hour(self._site, hour))
+        for fault, call in self._faults(hour, posted, leaves):
             try:
                 transaction = node.send(call, self._key)["transactionHash"].to_0x_hex()
             except RefusedError as error:
@@ -89,67 +102,47 @@ class Challenger:
                 raise
             yield Step(f"Challenge {hour_name(hour)} for {fault}", transaction)
             return
+        if not leaves.are_all:
+            raise UnreachableError("The source gave only some of its records, and those show no such fault.")
         self._examined.add((hour, posted))
         if not posted.voided:
             yield Step(f"{hour_name(hour)} has no fault of a kind that the chain can check")
 
-    def _faults(self, hour: int, posted: PostedHour) -> Iterator[tuple[str, ContractFunction]]:
+    def _faults(
+        self, hour: int, posted: PostedHour, leaves: _Leaves
+    ) -> Iterator[tuple[str, ContractFunction]]:
+        """The call that proves each failed check of a kind that the Challenges take."""
         functions, where = self._market.challenges.functions, (pack_id(self._site), hour)
-        leaves, machines = self._leaves(hour, posted), self._contracts.registry.machines(self._site)
-        for leaf in leaves:
-            if self._breaks_a_rule(leaf.record, hour, machines.get(leaf.record.machine_id)):
+        for case in leaves.cases:
+            is_first = case.machine and case.machine.first_hour == hour
+            if (
+                case.faults
+                or bundle_of(case.record) != (self._site, hour)
+                or (is_first and _is_unlinked(case, None))
+            ):
                 yield (
-                    f"a broken rule in {leaf.record.machine_id}",
-                    functions.challengeRecord(*where, leaf.struct),
+                    f"a broken rule in {case.record.machine_id}",
+                    functions.challengeRecord(*where, leaves.struct(case)),
                 )
-        for one, other in pairwise(leaves):
-            if one.record.machine_id == other.record.machine_id and one.position != other.position:
-                yield (
-                    f"two records of {one.record.machine_id}",
-                    functions.challengeDuplicate(*where, one.struct, other.struct),
-                )
+        for one, other in leaves.twins:
+            call = functions.challengeDuplicate(*where, leaves.struct(one), leaves.struct(other))
+            yield f"two records of {one.record.machine_id}", call
 
         before = self._contracts.ledger.hour(self._site, hour - HOUR)
         if before is None or before.voided or posted.voided or posted.posted_at > before.posted_at + FINALITY:
             return
-        previous = {leaf.record.machine_id: leaf for leaf in self._leaves(hour - HOUR, before)}
-        for leaf in leaves:
-            if (earlier := previous.get(leaf.record.machine_id)) and leaf.record.prev_hash != earlier.digest:
-                yield (
-                    f"a broken chain of {leaf.record.machine_id}",
-                    functions.challengeChain(*where, leaf.struct, earlier.struct),
-                )
-
-    def _breaks_a_rule(self, record: SignedRecord, hour: int, machine: Machine | None) -> bool:
-        return (
-            (record.site, record.hour_start) != (self._site, hour)
-            or check_rules(record, machine) is not Verdict.Valid
-            or bool(machine and machine.first_hour == hour and any(record.prev_hash))
-        )
-
-    def _leaves(self, hour: int, posted: PostedHour) -> list[_Leaf]:
-        """The records that can be shown to be in the posted tree, by machine."""
-        location, summary = Location(Hour(self._site, hour), posted.summary.cid), posted.summary
-        with on_disk(self._source, location, bundle_limits(summary.record_count)) as folder:
-            names = sorted(path.stem for path in folder.glob("*.json") if path.name != HOUR_FILE)
-            records = {
-                name: record for name in names if (record := _read(SignedRecord, folder, f"{name}.json"))
-            }
-            digests = {name: record_hash(record, self._contracts.domain) for name, record in records.items()}
-            # A cheat may leave the proofs out, or publish only some of its records.
-            if root_of(list(digests.values())) == summary.root:
-                tree = Tree(list(digests.values()))
-                places = {name: (position, tree.proof(position)) for position, name in enumerate(digests)}
-            else:
-                proofs = {name: _read(ProofFile, folder, proof_file(name)) for name in records}
-                places = {name: (proof.index, proof.proof) for name, proof in proofs.items() if proof}
-        leaves = (_Leaf(records[name], digests[name], *place) for name, place in places.items())
-        proved = (leaf for leaf in leaves if check_proof(*leaf[1:], posted) is Verdict.Valid)
-        return sorted(proved, key=lambda leaf: leaf.record.machine_id)
+        earlier = _Leaves(self._contracts, self._source, Hour(self._site, hour - HOUR))
+        previous = {case.record.machine_id: case for case in earlier.cases}
+        for case in leaves.cases:
+            if (last := previous.get(case.record.machine_id)) and _is_unlinked(case, last.digest):
+                call = functions.challengeChain(*where, leaves.struct(case), earlier.struct(last))
+                yield f"a broken chain of {case.record.machine_id}", call
 
 
-def _read(shape: type[T], folder: Path, name: str) -> T | None:
+def _is_unlinked(case: Case, before: bytes | None) -> bool:
     try:
-        return load(shape, lambda name: read_bytes(folder / name, MAX_FILE_BYTES), name)
-    except InputError:
-        return None
+        if case.machine:
+            link_record(case.entry(), case.machine, before)
+    except Fault:
+        return True
+    return False

@@ -7,7 +7,7 @@ from http import HTTPStatus
 from eth_utils.address import to_checksum_address
 from web3.contract.contract import Contract, ContractFunction
 
-from sledger.audit.reading import load
+from sledger.audit.files import load
 from sledger.bundles.layout import Hour, ProofFile, proof_file, record_file
 from sledger.bundles.sources import Location, Source
 from sledger.chain.contracts import Contracts

@@ -1,9 +1,8 @@
 """From a meter's samples to a record. The custodian and whoever checks it run the same code."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from pydantic import StrictBool
@@ -11,7 +10,7 @@ from pydantic import StrictBool
 from sledger.protocol.fields import Amount, Hash, Id, Signature, Time, Uint8, json_object
 from sledger.protocol.listings import Machine
 from sledger.protocol.records import LeaseLine, Record, Supplement, charge_down, combine, signed_values
-from sledger.protocol.samples import Head, InvalidSampleError, Sample, SampleChain
+from sledger.protocol.samples import Head, InvalidSampleError, Readings, Sample, SampleChain
 from sledger.protocol.signing import Domain, recover
 from sledger.protocol.units import MINUTE, SAMPLES_PER_HOUR
 
@@ -36,6 +35,10 @@ class Evidence:
     contracts: Mapping[Hash, Terms]
     samples: tuple[Sample, ...]
 
+    @cached_property
+    def readings(self) -> Readings:
+        return Readings.of(self.samples)
+
 
 @dataclass(frozen=True)
 class LateEvidence(Evidence):
@@ -55,26 +58,21 @@ class Tally(NamedTuple):
     watt_minutes: int = 0
     gpu_minutes: Mapping[bytes, int] = {}
 
-    def plus(self, samples: Iterable[Sample]) -> "Tally":
-        count, watt_minutes, gpu_minutes = self.samples, self.watt_minutes, dict(self.gpu_minutes)
-        for sample in samples:
-            count += 1
-            if sample.watts is not None:
-                watt_minutes += sample.watts
-            for holder, gpus in sample.holders.items():
-                gpu_minutes[holder] = gpu_minutes.get(holder, 0) + len(gpus)
-        return Tally(count, watt_minutes, gpu_minutes)
+    def plus(self, readings: Readings) -> "Tally":
+        gpu_minutes = dict(self.gpu_minutes)
+        for holders, minutes in readings.holders:
+            for holder, gpus in holders.items():
+                gpu_minutes[holder] = gpu_minutes.get(holder, 0) + minutes * len(gpus)
+        watt_minutes = self.watt_minutes + sum(filter(None, readings.outlet_watts))
+        return Tally(self.samples + len(readings.minutes), watt_minutes, gpu_minutes)
 
     def lines(self, contracts: Mapping[bytes, Terms]) -> tuple[LeaseLine, ...]:
-        billed: Counter[Terms] = Counter()
+        seconds: dict[tuple[bytes, int], int] = {}
         for holder, minutes in self.gpu_minutes.items():
             if terms := contracts.get(holder):
-                billed[terms] += minutes
-        lines = (
-            LeaseLine(terms.tenant_ref, minutes * MINUTE, terms.rate_usdc_per_gpu_hour)
-            for terms, minutes in billed.items()
-        )
-        return tuple(sorted(lines, key=lambda line: line.tenant_ref))
+                key = terms.tenant_ref, terms.rate_usdc_per_gpu_hour
+                seconds[key] = seconds.get(key, 0) + minutes * MINUTE
+        return tuple([LeaseLine(ref, seconds[ref, rate], rate) for ref, rate in sorted(seconds)])
 
 
 def bill(
@@ -97,12 +95,12 @@ def bill(
 
 
 def lease_lines(evidence: Evidence) -> tuple[LeaseLine, ...]:
-    return Tally().plus(evidence.samples).lines(evidence.contracts)
+    return Tally().plus(evidence.readings).lines(evidence.contracts)
 
 
 def build_record(evidence: Evidence, site: str, prev_hash: bytes) -> Record:
     """A supplement, if the evidence is late."""
-    tally = Tally().plus(evidence.samples)
+    tally = Tally().plus(evidence.readings)
     record = bill(
         evidence.machine_id, site, evidence.hour_start, tally, tally.lines(evidence.contracts), prev_hash
     )
@@ -119,7 +117,7 @@ def require_meter_signature(evidence: Evidence, domain: Domain, machine: Machine
     start = chain.start()
     if isinstance(evidence, LateEvidence):
         start = Head(evidence.after_head, evidence.after_count, minute=evidence.after_count - 1)
-    head = reduce(chain.extend, evidence.samples, start)
+    head = chain.extend_all(start, evidence.samples, evidence.readings)
     meter = machine.meter_key_at(evidence.hour_start)
     if recover(chain.checkpoint(head, ended=evidence.ended), evidence.signature or b"") != meter:
         raise InvalidSampleError(f"the listed meter {meter} did not sign them")

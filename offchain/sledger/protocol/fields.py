@@ -3,9 +3,10 @@
 import re
 from base64 import b32encode
 from binascii import unhexlify
+from collections.abc import Callable
 from datetime import datetime
 from functools import lru_cache
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import multibase
 from pydantic import (
@@ -22,8 +23,11 @@ from sha3 import keccak_256
 
 from sledger.protocol.units import YEAR_10000, format_time
 
+T = TypeVar("T")
+
 ZERO_HASH = bytes(32)
 
+_HASH_LENGTH = 66
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,31}")
 _DECIMAL = re.compile(r"0|[1-9][0-9]{0,19}")
 
@@ -31,6 +35,12 @@ _DECIMAL = re.compile(r"0|[1-9][0-9]{0,19}")
 def keccak(data: bytes) -> bytes:
     digest: bytes = keccak_256(data).digest()
     return digest
+
+
+@lru_cache(maxsize=2**14)
+def id_hash(text: str) -> bytes:
+    """An id as EIP-712 encodes a string."""
+    return keccak(text.encode())
 
 
 def to_hex(data: bytes) -> str:
@@ -93,6 +103,12 @@ def _parse_amount(text: object) -> int:
     return int(text)
 
 
+def _remembering(parse: Callable[[object], T]) -> Callable[[object], T]:
+    """A bundle's files spell the same hashes, times and rates again and again."""
+    remembered = lru_cache(maxsize=1024)(parse)
+    return lambda text: remembered(text) if type(text) is str and len(text) <= _HASH_LENGTH else parse(text)
+
+
 def _text(pattern: str, description: str) -> WithJsonSchema:
     return WithJsonSchema({"type": "string", "pattern": f"^(?:{pattern})$", "description": description})
 
@@ -102,23 +118,28 @@ Uint32 = Annotated[int, Field(strict=True, ge=0, lt=2**32)]
 Uint64 = Annotated[int, Field(strict=True, ge=0, lt=2**64)]
 Amount = Annotated[
     int,
-    PlainValidator(_parse_amount),
+    PlainValidator(_remembering(_parse_amount)),
     PlainSerializer(str),
     _text(_DECIMAL.pattern, "Millionths of a dollar"),
 ]
 Time = Annotated[
     int,
-    PlainValidator(_parse_time),
+    PlainValidator(_remembering(_parse_time)),
     PlainSerializer(format_time),
     WithJsonSchema({"type": "string", "format": "date-time"}),
 ]
 Hash = Annotated[
-    bytes, PlainValidator(parse_hash), PlainSerializer(to_hex), _text("0x[0-9a-fA-F]{64}", "32 bytes")
+    bytes,
+    PlainValidator(_remembering(parse_hash)),
+    PlainSerializer(to_hex),
+    _text("0x[0-9a-fA-F]{64}", "32 bytes"),
 ]
 Hex = Annotated[bytes, PlainValidator(parse_hex), PlainSerializer(to_hex), _text("0x[0-9a-fA-F]*", "Bytes")]
 Signature = Hex
-Address = Annotated[str, BeforeValidator(parse_address), _text("0x[0-9a-fA-F]{40}", "An address")]
-Id = Annotated[str, BeforeValidator(parse_id)]
+Address = Annotated[
+    str, BeforeValidator(_remembering(parse_address)), _text("0x[0-9a-fA-F]{40}", "An address")
+]
+Id = Annotated[str, BeforeValidator(_remembering(parse_id))]
 
 # Marks a dataclass as a JSON object with exactly its fields as keys, in camel case.
 json_object = with_config(ConfigDict(alias_generator=to_camel, extra="forbid"))

@@ -16,6 +16,7 @@ from sledger.protocol.fields import (
     Time,
     Uint8,
     Uint32,
+    id_hash,
     json_object,
     keccak,
 )
@@ -83,20 +84,8 @@ def signed_values(record: Record) -> tuple[Any, ...]:
 
 
 def record_hash(record: Record, domain: Domain) -> bytes:
-    return domain.digest(
-        _TYPEHASHES[record.TYPE],
-        record.version,
-        keccak(record.machine_id.encode()),
-        keccak(record.site.encode()),
-        record.hour_start,
-        record.samples,
-        record.gpu_seconds,
-        record.energy_wh,
-        record.rate_usdc_per_gpu_hour,
-        record.gross_usdc,
-        record.tenant_ref,
-        record.prev_hash,
-    )
+    version, machine_id, site, *rest = _SIGNED(record)
+    return domain.digest(_TYPEHASHES[record.TYPE], version, id_hash(machine_id), id_hash(site), *rest)
 
 
 def with_signature(

@@ -16,7 +16,7 @@ _DOMAIN_TYPEHASH = keccak(
 
 def abi_words(*values: int | bytes) -> bytes:
     """`abi.encode` of unsigned integers and 32-byte values."""
-    return b"".join([value if isinstance(value, bytes) else value.to_bytes(32) for value in values])
+    return b"".join([value.to_bytes(32) if isinstance(value, int) else value for value in values])
 
 
 def typed_digest(separator: bytes, *struct: int | bytes) -> bytes:

@@ -1,11 +1,11 @@
-"""The checks of the Ledger's `checkRecord` and `checkSupplement`, in their order."""
+"""The Ledger's verdicts, and the parts of its `checkRecord` in their order."""
 
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
 from sledger.protocol.listings import Machine, PostedHour
-from sledger.protocol.records import Record, SignedRecord, SignedSupplement, charge_down, record_hash
+from sledger.protocol.records import Record, SignedRecord, charge_down, record_hash
 from sledger.protocol.signing import Domain, recover
 from sledger.protocol.tree import includes, leaf_hash
 from sledger.protocol.units import HOUR, MAX_RATE, MAX_WATTS, MINUTE, SAMPLES_PER_HOUR
@@ -68,41 +68,8 @@ def check_record(
         return Verdict.HourNotPosted
     if hour.voided:
         return Verdict.HourVoid
-    return _check_entry(record, index, proof, domain, hour)
-
-
-def check_supplement(
-    supplement: SignedSupplement,
-    index: int,
-    proof: Sequence[bytes],
-    original: Claim,
-    domain: Domain,
-    machine: Machine | None,
-    hour: PostedHour | None,
-    batch: PostedHour | None,
-) -> Verdict:
-    """The last three are what the chain holds for the supplement's machine id, site, hour and batch."""
-    if fault := check_rules(supplement, machine):
-        return fault
-    if supplement.samples == 0:
-        return Verdict.NothingAdded
-    if batch is None:
-        return Verdict.BatchNotPosted
-    if batch.voided:
-        return Verdict.BatchVoid
-    if fault := _check_entry(supplement, index, proof, domain, batch):
-        return fault
-
-    record = original.record
-    if machine_hour(record) != machine_hour(supplement) or supplement.prev_hash != record_hash(
-        record, domain
-    ):
-        return Verdict.WrongOriginal
-    if check_record(*original, domain, machine, hour) is not Verdict.Valid:
-        return Verdict.OriginalInvalid
-    if record.samples + supplement.samples > SAMPLES_PER_HOUR:
-        return Verdict.TooManyTogether
-    return Verdict.Valid
+    digest = record_hash(record, domain)
+    return check_signer(digest, record.signature, hour) or check_proof(digest, index, proof, hour)
 
 
 def machine_hour(record: Record) -> tuple[str, str, int]:
@@ -129,13 +96,6 @@ def check_rules(record: Record, machine: Machine | None) -> Verdict:
     if record.gpu_seconds > usage_ceiling(record.samples, machine.gpus):
         return Verdict.AboveCeiling
     return Verdict.Valid
-
-
-def _check_entry(
-    record: SignedRecord, index: int, proof: Sequence[bytes], domain: Domain, post: PostedHour
-) -> Verdict:
-    digest = record_hash(record, domain)
-    return check_signer(digest, record.signature, post) or check_proof(digest, index, proof, post)
 
 
 def check_signer(digest: bytes, signature: bytes, post: PostedHour) -> Verdict:

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from sledger.audit.reading import require_source
-from sledger.audit.verifier import open_source
+from sledger.audit.reading import open_source, require_source
 from sledger.bundles.sources import Source
 from sledger.chain.contracts import Contracts
 from sledger.chain.node import Node

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from threading import Event
 
-from sledger.audit.prices import prices_in
+from sledger.audit.statements import prices_in
 from sledger.chain.contracts import Contracts, Endpoints
 from sledger.chain.deployment import read_deployment
 from sledger.errors import InputError, UnreachableError

@@ -2,22 +2,31 @@ import csv
 import io
 import json
 import shutil
+from contextlib import closing
 from decimal import Decimal
 
 import pytest
 
+from sledger.audit import SledgerError, audit_site, schema
+from sledger.audit.index import Index
+from sledger.audit.statements import Price, read_prices
 from sledger.demo.site import SITE, rental_contract
-from sledger.protocol.units import dollars
+from sledger.protocol.codec import encode
+from sledger.protocol.listings import Machine
+from sledger.protocol.units import DAY, HOUR, dollars
+from tests.support.docs import code_block
 from tests.support.settled import SERIAL
+from tests.support.sites import START
+from tests.support.vectors import DOMAIN
 
 
 @pytest.fixture(scope="module")
-def index(tmp_path_factory):
+def kept_index(tmp_path_factory):
     return tmp_path_factory.mktemp("index") / "index.db"
 
 
 @pytest.fixture
-def statement(sledger, settled, index):
+def statement(sledger, settled, kept_index):
     def statement(kind, *options):
         return sledger(
             "statement",
@@ -27,7 +36,7 @@ def statement(sledger, settled, index):
             settled.bundles,
             *settled.options,
             "--index",
-            index,
+            kept_index,
             *options,
         )
 
@@ -170,3 +179,76 @@ def test_tenant__invoice_covers_hours_that_are_not_posted__could_not_be_checked(
 
 def test_tenant__another_document__says_that_nothing_matches(tenant):
     assert "byte for byte" in tenant("nobody").err
+
+
+def add_machine(db, site, name, model, *records):
+    """Each record is its hours before START, its rate, and any other columns."""
+    db.execute(schema.sites.insert().prefix_with("OR IGNORE").values(site=site))
+    body = encode(Machine(name, site, 8, 0, None, "in-service", model, ())).decode()
+    db.execute(schema.machines.insert().values(machine_id=name, site=site, body=body))
+    usual = {"machine_id": name, "site": site, "batch": 0, "gpu_seconds": 60, "standing": "good"}
+    for age, rate, *changes in records:
+        db.execute(
+            schema.entries.insert(), usual | {"hour_start": START - age * HOUR, "rate": rate} | dict(changes)
+        )
+
+
+def test_read_prices__each_site_counts_once_and_only_by_its_verified_billed_records_of_a_day(tmp_path):
+    with (
+        closing(Index.open(str(tmp_path / "index.db"), DOMAIN, create=True)) as index,
+        index.changing() as db,
+    ):
+        add_machine(db, "large", "a", "H100", *((age, 9000) for age in range(1, 25)))
+        add_machine(db, "small", "b", "H100", (1, 100), (2, 100), (3, 5000))
+        add_machine(db, "mixed", "c", "H100", (1, 200), (0, 1), (25, 1), (2, 1, ("standing", "void")))
+        add_machine(db, "mixed", "d", "H100", (24, 301), (2, 0, ("gpu_seconds", 0)), (3, 1, ("batch", 1)))
+        add_machine(db, "mixed", "e", "L40S", (1, 70))
+
+        assert read_prices(db, START + 59) == {
+            "H100": Price("H100", 250, sites=3, records=29, until=START),
+            "L40S": Price("L40S", 70, sites=1, records=1, until=START),
+        }
+        assert read_prices(db, START + 2 * DAY) == {}
+
+
+@pytest.mark.parametrize(
+    ("page", "printed"),
+    [
+        ("audit.md", ["valid 75 1", "warning void"]),
+        ("statements.md", ["SIM-0002 ", "1.5984 0.4016 could not check"]),
+    ],
+)
+def test_manual__python_example__runs(settled, tmp_path, monkeypatch, capsys, page, printed):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(settled.deployment, "deployment.json")
+    (tmp_path / "bundles").symlink_to(settled.bundles)
+    (tmp_path / "lease.pdf").write_bytes(rental_contract("tenant-b"))
+    (tmp_path / "salt.txt").write_text(settled.salts["tenant-b"].hex() + "\n")
+    code = (
+        code_block(page, "audit_site(").replace("IAD-4", SITE).replace("http://127.0.0.1:8545", settled.rpc)
+    )
+
+    exec(code.replace("4924.80", "2.00"), {})
+
+    out = capsys.readouterr().out
+    assert [words for words in printed if words not in out] == [], out
+
+
+@pytest.mark.parametrize(
+    ("options", "ask", "said"),
+    [
+        ({"month": "2026-09", "since": "2026-09-01"}, bool, "not both"),
+        ({"month": "soon"}, bool, "An argument is wrong"),
+        ({"quick": True}, lambda audit: audit.tenant_statement(bytes(32)), "Make a full one"),
+        ({}, lambda audit: audit.tenant_statement("0x12"), "32 bytes"),
+        ({}, lambda audit: audit.tenant_statement(bytes(32), "much"), "An argument is wrong"),
+        ({}, lambda audit: audit.machine_statement(["typo"]), "has no machine typo"),
+    ],
+)
+def test_audit_site__bad_argument__raises_with_the_cure(posted_site, options, ask, said):
+    site = posted_site
+    with (
+        pytest.raises(SledgerError, match=said),
+        audit_site(SITE, site.deployment, site.rpc, bundles=site.bundles, **options) as audit,
+    ):
+        ask(audit)

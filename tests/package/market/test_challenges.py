@@ -1,3 +1,5 @@
+"""`audit --challenge`. Which forgeries are slashed is in audit/test_forgeries.py."""
+
 import shutil
 from contextlib import closing
 
@@ -6,9 +8,6 @@ from sqlalchemy import make_url
 
 from sledger.demo.site import SITE
 from sledger.market import Provider
-from sledger.protocol.listings import summarise
-from sledger.protocol.records import record_hash
-from sledger.protocol.tree import root_of
 from sledger.protocol.units import DAY
 from tests.support.forger import Draft
 from tests.support.rig import Rig
@@ -65,37 +64,6 @@ def test_challenge__wrong_gross_with_the_proofs_withheld__slashes_once(rig, chal
 
     assert challenge() == slashed_for("a broken rule in SIM-0002")
     assert challenge() == ([], 100 * 10**6, 20 * 10**6)
-
-
-def test_challenge__broken_link_with_another_record_withheld__slashes(rig, challenge):
-    draft = Draft.of_hour(rig, 1)
-    draft.change_record(prev_hash=bytes(32))
-    draft.post()
-    (draft.folder / "SIM-0001.json").unlink()
-
-    assert challenge() == slashed_for("a broken chain of SIM-0002")
-
-
-def test_challenge__one_machine_twice__slashes(rig, challenge):
-    draft = Draft.of_hour(rig, 1)
-    twice = [draft.records[0]] * 2
-    draft.post(
-        summarise(twice, root_of([record_hash(each, draft.domain) for each in twice]), draft.write().cid)
-    )
-    shutil.copy(draft.folder / "SIM-0001.json", draft.folder / "SIM-0002.json")
-
-    assert challenge() == slashed_for("two records of SIM-0001")
-
-
-def test_challenge__key_revoked_after_the_cheat__slashes_all_the_same(rig, challenge):
-    draft, site = Draft.of_hour(rig, 1), rig.site
-    draft.change_record(samples=61)
-    draft.post()
-    site.contracts.node.send(
-        site.contracts.registry.functions.revokeKey(site.keys[0].address, 0), site.governance
-    )
-
-    assert challenge() == slashed_for("a broken rule in SIM-0002")
 
 
 def test_challenge__a_lie_within_the_rules__is_reported_and_not_sent(rig, challenge):

@@ -18,7 +18,7 @@ from sledger.protocol.codec import decode
 from sledger.protocol.fields import ZERO_HASH, parse_hash
 from sledger.protocol.listings import Machine, MeterKey
 from sledger.protocol.records import LeaseLine, Record, Supplement, combine, lines_match, tenant_ref
-from sledger.protocol.samples import InvalidSampleError, Sample, SampleChain
+from sledger.protocol.samples import InvalidSampleError, Readings, Sample, SampleChain
 from sledger.protocol.signing import Key
 from tests.support.shared import ROOT
 from tests.support.vectors import CUSTODIAN, DOMAIN, RECORDS
@@ -88,9 +88,9 @@ def test_build_record__the_vectors_samples__bills_only_the_holder_with_a_contrac
 
 
 def test_tally__added_in_parts__equals_the_whole_and_leaves_the_parts_alone():
-    first = Tally().plus(SIGNED.samples[:1])
+    first = Tally().plus(Readings.of(SIGNED.samples[:1]))
 
-    assert first.plus(SIGNED.samples[1:]) == (2, 1006, {LOW: 2, HIGH: 1})
+    assert first.plus(Readings.of(SIGNED.samples[1:])) == (2, 1006, {LOW: 2, HIGH: 1})
     assert first == (1, 1006, {LOW: 1})
 
 

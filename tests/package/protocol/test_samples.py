@@ -12,7 +12,7 @@ from sledger.protocol.billing import Evidence, Terms, build_record, lease_lines
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.fields import ZERO_HASH, keccak, to_hex
 from sledger.protocol.records import LeaseLine, charge_down, lines_match
-from sledger.protocol.samples import GpuSample, InvalidSampleError, Sample, SampleChain
+from sledger.protocol.samples import GpuSample, InvalidSampleError, Readings, Sample, SampleChain
 from sledger.protocol.signing import Domain, recover
 from sledger.protocol.tree import Tree, includes, leaf_hash
 from sledger.protocol.units import MAX_RATE, MAX_WATTS
@@ -184,3 +184,38 @@ def test_chain__the_published_vector__gives_its_heads_and_signer():
     assert [to_hex(head.hash) for head in heads] == vector["heads"]
     assert to_hex(CHAIN.checkpoint(heads[-1], ended=True)) == vector["signedDigest"]
     assert recover(CHAIN.checkpoint(heads[-1], ended=True), hour.signature) == vector["meter"]
+
+
+def maybe(values):
+    return st.none() | values
+
+
+ANY_GPU = st.tuples(
+    *(maybe(st.integers(0, most)) for most in (100, 10_000, 150)),
+    maybe(st.sampled_from(["ok", "warning", "fault", "missing"])),
+    maybe(st.sampled_from([0, 1, 255, 65_534])),
+)
+ANY_SAMPLE = st.builds(
+    lambda minute, power, intrusion, holders, gpus: Sample(minute, *power, intrusion, holders, gpus),
+    st.integers(0, 59),
+    st.sampled_from([(None, None), (0, "pdu"), (100_000, "bmc")] * 9 + [(None, "pdu"), (1, None)]),
+    maybe(st.booleans()),
+    st.sampled_from([{}, {b"a" * 32: (1,)}, {b"a" * 32: (1,), b"b" * 32: (0,)}] * 9 + [{b"a" * 32: (2,)}]),
+    st.tuples(ANY_GPU, ANY_GPU),
+)
+
+
+@given(st.lists(ANY_SAMPLE, max_size=5), st.booleans(), st.sampled_from([2, 2, 2, 3]))
+def test_extend_all__any_samples__does_as_extend_does_one_at_a_time(samples, in_order, gpus):
+    chain = SampleChain(DOMAIN, "sled", 0, gpus)
+    samples = sorted(samples, key=lambda sample: sample.minute) if in_order else samples
+
+    def outcome(extend):
+        try:
+            return extend(chain.start())
+        except InvalidSampleError:
+            return "refused"
+
+    assert outcome(lambda start: chain.extend_all(start, samples, Readings.of(samples))) == outcome(
+        lambda start: reduce(chain.extend, samples, start)
+    )

@@ -15,7 +15,8 @@ from sledger.protocol.listings import summarise
 from sledger.protocol.records import Record, Supplement, charge_down, record_hash, sign_record
 from sledger.protocol.tree import Tree
 from sledger.protocol.units import MAX_RATE
-from sledger.protocol.verdicts import Verdict, check_supplement, energy_ceiling
+from sledger.protocol.verdicts import Verdict, energy_ceiling
+from tests.package.audit.books import listed_verdict
 from tests.package.protocol.test_differential import (
     SITE,
     STRANGER,
@@ -82,7 +83,7 @@ class LateWorld(World):
         record, arguments = pair.supplement.record, (*pair.supplement, pair.original)
         posts = self.ledger.hour(SITE, record.hour_start), self.ledger.batch(SITE, record.batch)
         machine = self.machines.get(record.machine_id)
-        local = check_supplement(*arguments, self.contracts.domain, machine, *posts)
+        local = listed_verdict(*arguments, self.contracts.domain, machine, *posts)
 
         assert self.ledger.check_supplement(*arguments) == local
         call = {"to": self.ledger.contract.address, "data": self.ledger.supplement_calldata(*arguments)}

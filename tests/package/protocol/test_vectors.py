@@ -6,7 +6,7 @@ import re
 import pytest
 from eth_account import Account
 
-from sledger.audit.words import record_arithmetic
+from sledger.audit.words import arithmetic
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.fields import parse_hash
 from sledger.protocol.records import LeaseLine, charge_down, lines_match, record_hash, sign_record
@@ -63,7 +63,7 @@ def test_published_example__parses_adds_up_and_has_its_high_s_refused():
     record = published_example()
 
     assert record.gross_usdc == charge_down(record.gpu_seconds, record.rate_usdc_per_gpu_hour)
-    assert record_arithmetic(record, 8) == (
+    assert arithmetic(record, 8) == (
         "27,360 GPU-seconds are 7.6 GPU-hours, 95% of 8 GPUs, which at $0.90 make $6.84. Energy: 3.412 kWh."
     )
     assert int.from_bytes(record.signature[32:64]) > CURVE_ORDER // 2

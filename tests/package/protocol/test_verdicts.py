@@ -10,7 +10,8 @@ from sledger.protocol.listings import STATUSES, Machine, MeterKey, PostedHour, s
 from sledger.protocol.records import Supplement, record_hash, sign_record, signed_values
 from sledger.protocol.signing import Key
 from sledger.protocol.tree import Tree
-from sledger.protocol.verdicts import Claim, Verdict, check_record, check_rules, check_supplement
+from sledger.protocol.verdicts import Claim, Verdict, check_record, check_rules
+from tests.package.audit.books import listed_verdict
 from tests.support.shared import ROOT
 from tests.support.vectors import CUSTODIAN, DOMAIN, HOUR, RECORDS
 
@@ -106,7 +107,7 @@ def supplement_verdict(*, key=CUSTODIAN, index=0, claim=None, hour=POSTED, batch
     original = claim or Claim(RECORD, 1, PROOF)
     posted = batch(post([supplement, RECORDS[0]]))
     proof = Tree([record_hash(each, DOMAIN) for each in (supplement, RECORDS[0])]).proof(0)
-    return check_supplement(supplement, index, proof, original, DOMAIN, MACHINE, hour, posted)
+    return listed_verdict(supplement, index, proof, original, DOMAIN, MACHINE, hour, posted)
 
 
 @pytest.mark.parametrize(

@@ -100,3 +100,14 @@ def test_flags__give_their_evidence():
 )
 def test_models__listed_name__finds_its_own_or_none(listed, limit):
     assert getattr(read_models().find(listed), "limit_watts", None) == limit
+
+
+@pytest.mark.parametrize("minutes", [14, 15])
+def test_flags__idle_minutes_anywhere_in_the_hour__count_from_15_in_a_row(minutes):
+    busy, idle = hour(), hour((*[BUSY] * 7, IDLE))
+
+    raised = {
+        "idle" in flags(busy[:n] + idle[n : n + minutes] + busy[n + minutes :]) for n in range(61 - minutes)
+    }
+
+    assert raised == {minutes == 15}

@@ -10,15 +10,26 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 import requests
 
-from sledger.audit.results import Entry
+from sledger.audit import Outcome
+from sledger.audit.auditor import Auditor
+from sledger.audit.findings import read_tally
+from sledger.audit.history import Sealer
+from sledger.audit.index import EDITION, Index, read_audited, read_bundles, store
+from sledger.audit.report import Entry
 from sledger.bundles.kubo import Kubo
+from sledger.bundles.sources import Folder
 from sledger.demo.site import SITE
+from sledger.explorer import views
 from sledger.protocol.fields import format_cid, pack_id
+from sledger.system.secrets import read_secret
+from tests.package.audit.books import Books
 from tests.support.devices import serve, serve_folder
 from tests.support.forger import Draft, findings
 from tests.support.programs import BIN, running, wait_for
 
 REST = ", ".join(Entry._fields[3:])
+
+
 MOVED = ("hour_start, -1", "hour_start, 9", "hour_start + 1, 0")
 
 
@@ -115,20 +126,6 @@ def test_audit__a_failure__outlasts_a_quick_audit_a_removed_bundle_and_an_edited
     shutil.rmtree(draft.folder)
 
     assert findings(audit(*index), "failed") == {("SIM-0002", 12, "misstated")}
-
-
-@pytest.mark.parametrize("depth", [(), ("--quick",)], ids=["full", "quick"])
-def test_audit__gateway_leaves_a_file_out__does_not_blame_the_site(rig, audit, tmp_path, depth):
-    post_hours(rig, 1)
-    (rig.path(rig.hour(0)) / "SIM-0002.json").unlink()
-    (tmp_path / "gateway" / "ipfs").mkdir(parents=True)
-    with tarfile.open(tmp_path / "gateway" / "ipfs" / format_cid(rig.summary(0).cid), "w") as archive:
-        archive.add(rig.path(rig.hour(0)), "bundle")
-
-    with serve_folder(tmp_path / "gateway") as url:
-        result = audit(*depth, source=("--bundles", url))
-
-    assert (result.code, "the source swapped or cut it" in result.out) == (2, True)
 
 
 def test_audit__a_file_name_that_is_not_text__stops_only_its_own_hour(rig, audit):
@@ -309,3 +306,87 @@ def test_audit__bad_input__exits_2_with_the_cure(sledger, posted_site, options, 
     result = sledger("audit", SITE, "--bundles", posted_site.bundles, *posted_site.options, *options)
 
     assert (result.code, cure in result.err) == (2, True), result.err
+
+
+def test_catch_up__reorg_moves_a_retirement_and_keeps_the_revision__accuses_nobody(rig, site, tmp_path):
+    since, until = site.hour_start(0), site.hour_start(2)
+    with closing(Index.open(str(tmp_path / "index.db"), site.contracts.domain, create=True)) as index:
+        auditor = Auditor(index, b"key", site.contracts, SITE, Folder(site.bundles), models=None, jobs=1)
+        snapshot = rig.anvil("evm_snapshot")
+        rig.govern("retireMachine", pack_id("SIM-0002"), site.hour_start(0))
+        auditor.audit(since, until)
+        rig.anvil("evm_revert", snapshot)
+        rig.govern("retireMachine", pack_id("SIM-0002"), site.hour_start(1))
+        rig.work(2, 120)
+
+        auditor.catch_up(since, until)
+
+        with index.reading() as db:
+            tally = read_tally(db, SITE, since, until)
+    assert (tally.outcome, tally.records) == (Outcome.VALID, 4)
+
+
+@pytest.fixture
+def draft(rig):
+    rig.meter(0)
+    rig.work(1)
+    return Draft.of_hour(rig, 1)
+
+
+def test_audit__range_starts_at_a_broken_link__still_checks_it(draft, audit):
+    draft.change_record(prev_hash=b"\1" * 32)
+    draft.post()
+
+    assert findings(audit("--from", "2026-09-27T13", "--quick"), "failed") == {("SIM-0002", 13, "chain")}
+    assert audit("--until", "2026-09-27T13").code == 0
+
+
+def test_audit__a_forged_hour_is_voided__is_a_warning_and_no_more(draft, rig, site, audit, index):
+    draft.change_record(energy_wh=9999)
+    draft.post()
+    assert audit("--index", index).code == 1
+    rig.govern("revokeKey", site.keys[0].address, site.hour_start(2))
+
+    result = audit("--index", index)
+
+    assert (result.code, findings(result, "warning"), result.json["records"]) == (0, {(None, 13, "void")}, 2)
+
+
+def as_release_0_1(path, domain, key):
+    """Rewrites each bundle as that release stored it: with no edition, and never for want of an original."""
+    sealer = Sealer(domain, read_secret(key))
+    with closing(Index.open(str(path), domain, create=True)) as index, index.changing() as db:
+        for indexed in list(read_bundles(db, SITE)):
+            audited, depth = read_audited(db, indexed), indexed.depth.removesuffix(EDITION)
+            findings = [each._replace(level="failed") for each in audited.findings if each.cause == "swapped"]
+            audited = audited._replace(
+                outcome=Outcome.INVALID if findings else Outcome.VALID, findings=findings
+            )
+            store(db, audited, depth, sealer.of_bundle(audited, depth))
+
+
+def test_audit__index_of_release_0_1__keeps_its_hours_and_checks_its_batches_again(site, audit, tmp_path):
+    books, index = Books(site), ("--index", tmp_path / "i.db", "--index-key", tmp_path / "key")
+    hour = books.post_hour(0, (40, 30))
+    books.post_batch(books.late(0, 0, original=books.originals[1, 0]))
+    audit(*index)
+    as_release_0_1(index[1], books.domain, index[3])
+    with closing(Index.open(str(index[1]), books.domain, create=False)) as opened, opened.reading() as db:
+        assert views.site(db, SITE, None, "")["audit"] == "could not check"
+    shutil.rmtree(hour)
+
+    result = audit(*index)
+
+    assert (findings(result, "failed", "unknown"), result.json["records"]) == (
+        {("SIM-0001", 12, "original")},
+        2,
+    )
+
+
+def test_audit__release_0_1_blamed_the_site_for_a_damaged_folder__takes_that_back(site, audit, tmp_path):
+    books, index = Books(site), ("--index", tmp_path / "i.db", "--index-key", tmp_path / "key")
+    (books.post_hour(0, (40, 30)) / "notes.txt").write_text("x")
+    audit(*index)
+    as_release_0_1(index[1], books.domain, index[3])
+
+    assert audit(*index).code == 2

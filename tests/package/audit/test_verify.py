@@ -1,9 +1,17 @@
+"""`sledger verify` of records and hours. The forgeries are in test_forgeries.py."""
+
 import json
 import shutil
 
 import pytest
 
 from sledger.audit import Verdict, Verifier
+from sledger.bundles.kubo import Kubo
+from sledger.bundles.sources import bundle_limits
+from sledger.demo.site import SITE
+from sledger.protocol.fields import format_cid
+from tests.package.audit.books import failures, statuses
+from tests.support.devices import serve_folder
 from tests.support.programs import closed_port
 from tests.support.sites import edit_json
 
@@ -18,10 +26,6 @@ def verify(sledger, posted_site):
 @pytest.fixture
 def record(bundles):
     return bundles / HOUR / "SIM-0001.json"
-
-
-def statuses(result):
-    return {check["name"]: check["status"] for check in result.json["checks"]}
 
 
 def test_verify__honest_record__prints_each_check_and_the_arithmetic(verify, record):
@@ -49,70 +53,6 @@ def test_verifier__from_python__is_true_only_for_a_valid_record(posted_site, rec
 
     assert (bool(honest), honest.verdict, honest.outcome) == (True, Verdict.Valid, "valid")
     assert (bool(forged), forged.verdict, forged.outcome) == (False, Verdict.WrongSigner, "invalid")
-
-
-@pytest.mark.parametrize(
-    ("changes", "failed"),
-    [
-        ({"version": 2}, "rules"),
-        ({"hourStart": "2026-09-27T13:30:00Z"}, "rules"),
-        ({"samples": 61}, "rules"),
-        ({"gpuSeconds": 27_361}, "rules"),
-        ({"energyWh": 10**6}, "rules"),
-        ({"rateUsdcPerGpuHour": "99999999999"}, "rules"),
-        ({"grossUsdc": "6840001"}, "rules"),
-        ({"machineId": "nobody"}, "machine"),
-        ({"site": "elsewhere"}, "machine"),
-        ({"hourStart": "1970-01-01T00:00:00Z"}, "machine"),
-        ({"samples": 10}, "ceiling"),
-        ({"hourStart": "2030-01-01T00:00:00Z"}, "posted"),
-        ({"machineId": "SIM-0005"}, "signature"),
-        ({"tenantRef": "0x" + "11" * 32}, "signature"),
-        ({"prevHash": "0x" + "11" * 32}, "signature"),
-        ({"signature": "0x1234"}, "signature"),
-        ({"custodian": "0x" + "11" * 20}, "custodian"),
-    ],
-)
-def test_verify__changed_field__exits_1_and_names_the_check(verify, record, changes, failed):
-    edit_json(record, **changes)
-
-    result = verify(record, "--json")
-
-    assert (result.code, result.json["valid"]) == (1, False)
-    assert [name for name, status in statuses(result).items() if status == "failed"] == [failed]
-
-
-@pytest.mark.parametrize(
-    ("file", "change", "failed"),
-    [
-        ("proofs", lambda proof: proof.update(index=1), "proof"),
-        ("proofs", lambda proof: proof["proof"].pop(), "proof"),
-        ("proofs", lambda proof: proof["leases"][0].update(rateUsdcPerGpuHour="1"), "leases"),
-        ("samples", lambda hour: hour["samples"].pop(), "samples"),
-        ("samples", lambda hour: hour["samples"][3]["gpus"][0].__setitem__(0, 1), "samples"),
-        ("samples", lambda hour: hour.update(ended=False), "samples"),
-        ("samples", lambda hour: hour.update(signature=None), "samples"),
-        ("samples", lambda hour: hour.update(contracts={}), "samples"),
-    ],
-)
-def test_verify__changed_companion_file__exits_1(verify, record, file, change, failed):
-    path = record.parent / file / record.name
-    content = json.loads(path.read_text())
-    change(content)
-    path.write_text(json.dumps(content))
-
-    result = verify(record, "--json")
-
-    assert (result.code, statuses(result)[failed]) == (1, "failed")
-
-
-def test_verify__mixed_hour_shown_as_one_line__is_caught_by_the_samples(verify, bundles):
-    record = bundles / HOUR / "SIM-0002.json"
-    fields = json.loads(record.read_text())
-    merged = {name: fields[name] for name in ("tenantRef", "gpuSeconds", "rateUsdcPerGpuHour")}
-    edit_json(record.parent / "proofs" / record.name, leases=[merged])
-
-    assert statuses(verify(record, "--json"))["samples"] == "failed"
 
 
 def test_verify__record_without_its_proof__could_not_check_until_a_source_is_given(
@@ -220,16 +160,6 @@ def test_verify__genuine_record_copied_over_another__is_invalid(verify, record):
     assert (result.code, statuses(result)["path"]) == (1, "failed")
 
 
-def test_verify__samples_with_a_holder_of_nothing__are_invalid(verify, record):
-    path = record.parent / "samples" / record.name
-    content = json.loads(path.read_text())
-    for sample in content["samples"]:
-        sample["holders"] = {holder: [] for holder in sample["holders"]}
-    path.write_text(json.dumps(content))
-
-    assert statuses(verify(record, "--json"))["samples"] == "failed"
-
-
 def test_verify__wrong_target__exits_2_with_the_cause(verify, record, bundles):
     fetch = ("--site", "SIM-1", "--hour", "2026-09-28T13", "--bundles")
     results = {
@@ -241,3 +171,75 @@ def test_verify__wrong_target__exits_2_with_the_cause(verify, record, bundles):
 
     assert [said for said, result in results.items() if result.code != 2 or said not in result.err] == []
     assert "hunter" not in results["percent-encode"].err
+
+
+@pytest.fixture
+def as_json(verify):
+    return lambda *arguments: verify(*arguments, "--json")
+
+
+@pytest.fixture
+def folder(bundles):
+    return bundles / HOUR
+
+
+def test_verify__every_honest_hour_across_a_rotation__is_valid(as_json, bundles):
+    results = [as_json(folder) for folder in sorted((bundles / SITE).iterdir())]
+
+    assert [(result.code, len(result.json["records"])) for result in results] == [(0, 5)] * 3
+
+
+def test_verify__hidden_files__are_ignored_as_ipfs_does(as_json, folder):
+    (folder / ".DS_Store").write_text("x")
+
+    assert as_json(folder).code == 0
+
+
+def test_verify__the_folder_of_all_hours__exits_2_with_the_cure(as_json, bundles):
+    result = as_json(bundles)
+
+    assert result.code == 2
+    assert "bundles/SITE/HOUR" in result.err
+
+
+def test_verify__machine_or_site_and_hour__from_a_folder_kubo_and_a_gateway(as_json, bundles, kubo):
+    for folder in (bundles / SITE).iterdir():
+        Kubo(kubo.api).publish(folder, bundle_limits(5))
+
+    for source in (("--bundles", bundles), ("--kubo", kubo.api), ("--bundles", kubo.gateway)):
+        one = as_json("--machine", "SIM-0002", "--hour", "2026-09-27T13", *source)
+        assert (one.code, {check["status"] for check in one.json["checks"]}) == (0, {"passed"})
+        assert as_json("--site", SITE, "--hour", "2026-09-27T13", *source).code == 0
+
+
+def test_verify__cid_of_a_bundle_that_was_not_posted__is_invalid(as_json, folder, kubo):
+    edit_json(folder / "SIM-0002.json", energyWh=1)
+    cid = format_cid(Kubo(kubo.api).publish(folder, bundle_limits(5)))
+
+    result = as_json(cid, "--kubo", kubo.api)
+
+    assert (result.code, failures(result.json)) == (1, {"cid"})
+
+
+@pytest.mark.parametrize("target", [("--machine", "SIM-0001"), ("--site", SITE)])
+def test_verify__source_lacks_the_bundle__could_not_check(as_json, tmp_path, target):
+    with serve_folder(tmp_path) as url:
+        assert [
+            as_json(*target, "--hour", "2026-09-27T13", "--bundles", source).code
+            for source in (tmp_path, url)
+        ] == [
+            2,
+            2,
+        ]
+
+
+def test_verify__genuine_hour_under_another_hours_name__is_invalid(as_json, folder):
+    result = as_json(folder.rename(folder.with_name("2026-09-28T00")))
+
+    assert (result.code, failures(result.json)) == (1, {"path"})
+
+
+def test_verify__linked_subfolder__could_not_check(as_json, folder, tmp_path):
+    (folder / "samples").symlink_to((folder / "samples").rename(tmp_path / "elsewhere"))
+
+    assert as_json(folder).code == 2
