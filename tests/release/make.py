@@ -1,30 +1,45 @@
-"""Make a release's folder with that release's own code: python -m tests.release.make VERSION COMMIT"""
+"""Fill a release's folder by running that release's own code: python -m tests.release.make VERSION COMMIT"""
 
 import json
-import os
 import subprocess
 import sys
+import tempfile
+import tomllib
+from contextlib import chdir
 from pathlib import Path
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
+CHECKOUTS = ROOT / "build" / "release"
 
 
-def install(commit):
-    """The Python of a new environment that has the commit's package and its locked dependencies."""
-    folder, uv = ROOT / ".cache" / "release" / commit, Path(sys.executable).with_name("uv")
-    folder.mkdir(parents=True, exist_ok=True)
+def set_up(commit):
+    """Unpack the commit, and give it its own locked dependencies. Returns its folder."""
+    checkout = CHECKOUTS / commit
+    checkout.mkdir(parents=True, exist_ok=True)
     archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
-    for command, given in (
-        (["tar", "-x"], archive),
-        ([uv, "venv", "--quiet", "--allow-existing", "--python", sys.executable], b""),
-        ([uv, "pip", "install", "--quiet", "--python", ".venv", "-r", "requirements-dev.txt", "."], b""),
-    ):
-        subprocess.run(command, input=given, cwd=folder, check=True)
-    return folder / ".venv" / "bin" / "python"
+    subprocess.run(["tar", "-x"], input=archive, cwd=checkout, check=True)
+    subprocess.run(["make", "--silent", "setup"], cwd=checkout, check=True)
+    return checkout
 
 
-def write_json(path, sections):
+def record(folder):
+    """Stored data that is there already is kept, since it is what later versions must open."""
+    from tests.release import story, surface, tour
+
+    assert surface.PACKAGE.is_relative_to(CHECKOUTS), "This is not a release's code. Give its commit."
+    folder.mkdir(exist_ok=True)
+    if not (folder / tour.ARCHIVE).exists():
+        with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+            story.tell(folder / tour.ARCHIVE)
+    taken = tour.take(folder, tour.CHAPTERS)
+    assert not taken["failures"], "\n".join(taken["failures"].values())
+    _write(folder / "answers.json", taken["answers"])
+    _write(folder / "surface.json", surface.declared_surface() | taken["surface"])
+    _write(folder / "bytecode.json", {"sha256": surface.bytecode_digests()})
+
+
+def _write(path, sections):
     """One line for each entry, so that the file can be searched and compared."""
 
     def lines(entries):
@@ -34,22 +49,12 @@ def write_json(path, sections):
     path.write_text(f"{{\n{body}\n}}\n")
 
 
-def record(version):
-    from importlib import metadata
-
-    from tests.release import surface
-
-    assert metadata.version("sledger") == version
-    assert surface.PACKAGE.is_relative_to(sys.prefix), "This is not the release's code."
-    folder = HERE / version
-    folder.mkdir(exist_ok=True)
-    write_json(folder / "surface.json", surface.declared_surface())
-    write_json(folder / "bytecode.json", {"sha256": surface.bytecode_digests()})
-
-
 if __name__ == "__main__":
-    version, commit = sys.argv[1:]
-    code = f"from tests.release.make import record; record({version!r})"
-    # The release's environment has no anvil of its own.
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    sys.exit(subprocess.call([install(commit), "-c", code], cwd=ROOT, env=os.environ | {"PATH": path}))
+    version, *commit = sys.argv[1:]
+    if not commit:
+        record(HERE / version)
+    else:
+        checkout = set_up(*commit)
+        found = tomllib.loads((checkout / "pyproject.toml").read_text())["project"]["version"]
+        assert found == version, f"That commit is version {found}."
+        sys.exit(subprocess.call([checkout / ".venv/bin/python", "-m", __spec__.name, version], cwd=ROOT))

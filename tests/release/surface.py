@@ -18,6 +18,7 @@ from eth_utils.abi import collapse_if_tuple
 from pydantic import BaseModel
 
 import sledger
+from sledger.system.config import read_toml
 
 PACKAGE = Path(sledger.__file__).parent
 # Modules and classes may be renamed, so a file's model is known by a key that only it has.
@@ -59,6 +60,7 @@ def modules():
     ]
 
 
+@cache
 def model_of(file):
     (model,) = {
         each
@@ -69,26 +71,34 @@ def model_of(file):
     return model
 
 
+def read_settings(file, path):
+    return read_toml(model_of(file), path).model_dump(warnings=False)
+
+
 def unannounced(released, today, changelog, version):
     """Each name that is gone, unless one entry of a newer version has it and its owner in backticks."""
     entries = list(_entries_after(changelog, version))
 
     def is_announced(*names):
-        patterns = [rf"(?<![\w-]){re.escape(name.partition('(')[0])}(?![\w-])" for name in names]
+        patterns = [rf"(?<![\w-]){re.escape(name)}(?![\w-])" for name in names]
         return any(all(re.search(pattern, entry) for pattern in patterns) for entry in entries)
 
     for kind, owners in released.items():
         present = today.get(kind, {})
         announced = [owner for owner in owners if owner not in present and is_announced(owner)]
         for owner, names in owners.items():
-            if owner in present:
-                gone = (name for name in names if name not in present[owner])
-                yield from (
-                    f"{kind}: `{name}` of `{owner}`" for name in gone if not is_announced(owner, name)
-                )
-            # A group's commands go with the group, and a class's methods with the class.
-            elif not any(re.match(rf"{re.escape(each)}($|[ .])", owner) for each in announced):
-                yield f"{kind}: `{owner}`"
+            if owner not in present:
+                if not _is_under(owner, announced):
+                    yield f"{kind}: `{owner}`"
+                continue
+            gone = [name for name in names if name not in present[owner]]
+            named = [name for name in gone if is_announced(owner, name.partition("(")[0].rpartition(".")[2])]
+            yield from (f"{kind}: `{name}` of `{owner}`" for name in gone if not _is_under(name, named))
+
+
+def _is_under(name, others):
+    """A group's commands go with the group, a class's methods with the class, and a table's keys with it."""
+    return any(re.match(rf"{re.escape(other)}($|[ .])", name) for other in others)
 
 
 def _entries_after(changelog, version):
