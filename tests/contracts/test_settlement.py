@@ -269,10 +269,10 @@ def test_withdraw__one_payee_frozen__blocks_nobody_else(
     dollar.setFrozen(terms.power_payee, True, sender=stranger)
     pay(GROSS)
     settlement.closeDay(SITE, day, sender=stranger)
-    owner, (_, fee, due) = accounts[terms.owner], credits()
+    owner, (_, fee, due) = accounts[6], credits()
 
     with reverts(dollar.Frozen):
-        settlement.withdraw(terms.power_payee, sender=accounts[terms.power_payee])
+        settlement.withdraw(terms.power_payee, sender=accounts[7])
     with reverts(settlement.InvalidPayee, settlement):
         settlement.withdraw(settlement, sender=owner)
     assert logged(settlement.withdraw(stranger, sender=owner))[0] == ("Withdrawn", owner, stranger, due)

@@ -9,7 +9,9 @@ from hypothesis import settings
 from playwright.sync_api import sync_playwright
 from sqlalchemy import make_url
 
+from sledger.bundles.kubo import Kubo
 from sledger.cli import main
+from sledger.protocol.fields import format_cid
 from tests.support.market import open_shop
 from tests.support.postgres import postgres_server
 from tests.support.programs import kubo_node
@@ -65,6 +67,16 @@ def sledger(capsys, monkeypatch):
 def kubo(tmp_path_factory):
     with kubo_node(tmp_path_factory.mktemp("kubo")) as node:
         yield node
+
+
+@pytest.fixture
+def nodes(rig, kubo):
+    """Kubo, for the rig's custodian. Copies of a site share a Ledger's address, so its old pins must go."""
+    nodes = [Kubo(kubo.api)]
+    if pinned := nodes[0].pins(f"/{rig.site.contracts.domain.ledger}/"):
+        kubo.run("pin", "rm", *map(format_cid, pinned))
+    rig.restart(nodes)
+    return nodes
 
 
 @pytest.fixture(scope="session")

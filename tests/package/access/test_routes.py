@@ -34,9 +34,11 @@ EXPECTED = {tuple(route.split()): name for name, routes in CLASSES.items() for r
 @pytest.fixture(scope="module")
 def served(stand):
     """The routes that the running server has."""
-    apps, make = [], service.application
+    apps, make = [], service.node_application
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(service, "application", lambda *arguments: apps.append(make(*arguments)) or apps[0])
+        patch.setattr(
+            service, "node_application", lambda *arguments: apps.append(make(*arguments)) or apps[0]
+        )
         with stand.in_this_process():
             stand.wait_for_free_gpus(4)
             yield {(route.method, route.resource.canonical) for route in apps[0].router.routes()}

@@ -16,7 +16,6 @@ from sledger.audit.findings import read_tally
 from sledger.audit.history import Sealer
 from sledger.audit.index import EDITION, Index, read_audited, read_bundles, store
 from sledger.audit.report import Entry
-from sledger.bundles.kubo import Kubo
 from sledger.bundles.sources import Folder
 from sledger.demo.site import SITE
 from sledger.explorer import views
@@ -57,8 +56,9 @@ def break_seal(rig):
     rig.site.chain.node.send(call, rig.site.operator)
 
 
-def test_audit__outages_a_rotation_and_supplements__is_clean_from_every_source(rig, audit, kubo, index):
-    rig.restart([Kubo(kubo.api)])
+def test_audit__outages_a_rotation_and_supplements__is_clean_from_every_source(
+    rig, audit, kubo, nodes, index
+):
     rig.cut_off(0)
     rig.name_next_key()
     rig.meter(1)
@@ -206,9 +206,9 @@ def test_audit__provider_limits_or_hides_logs__pages_them_or_says_so(rig, site, 
         return 200, requests.post(site.rpc, json=request, timeout=30).json()
 
     with answering(provider) as url:
-        assert findings(audit("--rpc", url), "flag") == {("SIM-0001", 13, "seal")}
+        assert findings(audit(rpc=url), "flag") == {("SIM-0001", 13, "seal")}
         hiding = True
-        assert findings(audit("--rpc", url), "unknown") == {(None, None, "logs")}
+        assert findings(audit(rpc=url), "unknown") == {(None, None, "logs")}
 
 
 def test_audit__many_hours_on_two_processes__gives_the_same_report(rig, audit):

@@ -233,6 +233,7 @@ CHEATS = {
         {"totals"},
         {("", "totals")},
         "a broken rule in SIM-0000",
+        "MachineNotListed",
         file=INVALID,
         upload=INVALID,
     ),

@@ -72,7 +72,11 @@ def test_verify__no_samples_and_no_earlier_hour__is_valid_and_says_what_it_skipp
 
     result = verify(record, "--json")
 
-    assert (result.code, statuses(result)["samples"], statuses(result)["link"]) == (0, "skipped", "skipped")
+    assert (result.code, statuses(result.json)["samples"], statuses(result.json)["link"]) == (
+        0,
+        "skipped",
+        "skipped",
+    )
 
 
 def test_verify__forged_copy_of_the_hour_before__does_not_count_against_the_record(verify, record, bundles):
@@ -80,7 +84,7 @@ def test_verify__forged_copy_of_the_hour_before__does_not_count_against_the_reco
 
     result = verify(record, "--json")
 
-    assert (result.code, statuses(result)["link"]) == (0, "skipped")
+    assert (result.code, statuses(result.json)["link"]) == (0, "skipped")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -157,7 +161,7 @@ def test_verify__source_lacks_the_samples__could_not_check(verify, record, bundl
 def test_verify__genuine_record_copied_over_another__is_invalid(verify, record):
     result = verify(shutil.copy(record, record.with_name("SIM-0002.json")), "--json")
 
-    assert (result.code, statuses(result)["path"]) == (1, "failed")
+    assert (result.code, statuses(result.json)["path"]) == (1, "failed")
 
 
 def test_verify__wrong_target__exits_2_with_the_cause(verify, record, bundles):

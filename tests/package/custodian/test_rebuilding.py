@@ -15,13 +15,6 @@ from sledger.protocol.fields import format_cid
 from tests.support.programs import closed_port, kubo_node
 
 
-@pytest.fixture
-def nodes(rig, kubo):
-    nodes = [Kubo(kubo.api)]
-    rig.restart(nodes)
-    return nodes
-
-
 def lose_disk(rig, nodes=(), **rules):
     rig.lose_database()
     shutil.rmtree(rig.site.bundles)

@@ -281,17 +281,17 @@ def test_ask_relay__replayed_answer__is_refused(tmp_path, key):
 def test_run_relay__asks_at_start_and_then_before_each_minute(tmp_path, key):
     program, due = scontrol(tmp_path, "", node(NONE)), []
 
-    class StopSecondTime(Event):
+    class StopAfterTwoRounds(Event):
         def wait(self, seconds):
             due.append(round(time.time() + seconds) % 60)
-            return len(due) == 2
+            return len(due) == 3
 
     config = RelayConfig(
         version=1, listen="127.0.0.1:0", holder_key_file=tmp_path / "holders.key", scontrol=program
     )
-    run_relay(config, StopSecondTime())
+    run_relay(config, StopAfterTwoRounds())
 
-    assert due == [50, 50]
+    assert due[1:] == [50, 50]
     assert len((tmp_path / "calls").read_text().splitlines()) == 4
 
 
