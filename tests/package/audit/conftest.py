@@ -5,8 +5,9 @@ from sledger.demo.site import SITE
 
 @pytest.fixture
 def audit(sledger, site):
-    def audit(*options, source=("--bundles", site.bundles)):
-        return sledger("audit", SITE, *source, *site.options, *options, "--json")
+    def audit(*options, source=("--bundles", site.bundles), rpc=site.rpc):
+        chain = ("--deployment", site.deployment, "--rpc", rpc)
+        return sledger("audit", SITE, *source, *chain, *options, "--json")
 
     return audit
 
