@@ -41,7 +41,7 @@ from sledger.system.sql import upsert
 
 START = 1_790_503_200
 RELEASE, ROOT = "7765131", Path(__file__).resolve().parents[1]
-INDEXED_SLEDS = 1400
+INDEXED_MACHINES = 1400
 
 
 class Run(NamedTuple):
@@ -56,8 +56,8 @@ def post_hours(site: LargeSite, hours: int) -> None:
     domain, links = site.contracts.domain, dict.fromkeys(site.ids, ZERO_HASH)
     terms = {holder: Terms(keccak(holder), 900_000 + number) for number, holder in enumerate(HOLDERS)}
     samples = [
-        tuple(site.sample(sled, minute) for minute in range(SAMPLES_PER_HOUR))
-        for sled in range(len(site.ids))
+        tuple(site.sample(machine, minute) for minute in range(SAMPLES_PER_HOUR))
+        for machine in range(len(site.ids))
     ]
     readings = [Readings.of(each) for each in samples]
     site.chain.advance_to(site.first_hour + hours * HOUR)
@@ -165,7 +165,7 @@ def fill_index(site: LargeSite, path: Path) -> tuple[str, int]:
     """A made-up month, stored as an audit stores it. Returns one of its machines, and its size."""
     (since, until), names = (
         month_of(START + 30 * DAY),
-        [f"CR-BIG-{number:06}" for number in range(INDEXED_SLEDS)],
+        [f"CR-BIG-{number:06}" for number in range(INDEXED_MACHINES)],
     )
     summary = Summary(
         ZERO_HASH, ZERO_HASH, len(names), 27_360 * len(names), 3412 * len(names), 6_840_000 * len(names)

@@ -19,9 +19,9 @@ from sledger.protocol.records import SIGNED_FIELDS, Record, sign_record, signed_
 from sledger.protocol.signing import Domain, Key
 
 START = 1_790_503_200
-# By the number of sleds: seconds from the top of the hour to the posted root, and megabytes.
+# By the number of machines: seconds from the top of the hour to the posted root, and megabytes.
 CLOSING_TARGETS = {10_000: (15, None), 100_000: (180, 1000)}
-INTAKE_SLEDS = 2000
+INTAKE_MACHINES = 2000
 
 
 def signing() -> Iterator[Figure]:
@@ -61,7 +61,7 @@ def signing() -> Iterator[Figure]:
 def intake(folder: Path) -> Iterator[Figure]:
     # On the wall clock, with a chain that is so far behind it that no hour closes.
     with anvil(int(time.time()) - 5 * 3600, "--disable-block-gas-limit") as rpc:
-        site = LargeSite(folder, rpc, INTAKE_SLEDS)
+        site = LargeSite(folder, rpc, INTAKE_MACHINES)
         yield Figure("Baseline: an aiohttp server that stores nothing, requests a second", site.bare_rate())
         with site.custodian() as process:
             yield Figure("Intake of live samples, a second", live_rate(site, process.port), at_least=1000)
@@ -70,10 +70,10 @@ def intake(folder: Path) -> Iterator[Figure]:
             )
 
 
-def closing(folder: Path, sleds: int, kubo: str | None) -> Iterator[Figure]:
-    seconds, megabytes = CLOSING_TARGETS.get(sleds, (None, None))
+def closing(folder: Path, machines: int, kubo: str | None) -> Iterator[Figure]:
+    seconds, megabytes = CLOSING_TARGETS.get(machines, (None, None))
     with anvil(START, "--disable-block-gas-limit", "--prune-history") as rpc:
-        site = LargeSite(folder, rpc, sleds, kubo)
+        site = LargeSite(folder, rpc, machines, kubo)
         site.fill_first_hour()
         site.set_clock(site.first_hour + 3590)
         with site.custodian("--clock-file", "clock") as process:
@@ -81,8 +81,12 @@ def closing(folder: Path, sleds: int, kubo: str | None) -> Iterator[Figure]:
         bundle = site.require_whole(Hour(site.name, site.first_hour))
         began = time.perf_counter()
         shutil.copytree(bundle, folder / "copy")
-        yield Figure(f"Baseline: copying the bundle of {sleds:,} sleds, seconds", time.perf_counter() - began)
-        yield Figure(f"Top of the hour to a posted root, {sleds:,} sleds, seconds", took, at_most=seconds)
+        yield Figure(
+            f"Baseline: copying the bundle of {machines:,} machines, seconds", time.perf_counter() - began
+        )
+        yield Figure(
+            f"Top of the hour to a posted root, {machines:,} machines, seconds", took, at_most=seconds
+        )
         yield Figure("  peak memory, MB", peak, at_most=megabytes)
 
 
@@ -90,14 +94,14 @@ def figures(sizes: list[int], kubo: str | None) -> Iterator[Figure]:
     yield from signing()
     with tempfile.TemporaryDirectory() as folder:
         yield from intake(Path(folder))
-    for sleds in sizes:
+    for machines in sizes:
         with tempfile.TemporaryDirectory() as folder:
-            yield from closing(Path(folder), sleds, kubo)
+            yield from closing(Path(folder), machines, kubo)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sleds", type=int, nargs="*", default=list(CLOSING_TARGETS))
-    parser.add_argument("--kubo", help="Also publish to this Kubo node's API before posting.")
+    parser.add_argument("--machines", type=int, nargs="*", default=list(CLOSING_TARGETS))
+    parser.add_argument("--kubo", help="Also publish to this Kubo API before posting.")
     arguments = parser.parse_args()
-    sys.exit(report(figures(arguments.sleds, arguments.kubo)))
+    sys.exit(report(figures(arguments.machines, arguments.kubo)))

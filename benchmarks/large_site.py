@@ -1,4 +1,4 @@
-"""A simulated site of many sleds, with 8 GPUs and two tenants on each, around a real custodian process."""
+"""A simulated site of many machines, with 8 GPUs and two tenants on each, around a real custodian process."""
 
 import asyncio
 import json
@@ -63,9 +63,9 @@ def peak_megabytes(pid: int) -> float:
 class LargeSite:
     name = "SIM-1"
 
-    def __init__(self, folder: Path, rpc: str, sleds: int, kubo: str | None = None) -> None:
+    def __init__(self, folder: Path, rpc: str, machines: int, kubo: str | None = None) -> None:
         self.folder, self.rpc, self.chain = folder, rpc, DevChain.running_at(rpc)
-        self.ids = [f"CR-SIM1-{number:06}" for number in range(sleds)]
+        self.ids = [f"CR-SIM1-{number:06}" for number in range(machines)]
         self.meters = [Key(keccak(name.encode())) for name in self.ids]
         self.first_hour = hour_of(self.chain.node.time()) + 2 * HOUR
         self.options = ["--deployment", str(folder / "deployment.json"), "--rpc", rpc]
@@ -118,31 +118,34 @@ class LargeSite:
         text = re.sub(":871[01]", ":0", configuration(self.name, "deployment.json", self.rpc))
         (self.folder / "custodian.toml").write_text(settings + text)
 
-    def sample(self, sled: int, minute: int) -> Sample:
+    def sample(self, machine: int, minute: int) -> Sample:
         holders: dict[bytes, tuple[int, ...]] = {
-            HOLDERS[sled % 100]: (0, 1, 2, 3, 4, 5),
-            HOLDERS[(sled + 1) % 100]: (6, 7),
+            HOLDERS[machine % 100]: (0, 1, 2, 3, 4, 5),
+            HOLDERS[(machine + 1) % 100]: (6, 7),
         }
         return Sample(
             minute,
-            3000 + (sled + minute) % 2000,
+            3000 + (machine + minute) % 2000,
             "pdu",
             False,
             holders,
-            self._readings[(sled * 61 + minute) % 997],
+            self._readings[(machine * 61 + minute) % 997],
         )
 
-    def uploads(self, sled: int, hour_start: int, minutes: int, *, whole: bool) -> list[bytes]:
-        rules, meter = SampleChain(self.contracts.domain, self.ids[sled], hour_start, GPUS), self.meters[sled]
+    def uploads(self, machine: int, hour_start: int, minutes: int, *, whole: bool) -> list[bytes]:
+        rules, meter = (
+            SampleChain(self.contracts.domain, self.ids[machine], hour_start, GPUS),
+            self.meters[machine],
+        )
         head, signed = rules.start(), []
         for minute in range(minutes):
-            head = rules.extend(head, sample := self.sample(sled, minute))
+            head = rules.extend(head, sample := self.sample(machine, minute))
             signed.append(SignedSample(sample, meter.sign(rules.checkpoint(head, ended=False))))
         if whole:
             end = meter.sign(rules.checkpoint(head, ended=True))
-            return [encode(Upload(1, self.ids[sled], hour_start, 0, tuple(signed), end, hour_start))]
+            return [encode(Upload(1, self.ids[machine], hour_start, 0, tuple(signed), end, hour_start))]
         return [
-            encode(Upload(1, self.ids[sled], hour_start, n, (each,), None, hour_start))
+            encode(Upload(1, self.ids[machine], hour_start, n, (each,), None, hour_start))
             for n, each in enumerate(signed)
         ]
 
@@ -157,15 +160,15 @@ class LargeSite:
         with closing(Database.in_file(self.folder / "custodian-data" / "custodian.db")) as database:
             database.prepare(self.contracts.domain, self.name)
             for minute in range(SAMPLES_PER_HOUR):
-                added = [[self.sample(sled, minute)] for sled in range(len(chains))]
-                for sled, chain in enumerate(chains):
-                    chains[sled] = chain = chain._replace(
-                        head=rules[sled].extend(chain.head, added[sled][0]),
-                        tally=chain.tally.plus(Readings.of(added[sled])),
+                added = [[self.sample(machine, minute)] for machine in range(len(chains))]
+                for machine, chain in enumerate(chains):
+                    chains[machine] = chain = chain._replace(
+                        head=rules[machine].extend(chain.head, added[machine][0]),
+                        tally=chain.tally.plus(Readings.of(added[machine])),
                     )
                     if minute == SAMPLES_PER_HOUR - 1:
-                        end = self.meters[sled].sign(rules[sled].checkpoint(chain.head, ended=True))
-                        chains[sled] = chain._replace(ended=True, signature=end)
+                        end = self.meters[machine].sign(rules[machine].checkpoint(chain.head, ended=True))
+                        chains[machine] = chain._replace(ended=True, signature=end)
                 with database.writing() as db:
                     extend_chains(db, list(zip(chains, added, strict=True)))
 
@@ -217,7 +220,8 @@ class LargeSite:
 def live_rate(site: LargeSite, port: int) -> float:
     """One sample to a connection, as meters send them."""
     by_sled = [
-        site.uploads(sled, site.first_hour + HOUR, LIVE_MINUTES, whole=False) for sled in range(len(site.ids))
+        site.uploads(machine, site.first_hour + HOUR, LIVE_MINUTES, whole=False)
+        for machine in range(len(site.ids))
     ]
     return (
         len(by_sled)
@@ -229,7 +233,8 @@ def live_rate(site: LargeSite, port: int) -> float:
 def backlog_rate(site: LargeSite, port: int) -> float:
     """A whole hour to a connection."""
     hours = [
-        site.uploads(sled, site.first_hour, SAMPLES_PER_HOUR, whole=True)[0] for sled in range(len(site.ids))
+        site.uploads(machine, site.first_hour, SAMPLES_PER_HOUR, whole=True)[0]
+        for machine in range(len(site.ids))
     ]
     return len(hours) * SAMPLES_PER_HOUR / _seconds_to_send(port, hours)
 

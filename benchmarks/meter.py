@@ -76,7 +76,7 @@ def figures(folder: Path) -> Iterator[Figure]:
         idle.terminate()
 
     with ExitStack() as stack:
-        site = LargeSite(folder, stack.enter_context(anvil(START)), sleds=1)
+        site = LargeSite(folder, stack.enter_context(anvil(START)), machines=1)
         resumed = site.first_hour + 7 * DAY
         site.set_clock(resumed - 30)
         custodian = stack.enter_context(site.custodian("--clock-file", "clock"))

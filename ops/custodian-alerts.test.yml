@@ -144,7 +144,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
-              summary: Posted bundles are missing from the folder or a Kubo node.
+              summary: Posted bundles are missing from the folder or from Kubo.
 
   - interval: 1m
     input_series:

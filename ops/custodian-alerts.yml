@@ -69,7 +69,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Posted bundles are missing from the folder or a Kubo node.
+          summary: Posted bundles are missing from the folder or from Kubo.
 
       - alert: SledgerCustodianDiskLow
         expr: sledger_custodian_free_bytes < 5e9 and on (instance) sledger_custodian_leader == 1

@@ -18,10 +18,7 @@ def cli(check: bool) -> None:
     contracts = project.load_contracts(use_cache=False)
     for name in _SHIPPED:
         compiled = contracts[name].contract_type.model_dump(mode="json", by_alias=True)
-        artifact = {
-            "abi": compiled["abi"],
-            "bytecode": compiled["deploymentBytecode"]["bytecode"],
-        }
+        artifact = {"abi": compiled["abi"], "bytecode": compiled["deploymentBytecode"]["bytecode"]}
         path, text = _FOLDER / f"{name}.json", json.dumps(artifact, indent=1, sort_keys=True) + "\n"
         if not check:
             path.write_text(text)

@@ -37,7 +37,7 @@ class DeployCommand(ConnectedProviderCommand):
         try:
             return super().invoke(ctx)
         except ProviderError as error:
-            # Its text holds the node's URL, and so perhaps an API key.
+            # Its text holds the RPC endpoint's URL, and so perhaps an API key.
             raise DeployError(
                 f"No RPC endpoint answered ({type(error).__name__}). Check --network."
             ) from None

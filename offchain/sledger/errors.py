@@ -12,7 +12,7 @@ class InputError(SledgerError):
 
 
 class UnreachableError(SledgerError):
-    """A device, a node or a file did not give a usable answer."""
+    """A device, a server or a file did not give a usable answer."""
 
 
 class RefusedError(SledgerError):

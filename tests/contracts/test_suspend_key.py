@@ -2,16 +2,7 @@ import pytest
 
 from sledger.protocol.units import HOUR
 from sledger.protocol.verdicts import Verdict
-from tests.contracts.helpers import (
-    OTHER_SITE,
-    SITE,
-    ZERO_ADDRESS,
-    logged,
-    post,
-    reverts,
-    rotate,
-    verdict,
-)
+from tests.contracts.helpers import OTHER_SITE, SITE, ZERO_ADDRESS, logged, post, reverts, rotate, verdict
 
 
 @pytest.mark.parametrize("role", ["operator", "governance"])

@@ -165,6 +165,6 @@ def test_an_hour__recorded_devices_and_real_services__verifies_from_its_cid(
     assert (record["grossUsdc"], record["tenantRef"]) == ("5400000", lease["tenantRef"])
     first_sample = json.loads(kubo.run("cat", f"{cid}/samples/CR-01.json"))["samples"][0]
     assert [gpu[1] for gpu in first_sample["gpus"][:2]] == [114, 68]
-    assert re.search("1 holders have no contract", custodian.log)
+    assert re.search("no agreement bills 1 holder", custodian.log)
     published = "".join(path.read_text() for path in folder.rglob("*.json")) + custodian.log + meter.log
     assert not [secret for secret in ("research", lease["salt"][2:], "correct horse") if secret in published]

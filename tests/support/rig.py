@@ -10,7 +10,8 @@ from sledger.bundles.layout import Batch, Hour, bundle_folder
 from sledger.chain.signers import LocalSigner
 from sledger.custodian import frozen
 from sledger.custodian.archive import Archive
-from sledger.custodian.custodian import Custodian, Rules
+from sledger.custodian.config import Rules
+from sledger.custodian.custodian import Custodian
 from sledger.custodian.database import Database
 from sledger.custodian.server import serving
 from sledger.demo.site import SITE

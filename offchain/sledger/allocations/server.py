@@ -1,7 +1,6 @@
 """Serves each tenant its own exports. A bearer token reaches one tenant, and only its hash is stored."""
 
 import asyncio
-import logging
 import secrets
 import time
 from collections import Counter
@@ -20,9 +19,8 @@ from sledger.allocations.queries import Query, checked_text
 from sledger.allocations.rows import MEDIA_TYPES
 from sledger.allocations.schema import tokens
 from sledger.errors import InputError, SledgerError
+from sledger.system import log
 from sledger.system.web import application, in_background
-
-log = logging.getLogger(__name__)
 
 _MOST_AT_ONCE, _MOST_OF_A_TENANT = 8, 2
 _STALL_SECONDS = 60
@@ -123,7 +121,7 @@ class _Exports:
                     await asyncio.wait_for(response.write(chunk), _STALL_SECONDS)
                     chunk = await loop.run_in_executor(thread, next, chunks, b"")
             except (SledgerError, ConnectionError, TimeoutError) as error:
-                log.warning("An export was cut short: %s", error)
+                log.warning("cut_short", f"An export was cut short: {error}")
                 # Without its last chunk, no client takes it for whole.
                 if request.transport:
                     request.transport.abort()
@@ -150,7 +148,7 @@ def _explain(_: web.Request, error: SledgerError | web.HTTPError) -> web.Respons
         return _failure(404, "There is only GET /v1/export and GET /v1/adjustments.")
     if isinstance(error, InputError):
         return _failure(400, str(error))
-    log.error("%s", error)
+    log.error("unavailable", str(error))
     return _failure(503, "The allocation database cannot be read now. Try again later.")
 
 

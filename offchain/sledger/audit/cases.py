@@ -7,23 +7,14 @@ from typing import TypeVar
 
 from sledger.audit.files import Reader, load
 from sledger.audit.report import Entry, Standing, Status, pack_lines
-from sledger.bundles.layout import (
-    Bundle,
-    Original,
-    ProofFile,
-    SupplementProofFile,
-    proof_file,
-)
+from sledger.bundles.layout import Bundle, Original, ProofFile, SupplementProofFile, proof_file
 from sledger.errors import SledgerError
 from sledger.protocol.billing import Evidence, LateEvidence
 from sledger.protocol.listings import Machine, PostedHour
 from sledger.protocol.records import SignedRecord, SignedSupplement, record_hash, signed_values
 from sledger.protocol.samples import Head
 from sledger.protocol.signing import Domain
-from sledger.protocol.verdicts import (
-    Verdict,
-    check_proof,
-)
+from sledger.protocol.verdicts import Verdict, check_proof
 
 T = TypeVar("T")
 

@@ -11,13 +11,7 @@ from typing import NamedTuple
 from sledger.audit import words
 from sledger.audit.cases import NO_INDEX, Case, Fault, Known, Said, require
 from sledger.audit.report import Check, Entry, Status
-from sledger.bundles.layout import (
-    Bundle,
-    Hour,
-    ProofFile,
-    record_file,
-    samples_file,
-)
+from sledger.bundles.layout import Bundle, Hour, ProofFile, record_file, samples_file
 from sledger.errors import SledgerError, UnreachableError
 from sledger.protocol.billing import Evidence, LateEvidence, Tally, bill, require_meter_signature
 from sledger.protocol.fields import ZERO_HASH, to_hex

@@ -60,7 +60,7 @@ def read_events(index: Index, sealer: Sealer, contracts: Contracts, site: str) -
         end = min(head, last + size)
         end_hash = _block_hash(node, end)
         if end_hash is None:
-            raise NodeError(f"The node at {node.name} lost block {end} while it was read. Try again.")
+            raise NodeError(f"The RPC endpoint {node.name} lost block {end} while it was read. Try again.")
         try:
             logs = _logs(contracts, site, last + 1, end)
         except NodeError:
@@ -256,7 +256,9 @@ class ChainState:
 
     def _findings(self, db: Connection, state: SiteState, has_events: bool) -> Iterator[Finding]:
         if not has_events:
-            detail = "the node left out logs, so seals are not checked. Check it, and the deployment's block"
+            detail = (
+                "the RPC endpoint left out logs, so seals are unchecked. Check it and the deployment's block"
+            )
             yield Finding(OF_THE_CHAIN, 0, "", Level.UNKNOWN, "logs", detail)
         if state.checked_at >= state.next_hour + HOUR + POSTING_WINDOW:
             hours = count((state.checked_at - state.next_hour) // HOUR, "hour")

@@ -86,7 +86,7 @@ def find_post(contracts: Contracts, bundle: Bundle, block: int | None = None) ->
 def read_post(contracts: Contracts, bundle: Bundle) -> PostedHour:
     posted = find_post(contracts, bundle)
     if posted is None:
-        raise NodeError(f"The node at {contracts.node.name} lost {bundle.name} while it was read.")
+        raise NodeError(f"The RPC endpoint {contracts.node.name} lost {bundle.name} while it was read.")
     return posted
 
 

@@ -57,7 +57,7 @@ class Verifier:
     """Checks records against one deployment. Every method raises SledgerError if it cannot start.
 
     `rpc` is an RPC endpoint's URL or your own Web3. `bundles` is a folder of SITE/HOUR folders or a gateway's
-    URL, and `kubo` a Kubo node's API. Either says where to fetch from, and neither is trusted.
+    URL, and `kubo` Kubo's API. Either says where to fetch from, and neither is trusted.
     """
 
     def __init__(
@@ -155,7 +155,7 @@ class Verifier:
         if not is_cid(cid):
             raise InputError(f"{cid!r} is not a bundle's CID, which is 59 characters starting with bafybei.")
         if isinstance(source, Folder):
-            raise InputError("A folder cannot be searched by CID. Give a gateway's or a Kubo node's URL.")
+            raise InputError("A folder cannot be searched by CID. Give a gateway's URL or Kubo's.")
         asked = Location(Hour("", 0), parse_cid(cid))
         return self._fetch(_covered(_fetch_cover(partial(source.read, asked))), asked.cid)
 

@@ -1,4 +1,4 @@
-"""A Kubo node's RPC API: publishing a folder, and fetching one."""
+"""Kubo's RPC API: publishing a folder, and fetching one."""
 
 import tempfile
 import warnings
@@ -50,7 +50,7 @@ class Kubo:
         return {parse_cid(cid) for cid in listed or () if is_cid(cid)}
 
     def publish(self, folder: Path, limits: Limits, name: str = "") -> bytes:
-        """Pin the folder under `name`, read it back from the node's own disk, and return its CID."""
+        """Pin the folder under `name`, read it back from Kubo's own disk, and return its CID."""
         with tempfile.TemporaryDirectory() as scratch:
             car, copy = Path(scratch, "folder.car"), Path(scratch, "copy")
             cid = parse_cid(write_folder_car(folder, car, cid_version=1))

@@ -1,4 +1,4 @@
-"""A deployment's contracts, on a node that is checked to hold them."""
+"""A deployment's contracts, on an RPC endpoint that is checked to hold them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -70,13 +70,13 @@ class Contracts:
 
     def _elsewhere(self, why: str) -> InputError:
         return InputError(
-            f"The node at {self.node.name} does not hold this deployment: {why}. "
+            f"The RPC endpoint {self.node.name} does not hold this deployment: {why}. "
             "Check the RPC address and the deployment file."
         )
 
 
 class Endpoints:
-    """A whole piece of work runs on one node, so that it never mixes two views of the chain."""
+    """A whole piece of work runs on one endpoint, so that it never mixes two views of the chain."""
 
     def __init__(self, deployment: Deployment, urls: Sequence[str], seconds: float) -> None:
         self._deployment = deployment

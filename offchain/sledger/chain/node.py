@@ -1,4 +1,4 @@
-"""One JSON-RPC node: calls, transactions, and its failures as errors in words."""
+"""One RPC endpoint: calls, transactions, and its failures as errors in words."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ _MAX_ANSWER_BYTES = 128 * MIB
 
 
 class NodeError(UnreachableError):
-    """Another node may do better."""
+    """Another RPC endpoint may do better."""
 
 
 class _Provider(JSONBaseProvider):
@@ -43,7 +43,7 @@ class _Provider(JSONBaseProvider):
         try:
             return cast(RPCResponse, self._fetch(body=self.encode_rpc_request(method, params)))
         except UnreachableError as error:
-            raise NodeError(f"The node at {error}") from None
+            raise NodeError(f"The RPC endpoint {error}") from None
 
 
 class Node:
@@ -71,12 +71,12 @@ class Node:
             is_hex = isinstance(error.data, str) and error.data.startswith("0x")
             raise refusal(bytes.fromhex(str(error.data)[2:]) if is_hex else b"") from None
         except Web3RPCError as error:
-            raise NodeError(f"The node at {self.name} said: {error.message[:300]!r}") from None
+            raise NodeError(f"The RPC endpoint {self.name} said: {error.message[:300]!r}") from None
         except (OSError, Web3Exception, ValueError) as error:
             # The error's own text may hold the URL, and so an API key.
             raise NodeError(
-                f"The node at {self.name} gave no usable answer ({type(error).__name__}). "
-                "Check the RPC address and that the node is up."
+                f"The RPC endpoint {self.name} gave no usable answer ({type(error).__name__}). "
+                "Check the RPC address and that it is up."
             ) from None
 
     def call(
@@ -94,7 +94,7 @@ class Node:
             return web3.eth.block_number
 
     def time(self) -> int:
-        """The time that the next block will have, or on a node that will not say, that of the last."""
+        """The time that the next block will have, or if that is not told, that of the last."""
         with self.talking() as web3:
             try:
                 return web3.eth.get_block("pending")["timestamp"]

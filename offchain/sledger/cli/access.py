@@ -41,13 +41,7 @@ from sledger.renter.access import (
 from sledger.renter.client import NodeClient
 from sledger.renter.terminal import ENDINGS, run_shell
 from sledger.system.secrets import read_token
-from sledger.wire.node_api import (
-    Access,
-    AccessList,
-    AccessRequest,
-    Offers,
-    ShellReceipts,
-)
+from sledger.wire.node_api import Access, AccessList, AccessRequest, Offers, ShellReceipts
 
 _booking_argument = click.argument("booking_id", metavar="ID", type=click.IntRange(1, 2**63 - 1))
 command_argument = click.argument("words", metavar="[-- COMMAND]", nargs=-1)

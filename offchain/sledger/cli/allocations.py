@@ -11,7 +11,16 @@ import click
 
 from sledger.allocations import Allocations, Query, Reading
 from sledger.cli import LazyCommands
-from sledger.cli.options import PATH, F, example, from_environment, group_with_example, json_option, stack
+from sledger.cli.options import (
+    PATH,
+    F,
+    example,
+    from_environment,
+    group_with_example,
+    json_option,
+    one_of,
+    stack,
+)
 from sledger.cli.output import print_fields, print_json, print_list, print_table, printable
 from sledger.system.processes import collect_rarely
 
@@ -91,7 +100,7 @@ def warn(message: str) -> None:
 @click.option(
     "--period-length",
     "period",
-    type=click.Choice(["month", "week", "day"], case_sensitive=False),
+    type=one_of("month", "week", "day"),
     help="How long a period is. A new database has month.",
 )
 @json_option
@@ -127,16 +136,12 @@ def configure(allocations: Allocations, timezone: str | None, period: str | None
     help="Read a column under your name for it, or by number. Repeatable.",
 )
 @click.option(
-    "--dates",
-    type=click.Choice(["dmy", "mdy"], case_sensitive=False),
-    help="How to read 03/04/2026, if the file does not show it.",
+    "--dates", type=one_of("dmy", "mdy"), help="How to read 03/04/2026, if the file does not show it."
 )
 @click.option("--encoding", help="Such as cp1251, if it is not Unicode or Windows-1252.")
 @click.option("--tenant", help="The tenant of rows that name none.")
 @click.option(
-    "--basis",
-    type=click.Choice(["reserved", "measured", "reported"], case_sensitive=False),
-    help="The basis of rows that name none.",
+    "--basis", type=one_of("reserved", "measured", "reported"), help="The basis of rows that name none."
 )
 @click.option("--tenant-label", help="The label that names a pod's tenant, in place of its namespace.")
 @click.option(
@@ -233,7 +238,7 @@ def verify(allocations: Allocations, period: str, as_json: bool) -> int:
 @click.option(
     "--format",
     "form",
-    type=click.Choice(["csv", "json", "ndjson"], case_sensitive=False),
+    type=one_of("csv", "json", "ndjson"),
     default="csv",
     help="The format of the output.",
     show_default=True,
@@ -375,7 +380,7 @@ def decline(allocations: Allocations, as_json: bool, **options: Any) -> None:
 @click.option("--resource", "resource_id", default="", help="The resource that it concerns, if one does.")
 @click.option(
     "--meter",
-    type=click.Choice(["gpu", "vcpu", "memory", "storage", "public_ip"], case_sensitive=False),
+    type=one_of("gpu", "vcpu", "memory", "storage", "public_ip"),
     required=True,
     help="What is adjusted.",
 )

@@ -6,14 +6,7 @@ from pathlib import Path
 
 import click
 
-from sledger.cli.options import (
-    HOUR,
-    PATH,
-    RATE,
-    example,
-    group_with_example,
-    json_option,
-)
+from sledger.cli.options import HOUR, PATH, RATE, example, group_with_example, json_option
 from sledger.cli.output import print_fields, print_json, print_list, print_table
 from sledger.cli.services import (
     clock_option,

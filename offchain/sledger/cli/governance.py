@@ -7,7 +7,7 @@ import click
 
 from sledger.chain.contracts import Contracts
 from sledger.cli.chain import reads, sends, site_argument
-from sledger.cli.options import ADDRESS, HOUR, ID, PATH, TIME, URL, example, group_with_example, stack
+from sledger.cli.options import ADDRESS, HOUR, ID, PATH, TIME, URL, example, group_with_example, one_of, stack
 from sledger.cli.output import print_fields, print_list
 from sledger.governance import machines, sites
 from sledger.governance.machines_file import read_enrolments
@@ -133,7 +133,7 @@ def set_meter(contracts: Contracts, machine_id: str, address: str, from_hour: in
 
 @machine.command(epilog=example("sledger machine status CR-IAD4-07-04 gpu-fault --keystore operator.json"))
 @_machine_argument
-@click.argument("status", type=click.Choice(STATUSES, case_sensitive=False))
+@click.argument("status", type=one_of(*STATUSES))
 @_log_options
 @sends
 def status(contracts: Contracts, **entry: Any) -> Plan:
@@ -148,7 +148,7 @@ def status(contracts: Contracts, **entry: Any) -> Plan:
     epilog=example("sledger machine inspect CR-IAD4-07-04 intact --photo seal.jpg --keystore operator.json")
 )
 @_machine_argument
-@click.argument("seal", type=click.Choice(["intact", "broken"], case_sensitive=False))
+@click.argument("seal", type=one_of("intact", "broken"))
 @_log_options
 @sends
 def inspect(contracts: Contracts, **entry: Any) -> Plan:

@@ -6,12 +6,7 @@ from sledger.chain.deployment import read_deployment
 from sledger.cli import LazyCommands
 from sledger.cli.options import example, group_with_example, json_option
 from sledger.cli.output import print_fields
-from sledger.cli.services import (
-    config_option,
-    open_clock,
-    run_options,
-    start_service,
-)
+from sledger.cli.services import config_option, open_clock, run_options, start_service
 from sledger.meter.config import MeterConfig
 from sledger.meter.service import run_meter
 from sledger.meter.status import read_status

@@ -4,13 +4,7 @@ from pathlib import Path
 
 import click
 
-from sledger.cli.options import (
-    ID,
-    NODE_URL,
-    example,
-    group_with_example,
-    json_option,
-)
+from sledger.cli.options import ID, NODE_URL, example, group_with_example, json_option
 from sledger.cli.output import print_fields, print_json, printable
 from sledger.cli.services import config_option, init_options, log_option, report_findings, start_service
 from sledger.provider.config import NodeConfig, create_node

@@ -62,6 +62,10 @@ POSITIONS = _Parsed("positions", typed.parse_positions)
 MONTH = _Parsed("month", typed.parse_month)
 
 
+def one_of(*names: str) -> click.Choice[str]:
+    return click.Choice(names, case_sensitive=False)
+
+
 def stack(*decorators: Callable[[F], F]) -> Callable[[F], F]:
     def decorate(command: F) -> F:
         for decorator in reversed(decorators):
@@ -116,7 +120,7 @@ def source_options(command: F) -> F:
         click.option(
             "--bundles", metavar="DIR|URL", help="Fetch from this folder of bundles or IPFS gateway."
         ),
-        click.option("--kubo", type=URL, help="Fetch from this Kubo node's API."),
+        click.option("--kubo", type=URL, help="Fetch from this Kubo API."),
         chain_options,
     )(command)
 

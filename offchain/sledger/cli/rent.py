@@ -6,12 +6,7 @@ from pathlib import Path
 import click
 
 from sledger.audit.statements import prices_in
-from sledger.cli.access import (
-    at_node,
-    command_argument,
-    invite,
-    say,
-)
+from sledger.cli.access import at_node, command_argument, invite, say
 from sledger.cli.keystores import unlock
 from sledger.cli.options import (
     DURATION,

@@ -10,11 +10,11 @@ from threading import Event, Thread
 import click
 
 from sledger.chain.deployment import read_deployment
-from sledger.cli.options import ID, PATH, URL, F, from_environment, json_option, stack
+from sledger.cli.options import ID, PATH, URL, F, from_environment, json_option, one_of, stack
 from sledger.cli.output import print_check, print_json
+from sledger.system import log
 from sledger.system.clock import WALL_CLOCK, Clock, file_clock
 from sledger.system.health import Finding
-from sledger.system.service import start_logging
 from sledger.system.typed import parse_host_port
 
 config_option = click.option("--config", type=PATH, required=True, help="The service's TOML file.")
@@ -23,7 +23,7 @@ clock_option = click.option(
 )
 log_option = click.option(
     "--log-format",
-    type=click.Choice(["text", "json"], case_sensitive=False),
+    type=one_of("text", "json"),
     default="text",
     help="How the log is written.",
     show_default=True,
@@ -46,7 +46,7 @@ def open_clock(clock_file: Path | None, deployment: Path) -> Clock:
 
 def start_service(log_format: str) -> Event:
     """Start the log, and return an event that SIGTERM and SIGINT set."""
-    start_logging(as_json=log_format == "json")
+    log.start(as_json=log_format == "json")
     stop = Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         # From another thread, since the handler may interrupt one that holds the event's lock.

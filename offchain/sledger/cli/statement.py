@@ -10,7 +10,17 @@ import click
 from sledger.audit import SiteAudit
 from sledger.audit.statements import MACHINE_COLUMNS, TENANT_COLUMNS
 from sledger.cli.audit import audit_options, open_audit, run_audit
-from sledger.cli.options import DOLLARS, ID, PATH, F, example, group_with_example, range_options, stack
+from sledger.cli.options import (
+    DOLLARS,
+    ID,
+    PATH,
+    F,
+    example,
+    group_with_example,
+    one_of,
+    range_options,
+    stack,
+)
 from sledger.cli.output import EXIT, print_fields, print_json, print_table
 from sledger.custodian.agreements import agreement_ref
 from sledger.protocol.fields import to_hex
@@ -25,13 +35,12 @@ _CAVEATS = {
 
 
 def _options(command: F) -> F:
-    formats = click.Choice(["table", "csv", "json"], case_sensitive=False)
     return stack(
         audit_options,
         click.option(
             "--format",
             "form",
-            type=formats,
+            type=one_of("table", "csv", "json"),
             default="table",
             show_default=True,
             help="The format of the output.",
@@ -97,7 +106,7 @@ def machines(site: str, ids: tuple[str, ...], form: str, as_json: bool, **option
 def tenant(
     site: str, document: Path, salt_file: Path, invoice: int | None, form: str, as_json: bool, **options: Any
 ) -> int:
-    """What you owe under the rental contract DOCUMENT. For tenants.
+    """What you owe under the agreement DOCUMENT. For tenants.
 
     Exits with 1 if the audit fails or the invoice is above the records, and 2 if that could not be checked.
     """
@@ -126,7 +135,7 @@ def tenant(
         print_fields(totals, as_json=False)
     if not found.rows:
         click.echo(
-            "No record bills this contract. The document must be the custodian's, byte for byte.", err=True
+            "No record bills this agreement. The document must be the custodian's, byte for byte.", err=True
         )
     if (excess := found.excess) is not None:
         difference = f"is ${abs(excess):,} {'above' if excess > 0 else 'below'}" if excess else "agrees with"

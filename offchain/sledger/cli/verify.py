@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from sledger.audit import Check, Report, Verifier
+from sledger.audit import Report, Verifier
 from sledger.cli.options import HOUR, ID, example, json_option, source_options
 from sledger.cli.output import EXIT, print_check, print_json
 from sledger.protocol.units import format_time, hour_name
@@ -77,7 +77,7 @@ def verify(
 def print_report(report: Report) -> None:
     click.secho(_title(report), bold=True)
     for check in report.checks:
-        _print_check(check, check.name)
+        print_check(*check)
     # An hour's own lateness is shown once, not for each record.
     entries = report.supplements if report.kind == "batch" else report.records
     remarks = [
@@ -87,7 +87,7 @@ def print_report(report: Report) -> None:
         if check.status != "passed" and check.name != "posted" and check.detail != "not reached"
     ]
     for check, name in remarks[:_MOST_REMARKS_SHOWN]:
-        _print_check(check, f"{name}:")
+        print_check(f"{name}:", check.status, check.detail)
     if len(remarks) > _MOST_REMARKS_SHOWN:
         click.echo(f"  and {len(remarks) - _MOST_REMARKS_SHOWN:,} more remarks, which --json lists")
     for arithmetic in filter(None, (report.arithmetic, report.original, report.together)):
@@ -108,10 +108,6 @@ def _title(report: Report) -> str:
         "supplement": f"Supplement to {report.machine_id} at {hour}, in batch {report.batch}",
         "batch": f"{report.site}, batch {report.batch} of supplements",
     }[report.kind]
-
-
-def _print_check(check: Check, name: str) -> None:
-    print_check(name, check.status, check.detail)
 
 
 def _print_calldata(report: Report) -> None:

@@ -1,4 +1,4 @@
-"""The contracts file: which holder is billed under which ref, at what rate, from when to when."""
+"""The file of agreements: which holder is billed under which ref, at what rate, from when to when."""
 
 import secrets
 from collections.abc import Callable, Iterable, Sequence
@@ -102,7 +102,7 @@ def add_agreement(
 ) -> None:
     text = read_text(path, _MAX_BYTES) if path.exists() else "version = 1\n"
     if any(agreement.name == name for agreement in parse_toml(Agreements, text, path, _MAX_BYTES).contract):
-        raise InputError(f"{path}: it already has a contract named {name!r}. Choose another name.")
+        raise InputError(f"{path}: it already has an agreement named {name!r}. Choose another name.")
     entry = {
         "name": name,
         "holders": [to_hex(holder) for holder in holders],
@@ -120,7 +120,7 @@ def end_agreement(path: Path, name: str, end: int) -> None:
     agreements = parse_toml(Agreements, text, path, _MAX_BYTES).contract
     named = [index for index, agreement in enumerate(agreements) if agreement.name == name]
     if len(named) != 1:
-        raise InputError(f"{path}: {len(named)} contracts are named {name!r}. See `sledger contract list`.")
+        raise InputError(f"{path}: {len(named)} agreements are named {name!r}. See `sledger contract list`.")
     document = tomlkit.parse(text)
     document["contract"][named[0]]["end"] = datetime.fromtimestamp(end, UTC)
     _save(path, document.as_string())

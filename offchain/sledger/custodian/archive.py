@@ -1,6 +1,5 @@
-"""The custodian's own copies of its bundles, in a folder and on Kubo nodes, and reading them back."""
+"""The custodian's own copies of its bundles, in a folder and on Kubo, and reading them back."""
 
-import logging
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -38,9 +37,8 @@ from sledger.protocol.records import SignedRecord, SignedSupplement, record_hash
 from sledger.protocol.signing import Domain
 from sledger.protocol.tree import root_of
 from sledger.protocol.verdicts import Verdict, check_record
+from sledger.system import log
 from sledger.system.files import make_folder, read_bytes, replace_folder, reporting
-
-log = logging.getLogger(__name__)
 
 _MOST_RECORDS = 1_000_000
 
@@ -110,8 +108,8 @@ class Archive:
                             node, Location(bundle, summary.cid), bundle_limits(summary.record_count)
                         )
         raise UnreachableError(
-            f"{self.folder(bundle)}: it is missing or damaged, and no Kubo node gave it. "
-            f"Copy {format_cid(summary.cid)} there from a backup or any IPFS node."
+            f"{self.folder(bundle)}: it is missing or damaged, and Kubo did not give it. "
+            f"Copy {format_cid(summary.cid)} there from a backup or from IPFS."
         )
 
     def find_unposted(self, bundle: Bundle, *, ask_every_node: bool) -> Path | None:
@@ -140,7 +138,7 @@ class Archive:
                 if folder_cid(copy) != location.cid:
                     raise UnreachableError(f"Kubo gave other bytes for {format_cid(location.cid)}.")
                 replace_folder(copy, folder)
-        log.info("Restored %s from Kubo.", folder.name, extra={"event": "restored", "bundle": folder.name})
+        log.info("restored", f"Restored {folder.name} from Kubo.", bundle=folder.name)
         return folder
 
     def _pin_name(self, bundle: Bundle) -> str:

@@ -1,6 +1,5 @@
 """Closing an hour: turning its tallies into frozen records."""
 
-import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from sledger.bundles.layout import Hour
@@ -14,9 +13,8 @@ from sledger.custodian.schema import chains
 from sledger.protocol.billing import Evidence, Tally, Terms, bill
 from sledger.protocol.fields import ZERO_HASH, to_hex
 from sledger.protocol.signing import Domain
-from sledger.protocol.units import HOUR, MINUTE, hour_name
-
-log = logging.getLogger(__name__)
+from sledger.protocol.units import HOUR, MINUTE, count, hour_name
+from sledger.system import log
 
 # A meter whose last sample is older than this is silent, and not about to end its hour.
 _LIVELY_MINUTE = 55
@@ -72,14 +70,14 @@ def close_hour(
                     chains.update().where(chains.c.hour_start == hour.start).values(billed=chains.c.length)
                 )
                 break
-        # This may wait for a node, so intake goes on meanwhile, and can bring more holders.
+        # This may wait for the chain, so intake goes on meanwhile, and can bring more holders.
         terms |= terms_of(holders - asked)
         asked |= holders
 
     if unfinished := [name for name in meters if not (name in held and held[name].ended)]:
-        _warn(hour, "unfinished", "meters did not finish it", unfinished)
+        _warn(hour, "unfinished", f"{count(len(unfinished), 'meter')} did not finish it", unfinished)
     if unbilled := [to_hex(holder) for holder in sorted(holders - terms.keys())]:
-        _warn(hour, "unbilled", "holders have no contract and are not billed", unbilled)
+        _warn(hour, "unbilled", f"no agreement bills {count(len(unbilled), 'holder')}", unbilled)
 
 
 def _entry(
@@ -94,8 +92,7 @@ def _entry(
 
 
 def _warn(hour: Hour, event: str, what: str, names: Sequence[str]) -> None:
-    extra = {"event": event, "hour": hour.name}
-    log.warning("%s: %d %s: %s", hour.name, len(names), what, " ".join(names[:_MOST_NAMED]), extra=extra)
+    log.warning(event, f"{hour.name}: {what}: {' '.join(names[:_MOST_NAMED])}", hour=hour.name)
 
 
 def terms_of(
@@ -107,11 +104,11 @@ def terms_of(
         return terms
     market = view.contracts.market
     rates = market.rates(others)
-    # A line that is left out now can never be paid, so the node must have seen what the meters saw.
+    # A line that is left out now can never be paid, so the endpoint must have seen what the meters saw.
     is_behind = view.last_block_time < hour_start + HOUR - MINUTE
     if len(rates) < len(others) and is_behind and market.bond(view.site_id).since:
         raise NodeError(
-            f"The node at {view.contracts.node.name} has no block from the end of {hour_name(hour_start)}, "
-            "and may lack its bookings. Let it catch up."
+            f"The RPC endpoint {view.contracts.node.name} has no block from the end of "
+            f"{hour_name(hour_start)}, and may lack its bookings. Let it catch up."
         )
     return terms | {ref: Terms(ref, rate) for ref, rate in rates.items()}

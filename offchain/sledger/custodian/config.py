@@ -40,7 +40,22 @@ class KeySource(Section):
         return self
 
 
-class CustodianConfig(Section):
+class Rules(Section):
+    """The settings that shape a custodian's work."""
+
+    # The limit leaves time to post within the Ledger's ten minutes.
+    grace_seconds: int = Field(default=120, ge=0, le=480, strict=True)
+    drain_seconds: int = Field(default=300, ge=0, le=86_400, strict=True)
+    supplement_seconds: int = Field(default=600, ge=0, le=86_400, strict=True)
+    max_fee_gwei: Decimal = Field(default=Decimal(100), gt=0, le=10**6, decimal_places=9)
+    bump_seconds: int = Field(default=45, ge=1, le=3600, strict=True)
+
+    @property
+    def fee_cap(self) -> int:
+        return int(self.max_fee_gwei * 10**9)
+
+
+class CustodianConfig(Rules):
     version: Literal[1]
     site: Id
     deployment: RelativePath
@@ -58,12 +73,6 @@ class CustodianConfig(Section):
     tls: Tls | None = None
     key: tuple[KeySource, ...] = Field(min_length=1)
 
-    # The limit leaves time to post within the Ledger's ten minutes.
-    grace_seconds: int = Field(default=120, ge=0, le=480, strict=True)
-    drain_seconds: int = Field(default=300, ge=0, le=86_400, strict=True)
-    supplement_seconds: int = Field(default=600, ge=0, le=86_400, strict=True)
-    max_fee_gwei: Decimal = Field(default=Decimal(100), gt=0, le=10**6, decimal_places=9)
-    bump_seconds: int = Field(default=45, ge=1, le=3600, strict=True)
     rpc_seconds: int = Field(default=20, ge=1, le=120, strict=True)
     takeover_seconds: int = Field(default=30, ge=1, le=3600, strict=True)
     uploads_per_second: int = Field(default=500, ge=1, strict=True)
@@ -77,10 +86,6 @@ class CustodianConfig(Section):
     def lacks_database_file(self) -> bool:
         """Connecting would create it, which only the service should do."""
         return self.database is None and not Path(str(self.database_url.database)).exists()
-
-    @property
-    def fee_cap(self) -> int:
-        return int(self.max_fee_gwei * 10**9)
 
 
 class Keyring:
@@ -117,7 +122,7 @@ _TEMPLATE = """\
 version = 1
 site = {site}
 deployment = {deployment}
-# One node's URL, or a list to fail over through. If it holds an API key, keep this file private.
+# One RPC endpoint, or a list to fail over through. If it holds an API key, keep this file private.
 rpc = {rpc}
 
 # Where meters send. Those on other hosts need a management address here, and [tls] below.
@@ -131,7 +136,7 @@ data = "custodian-data"
 # database = "postgresql://sledger@127.0.0.1/sledger"
 
 bundles = "bundles"
-# The API of a Kubo node, or a list. Without it, bundles are only in the folder.
+# Kubo's API, or a list of several. Without it, bundles are only in the folder.
 # kubo = "http://127.0.0.1:5001"
 
 # Who is billed at what rate. `sledger contract add` writes it.
@@ -148,7 +153,7 @@ holder_key_file = "holders.key"
 # The most that a unit of gas may cost, and how long a transaction may wait before it is outbid.
 # max_fee_gwei = 100
 # bump_seconds = 45
-# How long a node may take to answer before the next is tried.
+# How long an RPC endpoint may take to answer before the next is tried.
 # rpc_seconds = 20
 # How long a standby waits for a leader that has gone quiet.
 # takeover_seconds = 30

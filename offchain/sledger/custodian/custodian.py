@@ -3,9 +3,7 @@
 Each step starts from what the chain and the database say, so a crash or a reorg needs no case of its own.
 """
 
-import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +17,7 @@ from sledger.custodian import frozen, metrics
 from sledger.custodian.agreements import read_agreements
 from sledger.custodian.archive import Archive, read_entries, read_signed
 from sledger.custodian.closing import close_hour, is_due, terms_of
+from sledger.custodian.config import Rules
 from sledger.custodian.database import Database, Mark, read_mark, set_mark
 from sledger.custodian.frozen import SETTLING_SECONDS, prune_samples, settle
 from sledger.custodian.intake import Drain, Intake, Roster
@@ -31,23 +30,11 @@ from sledger.protocol.fields import pack_id
 from sledger.protocol.listings import PostedHour
 from sledger.protocol.records import record_hash
 from sledger.protocol.units import HOUR, MINUTE
-
-log = logging.getLogger(__name__)
+from sledger.system import log
 
 _MOST_HOURS_IN_A_POST = 24
 # The chain moved between the look and the call.
 _OVERTAKEN = ("HourNotOver", "HourOutOfOrder", "BatchOutOfOrder", "NotNamedKey")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Rules:
-    """The settings that shape its work. docs/custodian.md explains each."""
-
-    grace_seconds: int = 120
-    drain_seconds: int = 300
-    supplement_seconds: int = 600
-    fee_cap: int = 100 * 10**9
-    bump_seconds: int = 45
 
 
 class Custodian:
@@ -89,11 +76,11 @@ class Custodian:
         )
 
     def _refuse_lagging(self, node: Node, block_time: int, now: float) -> None:
-        """Such a node would show posted hours as unposted, and a replaced key as the site's."""
+        """Such an endpoint would show posted hours as unposted, and a replaced key as the site's."""
         with self.database.reading() as db:
             newest = read_mark(db, Mark.BLOCK_TIME)
         if block_time < newest - MINUTE:
-            raise NodeError(f"The node at {node.name} is behind what was seen before. Let it catch up.")
+            raise NodeError(f"The RPC endpoint {node.name} is behind what was seen before. Let it catch up.")
         if (seen := min(block_time, int(now))) >= newest + MINUTE:
             with self.database.writing() as db:
                 set_mark(db, Mark.BLOCK_TIME, seen)
@@ -171,7 +158,7 @@ class Custodian:
         return True
 
     def _close(self, view: View, hour: Hour) -> bool:
-        # A node with no block from that hour may not know its machines yet.
+        # An endpoint with no block from that hour may not know its machines yet.
         if view.now < hour.start + HOUR or (
             hour.start > view.next_hour and view.last_block_time < hour.start
         ):
@@ -232,11 +219,7 @@ class Custodian:
             return False
         with self.database.writing() as db:
             frozen.freeze(db, bundle, self._domain, read_entries(folder, bundle, self._domain))
-        log.info(
-            "%s was signed before, and keeps that content.",
-            bundle.name,
-            extra={"event": "thawed", "bundle": bundle.name},
-        )
+        log.info("thawed", f"{bundle.name} was signed before, and keeps that content.", bundle=bundle.name)
         return True
 
     def _secure(self, view: View, bundle: Bundle, posted: PostedHour) -> None:

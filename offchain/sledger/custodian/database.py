@@ -1,6 +1,5 @@
 """The custodian's database, on SQLite or PostgreSQL. A change is on disk when its transaction ends."""
 
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from sqlalchemy import URL, Connection, select, text
 from sledger.custodian.schema import FORMAT, identity, marks, metadata
 from sledger.errors import SledgerError
 from sledger.protocol.signing import Domain
+from sledger.system import log
 from sledger.system.sql import Store, sqlite_url, upsert
 
 # Every other session with an unfinished write to one of these tables. Readers and backups take weaker locks.
@@ -34,7 +34,7 @@ class Mark(StrEnum):
     UNSETTLED_BATCH = "unsettled_batch"
     # Earlier hours may have supplements in a batch whose bundle is lost.
     SUPPLEMENTS_FROM = "supplements_from"
-    # The time of the newest block that any node has shown, to the minute.
+    # The time of the newest block that any RPC endpoint has shown, to the minute.
     BLOCK_TIME = "block_time"
 
 
@@ -78,9 +78,6 @@ def _owner(domain: Domain, site: str) -> str:
     return f"site {site} of Ledger {domain.ledger} on chain {domain.chain_id}"
 
 
-log = logging.getLogger(__name__)
-
-
 class Leadership:
     """The leader counts beats. A standby takes over once that count has stood still for `seconds`."""
 
@@ -102,7 +99,7 @@ class Leadership:
         taken = (vacant or expired) and self._take(state.leader, state.term, state.beats)
         self._just_started = False
         if not taken and self._seen is None:
-            log.info("Standing by while %s leads.", state.leader, extra={"event": "standby"})
+            log.info("standby", f"Standing by while {state.leader} leads.")
         if taken or state != self._seen:
             self._seen = None if taken else state
             self._unchanged_since = time.monotonic()

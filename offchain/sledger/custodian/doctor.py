@@ -66,7 +66,7 @@ def examine_custodian(config: CustodianConfig, now: float) -> Iterator[Finding]:
             if key in (site.key, site.next_key)
         )
     else:
-        yield Finding("listing", "skipped", "the key's listing and balance need a node and the keys")
+        yield Finding("listing", "skipped", "the key's listing and balance need an RPC endpoint and the keys")
     yield from (examine("ipfs", partial(_kubo, url)) for url in config.kubo or ())
     if not config.kubo:
         yield Finding("ipfs", "warning", "bundles are only in the folder. Set `kubo` to publish them")
@@ -86,7 +86,7 @@ def _clock(node: Node, now: float) -> str:
     if abs(ahead) > 2 * MINUTE:
         side = "ahead of" if ahead > 0 else "behind"
         raise SledgerError(
-            f"this clock is {abs(ahead):,.0f} s {side} the chain's. Turn on NTP, and check the node."
+            f"this clock is {abs(ahead):,.0f} s {side} the chain's. Turn on NTP, and check the RPC endpoint."
         )
     return f"within {abs(ahead):.0f} s of the chain's"
 
@@ -142,7 +142,7 @@ def _disk(folder: Path) -> str:
     with reporting(folder, "write"), tempfile.TemporaryFile(dir=nearest_existing(folder)):
         free = free_bytes(folder) / _GIB
     if free < 5:
-        raise Caution(f"{folder} has {free:.1f} GiB free. A sled needs 15 MB and 2,200 inodes a month.")
+        raise Caution(f"{folder} has {free:.1f} GiB free. A machine needs 15 MB and 2,200 inodes a month.")
     return f"{folder} has {free:,.0f} GiB free"
 
 

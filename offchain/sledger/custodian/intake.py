@@ -1,6 +1,5 @@
 """Takes the samples that a listed meter signed, and nothing else."""
 
-import logging
 import secrets
 from collections.abc import Sequence
 from math import inf
@@ -18,6 +17,7 @@ from sledger.protocol.listings import Machine
 from sledger.protocol.samples import Head, InvalidSampleError, Readings, Sample, SampleChain
 from sledger.protocol.signing import Domain, recover
 from sledger.protocol.units import DAY, HOUR, MINUTE, hour_name
+from sledger.system import log
 from sledger.system.sql import upsert
 from sledger.wire.uplink import Receipt, SignedSample, Upload
 
@@ -94,8 +94,6 @@ class Drain:
     def is_on(self, now: float) -> bool:
         return now < self._until
 
-
-log = logging.getLogger(__name__)
 
 # How far a meter's clock may run ahead of the custodian's.
 _MAX_LEAD = 2 * MINUTE
@@ -195,13 +193,7 @@ class Intake:
         if listed and upload.machine_id not in self._refusals_logged[1]:
             self._refusals_logged[1].add(upload.machine_id)
             hour, machine_id = hour_name(upload.hour_start), upload.machine_id
-            log.warning(
-                "Refused %s of %s: %s",
-                hour,
-                machine_id,
-                reason,
-                extra={"event": "refused", "machine": machine_id, "hour": hour},
-            )
+            log.warning("refused", f"Refused {hour} of {machine_id}: {reason}", machine=machine_id, hour=hour)
 
 
 def _heard(upload: Upload, now: float) -> dict[str, object]:

@@ -26,9 +26,7 @@ POSTS_AFFORDABLE = _gauge("posts_affordable", "How many hours the key can pay to
 FEE_CAPPED = _gauge("fee_capped", "1 while max_fee_gwei holds a transaction back")
 SILENT_METERS = _gauge("silent_meters", "Machines in service that sent nothing for five minutes")
 SKEWED_METERS = _gauge("skewed_meters", "Meters whose clock was over 30 s off when last heard")
-UNKEPT_BUNDLES = _gauge(
-    "unkept_bundles", "Posted bundles that the folder or a Kubo node should hold and lacks"
-)
+UNKEPT_BUNDLES = _gauge("unkept_bundles", "Posted bundles that the folder or a Kubo should hold and lacks")
 FREE_BYTES = _gauge(
     "free_bytes", "Room under the data or the bundles folder, by bytes or inodes, whichever is least"
 )

@@ -1,6 +1,5 @@
 """What the Ledger holds for the site, and whether this custodian built it."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -18,8 +17,7 @@ from sledger.errors import SledgerError
 from sledger.protocol.fields import format_cid
 from sledger.protocol.listings import PostedHour
 from sledger.protocol.units import FINALITY, HOUR, MINUTE, count
-
-log = logging.getLogger(__name__)
+from sledger.system import log
 
 # A new database reviews only the hours that governance could still void.
 _REVIEWED = FINALITY
@@ -88,8 +86,9 @@ class Witness:
                 self._account_for(bundle, posted)
             elif not posted.voided:
                 cid, records = format_cid(posted.summary.cid), count(posted.summary.record_count, "record")
-                extra = {"event": "posted", "bundle": bundle.name, "cid": cid}
-                log.info("Posted %s: %s, bundle %s.", bundle.name, records, cid, extra=extra)
+                log.info(
+                    "posted", f"Posted {bundle.name}: {records}, bundle {cid}.", bundle=bundle.name, cid=cid
+                )
         self._seen[bundle.name] = (bundle, posted)
         return posted
 
@@ -141,11 +140,7 @@ class Witness:
                 frozen.note_supplemented(db, bundle, issued)
                 if not held:
                     set_mark(db, Mark.SUPPLEMENTS_FROM, posted.posted_at)
-        log.info(
-            "Recognised %s as this site's own.",
-            bundle.name,
-            extra={"event": "recognised", "bundle": bundle.name},
-        )
+        log.info("recognised", f"Recognised {bundle.name} as this site's own.", bundle=bundle.name)
 
 
 def _discard_from(db: Connection, hour: Hour) -> None:
@@ -169,7 +164,7 @@ def _oldest_batch_that_matters(view: View) -> int:
 def _report_reorg(bundle: Bundle) -> None:
     metrics.REORGS.inc()
     log.warning(
-        "The post of %s left the chain, or the node is behind. Its content stays the same.",
-        bundle.name,
-        extra={"event": "reorg", "bundle": bundle.name},
+        "reorg",
+        f"The post of {bundle.name} left the chain, or the RPC endpoint is behind. Its content stays.",
+        bundle=bundle.name,
     )

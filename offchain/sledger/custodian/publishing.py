@@ -1,6 +1,5 @@
 """From frozen content to a signed bundle that others can fetch, for as long as they need it."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -22,6 +21,7 @@ from sledger.errors import SledgerError
 from sledger.protocol.listings import PostedHour, Summary
 from sledger.protocol.records import Record
 from sledger.protocol.units import DAY, HOUR
+from sledger.system import log
 from sledger.system.http import origin
 
 
@@ -78,8 +78,6 @@ class Publisher:
             original, _ = read_original(self.archive, hour, post(hour), machines[supplement.machine_id])
             yield beside._replace(original=original)
 
-
-log = logging.getLogger(__name__)
 
 # An older folder may be moved away once Kubo holds it.
 _IN_FOLDER = 7 * DAY
@@ -145,9 +143,4 @@ class Pinning:
         for node, pinned in pins.items():
             if posted.summary.cid not in pinned:
                 self.archive.pin(node, bundle, posted.summary)
-                log.info(
-                    "Pinned %s on %s.",
-                    bundle.name,
-                    origin(node.url),
-                    extra={"event": "pinned", "bundle": bundle.name},
-                )
+                log.info("pinned", f"Pinned {bundle.name} on {origin(node.url)}.", bundle=bundle.name)

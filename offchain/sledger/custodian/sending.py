@@ -1,6 +1,5 @@
 """Getting one call mined. Each try is on disk before it is sent, and nothing here waits for a block."""
 
-import logging
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import NamedTuple
@@ -20,8 +19,7 @@ from sledger.custodian.schema import transactions
 from sledger.errors import InputError
 from sledger.protocol.fields import keccak, to_hex
 from sledger.protocol.units import DAY
-
-log = logging.getLogger(__name__)
+from sledger.system import log
 
 GWEI = 10**9
 # What nodes say when this nonce is mined, or taken by a transaction that a later try will outbid.
@@ -112,15 +110,11 @@ class Sender:
             db.execute(transactions.delete().where(*mined, transactions.c.signed_at < int(now) - DAY))
         metrics.TRANSACTIONS.inc()
         _broadcast(node, attempt)
-        log.info(
-            "%s %s as %s, with nonce %d, at up to %s gwei.",
-            "Outbid the last try of" if last else "Sent",
-            call.fn_name,
-            attempt.hash,
-            nonce,
-            gwei(max_fee),
-            extra={"event": "bumped" if last else "sent", "transaction": attempt.hash},
+        event, verb = ("bumped", "Outbid the last try of") if last else ("sent", "Sent")
+        message = (
+            f"{verb} {call.fn_name} as {attempt.hash}, with nonce {nonce}, at up to {gwei(max_fee)} gwei."
         )
+        log.info(event, message, transaction=attempt.hash)
         return True
 
     def _fees(self, node: Node, last: Attempt | None) -> tuple[int, int]:

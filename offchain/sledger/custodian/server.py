@@ -1,7 +1,6 @@
 """The HTTP endpoint that meters send to."""
 
 import asyncio
-import logging
 import ssl
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -14,10 +13,9 @@ from aiohttp import web
 from sledger.custodian import metrics
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.codec import decode, encode
+from sledger.system import log
 from sledger.system.web import RateLimit, application, in_background, read_body
 from sledger.wire.uplink import MAX_UPLOAD_BYTES, UPLOAD_PATH, Receipt, Upload
-
-log = logging.getLogger(__name__)
 
 Take = Callable[[Sequence[Upload]], Sequence[Receipt]]
 
@@ -94,8 +92,8 @@ class _Endpoint:
             return self._take(uploads)
         except SledgerError:
             pass
-        except Exception:
-            log.exception("Uploads failed unexpectedly, and stay with their meters.", extra={"event": "bug"})
+        except Exception as error:
+            log.error("bug", "Uploads failed unexpectedly, and stay with their meters.", error)
         return [None] * len(uploads)
 
 

@@ -1,6 +1,5 @@
 """The custodian as a process: it stands by until it can lead, and then takes samples and keeps posting."""
 
-import logging
 import socket
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,7 @@ from sledger.custodian import metrics
 from sledger.custodian.agreements import read_agreements
 from sledger.custodian.archive import Archive
 from sledger.custodian.config import CustodianConfig, Keyring
-from sledger.custodian.custodian import Custodian, Rules
+from sledger.custodian.custodian import Custodian
 from sledger.custodian.database import Database, DeposedError, Leadership
 from sledger.custodian.posts import ForeignRootError, View
 from sledger.custodian.publishing import Pinning
@@ -25,6 +24,7 @@ from sledger.custodian.server import serving
 from sledger.custodian.status import free_bytes, meter_states, posts_affordable
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.units import HOUR, MINUTE, POSTING_WINDOW, hour_name, hour_of
+from sledger.system import log
 from sledger.system.clock import Clock
 from sledger.system.config import read_toml
 from sledger.system.files import exclusive
@@ -33,8 +33,6 @@ from sledger.system.processes import collect_rarely
 from sledger.system.service import Tasks, monitoring
 from sledger.system.web import server_context
 from sledger.wire.uplink import Receipt, Upload
-
-log = logging.getLogger(__name__)
 
 _TICKS_BETWEEN_LOOKS = 5
 _TICKS_BETWEEN_PINNING = 120
@@ -76,24 +74,18 @@ class Service:
             port = stack.enter_context(
                 serving(*config.listen, self._take, uploads_per_second=config.uploads_per_second, tls=tls)
             )
-            log.info(
-                "Taking samples for %s on %s:%d.",
-                config.site,
-                config.listen[0],
-                port,
-                extra={"event": "started"},
-            )
+            log.info("started", f"Taking samples for {config.site} on {config.listen[0]}:{port}.")
             while self._wait_to_lead():
                 self._lead()
             with suppress(SledgerError):
                 self._leadership.release()
-        log.info("Stopped.", extra={"event": "stopped"})
+        log.info("stopped", "Stopped.")
 
     def _endpoints(self) -> Endpoints:
         return Endpoints(self._deployment, self._config.rpc, self._config.rpc_seconds)
 
     def _refuse_a_wrong_chain(self) -> None:
-        """A node that is down at the start is waited for. One that lacks the site is a mistake."""
+        """An endpoint that is down at the start is waited for. One that lacks the site is a mistake."""
         with suppress(UnreachableError), self._endpoints().connected() as contracts:
             contracts.registry.site(self._config.site)
 
@@ -108,25 +100,18 @@ class Service:
 
     def _lead(self) -> None:
         config, ended = self._config, Event()
-        rules = Rules(
-            grace_seconds=config.grace_seconds,
-            drain_seconds=config.drain_seconds,
-            supplement_seconds=config.supplement_seconds,
-            fee_cap=config.fee_cap,
-            bump_seconds=config.bump_seconds,
-        )
         custodian = Custodian(
             config.site,
             self._database,
             self._archive,
             self._keyring.find,
             config.contracts,
-            rules,
+            config,
             self._clock.now(),
         )
         self._leader = custodian
         metrics.LEADER.set(1)
-        log.info("Leading %s.", config.site, extra={"event": "leading"})
+        log.info("leading", f"Leading {config.site}.")
         term, between_pinning = Tasks(ended, self._health), self._clock.tick * _TICKS_BETWEEN_PINNING
         pin = partial(self._keep_pinned, Pinning(config.site, self._archive), self._endpoints(), ended)
         term.start("keep", pin, between_pinning, after=between_pinning)
@@ -140,7 +125,7 @@ class Service:
                     if not self._step(custodian, endpoints):
                         self._rest()
             except DeposedError as error:
-                log.warning("%s", error, extra={"event": "deposed"})
+                log.warning("deposed", str(error))
                 self._health.clear()
             finally:
                 self._leader = None

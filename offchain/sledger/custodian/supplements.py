@@ -1,6 +1,5 @@
 """Turns samples that came after their hour had closed into the next batch of supplements."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
@@ -23,8 +22,7 @@ from sledger.protocol.listings import Machine, PostedHour
 from sledger.protocol.records import record_hash
 from sledger.protocol.samples import SampleChain
 from sledger.protocol.units import SAMPLES_PER_HOUR
-
-log = logging.getLogger(__name__)
+from sledger.system import log
 
 # A batch is built in memory, with its samples.
 _MOST_IN_A_BATCH = 2000
@@ -77,9 +75,9 @@ class Supplements:
             late = list(inbox.find_chains(db, *waiting))[:most]
         if not billable:
             log.warning(
-                "Late samples of %s cannot be billed: it is void, or a bundle is lost.",
-                hour.name,
-                extra={"event": "unbilled", "hour": hour.name},
+                "unbilled",
+                f"Late samples of {hour.name} cannot be billed: it is void, or a bundle is lost.",
+                hour=hour.name,
             )
         holders = {holder for chain in late for holder in chain.tally.gpu_minutes}
         terms = terms_of(view, agreements, hour.start, holders)
@@ -106,13 +104,8 @@ class Supplements:
         with self.database.reading() as db:
             samples = inbox.read_samples(db, chain)
         if samples[:billed] != before.samples or before.ended:
-            extra = {"event": "two_versions", "machine": chain.machine_id, "hour": hour.name}
-            log.error(
-                "The meter of %s signed two versions of %s. The first stands.",
-                chain.machine_id,
-                hour.name,
-                extra=extra,
-            )
+            message = f"The meter of {chain.machine_id} signed two versions of {hour.name}. The first stands."
+            log.error("two_versions", message, machine=chain.machine_id, hour=hour.name)
             return None
 
         rules = SampleChain(self.archive.domain, chain.machine_id, hour.start, machine.gpus)

@@ -11,7 +11,8 @@ from sledger.chain.settlement import Day, Terms
 from sledger.chain.signers import LocalSigner
 from sledger.custodian.agreements import add_agreement
 from sledger.custodian.archive import Archive
-from sledger.custodian.custodian import Custodian, Rules
+from sledger.custodian.config import Rules
+from sledger.custodian.custodian import Custodian
 from sledger.custodian.database import Database
 from sledger.custodian.server import serving
 from sledger.demo.chain import DevChain

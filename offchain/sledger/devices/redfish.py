@@ -1,7 +1,6 @@
 """Redfish: a BMC's settings, one login to it, and its resources and collections."""
 
 import json
-import logging
 import time
 from threading import Lock
 from typing import Annotated, Any, Self
@@ -12,12 +11,11 @@ from pydantic import AfterValidator, Field, model_validator
 from sledger.devices.endpoint import Endpoint, header_token
 from sledger.devices.gpus import Uuid
 from sledger.errors import InputError, SledgerError, UnreachableError
+from sledger.system import log
 from sledger.system.config import RelativePath
 from sledger.system.files import MIB
 from sledger.system.http import Reply, json_object_in, origin
 from sledger.system.secrets import read_password
-
-log = logging.getLogger(__name__)
 
 ROOT = "/redfish/v1"
 
@@ -132,7 +130,7 @@ class Session:
             try:
                 self._send("DELETE", self._location, {"X-Auth-Token": token})
             except SledgerError as error:
-                log.warning("The login to the BMC is left to time out. %s", error)
+                log.warning("logout_failed", f"The login to the BMC is left to time out. {error}")
 
     def _login(self, expired: str | None) -> str | None:
         with self._lock:

@@ -45,7 +45,9 @@ def held_in_minute(answer: bytes, uuids: Sequence[str], now: float, max_age: int
     """The ref of each GPU whose booking covers the top of this minute, by UUID."""
     words = [answer[offset : offset + 32] for offset in range(0, len(answer), 32)]
     if len(words) < 3:
-        raise UnreachableError("The node has no Market there. Check holders.rpc and the deployment file.")
+        raise UnreachableError(
+            "The RPC endpoint has no Market there. Check holders.rpc and the deployment file."
+        )
     if len(words) != 3 + 3 * len(uuids):
         raise InputError(
             f"The Registry lists {int.from_bytes(words[2])} GPUs, and gpus.uuids has {len(uuids)}. "
@@ -53,7 +55,7 @@ def held_in_minute(answer: bytes, uuids: Sequence[str], now: float, max_age: int
         )
     if (age := now - int.from_bytes(words[0])) > max_age:
         raise UnreachableError(
-            f"The node's last block is {age:.0f} s old, and is believed for {max_age} s. Let it catch up."
+            f"The RPC endpoint's last block is {age:.0f} s old, over the {max_age} s allowed. Let it catch up."
         )
     top = now - now % MINUTE
     return {
@@ -64,7 +66,7 @@ def held_in_minute(answer: bytes, uuids: Sequence[str], now: float, max_age: int
 
 
 class MarketTable:
-    """Stays with one node until it fails."""
+    """Stays with one RPC endpoint until it fails."""
 
     def __init__(
         self, urls: Sequence[str], market: str, machine_id: str, uuids: Sequence[str], max_age: int

@@ -1,6 +1,5 @@
 """Delivers the buffer to the custodian, oldest hour first."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from http import HTTPStatus
@@ -12,6 +11,7 @@ from sledger.meter.buffer import MOST_HOURS, Buffer
 from sledger.meter.timekeeper import Timekeeper
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.units import HOUR, hour_name, hour_of
+from sledger.system import log
 from sledger.system.health import Complaint
 from sledger.system.http import Client, StatusError, fetch, origin
 from sledger.wire.uplink import UPLOAD_PATH, Receipt, Upload
@@ -62,8 +62,6 @@ class Uplink:
         return decode(Receipt, answer, f"The answer of {origin(url)}")
 
 
-log = logging.getLogger(__name__)
-
 # A custodian whose run changes with every answer must not keep the newest hours waiting for ever.
 _MOST_FRESH_STARTS = 3
 
@@ -82,7 +80,7 @@ class Courier:
         self._uplink = Uplink([custodian] if isinstance(custodian, str) else custodian, ca_file)
         self._timekeeper = timekeeper
         self._stop = stop or Event()
-        self._refusal = Complaint(log, logging.ERROR, "hour_refused")
+        self._refusal = Complaint(log.error, "hour_refused")
         self._refused_in: dict[int, int] = {}
         self._now: float | None = None
 
@@ -95,12 +93,8 @@ class Courier:
             # Ten thousand idle connections would only burden the custodian.
             self._uplink.hang_up()
             for hour_start in self._buffer.forget(hour_of(now)):
-                log.error(
-                    "The buffer is at its cap of %d hours, so the undelivered hour %s is lost.",
-                    MOST_HOURS,
-                    hour_name(hour_start),
-                    extra={"event": "hour_lost"},
-                )
+                lost = f"the undelivered hour {hour_name(hour_start)} is lost"
+                log.error("hour_lost", f"The buffer is at its cap of {MOST_HOURS} hours, so {lost}.")
 
     def _drain(self, this_hour: int) -> None:
         run, fresh_starts = self._buffer.last_run(), 0
@@ -116,11 +110,8 @@ class Courier:
                 continue
             receipt = self._send(upload)
             if run not in (None, receipt.run) and fresh_starts < _MOST_FRESH_STARTS:
-                log.info(
-                    "%s has started or taken over, and is offered the unanchored hours again.",
-                    self._uplink.custodian,
-                    extra={"event": "custodian_changed"},
-                )
+                changed = f"{self._uplink.custodian} has started or taken over"
+                log.info("custodian_changed", f"{changed}, and is offered the unanchored hours again.")
                 fresh_starts += 1
                 self._refused_in.clear()
                 queue = self._due(this_hour)

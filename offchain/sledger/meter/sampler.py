@@ -1,6 +1,5 @@
 """Turns what was seen in a minute into a signed sample."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ from sledger.meter.buffer import Buffer
 from sledger.protocol.samples import PowerSource, Sample, SampleChain
 from sledger.protocol.signing import Domain, Key
 from sledger.protocol.units import HOUR, MAX_WATTS, MINUTE, format_time, hour_of
+from sledger.system import log
 from sledger.system.health import Complaint
 from sledger.wire.uplink import SignedSample
 
@@ -50,9 +50,6 @@ def _positions(holders: Sequence[bytes | None]) -> dict[bytes, tuple[int, ...]]:
     return positions
 
 
-log = logging.getLogger(__name__)
-
-
 class Sampler:
     def __init__(
         self,
@@ -68,7 +65,7 @@ class Sampler:
         self._uuids = uuids
         self._key_at = key_at
         self._tracker = GpuTracker(uuids)
-        self._repeat = Complaint(log, logging.WARNING, "minute_repeated")
+        self._repeat = Complaint(log.warning, "minute_repeated")
 
     def record(self, now: float, seen: Observation) -> bool:
         """Store the sample of the minute that `now` is in, and end every hour that has no minute left.

@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import logging
 import platform
 import random
 import time
@@ -21,12 +20,11 @@ from sledger.meter.status import Metrics, Reason, read_status
 from sledger.meter.timekeeper import MOST_SKEW, Timekeeper
 from sledger.protocol.signing import Domain, Key
 from sledger.protocol.units import MINUTE, hour_of
+from sledger.system import log
 from sledger.system.clock import Clock
 from sledger.system.files import exclusive
-from sledger.system.health import Complaint, without_repeats
+from sledger.system.health import Complaint
 from sledger.system.service import Tasks, monitoring
-
-log = logging.getLogger(__name__)
 
 # A reading taken later into the minute than this would not stand for its top.
 _LATEST_SECOND = 10
@@ -46,15 +44,14 @@ def run_meter(config: MeterConfig, clock: Clock, stop: Event) -> None:
     key_at = read_keys(config)
     with ExitStack() as stack:
         stack.enter_context(exclusive(config.data))
-        stack.enter_context(without_repeats(logging.getLogger(Sources.__module__), "source_failed"))
         sources = stack.enter_context(closing(Sources(config)))
         buffer = stack.enter_context(closing(Buffer(config.database, domain, config.machine)))
         meter = _Meter(config, domain, key_at, sources, buffer, clock, stop)
         stack.enter_context(monitoring(config.monitor, meter.metrics.registry, meter.problems))
         address = key_at(hour_of(clock.now())).address
-        log.info("Metering %s with the key %s.", config.machine, address, extra={"event": "started"})
+        log.info("started", f"Metering {config.machine} with the key {address}.")
         meter.run()
-    log.info("Stopped.", extra={"event": "stopped"})
+    log.info("stopped", "Stopped.")
 
 
 class _Meter:
@@ -75,8 +72,8 @@ class _Meter:
         self._courier = Courier(
             buffer, config.custodian, ca_file=config.ca_file, timekeeper=self._timekeeper, stop=stop
         )
-        self._unsampled = Complaint(log, logging.ERROR, "sampling_failed")
-        self._undelivered = Complaint(log, logging.WARNING, "delivery_failed")
+        self._unsampled = Complaint(log.error, "sampling_failed")
+        self._undelivered = Complaint(log.warning, "delivery_failed")
         self._missed: Reason | None = None
         self._looked_at = time.monotonic()
         self._last_minute: float | None = None
@@ -87,8 +84,8 @@ class _Meter:
     def run(self) -> None:
         if not self._config.has_power_source:
             log.warning(
+                "no_power_source",
                 "No power source is configured, so the machine's watts are null and no energy is recorded.",
-                extra={"event": "no_power_source"},
             )
         threads = [
             self._tasks.start("sampling", self._look_at_the_clock, self._clock.tick),
@@ -144,14 +141,11 @@ class _Meter:
                 if not first:
                     self._miss("late")
             if self._timekeeper.confirmed and (hours := self._buffer.withhold(after=now + 2 * MOST_SKEW)):
-                log.error(
-                    "The clock once ran ahead, and signed in %d hours that have not begun. None is billed.",
-                    hours,
-                    extra={"event": "hours_withheld"},
-                )
+                signed = f"signed in {hours} hours that have not begun"
+                log.error("hours_withheld", f"The clock once ran ahead, and {signed}. None is billed.")
         except Exception as error:
             self._miss("error")
-            self._unsampled.make(f"No sample this minute. {error}", traceback=_is_unexpected(error))
+            self._unsampled.make(f"No sample this minute. {error}", error)
 
     def _sample(self, now: float) -> None:
         seen = self._sources.observe(now)
@@ -183,13 +177,9 @@ class _Meter:
             self._undelivered.settle("The custodian is reached again.")
         except Exception as error:
             self.metrics.failed_deliveries.inc()
-            self._undelivered.make(f"Samples stay buffered. {error}", traceback=_is_unexpected(error))
+            self._undelivered.make(f"Samples stay buffered. {error}", error)
             # At random, so that a site's meters do not all come back at once.
             retry = self._clock.tick * random.uniform(*_TICKS_BEFORE_RETRY)
         self._due.wait(retry)
         self._due.clear()
         return 0
-
-
-def _is_unexpected(error: Exception) -> bool:
-    return not isinstance(error, SledgerError)

@@ -1,6 +1,5 @@
 """Reads a machine's devices side by side, so that one that fails or hangs costs only its own reading."""
 
-import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -18,9 +17,8 @@ from sledger.errors import SledgerError, UnreachableError
 from sledger.holders import Holder, Host
 from sledger.meter.config import MeterConfig
 from sledger.meter.sampler import Observation
-from sledger.system.health import Caution, Finding, examine
-
-log = logging.getLogger(__name__)
+from sledger.system import log
+from sledger.system.health import Caution, Complaint, Finding, examine
 
 T = TypeVar("T")
 
@@ -31,7 +29,7 @@ class Device(Generic[T]):
     """Read on a daemon thread, since a call into a hung driver cannot be cancelled. It has one at most."""
 
     def __init__(self, name: str, read: Callable[[], T]) -> None:
-        self.name = name
+        self.name, self.trouble = name, Complaint(log.warning, "source_failed")
         self._read = read
         self._running: Future[T] | None = None
         self._asked: Future[T] | None = None
@@ -60,7 +58,7 @@ class Device(Generic[T]):
             answer.set_exception(error)
         except Exception as error:
             # A reader's defect, too, must cost only its own reading.
-            log.exception("%s could not be read.", self.name)
+            self.trouble.make(f"{self.name} could not be read.", error)
             answer.set_exception(
                 UnreachableError(f"Reading it failed ({type(error).__name__}). See the log.")
             )
@@ -75,7 +73,7 @@ if TYPE_CHECKING:
 class Sources:
     def __init__(self, config: MeterConfig) -> None:
         self._config = config
-        self._now = 0.0
+        self._now, self._unbilled = 0.0, Complaint(log.error, "source_failed")
         self._exporters: dict[str, Device[list[Sample]]] = {}
         self._bmc: BmcReader | None = None
         self._chassis: Device[ChassisReading] | None = None
@@ -145,10 +143,10 @@ class Sources:
         try:
             holders = self._holders.answer()
         except SledgerError as error:
-            log.error("No sample this minute, so nothing is billed. The holder source: %s", error)
+            self._unbilled.make(f"No sample this minute, so nothing is billed. The holder source: {error}")
             return None
         if warning := self._strangers(holders):
-            log.warning("%s", warning)
+            self._holders.trouble.make(warning)
         return {uuid: holder.id for uuid, holder in holders.items()}
 
     def _gpu_source(self) -> Device[list[GpuReading]] | None:
@@ -225,7 +223,7 @@ def _or_null(device: Device[T] | None) -> T | None:
     try:
         return device.answer()
     except SledgerError as error:
-        log.warning("%s: %s", device.name, error)
+        device.trouble.make(f"{device.name}: {error}")
         return None
 
 

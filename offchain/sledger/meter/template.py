@@ -49,7 +49,7 @@ file = "holders.json"
 
 # Or the market's leases and rentals. It needs no key_file.
 # source = "market"
-# rpc = ["http://node-a:8545", "http://node-b:8545"]
+# rpc = ["http://rpc-a:8545", "http://rpc-b:8545"]
 
 # One for each PDU that feeds the machine.
 # [[pdu]]
@@ -73,7 +73,7 @@ version = 1
 # As the Registry lists it.
 machine = ""
 
-# A meter takes the chain id and addresses from it, and needs a node only on the market.
+# A meter takes the chain id and addresses from it, and needs an RPC endpoint only on the market.
 deployment = "deployment.json"
 
 # One address, or a list of a custodian and its standbys.

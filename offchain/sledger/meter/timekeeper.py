@@ -3,14 +3,12 @@
 The custodian's time is only a vote: whoever can forge a receipt must not be able to choose the minute.
 """
 
-import logging
 from threading import Lock
 
 from sledger.protocol.units import HOUR, MINUTE
+from sledger.system import log
 from sledger.system.clock import Clock
 from sledger.system.health import Complaint
-
-log = logging.getLogger(__name__)
 
 NOTABLE_SKEW = 10
 # The custodian refuses a sample that is further ahead.
@@ -31,8 +29,8 @@ class Timekeeper:
 
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
-        self.doubt = Complaint(log, logging.ERROR, "clock_doubted")
-        self.skew = Complaint(log, logging.WARNING, "clock_skew")
+        self.doubt = Complaint(log.error, "clock_doubted")
+        self.skew = Complaint(log.warning, "clock_skew")
         # Whether the custodian has agreed with the time that is being kept.
         self.confirmed = False
         self._lock = Lock()

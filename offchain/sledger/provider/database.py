@@ -4,18 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from sqlalchemy import (
-    JSON,
-    Column,
-    Connection,
-    Integer,
-    LargeBinary,
-    MetaData,
-    Table,
-    Text,
-    select,
-    text,
-)
+from sqlalchemy import JSON, Column, Connection, Integer, LargeBinary, MetaData, Table, Text, select, text
 
 from sledger.system.formats import Format
 from sledger.system.sql import Store, sqlite_url

@@ -1,6 +1,5 @@
 """Who gets a shell: one who has the service key, signs in with a passkey, and whose wallet is on the list."""
 
-import logging
 import secrets
 import time
 from collections.abc import Callable, Mapping
@@ -20,18 +19,9 @@ from sledger.provider.database import access, read_access, shells, workspaces
 from sledger.provider.machines import Machine
 from sledger.provider.passkeys import Passkeys, Pending
 from sledger.provider.watch import Watch, workspace_name
+from sledger.system import log
 from sledger.system.sql import Store, upsert
-from sledger.wire.node_api import (
-    Access,
-    AccessRequest,
-    Ending,
-    OpenedAccess,
-    Party,
-    SignIn,
-    SignInRequest,
-)
-
-log = logging.getLogger(__name__)
+from sledger.wire.node_api import Access, AccessRequest, Ending, OpenedAccess, Party, SignIn, SignInRequest
 
 GRANT_SECONDS = 60
 _MOST_SHELLS = 16
@@ -88,7 +78,7 @@ class Gate:
                     raise ApiError(f"image: this workspace has {image!r}, which cannot change; leave it out")
                 upsert(db, access, [{**vars(opened), "name": name, "key_hash": _hashed(key)}])
             self._close(lambda shell: shell.name == name, "replaced")
-        log.info("The %s opened access to booking %d.", by, booking.id, extra={"event": "opened"})
+        log.info("opened", f"The {by} opened access to booking {booking.id}.")
         return OpenedAccess(opened, key)
 
     def revoke(self, booking_id: int, by: Party) -> Access:
@@ -104,7 +94,7 @@ class Gate:
                 )
         if not (found := read_access(self._store, booking_id=booking_id)):
             raise NotFoundError(f"No access to booking {booking_id} was ever opened here.")
-        log.info("The %s revoked access to booking %d.", by, booking_id, extra={"event": "revoked"})
+        log.info("revoked", f"The {by} revoked access to booking {booking_id}.")
         return found[0]
 
     def remove_passkey(self, wallet: str, passkey: bytes) -> None:
@@ -155,7 +145,7 @@ class Gate:
                 shell.receipt = db.execute(added).scalar_one()
             self._live.add(shell)
         metrics.SHELLS.inc()
-        log.info("%s opened a shell in booking %d.", shell.wallet, booking.id, extra={"event": "shell"})
+        log.info("shell", f"{shell.wallet} opened a shell in booking {booking.id}.")
         return shell
 
     def leave(self, shell: Shell, ending: Ending) -> None:

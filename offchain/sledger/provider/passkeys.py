@@ -1,6 +1,5 @@
 """WebAuthn ceremonies, and the passkeys that wallets have signed for."""
 
-import logging
 import secrets
 import time
 from dataclasses import dataclass, field
@@ -23,10 +22,9 @@ from sledger.protocol.fields import keccak
 from sledger.protocol.signing import recover
 from sledger.provider.callers import DeniedError, NotFoundError, NotNowError, TooManyError
 from sledger.provider.database import passkeys
+from sledger.system import log
 from sledger.system.sql import Store
 from sledger.wire.node_api import Binding, Ceremony, Credential, NodeIdentity, Passkey
-
-log = logging.getLogger(__name__)
 
 CEREMONY_SECONDS = 300
 _MOST_PASSKEYS, _MOST_CEREMONIES, _MOST_CEREMONIES_A_SUBJECT = 16, 10_000, 16
@@ -114,7 +112,7 @@ class Passkeys:
             # Whatever the library makes of a stranger's bytes, it is no sign-in.
             except Exception as error:
                 pending.state = "failed"
-                log.warning("A passkey of %s was refused.", pending.wallet, extra={"event": "refused"})
+                log.warning("refused", f"A passkey of {pending.wallet} was refused.")
                 if isinstance(error, SledgerError):
                     raise
                 raise DeniedError("The passkey's answer does not verify. Run the command again.") from None
@@ -136,7 +134,7 @@ class Passkeys:
             with self._store.changing() as db:
                 db.execute(passkeys.insert().prefix_with("OR REPLACE"), row | {"sign_count": 0})
             del self._ceremonies[pending.id]
-        log.info("%s added a passkey.", wallet, extra={"event": "passkey"})
+        log.info("passkey", f"{wallet} added a passkey.")
         return passkey
 
     def remove(self, wallet: str, passkey: bytes) -> None:

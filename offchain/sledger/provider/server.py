@@ -1,7 +1,6 @@
 """The node's HTTP server and its OpenAPI description. A route's class is checked before its handler runs."""
 
 import json
-import logging
 from functools import partial
 from importlib.resources import files
 from typing import Any, get_type_hints
@@ -14,6 +13,7 @@ from sledger.protocol.codec import decode, encode
 from sledger.provider.api import ROUTES, Api, Route
 from sledger.provider.callers import ApiError, DeniedError, TooManyError, UnknownCallerError
 from sledger.provider.shells import serve_shell
+from sledger.system import log
 from sledger.system.web import Handler, RateLimit, Workers, application, read_body
 from sledger.wire.node_api import Failure
 
@@ -84,8 +84,6 @@ def description(url: str) -> dict[str, Any]:
         "components": {"schemas": definitions["$defs"], "securitySchemes": _SECURITY},
     }
 
-
-log = logging.getLogger(__name__)
 
 _MAY_LOAD = "script-src 'self'; style-src 'self'; connect-src 'self'; form-action 'none'"
 
@@ -174,7 +172,7 @@ def _explain(_: web.Request, error: SledgerError | web.HTTPError) -> web.Respons
     if isinstance(error, web.HTTPError):
         return _failure(error.status, str(error.text))
     # Its words may name the operator's own hosts and files.
-    log.warning("A request failed: %s", error, extra={"event": "unavailable"})
+    log.warning("unavailable", f"A request failed: {error}")
     return _failure(503, "The node cannot reach the chain or its disk. Try again later.")
 
 

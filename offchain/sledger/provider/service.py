@@ -1,6 +1,5 @@
 """The node as a process."""
 
-import logging
 import secrets
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -34,14 +33,13 @@ from sledger.provider.sales import Sales
 from sledger.provider.server import node_application
 from sledger.provider.supervisor import Supervisor
 from sledger.provider.watch import Watch
+from sledger.system import log
 from sledger.system.files import exclusive
 from sledger.system.health import Health
 from sledger.system.service import Tasks, monitoring
 from sledger.system.sql import Store
 from sledger.system.web import RateLimit, in_background, server_context
 from sledger.wire.node_api import NodeIdentity, NodeStatus
-
-log = logging.getLogger(__name__)
 
 _RPC_SECONDS, _STEP_SECONDS, _GAS_SECONDS, _INDEX_SECONDS = 10, 0.1, 30, 300
 
@@ -82,9 +80,9 @@ class Service:
             self._repeat("keeper", config.keeper_seconds, self._keep)
             if config.index:
                 self._repeat("index", _INDEX_SECONDS, self._read_prices)
-            log.info("Serving %s at %s.", config.site, config.url, extra={"event": "started"})
+            log.info("started", f"Serving {config.site} at {config.url}.")
             self._tasks.repeat("supervisor", partial(_supervise, api), _STEP_SECONDS)
-        log.info("Stopped. Workspaces keep running.", extra={"event": "stopped"})
+        log.info("stopped", "Stopped. Workspaces keep running.")
 
     def _assemble(self, store: Store) -> Api:
         config, machines, watch, endpoints = self._config, self._machines, self._watch, self._endpoints()
@@ -135,7 +133,7 @@ class Service:
             if step.error:
                 failures.append(f"{step.description}: {step.error}")
             else:
-                log.info("%s: done in %s", step.description, step.transaction, extra={"event": "kept"})
+                log.info("kept", f"{step.description}: done in {step.transaction}")
         if failures:
             raise UnreachableError(failures[0])
 

@@ -1,6 +1,5 @@
 """Makes the workspaces match the bookings. All that it knows is on the chain, the disk or in the launcher."""
 
-import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -23,12 +22,11 @@ from sledger.provider import metrics
 from sledger.provider.database import access, workspaces
 from sledger.provider.machines import Machine
 from sledger.provider.watch import BELIEVED_SECONDS, Watch, workspace_name
+from sledger.system import log
 from sledger.system.service import Tasks
 from sledger.system.sql import Store
 from sledger.wire.launcher import Launched
 from sledger.wire.node_api import WorkspaceState
-
-log = logging.getLogger(__name__)
 
 # A lease that has started has the renter's work in it.
 _RESTARTS = 3
@@ -109,7 +107,7 @@ class Supervisor:
             self._unknown_since.pop(launched.name, None)
             is_over = launched.name in self._watch.bookings and launched.name not in live
             return is_over or bool(machine.refusal)
-        # A reorg, or a node that lags, may only be hiding its booking. It is spared for a while if it can be.
+        # A reorg, or an endpoint that lags, may only be hiding its booking. So it is spared for a while.
         since = self._unknown_since.setdefault(launched.name, time.monotonic())
         in_the_way = any(
             each.machine_id == machine.id and each.gpus & mask_of(launched.gpus) for each in live.values()
@@ -145,7 +143,7 @@ class Supervisor:
             with suppress(SledgerError):
                 machine.look()
         self._mark(name, checked_at=int(time.time()))
-        log.info("Started the workspace of booking %d.", booking.id, extra=_about("started", booking))
+        log.info("started", f"Started the workspace of booking {booking.id}.", **_about(booking))
 
     def _report(self, machine: Machine, booking: Booking, row: Row[Any]) -> None:
         with self._endpoints.connected() as contracts:
@@ -167,7 +165,7 @@ class Supervisor:
             raise
         with self._one_transaction, self._endpoints.connected() as contracts:
             Provider(contracts, self._agent).report_ready(booking.id)
-        log.info("Reported lease %d ready.", booking.id, extra=_about("ready", booking))
+        log.info("ready", f"Reported lease {booking.id} ready.", **_about(booking))
 
     def _give_up(self, name: str) -> None:
         # A node that is stopping fails its own checks. Its next start makes them again.
@@ -185,13 +183,11 @@ class Supervisor:
         with self._one_transaction, self._endpoints.connected() as contracts:
             if contracts.market.has_time_left(booking.id):
                 Provider(contracts, self._agent).end_lease(booking.id)
-                log.warning(
-                    "Ended lease %d, which has no workspace.", booking.id, extra=_about("ended", booking)
-                )
+                log.warning("ended", f"Ended lease {booking.id}, which has no workspace.", **_about(booking))
 
     def _stop(self, machine: Machine, name: str) -> None:
         machine.stop(name)
-        log.info("Destroyed the workspace %s.", name, extra={"event": "destroyed", "workspace": name})
+        log.info("destroyed", f"Destroyed the workspace {name}.", workspace=name)
         machine.look()
         self._unknown_since.pop(name, None)
 
@@ -201,5 +197,5 @@ def _require_no_problem(machine: Machine) -> None:
         raise UnreachableError(f"The launcher of {machine.id} says: {' '.join(problems)}")
 
 
-def _about(event: str, booking: Booking) -> dict[str, object]:
-    return {"event": event, "booking": booking.id, "machine": booking.machine_id}
+def _about(booking: Booking) -> dict[str, object]:
+    return {"booking": booking.id, "machine": booking.machine_id}

@@ -68,12 +68,12 @@ class Watch:
         is_development = contracts.deployment.chain_id in DEVELOPMENT_CHAINS
         chain_time = node.present()[1] if is_development else node.last_block_time()
         if not is_development and time.time() > chain_time + BELIEVED_SECONDS:
-            raise NodeError(f"The node at {node.name} is minutes behind, or this clock is ahead.")
-        # A node that lags could show a lease that has started as one that was never ready.
+            raise NodeError(f"The RPC endpoint {node.name} is minutes behind, or this clock is ahead.")
+        # An endpoint that lags could show a lease that has started as one that was never ready.
         if chain_time < before.chain_time:
             if time.monotonic() < before.looked_at + MINUTE:
                 return
-            raise NodeError(f"The node at {node.name} is behind a block that was seen before.")
+            raise NodeError(f"The RPC endpoint {node.name} is behind a block that was seen before.")
         since = before.chain_time_since if chain_time == before.chain_time else time.monotonic()
 
         count = market.booking_count()

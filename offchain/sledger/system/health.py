@@ -1,6 +1,5 @@
 """What is wrong with a service: for `doctor`, and for its log, its metrics and /health while it runs."""
 
-import logging
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ from typing import Literal, NamedTuple
 from prometheus_client import Gauge
 
 from sledger.errors import SledgerError
+from sledger.system import log
 
 
 class Finding(NamedTuple):
@@ -31,9 +31,6 @@ def examine(name: str, check: Callable[[], str]) -> Finding:
         return Finding(name, "warning", str(caution))
     except SledgerError as error:
         return Finding(name, "failed", str(error))
-
-
-log = logging.getLogger(__name__)
 
 
 class _Recent:
@@ -87,7 +84,7 @@ class Health:
             self._fail(task, f"Unexpected {type(error).__name__}. Report this, with the log.", error)
         else:
             if task in self._failures:
-                log.info("The task %r works again.", task, extra={"event": "recovered", "task": task})
+                log.info("recovered", f"The task {task!r} works again.", task=task)
             self._succeed(task)
 
     def _succeed(self, task: str) -> None:
@@ -99,46 +96,31 @@ class Health:
         if self._failing:
             self._failing.labels(task).set(1)
         if self._recent.is_news(f"{task}: {failure}") or task not in self._failures:
-            level, event = (
-                (logging.CRITICAL, "alarm") if isinstance(error, self._alarms) else (logging.ERROR, "failed")
+            write, event = (
+                (log.critical, "alarm") if isinstance(error, self._alarms) else (log.error, "failed")
             )
-            traceback = None if isinstance(error, SledgerError) else error
-            log.log(level, "%s", failure, exc_info=traceback, extra={"event": event, "task": task})
+            write(event, failure, _unexpected(error), task=task)
         self._failures[task] = failure
 
 
 class Complaint:
     """One kind of trouble, logged four times an hour and when it ends. While it lasts, `standing` says it."""
 
-    def __init__(self, log: logging.Logger, level: int, event: str) -> None:
-        self._log = log
-        self._level = level
-        self._event = event
-        self._recent = _Recent()
+    def __init__(self, write: log.Write, event: str) -> None:
+        self._write, self._event, self._recent = write, event, _Recent()
         self.standing: str | None = None
 
-    def make(self, message: str, *, traceback: bool = False) -> None:
+    def make(self, message: str, cause: Exception | None = None) -> None:
         self.standing = message
         if self._recent.is_news(message):
-            self._log.log(self._level, "%s", message, exc_info=traceback, extra={"event": self._event})
+            self._write(self._event, message, _unexpected(cause))
 
     def settle(self, message: str) -> None:
         if self.standing:
             self.standing, self._recent = None, _Recent()
-            self._log.info("%s", message, extra={"event": f"{self._event}_ended"})
+            log.info(f"{self._event}_ended", message)
 
 
-@contextmanager
-def without_repeats(log: logging.Logger, event: str) -> Iterator[None]:
-    """Quieten a log that complains every minute, and give its lines an event."""
-    recent = _Recent()
-
-    def is_news(record: logging.LogRecord) -> bool:
-        vars(record).setdefault("event", event)
-        return recent.is_news(record.getMessage())
-
-    log.addFilter(is_news)
-    try:
-        yield
-    finally:
-        log.removeFilter(is_news)
+def _unexpected(error: Exception | None) -> Exception | None:
+    """Only a defect's traceback is worth logging."""
+    return None if isinstance(error, SledgerError) else error

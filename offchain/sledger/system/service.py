@@ -1,9 +1,7 @@
-"""What every service has: a log, a loop for its tasks, and /metrics and /health."""
+"""What every service has: a loop for its tasks, and /metrics and /health."""
 
 import json
-import logging
 import socket
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -14,39 +12,12 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from sledger.errors import InputError
-from sledger.protocol.units import format_time
+from sledger.system import log
 from sledger.system.health import Health
-
-log = logging.getLogger(__name__)
 
 Work = Callable[[], float | None]
 
 _RETRY_SECONDS = 10
-_STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
-
-
-class _JsonFormatter(logging.Formatter):
-    """What a caller passes as `extra` becomes keys, `event` above all."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        line = {
-            "time": format_time(int(record.created)),
-            "level": record.levelname.lower(),
-            "message": record.getMessage(),
-            **{name: value for name, value in vars(record).items() if name not in _STANDARD_FIELDS},
-        }
-        if record.exc_info:
-            line["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(line, default=str)
-
-
-def start_logging(*, as_json: bool) -> None:
-    text = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ")
-    text.converter = time.gmtime
-    handler = logging.StreamHandler()
-    handler.setFormatter(_JsonFormatter() if as_json else text)
-    logging.basicConfig(handlers=[handler])
-    logging.getLogger("sledger").setLevel(logging.INFO)
 
 
 @contextmanager
@@ -95,7 +66,7 @@ def monitoring(
         raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Change `monitor`.") from None
     with server:
         _in_background(partial(server.serve_forever, 0.1))
-        log.info("Monitoring on %s:%d.", host, server.server_port, extra={"event": "monitoring"})
+        log.info("monitoring", f"Monitoring on {host}:{server.server_port}.")
         try:
             yield
         finally:

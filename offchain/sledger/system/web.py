@@ -14,9 +14,8 @@ from typing import TypeVar
 from aiohttp import web
 
 from sledger.errors import InputError, SledgerError
+from sledger.system import log
 from sledger.system.config import RelativePath, Section
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -51,8 +50,8 @@ def application(
             return await handler(request)
         except (SledgerError, web.HTTPError) as error:
             return explain(request, error)
-        except Exception:
-            log.exception("A request failed unexpectedly.", extra={"event": "bug"})
+        except Exception as error:
+            log.error("bug", "A request failed unexpectedly.", error)
             return explain(request, web.HTTPInternalServerError(text="The server failed. Tell its operator."))
 
     async def add_headers(_: web.Request, response: web.StreamResponse) -> None:

@@ -2,17 +2,7 @@ import pytest
 
 from sledger.protocol.units import DAY
 from tests.contracts.helpers import MACHINE, OTHER_SITE, SITE, ZERO_ADDRESS, logged, mine_at
-from tests.contracts.market.helpers import (
-    BOND,
-    COOL_DOWN,
-    MODEL,
-    RATE,
-    Policy,
-    fund,
-    line,
-    plain,
-    refusal,
-)
+from tests.contracts.market.helpers import BOND, COOL_DOWN, MODEL, RATE, Policy, fund, line, plain, refusal
 
 
 def test_add_bond__by_the_operator__locks_its_free_balance(market, dollar, operator, renter, agent, hour):

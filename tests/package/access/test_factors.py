@@ -10,12 +10,7 @@ from websockets.exceptions import InvalidStatus
 
 from sledger.errors import InputError
 from sledger.renter import access
-from sledger.wire.node_api import (
-    Binding,
-    Ceremony,
-    Enrolment,
-    Passkey,
-)
+from sledger.wire.node_api import Binding, Ceremony, Enrolment, Passkey
 from tests.package.access.people import ask, ending, shell
 from tests.package.access.stand import TOKEN
 from tests.support.programs import wait_for

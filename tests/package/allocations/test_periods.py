@@ -128,11 +128,7 @@ def test_late_event__closed_period__proposes_the_difference_and_leaves_the_rows(
         allocations.proposals(),
         ndjson(allocations, period="2026-09"),
         allocations.verify("2026-09"),
-    ) == (
-        [],
-        frozen,
-        True,
-    )
+    ) == ([], frozen, True)
     assert b"".join(allocations.export_adjustments("ndjson")).count(b"\n") == 1
     allocations.add([event("stop", "2026-09-30T23:45Z")])
     assert [each.quantity for each in allocations.proposals()] == [Decimal("0.5")]

@@ -231,10 +231,7 @@ def test_verify__source_lacks_the_bundle__could_not_check(as_json, tmp_path, tar
         assert [
             as_json(*target, "--hour", "2026-09-27T13", "--bundles", source).code
             for source in (tmp_path, url)
-        ] == [
-            2,
-            2,
-        ]
+        ] == [2, 2]
 
 
 def test_verify__genuine_hour_under_another_hours_name__is_invalid(as_json, folder):

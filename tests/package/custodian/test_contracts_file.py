@@ -67,7 +67,7 @@ def test_end_and_add__change_the_rate_from_a_whole_hour_and_keep_comments(contra
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ((), "already has a contract named"),
+        ((), "already has an agreement named"),
         (("--name", "second"), "bill one holder at once"),
         (("--name", "second", "--from", "2026-01-01", "--until", "2025-01-01"), "end is not after start"),
         (("--name", "second", "--rate", "900000"), "not base units"),

@@ -146,7 +146,7 @@ def test_keep__someone_pinned_a_thiefs_bundle_on_its_node__the_alarm_stands(rig,
     thief.catch_up(site.contracts, site.now)
     nodes[0].publish(thief.archive.folder(rig.hour(0)), bundle_limits(2), "evidence")
 
-    with pytest.raises(UnreachableError, match="no Kubo node gave it"):
+    with pytest.raises(UnreachableError, match="Kubo did not give it"):
         keep(rig)
     with pytest.raises(ForeignRootError):
         rig.work(2, 130)

@@ -1,7 +1,7 @@
 import pytest
 
 from sledger.custodian import schema
-from sledger.custodian.sending import GWEI, FeeCapError
+from sledger.custodian.sending import GWEI, FeeCapError, gwei
 from sledger.demo.site import SITE
 from sledger.errors import SledgerError
 from sledger.protocol.fields import pack_id
@@ -49,7 +49,7 @@ def test_push__restarted_and_the_node_dropped_it__sends_the_stored_bytes(rig, st
 
 def test_push__at_the_cap__bids_no_more_and_keeps_the_last_try_alive(rig, stuck):
     (first,) = stuck(0)
-    rig.restart(fee_cap=fee(first) * 6 // 5)
+    rig.restart(max_fee_gwei=gwei(fee(first) * 6 // 5))
     (second,) = stuck(45)
     rig.anvil("anvil_dropAllTransactions")
 

@@ -46,8 +46,7 @@ def test_namespaces__one_namespace_on_the_whole_board__holds_it(read, labels):
 
 
 @pytest.mark.parametrize(
-    "labels",
-    [[A, B], [f'GPU_I_ID="1",{A}', f'GPU_I_ID="2",{B}'], [f'GPU_I_ID="1",{A}', 'GPU_I_ID="2"']],
+    "labels", [[A, B], [f'GPU_I_ID="1",{A}', f'GPU_I_ID="2",{B}'], [f'GPU_I_ID="1",{A}', 'GPU_I_ID="2"']]
 )
 def test_namespaces__board_shared_or_held_in_part__is_unknown_unless_skipped(read, labels):
     with pytest.raises(UnreachableError, match="gpu-0 is shared"):

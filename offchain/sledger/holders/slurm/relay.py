@@ -1,6 +1,5 @@
 """The site's one client of the Slurm controller. However many meters ask it, it asks once a minute."""
 
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,12 +16,11 @@ from sledger.holders.slurm.cluster import Held, Unknown, read_cluster
 from sledger.holders.slurm.controllers import Scontrol, Slurmrestd
 from sledger.protocol.codec import encode
 from sledger.protocol.units import MINUTE
+from sledger.system import log
 from sledger.system.config import RelativePath, Section, host_and_port
 from sledger.system.secrets import read_secret
 from sledger.system.service import Tasks
 from sledger.system.web import application, in_background
-
-log = logging.getLogger(__name__)
 
 # So that the answer is fresh at the top of the minute, when the meters sample.
 _ASK_AT_SECOND = 50
@@ -61,13 +59,14 @@ class Relay:
         except SledgerError as error:
             # The last answer goes too, or a dead controller would go on billing.
             self._latest = asked, None
-            log.error("No node is sampled this minute. %s", error)
+            log.error("unsampled", f"No host is sampled this minute. {error}")
             return
         self._latest = asked, nodes
         if unknown := [(name, state) for name, state in nodes.items() if isinstance(state, Unknown)]:
             name, state = unknown[0]
             log.warning(
-                "%d of %d nodes are not sampled. %r: %s.", len(unknown), len(nodes), name, state.reason
+                "unsampled",
+                f"{len(unknown)} of {len(nodes)} hosts are not sampled. {name!r}: {state.reason}.",
             )
 
     def answer(self, node: str, nonce: str) -> Answer:
@@ -92,7 +91,7 @@ def run_relay(config: RelayConfig, stop: Event) -> None:
         return 1 + (_ASK_AT_SECOND - 1 - time.time()) % MINUTE
 
     with serving(relay, config.listen) as port:
-        log.info("Serving Slurm's holders on %s:%d.", config.listen[0], port)
+        log.info("started", f"Serving Slurm's holders on {config.listen[0]}:{port}.")
         Tasks(stop).repeat("slurm", refresh, MINUTE)
 
 
