@@ -62,7 +62,7 @@ POSITIONS = _Parsed("positions", typed.parse_positions)
 MONTH = _Parsed("month", typed.parse_month)
 
 
-def one_of(*names: str) -> click.Choice[str]:
+def one_of(*names: str) -> click.Choice:
     return click.Choice(names, case_sensitive=False)
 
 
