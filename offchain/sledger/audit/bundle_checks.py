@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from sledger.audit import words
 from sledger.audit.cases import Case, Context, Fault, Known, blame, require
-from sledger.audit.files import folder_reader
+from sledger.audit.files import folder_reader, read_ahead
 from sledger.audit.report import Check, Status
 from sledger.bundles.copies import Limits
 from sledger.bundles.layout import MAX_FILE_BYTES, Hour, bundle_of, entry_name, folder_cid, record_file
@@ -52,6 +52,8 @@ def fetched(
     with on_disk(source, Location(context.bundle, cid), limits) as folder, reporting(folder, "read"):
         if not any(folder.iterdir()):
             raise InputError(f"The source gave an empty folder for {context.bundle.name}. Try another.")
+        for part in (folder, folder / "proofs", folder / "samples"):
+            read_ahead(part, limits.files)
         given = folder_cid(folder)
         known = Known.BUNDLE if given == cid else Known.NOTHING
         yield replace(context, read=folder_reader(folder), known=known), folder, given

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, islice
 from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -48,6 +49,19 @@ def folder_reader(folder: Path, limit: int = MAX_FILE_BYTES) -> Reader:
         return data
 
     return read
+
+
+def read_ahead(folder: Path, most_files: int) -> None:
+    """Asks the disk for a folder's files all at once. Read in turn, each would be waited for."""
+    # It is only advice, and macOS takes none.
+    with suppress(OSError, AttributeError), os.scandir(folder) as entries:
+        for entry in islice(entries, most_files):
+            if entry.is_file(follow_symlinks=False):
+                file = os.open(entry.path, os.O_RDONLY | os.O_NONBLOCK)
+                try:
+                    os.posix_fadvise(file, 0, _USUAL_BYTES, os.POSIX_FADV_WILLNEED)
+                finally:
+                    os.close(file)
 
 
 def load(shape: type[T], read: Reader, name: str) -> T:

@@ -15,7 +15,7 @@ from sledger.audit import words
 from sledger.audit.bundle_checks import ENTRY_BYTES, Whole, fetched, limits_of
 from sledger.audit.cases import Case, Context
 from sledger.audit.checks import run_checks
-from sledger.audit.files import folder_reader
+from sledger.audit.files import folder_reader, read_ahead
 from sledger.audit.flags import GpuModels, raise_flags
 from sledger.audit.report import Audited, Entry, Finding, Level, Outcome, Standing, Status, place
 from sledger.bundles.layout import Bundle, Hour, bundle_folder
@@ -90,6 +90,7 @@ def _quickly_in_place(setting: Setting, context: Context) -> _Found | None:
         return None
     folder = bundle_folder(setting.source.bundles, context.bundle)
     read = folder_reader(folder, ENTRY_BYTES // 16)
+    read_ahead(folder, len(setting.machines))
     with suppress(OSError):
         entries, findings = _check(Whole(replace(context, read=read), folder, None), None)
         return None if findings else (entries, findings)
