@@ -219,14 +219,14 @@ class LargeSite:
 
 def live_rate(site: LargeSite, port: int) -> float:
     """One sample to a connection, as meters send them."""
-    by_sled = [
+    by_machine = [
         site.uploads(machine, site.first_hour + HOUR, LIVE_MINUTES, whole=False)
         for machine in range(len(site.ids))
     ]
     return (
-        len(by_sled)
+        len(by_machine)
         * LIVE_MINUTES
-        / sum(_seconds_to_send(port, minute) for minute in zip(*by_sled, strict=True))
+        / sum(_seconds_to_send(port, minute) for minute in zip(*by_machine, strict=True))
     )
 
 

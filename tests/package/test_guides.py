@@ -126,7 +126,7 @@ def test_guide__deployer__runs(site, enter):
     )
 
 
-def test_guide__lease_sources__runs(site, enter, tmp_path):
+def test_guide__holder_sources__runs(site, enter, tmp_path):
     run, program = enter(site), scontrol(tmp_path, job("gpu:h100:1(IDX:0)"), node("gpu:h100:1(IDX:0)"))
     text = code_block("holders.md", "# relay.toml").replace('"scontrol"', f'"{program}"')
     Path("relay.toml").write_text(re.sub(r"(?m)^listen = .*", 'listen = "127.0.0.1:0"', text))
