@@ -55,7 +55,7 @@ def held_in_minute(answer: bytes, uuids: Sequence[str], now: float, max_age: int
         )
     if (age := now - int.from_bytes(words[0])) > max_age:
         raise UnreachableError(
-            f"The RPC endpoint's last block is {age:.0f} s old, over the {max_age} s allowed. Let it catch up."
+            f"The RPC endpoint's last block is {age:.0f} s old, over the {max_age} s limit. Let it catch up."
         )
     top = now - now % MINUTE
     return {

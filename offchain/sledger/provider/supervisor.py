@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from threading import Lock
 from typing import Any
@@ -60,17 +61,19 @@ class Supervisor:
         """It waits for nothing: each slow job has a thread of its own."""
         self._tasks.collect()
         self._look_at_launchers()
-        live = self._watch.live()
+        # A look at the chain in the middle of a step could make a live booking seem over.
+        watch = copy(self._watch)
+        live = watch.live()
         taken = self._taken(list(live))
         for machine in self._machines.values():
             for launched in machine.workspaces:
-                if self._must_go(machine, launched, live):
+                if self._must_go(machine, launched, watch, live):
                     self._tasks.begin(
                         f"stop {launched.name}",
                         f"stop {machine.id}",
                         partial(self._stop, machine, launched.name),
                     )
-        for name, row in taken.items() if self._watch.is_current else ():
+        for name, row in taken.items() if watch.is_current else ():
             self._advance(self._machines[live[name].machine_id], live[name], row)
 
     def describe(self, booking: Booking) -> tuple[WorkspaceState, str]:
@@ -102,10 +105,12 @@ class Supervisor:
         with self._store.reading() as db:
             return {row.name: row for row in db.execute(query.where(workspaces.c.name.in_(names)))}
 
-    def _must_go(self, machine: Machine, launched: Launched, live: Mapping[str, Booking]) -> bool:
-        if launched.name in self._watch.bookings or not self._watch.is_current:
+    def _must_go(
+        self, machine: Machine, launched: Launched, watch: Watch, live: Mapping[str, Booking]
+    ) -> bool:
+        if launched.name in watch.bookings or not watch.is_current:
             self._unknown_since.pop(launched.name, None)
-            is_over = launched.name in self._watch.bookings and launched.name not in live
+            is_over = launched.name in watch.bookings and launched.name not in live
             return is_over or bool(machine.refusal)
         # A reorg, or an endpoint that lags, may only be hiding its booking. So it is spared for a while.
         since = self._unknown_since.setdefault(launched.name, time.monotonic())

@@ -5,6 +5,7 @@ import re
 import shutil
 import sqlite3
 from contextlib import closing
+from threading import Event
 
 import pytest
 
@@ -15,6 +16,8 @@ from sledger.protocol.codec import decode
 from sledger.provider.config import MachineConfig
 from sledger.provider.database import open_database
 from sledger.provider.machines import Machine
+from sledger.provider.supervisor import Supervisor
+from sledger.provider.watch import Watch
 from sledger.renter import leasing
 from sledger.wire.node_api import NodeStatus, Quoted, QuoteRequest
 from tests.package.access.people import ask, shell
@@ -136,6 +139,37 @@ def test_lease__node_stopped_while_it_tries_its_url__is_ready_after_a_restart(st
             stand.wait_for_state(number, "ready")
             renter.party.end_lease(number)
             stand.wait_for_free_gpus(4)
+
+
+def test_workspace__restarted_node_first_sees_the_chain_in_the_middle_of_a_step__is_kept(
+    stand, renter, monkeypatch
+):
+    with stand.in_this_process():
+        number = open_quoted_lease(stand, renter)
+        stand.wait_for_state(number, "ready")
+    may_look, stepped, look, taken = Event(), Event(), Watch.look, Supervisor._taken
+
+    def look_in_the_middle(supervisor, names):
+        if may_look.is_set():
+            stepped.set()
+        else:
+            wait_for(lambda: supervisor._machines[FIRST].workspaces, "the launcher's list")
+            may_look.set()
+            wait_for(lambda: supervisor._watch.is_current, "the node to see the chain")
+        return taken(supervisor, names)
+
+    stopped = []
+    with monkeypatch.context() as patch:
+        patch.setattr(Watch, "look", lambda *given: look(*given) if may_look.wait() else None)
+        patch.setattr(Supervisor, "_taken", look_in_the_middle)
+        patch.setattr(Machine, "stop", lambda _, name: stopped.append(name))
+        with stand.in_this_process():
+            wait_for(stepped.is_set, "the next step")
+    with stand.in_this_process():
+        renter.party.end_lease(number)
+        stand.wait_for_free_gpus(4)
+
+    assert stopped == []
 
 
 def test_guest__has_less_than_was_sold__serves_neither_a_lease_nor_a_rental(stand, renter):
