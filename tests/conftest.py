@@ -9,10 +9,16 @@ from tests.support.shared import ABSENT, SHARED
 
 ALLOWED_SKIPS = ["needs a real NVIDIA GPU", *([] if SHARED.exists() else [ABSENT])]
 # A worker takes one file at a time. These go first, so that none is left to run alone at the end.
-LONGEST = ["invariants/", "test_faults", "test_guests", "test_outages", "install/", "access/", "unattended/"]
+LONGEST = [
+    *("test_forgeries", "test_faults", "test_guests", "test_outages", "install/", "test_bad_input"),
+    *("test_end_to_end", "release/", "access/", "unattended/", "differential", "test_audit", "test_deploy"),
+    "test_demo",
+]
 
 # No proxy could reach what the tests start, and looking for one takes a fifth of each request's time.
 os.environ["no_proxy"] = f"127.0.0.1,localhost,{os.environ.get('no_proxy') or os.environ.get('NO_PROXY', '')}"
+# web3 hashes every address and selector that it meets. This backend is five times as fast as its usual one.
+os.environ["ETH_HASH_BACKEND"] = "pysha3"
 
 
 @pytest.hookimpl(tryfirst=True)

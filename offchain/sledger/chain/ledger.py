@@ -6,6 +6,7 @@ from typing import Any
 from web3.contract.contract import Contract
 from web3.types import TxReceipt
 
+from sledger.chain.abi import calldata
 from sledger.chain.node import Node
 from sledger.protocol.fields import pack_id
 from sledger.protocol.listings import PostedHour, Summary
@@ -33,7 +34,7 @@ class Ledger:
         return Verdict(self._node.call(self.functions.checkRecord(*_arguments(record, index, proof))))
 
     def verify_calldata(self, record: SignedRecord, index: int, proof: Sequence[bytes]) -> str:
-        return str(self.contract.encode_abi("verifyRecord", _arguments(record, index, proof)))
+        return calldata(self.functions.verifyRecord(*_arguments(record, index, proof)))
 
     def post_hour(self, site: str, hour_start: int, summary: Summary, key: Key) -> TxReceipt:
         return self._node.send(self.functions.postHour(pack_id(site), hour_start, summary), key)
@@ -54,7 +55,7 @@ class Ledger:
         self, supplement: SignedSupplement, index: int, proof: Sequence[bytes], original: Claim
     ) -> str:
         arguments = _supplement_arguments(supplement, index, proof, original)
-        return str(self.contract.encode_abi("verifySupplement", arguments))
+        return calldata(self.functions.verifySupplement(*arguments))
 
     def post_supplements(self, site: str, number: int, summary: Summary, key: Key) -> TxReceipt:
         return self._node.send(self.functions.postSupplements(pack_id(site), number, summary), key)

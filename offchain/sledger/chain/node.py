@@ -11,6 +11,7 @@ from hexbytes import HexBytes
 from web3 import Web3
 from web3.contract.contract import ContractConstructor, ContractFunction
 from web3.exceptions import BlockNotFound, ContractLogicError, TimeExhausted, Web3Exception, Web3RPCError
+from web3.method import Method
 from web3.middleware import ExtraDataToPOAMiddleware
 from web3.providers import JSONBaseProvider
 from web3.types import BlockIdentifier, RPCEndpoint, RPCResponse, TxParams, TxReceipt
@@ -26,6 +27,7 @@ _REQUEST_SECONDS = 20
 _RECEIPT_SECONDS = 180
 _IDLE_SECONDS = 30
 _MAX_ANSWER_BYTES = 128 * MIB
+_PLAIN_CALL = Method[Any](RPCEndpoint("eth_call"), request_formatters=lambda _: list)
 
 
 class NodeError(UnreachableError):
@@ -82,12 +84,13 @@ class Node:
     def call(
         self, function: ContractFunction, sender: str | None = None, block: BlockIdentifier | None = None
     ) -> Any:
-        """As `function.call` does, but without validating the whole ABI, which takes half of its time."""
+        """As `function.call` does, but without the validation that takes most of its time."""
         with self.talking() as web3:
             params: TxParams = {"to": function.address, "data": calldata(function)}
             if sender:
                 params["from"] = to_checksum_address(sender)
-            return returned(function, web3.eth.call(params, block))
+            at = hex(block) if isinstance(block, int) else block or "latest"
+            return returned(function, web3.eth.retrieve_caller_fn(_PLAIN_CALL)(params, at))
 
     def height(self) -> int:
         with self.talking() as web3:

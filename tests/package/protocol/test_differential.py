@@ -60,6 +60,7 @@ class World:
         self.govern("revokeKey", STOLEN.address, 0)
         self.key = development_key(2)
         self.rotate(self.key)
+        self.machines = self.registry.machines(SITE)
 
     @property
     def lasting(self):
@@ -98,7 +99,7 @@ class World:
 
     def agreed_verdict(self, claim):
         record = claim.record
-        machine = self.registry.machines(SITE).get(record.machine_id)
+        machine = self.machines.get(record.machine_id)
         hour = self.ledger.hour(SITE, record.hour_start) if record.site == SITE else None
         local = check_record(*claim, self.contracts.domain, machine, hour)
 
