@@ -127,8 +127,9 @@ def shop(tmp_path):
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = shutil.which("chromium") or pytest.skip(
-        "Chromium is not installed: there is no `chromium` on PATH"
-    )
+    # The same engine, without the windows that take a quarter of these tests' time.
+    chromium = shutil.which("chromium-headless-shell") or shutil.which("chromium")
+    if not chromium:
+        pytest.skip("Chromium is not installed: there is no `chromium` on PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])

@@ -1,8 +1,6 @@
 """Absurd input, given to a process that the kernel stops if it takes much memory or CPU time."""
 
 import json
-import subprocess
-import sys
 from itertools import combinations
 from pathlib import Path
 from urllib.parse import quote
@@ -18,7 +16,7 @@ from sledger.custodian.config import configuration
 from sledger.demo.site import SITE
 from sledger.protocol.units import HOUR, format_time
 from sledger.system.config import Section, parse_toml
-from tests.support.programs import BIN, running
+from tests.support.programs import BIN, finished, running
 
 CASES = Path(__file__).with_name("cases")
 START = 1_790_517_600
@@ -39,30 +37,11 @@ TOML = {
 }
 UNKNOWN_HOME = "no user has the name after its ~"
 
-_EACH_COMMAND = """
-import contextlib, io, json, sys
-from sledger.cli import main
-for words in json.loads(sys.argv[1]):
-    sys.argv, out, err = ["sledger", *words], io.StringIO(), io.StringIO()
-    try:
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            main()
-    except SystemExit as ending:
-        print(json.dumps([ending.code, err.getvalue() or out.getvalue()]))
-"""
-
-
-def capped(*command, megabytes=300, seconds=30):
-    """Starting takes about 100 MB and two seconds of these."""
-    return ["sh", "-c", f'ulimit -d {megabytes * 1024} && ulimit -t {seconds} && exec "$@"', "sh", *command]
-
 
 def run_capped(*commands):
     """Each one's exit status and what it said. They share one process, and its limits."""
     listed = json.dumps(commands, default=str)
-    ended = subprocess.run(
-        capped(sys.executable, "-c", _EACH_COMMAND, listed), capture_output=True, text=True
-    )
+    ended = finished([BIN / "sledger", listed], entry="tests.support.capped:each_command")
     assert (ended.returncode, ended.stderr) == (0, "")
     return [tuple(json.loads(line)) for line in ended.stdout.splitlines()]
 
@@ -227,9 +206,10 @@ def test_agreements__any_few__are_refused_just_when_some_pair_conflicts(drawn):
 def explorer(posted_site, tmp_path_factory):
     folder = tmp_path_factory.mktemp("explorer")
     options = "--index", folder / "index.db", "--bundles", posted_site.bundles, *posted_site.options
-    subprocess.run([BIN / "sledger", "audit", SITE, *options], capture_output=True, check=True)
-    # Each of its threads has a stack.
-    command = capped(BIN / "sledger", "explorer", *options, "--listen", "127.0.0.1:0", megabytes=450)
+    finished([BIN / "sledger", "audit", SITE, *options]).check_returncode()
+    # Starting takes about 100 MB of this, and each of its threads has a stack.
+    cap = "sh", "-c", f'ulimit -d {450 * 1024} && ulimit -t 30 && exec "$@"', "sh"
+    command = [*cap, BIN / "sledger", "explorer", *options, "--listen", "127.0.0.1:0"]
     with running(command, folder / "log") as process:
         yield process.wait_for_log(r"(http://\S+)/ ")[1]
         assert (process.stop(), "Traceback" in process.log) == (0, False), process.log
