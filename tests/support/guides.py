@@ -1,11 +1,11 @@
 """Runs the commands that a page of the manual shows, as they stand there."""
 
-import os
 import re
 import shlex
 import signal
 from contextlib import contextmanager
-from threading import Event, Thread
+from threading import Event, current_thread, main_thread
+from unittest.mock import patch
 
 from tests.support.shared import ROOT
 
@@ -45,23 +45,20 @@ def in_this_process(sledger):
     return run
 
 
+class _SetAtRest(Event):
+    def wait(self, timeout=None):
+        if timeout != 0 and current_thread() is main_thread():
+            self.set()
+        return super().wait(timeout)
+
+
 @contextmanager
 def _stopping_any_service():
-    """A command that runs until it is stopped gets two seconds."""
-    handlers, done = [*map(signal.getsignal, _STOPS)], Event()
-
-    def stop():
-        while not done.wait(0.05):
-            if signal.getsignal(signal.SIGTERM) is not handlers[0] and not done.wait(2):
-                os.kill(os.getpid(), signal.SIGTERM)
-                return
-
-    stopper = Thread(target=stop)
-    stopper.start()
+    """A command that runs until it is stopped ends when it has started, and first has nothing to do."""
+    handlers = [*map(signal.getsignal, _STOPS)]
     try:
-        yield
+        with patch("sledger.cli.services.Event", _SetAtRest):
+            yield
     finally:
-        done.set()
-        stopper.join()
         for number, handler in zip(_STOPS, handlers, strict=True):
             signal.signal(number, handler)
