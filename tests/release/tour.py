@@ -8,8 +8,8 @@ import hashlib
 import json
 import os
 import re
+import subprocess
 import sys
-import tarfile
 import tempfile
 import tomllib
 import traceback
@@ -398,8 +398,7 @@ def take(release, chapters):
 
 
 def _restore(stage, archive):
-    with tarfile.open(archive) as packed:
-        packed.extractall(filter="tar")
+    subprocess.run(["tar", "--no-same-owner", "-xf", archive], check=True)
     stage.fill_files()
     stage.start_chain(END, "--load-state", "chain.json")
 
