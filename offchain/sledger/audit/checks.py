@@ -186,11 +186,11 @@ def _samples(case: Case) -> Said:
     if signed_values(due) != signed_values(record):
         amounts = ("samples", "gpu_seconds", "energy_wh", "gross_usdc")
         cause = "inflated" if any(getattr(record, it) > getattr(due, it) for it in amounts) else "misstated"
-        detail = f"it claims {words.claim(record)}, and its samples and contracts give {words.claim(due)}"
+        detail = f"it claims {words.claim(record)}, and its samples and agreements give {words.claim(due)}"
         raise Fault(Known.BESIDE, cause, detail)
     if case.proof and lines != case.proof.leases:
         raise Fault(
-            Known.BESIDE, "leases", "its lease lines are not those that its samples and contracts give"
+            Known.BESIDE, "leases", "its lease lines are not those that its samples and agreements give"
         )
 
     case.evidence = evidence
