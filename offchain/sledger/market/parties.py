@@ -12,7 +12,7 @@ from sledger.chain.abi import Action
 from sledger.chain.contracts import Contracts
 from sledger.chain.market import Policy
 from sledger.chain.settlement import approvals, require_balance
-from sledger.errors import InputError, RefusedError
+from sledger.errors import InputError, RefusedError, SledgerError
 from sledger.governance.sending import Plan, plan_one
 from sledger.market.quotes import require_genuine
 from sledger.protocol.fields import keccak, pack_id
@@ -60,6 +60,19 @@ class Party:
 
     def end_lease(self, lease_id: int) -> None:
         self._do(f"End lease {lease_id}", self.market.leases.functions.end(lease_id))
+
+    def stop_charge(self, lease_id: int) -> None:
+        """Ends the lease unless it is over. The other party may be ending it at the same moment."""
+
+        def needs_ending() -> bool:
+            return self.market.lease(lease_id).state == "waiting" or self.market.has_time_left(lease_id)
+
+        if needs_ending():
+            try:
+                self.end_lease(lease_id)
+            except SledgerError:
+                if needs_ending():
+                    raise
 
     def expire_lease(self, lease_id: int) -> None:
         self._do(f"Expire lease {lease_id}", self.market.leases.functions.expire(lease_id))

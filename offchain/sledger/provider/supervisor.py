@@ -187,7 +187,7 @@ class Supervisor:
     def _end(self, booking: Booking) -> None:
         with self._one_transaction, self._endpoints.connected() as contracts:
             if contracts.market.has_time_left(booking.id):
-                Provider(contracts, self._agent).end_lease(booking.id)
+                Provider(contracts, self._agent).stop_charge(booking.id)
                 log.warning("ended", f"Ended lease {booking.id}, which has no workspace.", **_about(booking))
 
     def _stop(self, machine: Machine, name: str) -> None:

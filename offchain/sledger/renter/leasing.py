@@ -7,8 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from sledger.chain.contracts import Contracts
-from sledger.chain.market import Lease
-from sledger.errors import InputError, RefusedError, SledgerError, UnreachableError
+from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.market import Renter
 from sledger.market.quotes import require_genuine
 from sledger.protocol.quotes import Quote
@@ -103,7 +102,8 @@ class Leasing:
     def _end(self) -> None:
         _on_signals(signal.SIG_IGN)
         try:
-            lease = _stop_charge(self._renter, self.id)
+            self._renter.stop_charge(self.id)
+            lease = self._contracts.market.lease(self.id)
         except SledgerError as error:
             raise InputError(
                 f"Lease {self.id} may still be running: {error} Run `sledger lease end {self.id}`."
@@ -162,17 +162,6 @@ def open_access(node: NodeClient, key: Key, lease_id: int, quote: Quote) -> str:
     path, request = f"{booking_path(lease_id, key)}/access", AccessRequest(quote=quote)
     ask = partial(node.ask, OpenedAccess, "PUT", path, request, by=key)
     return patiently(ask, _CATCH_UP_SECONDS, UnreachableError, UnknownToNodeError).service_key
-
-
-def _stop_charge(renter: Renter, lease_id: int) -> Lease:
-    """Stops the charge, or takes back the escrow of a lease that never started."""
-    if renter.market.lease(lease_id).state == "waiting" or renter.market.has_time_left(lease_id):
-        try:
-            renter.end_lease(lease_id)
-        except RefusedError as error:
-            if error.reason != "NotOpen":
-                raise
-    return renter.market.lease(lease_id)
 
 
 def _wait_until_ready(node: NodeClient, contracts: Contracts, lease_id: int) -> None:

@@ -19,6 +19,23 @@ def wait(shop, seconds):
     shop.site.advance_to(shop.site.now + seconds)
 
 
+def test_stop_charge__the_other_party_ends_the_lease_just_before__is_no_failure(shop, monkeypatch):
+    lease, estimate = shop.lease(600, ready=False), shop.node.gas_limit
+
+    def lose_the_race(*given):
+        gas = estimate(*given)
+        monkeypatch.setattr(shop.node, "gas_limit", estimate)
+        shop.provider.end_lease(lease)
+        return gas
+
+    monkeypatch.setattr(shop.node, "gas_limit", lose_the_race)
+    shop.renter.stop_charge(lease)
+
+    eth = shop.node.web3.eth
+    assert eth.get_transaction_receipt(eth.get_block("latest")["transactions"][0])["status"] == 0
+    assert shop.market.lease(lease).state == "cancelled"
+
+
 def test_round__never_ready__expires_the_lease_on_time_even_if_no_block_came(shop):
     lease = shop.lease(600, ready=False)
     wait(shop, 500)
