@@ -27,6 +27,7 @@ _REQUEST_SECONDS = 20
 _RECEIPT_SECONDS = 180
 _IDLE_SECONDS = 30
 _MAX_ANSWER_BYTES = 128 * MIB
+# Sends its parameters as they are given, so they must already be in hex.
 _PLAIN_CALL = Method[Any](RPCEndpoint("eth_call"), request_formatters=lambda _: list)
 
 
@@ -89,7 +90,8 @@ class Node:
             params: TxParams = {"to": function.address, "data": calldata(function)}
             if sender:
                 params["from"] = to_checksum_address(sender)
-            at = hex(block) if isinstance(block, int) else block or "latest"
+            block = web3.eth.default_block if block is None else block
+            at = block if isinstance(block, str) else Web3.to_hex(block)
             return returned(function, web3.eth.retrieve_caller_fn(_PLAIN_CALL)(params, at))
 
     def height(self) -> int:

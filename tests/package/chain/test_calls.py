@@ -45,3 +45,14 @@ def test_call__no_code_at_the_address__is_a_fault_of_the_node(site):
 
     with pytest.raises(NodeError, match="no usable answer"):
         registry.site(SITE)
+
+
+def test_call__web3_with_a_default_block__reads_that_block(site):
+    node, ledger = site.contracts.node, site.contracts.ledger
+    before, first = node.height(), ledger.next_hour(SITE)
+    next(iter(site.run()))
+    assert ledger.next_hour(SITE) > first
+
+    node.web3.eth.default_block = before
+
+    assert ledger.next_hour(SITE) == first
