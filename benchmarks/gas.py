@@ -13,6 +13,7 @@ from web3.contract.contract import Contract
 from web3.types import RPCEndpoint
 
 from sledger.chain.contracts import Contracts
+from sledger.chain.wallet import Wallet
 from sledger.demo.chain import DevChain, anvil
 from sledger.governance.machines import enrolment_actions
 from sledger.governance.machines_file import Enrolment
@@ -101,7 +102,7 @@ def supplement_figures(
 
 def add_site(chain: DevChain, contracts: Contracts, site: str, custodian: Key) -> int:
     """Returns its first hour."""
-    functions, send = contracts.registry.functions, chain.node.send
+    functions, send = contracts.registry.functions, chain.send
     first_hour = (chain.node.time() // HOUR + 2) * HOUR
     chain.fund(custodian.address)
     send(
@@ -116,12 +117,12 @@ def enrol(contracts: Contracts, site: str, ids: list[str]) -> int:
     """Returns the gas that it took."""
     machines = [Enrolment(name, 8, 0, key(name).address, MODEL, (f"SN-{name}",)) for name in ids]
     actions = enrolment_actions(contracts.registry, site, machines)
-    return sum(contracts.node.send(action.call, key("governance"))["gasUsed"] for action in actions)
+    return sum(Wallet(contracts.node, key("governance")).send(action.call)["gasUsed"] for action in actions)
 
 
 def site_figures(chain: DevChain, contracts: Contracts, count: int) -> Iterator[Figure]:
     site, custodian = f"IAD-{count}", key(f"custodian {count}")
-    ledger, send = contracts.ledger, chain.node.send
+    ledger, send = contracts.ledger, chain.send
     first_hour = add_site(chain, contracts, site, custodian)
     ids = [f"CR-{count}-{number:05}" for number in range(count)]
     yield Figure(f"Enrol, for each of {count:,} machines", enrol(contracts, site, ids) // count)
@@ -168,7 +169,7 @@ def site_figures(chain: DevChain, contracts: Contracts, count: int) -> Iterator[
 
 def attestation_figures(chain: DevChain) -> Iterator[Figure]:
     """The Ethereum Attestation Service's published bytecode, given what a post of 1,024 machines is given."""
-    send, web3, attester = chain.node.send, chain.node.web3, key("attester")
+    send, web3, attester = chain.send, chain.node.web3, key("attester")
     chain.fund(attester.address)
 
     def create(name: str, *arguments: str) -> Contract:
@@ -208,7 +209,7 @@ def attestation_figures(chain: DevChain) -> Iterator[Figure]:
 
 def settlement_figures(chain: DevChain, contracts: Contracts) -> Iterator[Figure]:
     """On the site of one machine."""
-    site, send, settlement = pack_id("IAD-1"), chain.node.send, contracts.settlement
+    site, send, settlement = pack_id("IAD-1"), chain.send, contracts.settlement
     governance, tenant, payees = (
         key("governance"),
         key("tenant"),

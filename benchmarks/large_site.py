@@ -81,7 +81,7 @@ class LargeSite:
         ]
 
     def _enrol(self, key: Key) -> None:
-        governance, send = Key(keccak(b"governance")), self.chain.node.send
+        governance, send = Key(keccak(b"governance")), self.chain.send
         for _ in range(10):
             self.chain.fund(governance.address)
         self.chain.fund(key.address)

@@ -49,7 +49,7 @@ class Site:
 
     def step(self, what: str, call: ContractFunction, sender: Key, event: str, times: int = 1) -> Figure:
         """A step that did something else, as an early `settle` does, must not pass for a cheap one."""
-        market, receipt = self.market, self.node.send(call, sender)
+        market, receipt = self.market, self.chain.send(call, sender)
         parts = (market.contract, market.leases, market.rentals, market.challenges, self.token)
         topics = {each.topic for part in parts for each in part.all_events() if each.event_name == event}
         logged = sum(HexStr(log["topics"][0].to_0x_hex()) in topics for log in receipt["logs"])
@@ -122,7 +122,7 @@ class Site:
 
 def baseline_figures(site: Site) -> Iterator[Figure]:
     token = site.token.functions
-    site.node.send(token.mint(KEEPER.address, FUNDS), KEEPER)
+    site.chain.send(token.mint(KEEPER.address, FUNDS), KEEPER)
     for payee in ("a new holder", "a holder"):
         transfer = token.transfer(key("payee").address, RATE)
         yield site.step(f"Baseline: an ERC-20 transfer to {payee}", transfer, KEEPER, "Transfer")
@@ -138,7 +138,7 @@ def deployment_figures(site: Site) -> Iterator[Figure]:
 
 
 def vault_figures(site: Site) -> Iterator[Figure]:
-    token, vault, send = site.token.functions, site.market.functions, site.node.send
+    token, vault, send = site.token.functions, site.market.functions, site.chain.send
     address = site.market.contract.address
     for account in (GOVERNANCE, CHALLENGER, PROVIDER, RENTER, KEEPER):
         send(token.mint(account.address, 2 * FUNDS), account)
@@ -206,9 +206,9 @@ def shedding_figures(site: Site) -> Iterator[Figure]:
     """One long rental fills the bond but for the short ones, which are newer and so are shed first."""
     market = site.market
     epochs = market.bond(SITE).amount // market.quote_rental(MACHINE_IDS[0], 8, 1).total
-    site.node.send(site.booking(8, epochs - 2 * MOST_SHED, machine=1), RENTER)
+    site.chain.send(site.booking(8, epochs - 2 * MOST_SHED, machine=1), RENTER)
     for machine in range(2, 2 + MOST_SHED):
-        site.node.send(site.booking(8, 2, machine), RENTER)
+        site.chain.send(site.booking(8, 2, machine), RENTER)
     for count in (MOST_SHED, 1):
         hour, (inflated, _) = site.fault(gross_usdc=9 * RATE)
         proving = market.challenges.functions.challengeRecord(pack_id(SITE), hour, inflated)
@@ -218,7 +218,7 @@ def shedding_figures(site: Site) -> Iterator[Figure]:
 
 def timeout_figures(site: Site, gpus: int) -> Iterator[Figure]:
     """Bookings that are never served."""
-    market, send, size = site.market, site.node.send, f"{gpus} of 8 GPUs"
+    market, send, size = site.market, site.chain.send, f"{gpus} of 8 GPUs"
     leases, rentals = market.leases.functions, market.rentals.functions
     send(site.opening(gpus), RENTER)
     site.wait(market.terms.ready_timeout)

@@ -1,20 +1,24 @@
 """Creates contracts so that an interrupted deployment goes on from where it stopped."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from ape import chain, project
 from ape.api import AccountAPI
-from ape.contracts import ContractInstance
+from eth_utils.address import to_checksum_address
+from web3.contract.contract import Contract, ContractConstructor
 from web3.types import Nonce
 from web3.utils import get_create_address
 
 from sledger.chain.market import PARTS
+from sledger.chain.sending import next_nonce
+from sledger.chain.wallet import Wallet
 from sledger.errors import InputError
 from sledger.protocol.codec import encode
-from sledger.protocol.fields import Address, Uint64, json_object
+from sledger.protocol.fields import Address, Uint64, json_object, parse_hex
 from sledger.system.files import read_json, write_atomically
 
 
@@ -30,21 +34,46 @@ class Journal:
     nonces: dict[str, Uint64] = field(default_factory=dict)
 
 
+class ApeSigner:
+    """Any Ape account, such as a hardware wallet."""
+
+    def __init__(self, account: AccountAPI) -> None:
+        self._account, self.address = account, str(account.address)
+
+    def sign_transaction(self, transaction: Mapping[str, Any]) -> bytes:
+        ecosystem = chain.provider.network.ecosystem
+        signed = self._account.sign_transaction(
+            ecosystem.create_transaction(sender=self.address, **transaction)
+        )
+        if signed is None:
+            raise InputError("The transaction was not signed. Run the command again to go on.")
+        return bytes(signed.serialize_transaction())
+
+
 class Creator:
     """`existing` has the contracts that are only checked."""
 
-    def __init__(self, deployer: AccountAPI, path: Path, existing: dict[str, str]) -> None:
-        self.deployer, self.path, self._existing = deployer, path, existing
+    def __init__(self, wallet: Wallet, path: Path, existing: dict[str, str]) -> None:
+        self._wallet, self._node, self.path, self._existing = wallet, wallet.node, path, existing
         self.journal = self._open_journal()
+        # The constructor's, in hex, of each contract that is not `existing`.
+        self.arguments: dict[str, str] = {}
+        wallet.resume()
 
-    def create(self, name: str, *arguments: object) -> ContractInstance:
-        address: Any = self._existing.get(name) or self._mined(name, arguments)
-        if not is_compiled_code(name, address):
+    def create(self, name: str, *arguments: object) -> Contract:
+        compiled = project.get_contract(name).contract_type
+        abi = [entry.model_dump(mode="json", by_alias=True) for entry in compiled.abi]
+        code = bytes(compiled.get_deployment_bytecode() or b"")
+        if not (address := self._existing.get(name)):
+            creation = self._node.web3.eth.contract(abi=abi, bytecode=code).constructor(*arguments)
+            address = self._mined(name, creation)
+            self.arguments[name] = parse_hex(creation.data_in_transaction)[len(code) :].hex()
+        if not is_compiled_code(name, self._node.code(address)):
             other = f"{address} is not this checkout's {name}"
             if name in self._existing:
                 raise InputError(f"{other}. Extend it with the release that deployed it, or use --replace.")
             raise self.mismatch(other)
-        return ContractInstance(address, project.get_contract(name).contract_type)
+        return self._node.web3.eth.contract(to_checksum_address(address), abi=abi)
 
     def plan_market(self) -> dict[str, str]:
         """The addresses that its parts will have. They need four nonces in a row, or else start again."""
@@ -62,41 +91,40 @@ class Creator:
     def mismatch(self, what: str) -> InputError:
         return InputError(f"{what}. Remove {self.path} to start anew.")
 
-    def _mined(self, name: str, arguments: tuple[object, ...]) -> str:
+    def _mined(self, name: str, creation: ContractConstructor) -> str:
         nonce = self.journal.nonces.get(name)
         if nonce is None or not self._has_code(nonce):
             # If an earlier try is still pending, this has the same nonce, and only one of the two is mined.
             nonce = self.journal.nonces[name] = self._nonce()
             write_atomically(self.path, encode(self.journal, indent=2))
-            self.deployer.deploy(project.get_contract(name), *arguments, nonce=nonce)
+            self._wallet.send(creation, f"Create the {name}")
         return str(self._address(nonce))
 
     def _address(self, nonce: int) -> Any:
-        return get_create_address(self.deployer.address, Nonce(nonce))
+        return get_create_address(to_checksum_address(self._wallet.address), Nonce(nonce))
 
     def _nonce(self) -> int:
-        return int(chain.provider.get_nonce(self.deployer.address))
+        return next_nonce(self._node, self._wallet.address)
 
     def _has_code(self, nonce: int) -> bool:
-        return bool(chain.provider.get_code(self._address(nonce)))
+        return bool(self._node.code(self._address(nonce)))
 
     def _open_journal(self) -> Journal:
         if not self.path.exists():
-            return Journal(1, chain.chain_id, self.deployer.address, chain.blocks.height)
+            return Journal(1, self._node.chain_id, self._wallet.address, self._node.head().number)
         journal = read_json(Journal, self.path)
-        if (journal.chain_id, journal.deployer) != (chain.chain_id, self.deployer.address):
+        if (journal.chain_id, journal.deployer) != (self._node.chain_id, self._wallet.address):
             raise InputError(
                 f"{self.path}: {journal.deployer} began it on chain {journal.chain_id}. "
                 "Use those, or remove it."
             )
         # A local chain may have been started afresh.
-        journal.block = min(journal.block, chain.blocks.height)
+        journal.block = min(journal.block, self._node.head().number)
         return journal
 
 
-def is_compiled_code(name: str, address: Any) -> bool:
+def is_compiled_code(name: str, code: bytes) -> bool:
     # The compiler leaves PUSH32 and 32 zeros wherever the constructor fills in an immutable.
     compiled = project.get_contract(name).contract_type.get_runtime_bytecode()
     pieces = bytes(compiled or b"").split(b"\x7f" + bytes(32))
-    code = bytes(chain.provider.get_code(address))
     return bool(re.fullmatch(rb"\x7f.{32}".join(map(re.escape, pieces)), code, re.DOTALL))

@@ -1,25 +1,34 @@
 """`ape run deploy`: deploy the contracts to any Ape network."""
 
 from dataclasses import astuple
+from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
 from ape import accounts, chain, project
 from ape.api import AccountAPI, NetworkAPI
 from ape.cli import ConnectedProviderCommand
 from ape.exceptions import ApeException, ProviderError
+from hexbytes import HexBytes
 
-from scripts._creating import Creator, is_compiled_code
+from scripts._creating import ApeSigner, Creator, is_compiled_code
 from scripts._market_options import changed_terms, term_options
-from sledger.chain.deployment import Deployment, read_deployment, write_deployment
+from scripts._verification import write_verification
+from sledger.chain.deployment import MAX_BLOCK_AGE, Deployment, read_deployment, write_deployment
+from sledger.chain.fees import MAX_FEE_GWEI
 from sledger.chain.market import MarketTerms
+from sledger.chain.node import Node
+from sledger.chain.wallet import Wallet
 from sledger.cli import refuse_repeated_options
-from sledger.cli.options import ADDRESS, PATH, example
-from sledger.errors import InputError, SledgerError
+from sledger.cli.options import ADDRESS, PATH, example, fee_option
+from sledger.errors import InputError, RefusedError, SledgerError
 from sledger.protocol.fields import keccak, to_hex
 from sledger.system.clock import DEVELOPMENT_CHAINS
 from sledger.system.files import write_atomically
+
+# How the code of a key's own account starts: it has none, or under EIP-7702 it names a delegate.
+_PLAIN_ACCOUNT = (b"", b"\xef\x01\x00")
 
 
 class DeployError(click.ClickException):
@@ -66,6 +75,15 @@ class DeployCommand(ConnectedProviderCommand):
     "--treasury", type=ADDRESS, help="Gets the fees and slashes. On a local network, the deployer by default."
 )
 @term_options
+@fee_option(MAX_FEE_GWEI)
+@click.option(
+    "--max-block-age",
+    type=click.IntRange(1, 2**32 - 1),
+    default=MAX_BLOCK_AGE,
+    show_default=True,
+    metavar="SECONDS",
+    help="An endpoint whose last block is older has stalled. Raise it for a chain that mines on demand.",
+)
 def cli(
     network: NetworkAPI,
     alias: str | None,
@@ -75,6 +93,8 @@ def cli(
     replace: bool,
     market: bool,
     treasury: str | None,
+    max_fee_gwei: Decimal,
+    max_block_age: int,
     **term_values: int | None,
 ) -> None:
     """Deploy the contracts, check them, and write the deployment file.
@@ -92,20 +112,27 @@ def cli(
         raise DeployError("Those options are the market's. Add --market, or leave them out.")
     if treasury and not int(treasury, 16):
         raise DeployError("--treasury: money for the zero address would be lost. Give another.")
-    if stablecoin and not _has_six_decimals(stablecoin):
-        raise DeployError(f"--stablecoin: {stablecoin} is no token of 6 decimals on this network. Check it.")
-    if governance and not is_dev and not chain.provider.get_code(governance):
-        click.echo(
-            f"Warning: {governance} is not a contract on this network, so it is not a multisig.", err=True
-        )
+    node = Node.over(cast(Any, chain.provider).web3)
+    node.expect(chain.chain_id, max_block_age)
     try:
+        if stablecoin and not _has_six_decimals(node, stablecoin):
+            raise DeployError(
+                f"--stablecoin: {stablecoin} is no token of 6 decimals on this network. Check it."
+            )
+        if governance and not is_dev and node.code(governance)[:3] in _PLAIN_ACCOUNT:
+            click.echo(
+                f"Warning: {governance} is not a contract on this network, so it is not a multisig.", err=True
+            )
         wanted = "Market" if market else "Settlement" if stablecoin else None
         kept = _to_extend(path, wanted, governance) if path.exists() and not replace else None
         if not is_dev:
-            _require_real_money(market, treasury, stablecoin, kept)
-        deployer = _deployer(is_dev, alias)
+            _require_real_money(node, market, treasury, stablecoin, kept)
+        signer = ApeSigner(_deployer(is_dev, alias))
+        deployer = Wallet(
+            node, signer, max_fee_gwei=max_fee_gwei, cap_setting="--max-fee-gwei", tell=click.echo
+        )
         terms = MarketTerms(treasury or deployer.address, **changed) if market else None
-        deploy(deployer, governance, stablecoin, terms, path, kept)
+        deploy(deployer, governance, stablecoin, terms, path, kept, max_block_age)
     except ProviderError:
         raise
     except InputError as error:
@@ -119,15 +146,16 @@ def cli(
 
 
 def deploy(
-    deployer: AccountAPI,
+    deployer: Wallet,
     governance: str | None,
     stablecoin: str | None,
     terms: MarketTerms | None,
     path: Path,
     kept: Deployment | None,
+    max_block_age: int,
 ) -> None:
     """`kept` is a deployment to add to."""
-    contracts = dict(kept.contracts) if kept else {}
+    contracts, node = dict(kept.contracts) if kept else {}, deployer.node
     creator = Creator(deployer, path.with_suffix(".partial"), dict(contracts))
     registry = creator.create("Registry", deployer.address)
     ledger = creator.create("Ledger", registry.address)
@@ -137,44 +165,62 @@ def deploy(
             stablecoin = contracts["TestDollar"] = creator.create("TestDollar", 6).address
         settlement = creator.create("Settlement", ledger.address, stablecoin)
         contracts["Settlement"] = settlement.address
-        if settlement.ledger() != ledger.address or stablecoin not in (None, settlement.token()):
+        if node.call(settlement.functions.ledger()) != ledger.address or stablecoin not in (
+            None,
+            node.call(settlement.functions.token()),
+        ):
             raise creator.mismatch("The Settlement has another Ledger, or another stablecoin")
     if terms:
-        contracts |= _create_market(creator, terms, contracts)
-    if governance and governance not in (registry.owner(), registry.pendingOwner()):
-        registry.transferOwnership(governance, sender=deployer)
+        contracts |= _create_market(node, creator, terms, contracts)
+    if governance and governance not in (
+        node.call(registry.functions.owner()),
+        node.call(registry.functions.pendingOwner()),
+    ):
+        deployer.send(registry.functions.transferOwnership(governance), "Offer governance")
 
-    _, name, version, chain_id, verifier, *_ = ledger.eip712Domain()
+    _, name, version, chain_id, verifier, *_ = node.call(ledger.functions.eip712Domain())
     if (name, version, chain_id, verifier) != ("Sledger", "1", chain.chain_id, ledger.address):
         raise creator.mismatch("The Ledger signs in the wrong domain")
-    governed = kept or registry.owner() in (deployer.address, governance)
-    if ledger.registry() != registry.address or not governed:
+    governed = kept or node.call(registry.functions.owner()) in (deployer.address, governance)
+    if node.call(ledger.functions.registry()) != registry.address or not governed:
         raise creator.mismatch("The contracts are not wired as they should be")
 
     if path.exists():
         previous = path.read_bytes()
         write_atomically(path.with_suffix(f".{keccak(previous).hex()[:8]}.bak"), previous)
+    max_block_age = max(max_block_age, kept.max_block_age_seconds) if kept else max_block_age
     block = kept.block if kept else creator.journal.block
-    write_deployment(path, Deployment(chain_id=chain.chain_id, block=block, contracts=contracts))
+    write_deployment(
+        path,
+        Deployment(
+            chain_id=chain.chain_id, block=block, contracts=contracts, max_block_age_seconds=max_block_age
+        ),
+    )
+    write_verification(sources := path.with_suffix(".verify"), contracts, creator.arguments)
     creator.path.unlink()
     for name, address in contracts.items():
         click.echo(f"{name:<11}{address}")
     click.echo(f"Checked each, and wrote {path}.")
-    if governance and registry.owner() != governance:
+    click.echo(f"{sources} has what Sourcify and Etherscan need to verify the source.")
+    if governance and node.call(registry.functions.owner()) != governance:
         click.echo(
             f"{deployer.address} governs until {governance} accepts: see `sledger ownership accept --help`."
         )
 
 
-def _create_market(creator: Creator, terms: MarketTerms, core: dict[str, str]) -> dict[str, str]:
+def _create_market(node: Node, creator: Creator, terms: MarketTerms, core: dict[str, str]) -> dict[str, str]:
     planned = creator.plan_market()
     parts = {
         name: creator.create(name, *arguments)
         for name, arguments in terms.constructors(core | planned).items()
     }
-    fixed = [value for name in ("Market", "Leases", "Rentals") for value in parts[name].terms()]
+    fixed = [
+        value
+        for name in ("Market", "Leases", "Rentals")
+        for value in node.call(parts[name].functions.terms())
+    ]
     wired = [core["Settlement"], *(parts[name].address for name in ("Leases", "Rentals", "Challenges"))]
-    if fixed != list(astuple(terms)) or list(parts["Market"].parts()) != wired:
+    if fixed != list(astuple(terms)) or node.call(parts["Market"].functions.parts()) != wired:
         raise creator.mismatch("The market was begun with other terms or contracts")
     return {name: part.address for name, part in parts.items()}
 
@@ -192,9 +238,9 @@ def _to_extend(path: Path, wanted: str | None, governance: str | None) -> Deploy
 
 
 def _require_real_money(
-    market: bool, treasury: str | None, stablecoin: str | None, kept: Deployment | None
+    node: Node, market: bool, treasury: str | None, stablecoin: str | None, kept: Deployment | None
 ) -> None:
-    if stablecoin and is_compiled_code("TestDollar", stablecoin):
+    if stablecoin and is_compiled_code("TestDollar", node.code(stablecoin)):
         raise DeployError("--stablecoin is the test token, which anyone can mint. Give a real one.")
     if market and not (stablecoin or (kept and "Settlement" in kept.contracts)):
         raise DeployError("Give --stablecoin. A test token is deployed only on a local chain.")
@@ -202,12 +248,12 @@ def _require_real_money(
         raise DeployError("Give --treasury, the address that gets the market's fees for good.")
 
 
-def _has_six_decimals(token: str) -> bool:
-    call = {"to": token, "data": to_hex(keccak(b"decimals()")[:4])}
+def _has_six_decimals(node: Node, token: str) -> bool:
     try:
-        return bool(chain.provider.make_request("eth_call", [call, "latest"]) == to_hex((6).to_bytes(32)))
-    except ApeException:
+        answer = node.read("eth_call", {"to": token, "data": to_hex(keccak(b"decimals()")[:4])})
+    except RefusedError:
         return False
+    return bytes(HexBytes(answer)) == (6).to_bytes(32)
 
 
 def _deployer(is_dev: bool, alias: str | None) -> AccountAPI:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from secrets import token_hex
 
 import pytest
 
@@ -19,6 +20,19 @@ LONGEST = [
 os.environ["no_proxy"] = f"127.0.0.1,localhost,{os.environ.get('no_proxy') or os.environ.get('NO_PROXY', '')}"
 # web3 hashes every address and selector that it meets. This backend is five times as fast as its usual one.
 os.environ["ETH_HASH_BACKEND"] = "pysha3"
+
+
+@pytest.fixture(autouse=True)
+def own_transactions_folder(tmp_path_factory, monkeypatch):
+    """Copies of a site have the same keys, so one test's unfinished transaction must not reach the next."""
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "settings" / token_hex(8)))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
 
 
 @pytest.hookimpl(tryfirst=True)

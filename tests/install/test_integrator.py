@@ -61,7 +61,9 @@ def test_guide__followed_in_another_project__verifies_a_record(site, tmp_path, b
     )
 
     abi, bytecode = build(tmp_path)
-    created = node.send(node.web3.eth.contract(abi=abi, bytecode=bytecode).constructor(), site.governance)
+    created = site.chain.send(
+        node.web3.eth.contract(abi=abi, bytecode=bytecode).constructor(), site.governance
+    )
     checker = node.web3.eth.contract(created["contractAddress"], abi=abi).functions
 
     def proved(record):

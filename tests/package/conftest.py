@@ -10,6 +10,7 @@ from playwright.sync_api import sync_playwright
 from sqlalchemy import make_url
 
 from sledger.bundles.kubo import Kubo
+from sledger.chain import rpc
 from sledger.cli import main
 from sledger.protocol.fields import format_cid
 from tests.support.market import open_shop
@@ -45,6 +46,13 @@ def cheap_keystores(request, monkeypatch):
     """A keystore's real work factor costs a second each time that it is made or opened."""
     if not request.node.get_closest_marker("real_keystores"):
         monkeypatch.setattr("eth_keyfile.keyfile.get_default_work_factor_for_kdf", lambda _: 2)
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    """As many tries of an RPC endpoint as in real use, in a twentieth of the time."""
+    for name in ("_FIRST_PAUSE", "_LONGEST_PAUSE", "COMMAND_PATIENCE"):
+        monkeypatch.setattr(rpc, name, getattr(rpc, name) / 20)
 
 
 @pytest.fixture

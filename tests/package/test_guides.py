@@ -117,9 +117,7 @@ def test_guide__governance__runs(site, enter, kubo):
 
 
 def test_guide__deployer__runs(site, enter):
-    site.chain.node.send(
-        site.contracts.registry.functions.transferOwnership(new_key().address), site.governance
-    )
+    site.chain.send(site.contracts.registry.functions.transferOwnership(new_key().address), site.governance)
 
     follow(
         "deployer.md", enter(site), {"deployments/ethereum-sepolia.json": site.deployment, "URL": site.rpc}
@@ -139,7 +137,7 @@ def test_guide__settlement__runs(tmp_path, enter):
     with simulated_site(tmp_path, machines=1, hours=1, settles=True) as site:
         list(site.run())
         tenant, payees = site.funded_key(), site.payees
-        site.chain.node.send(site.contracts.settlement.token().functions.mint(tenant.address, 10**10), tenant)
+        site.chain.send(site.contracts.settlement.token().functions.mint(tenant.address, 10**10), tenant)
         run = enter(site, governance=site.governance, tenant=tenant, anyone=tenant, owner=payees["owner"])
         names = {
             "0xOWNER": payees["owner"].address,
@@ -157,7 +155,7 @@ def test_guide__market__runs(tmp_path, enter):
             "operator": site.operator
         }
         for key in keys.values():
-            site.chain.node.send(site.contracts.settlement.token().functions.mint(key.address, 10**10), key)
+            site.chain.send(site.contracts.settlement.token().functions.mint(key.address, 10**10), key)
         list(site.run())
         names = {
             "0xRENTER": keys["renter"].address,

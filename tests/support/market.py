@@ -27,7 +27,7 @@ class Shop:
         )
         self.token = site.contracts.settlement.token()
         for party in (self.provider, self.renter):
-            self.node.send(self.token.functions.mint(party.address, FUNDS), site.governance)
+            site.chain.send(self.token.functions.mint(party.address, FUNDS), site.governance)
             party.deposit(FUNDS, permit=True)
         self.provider.add_bond(SITE, FUNDS)
         self.provider.set_offer(SITE, MODEL, Policy(16, RATE, RATE))

@@ -127,9 +127,7 @@ class Rig:
         return self.ledger.hour(*self.hour(hour)).summary
 
     def govern(self, name, *arguments):
-        self.site.chain.node.send(
-            self.site.contracts.registry.functions[name](*arguments), self.site.governance
-        )
+        self.site.chain.send(self.site.contracts.registry.functions[name](*arguments), self.site.governance)
 
     def name_next_key(self):
         self.govern("nameKey", pack_id(SITE), self.site.keys[1].address)

@@ -16,6 +16,7 @@ class Safe:
         if not ARTIFACTS.exists():
             pytest.skip("The Safe's contracts are not fetched: run `make test`")
         self.node, self.chain_id = site.chain.node, site.contracts.deployment.chain_id
+        self._send = site.chain.send
         self.owners = sorted((site.funded_key() for _ in range(3)), key=lambda key: int(key.address, 16))
         singleton, factory = (
             self._create("Safe.sol/Safe"),
@@ -25,7 +26,7 @@ class Safe:
         setup = singleton.encode_abi("setup", [owners, 2, NOBODY, b"", NOBODY, NOBODY, 0, NOBODY])
         create = factory.functions.createProxyWithNonce(singleton.address, setup, 0)
         self.address = self.node.call(create)
-        self.node.send(create, self.owners[0])
+        self._send(create, self.owners[0])
         self.functions = self.node.web3.eth.contract(self.address, abi=singleton.abi).functions
 
     def execute(self, path, signers=2):
@@ -41,11 +42,11 @@ class Safe:
             self.functions.getTransactionHash(*fields, self.node.call(self.functions.nonce()))
         )
         signatures = b"".join(key.sign(digest) for key in self.owners[:signers])
-        self.node.send(self.functions.execTransaction(*fields, signatures), self.owners[2])
+        self._send(self.functions.execTransaction(*fields, signatures), self.owners[2])
 
     def _create(self, name):
         compiled, eth = json.loads((ARTIFACTS / f"{name}.json").read_text()), self.node.web3.eth
-        receipt = self.node.send(
+        receipt = self._send(
             eth.contract(abi=compiled["abi"], bytecode=compiled["bytecode"]).constructor(), self.owners[0]
         )
         return eth.contract(receipt["contractAddress"], abi=compiled["abi"])

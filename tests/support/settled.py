@@ -50,5 +50,5 @@ def settled_site(folder, kubo):
         (folder / "x.html").write_text(NOTE)
         photos = publish_photos([folder / "seal.png", folder / "x.html"], Kubo(kubo.api))
         inspection = site.contracts.registry.functions.logInspection(pack_id("odd"), False, photos, NOTE)
-        site.chain.node.send(inspection, site.operator)
+        site.chain.send(inspection, site.operator)
         yield site

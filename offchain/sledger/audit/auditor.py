@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
-from itertools import chain
+from itertools import repeat
 from typing import NamedTuple
 
 from sqlalchemy import Connection, select
@@ -14,11 +14,12 @@ from sledger.audit import schema
 from sledger.audit.cases import Fault, Known, blame
 from sledger.audit.checks import link_record, link_supplement
 from sledger.audit.flags import GpuModels
-from sledger.audit.history import ChainState, Sealer, forget_events, is_sealed
+from sledger.audit.history import ChainState
 from sledger.audit.index import (
     EDITION,
     QUICK,
     Index,
+    Sealer,
     SiteState,
     drop_strays,
     read_audited,
@@ -26,7 +27,7 @@ from sledger.audit.index import (
     read_entries,
     store,
 )
-from sledger.audit.reading import find_post, read_post
+from sledger.audit.reading import find_post, read_post, read_posts
 from sledger.audit.report import Audited, Entry, Finding, Level, Outcome, Standing, Status
 from sledger.audit.schema import entries
 from sledger.audit.workers import Begin, Setting, audit_bundle, workers
@@ -37,6 +38,9 @@ from sledger.protocol.codec import encode
 from sledger.protocol.fields import keccak
 from sledger.protocol.listings import Machine, PostedHour
 from sledger.protocol.units import HOUR
+
+# The most calls that one audit spends on events.
+LOG_CALLS = 500
 
 _RETRY_SECONDS = 600
 # Starting the workers takes as long as auditing this many records. A bundle counts as at least 100.
@@ -63,30 +67,41 @@ class Auditor:
         source: Source,
         models: GpuModels | None,
         jobs: int,
+        log_calls: int = LOG_CALLS,
     ) -> None:
         self.index, self.contracts, self.site, self.source = index, contracts, site, source
         self._models, self._jobs, self._sealer = models, jobs, Sealer(contracts.domain, index_key)
         # Other thresholds give other flags.
         self._depth = (keccak(encode(models)).hex()[:16] if models else QUICK) + EDITION
         self.is_quick, self._retried_at = models is None, time.monotonic()
-        self._chain = ChainState(index, self._sealer, contracts, site, models)
+        self._chain, self._log_calls = ChainState(index, self._sealer, contracts, site, models), log_calls
+        self._posted_at = cache(lambda number: read_post(contracts, Batch(site, number)).posted_at)
 
     def audit(
-        self, since: int, until: int, progress: Progress | None = None, *, again: bool = False
+        self,
+        since: int,
+        until: int,
+        progress: Progress | None = None,
+        *,
+        again: bool = False,
+        resumes: bool = False,
     ) -> SiteState:
-        """With `again`, what the index holds is fetched and checked anew."""
-        if again or not is_sealed(self.index, self._sealer, self.site):
-            forget_events(self.index, self.site)
-        state = self._chain.refresh()
+        """With `again`, what the index holds is fetched and checked anew.
+
+        If it `resumes`, a sealed post is not read again, unless a reorg or a revocation can have changed it.
+        """
+        resumes = resumes and not again
+        self._posted_at.cache_clear()
+        state = self._chain.start(since, until, self._log_calls, again=again, resumes=resumes)
         hours, batches = _hours(state, since, until), self._batches(state, since)
         with self.index.changing() as db:
             drop_strays(db, self.site, since, until, hours, batches)
-        self._walk(hours, batches, progress, again)
+        self._walk(hours, batches, progress, again=again, resumes=resumes)
         return state
 
     def catch_up(self, since: int, until: int) -> SiteState:
         """After `audit`, do only what is new or changed, and now and then what could not be checked."""
-        state, columns = self._chain.refresh(), schema.bundles.c
+        state, columns = self._chain.refresh(since, until), schema.bundles.c
         done = select(columns.batch, columns.hour_start).filter_by(site=self.site)
         if time.monotonic() - self._retried_at > _RETRY_SECONDS:
             self._retried_at = time.monotonic()
@@ -98,15 +113,19 @@ class Auditor:
         # What adds to those hours is linked to them again.
         relinked = self._batches(state, hours.start).start if hours else batches.stop
         first = next((n for n in batches if n >= relinked or (n, 0) not in held), batches.stop)
-        self._walk(hours, range(first, batches.stop), None, again=False)
+        self._walk(hours, range(first, batches.stop), None, again=False, resumes=False)
         return state
 
-    def _walk(self, hours: range, batches: range, progress: Progress | None, again: bool) -> None:
+    def _walk(
+        self, hours: range, batches: range, progress: Progress | None, *, again: bool, resumes: bool
+    ) -> None:
         total, machines = len(hours) + len(batches), self._chain.machines
         jobs = self._jobs if len(hours) * max(100, len(machines)) > _WORTH_WORKERS else 1
-        bundles = chain[Bundle](
-            (Hour(self.site, start) for start in hours), (Batch(self.site, n) for n in batches)
-        )
+        bundles: list[Bundle] = [
+            *(Hour(self.site, start) for start in hours),
+            *(Batch(self.site, n) for n in batches),
+        ]
+        posts = repeat(None) if resumes else read_posts(self.contracts, bundles)
         setting = Setting(self.contracts.domain, machines, self.source, self._models)
         with workers(setting, jobs) as begin_hour:
 
@@ -118,7 +137,7 @@ class Auditor:
                     audit_bundle, setting, bundle, posted, cache(partial(find_post, self.contracts))
                 )
 
-            results = self._in_order(bundles, begin, 2 * jobs, again)
+            results = self._in_order(zip(bundles, posts, strict=False), begin, 2 * jobs, again)
             for done, (audited, depth, is_stored) in enumerate(results, 1):
                 with self.index.changing() as db:
                     whole = _linked(db, audited, machines)
@@ -131,25 +150,28 @@ class Auditor:
     def _batches(self, state: SiteState, since: int) -> range:
         """Those that can add to an hour from then on."""
         numbers = range(1, state.next_batch)
-        first = bisect_left(
-            numbers, since, key=lambda n: read_post(self.contracts, Batch(self.site, n)).posted_at
+        return (
+            numbers[bisect_left(numbers, since, key=self._posted_at) :]
+            if since > state.first_hour
+            else numbers
         )
-        return numbers[first:]
 
     def _in_order(
-        self, bundles: Iterable[Bundle], begin: Begin, ahead: int, again: bool
+        self, bundles: Iterable[tuple[Bundle, PostedHour | None]], begin: Begin, ahead: int, again: bool
     ) -> Iterator[_Result]:
         """Only a few are ever in memory."""
         waiting: deque[Callable[[], _Result]] = deque()
-        for bundle in bundles:
-            waiting.append(self._start(bundle, begin, again))
+        for bundle, posted in bundles:
+            waiting.append(self._start(bundle, posted, begin, again))
             if len(waiting) > ahead:
                 yield waiting.popleft()()
         while waiting:
             yield waiting.popleft()()
 
-    def _start(self, bundle: Bundle, begin: Begin, again: bool) -> Callable[[], _Result]:
-        posted = read_post(self.contracts, bundle)
+    def _start(
+        self, bundle: Bundle, posted: PostedHour | None, begin: Begin, again: bool
+    ) -> Callable[[], _Result]:
+        """Without `posted`, that of the index counts if it is sealed."""
         known = None if again else self._recall(bundle, posted)
         outcome = known.audited.outcome if known else None
         if known and outcome is Outcome.VALID and (self.is_quick or self._depth.startswith(known.depth)):
@@ -157,7 +179,7 @@ class Auditor:
         # A failure stands until an audit that is as deep has seen the bundle again.
         if known and outcome is Outcome.INVALID and self.is_quick and not known.depth.startswith(QUICK):
             return lambda: known
-        wait = begin(bundle, posted)
+        wait = begin(bundle, posted or read_post(self.contracts, bundle))
 
         def finish() -> _Result:
             audited = wait()
@@ -167,10 +189,10 @@ class Auditor:
 
         return finish
 
-    def _recall(self, bundle: Bundle, posted: PostedHour) -> _Result | None:
+    def _recall(self, bundle: Bundle, posted: PostedHour | None) -> _Result | None:
         with self.index.reading() as db:
             indexed = read_bundle(db, bundle)
-            if indexed is None or indexed.posted != posted:
+            if indexed is None or posted not in (None, indexed.posted):
                 return None
             audited = read_audited(db, indexed)
         if self._sealer.of_bundle(audited, indexed.depth) != indexed.seal:

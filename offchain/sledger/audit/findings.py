@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Table, case, exists, func, select
 
 from sledger.audit.index import Index
-from sledger.audit.report import Finding, Level, Outcome, Standing
+from sledger.audit.report import LOGS, Finding, Level, Outcome, Standing
 from sledger.audit.schema import bundles, entries, findings, notified
 from sledger.errors import UnreachableError
 from sledger.protocol.units import count
@@ -22,10 +22,7 @@ class Tally(NamedTuple):
     records: int
     supplements: int
     levels: dict[str, int]
-
-    @property
-    def outcome(self) -> Outcome:
-        return Outcome.of(level for level, number in self.levels.items() if number)
+    outcome: Outcome
 
 
 def in_range(site: str, since: int, until: int) -> list[ColumnElement[bool]]:
@@ -60,12 +57,14 @@ def read_tally(db: Connection, site: str, since: int, until: int) -> Tally:
         within = (table.c.site == site, table.c.hour_start.between(since, until - 1))
         return db.scalar(select(func.count()).where(*within, *conditions)) or 0
 
+    deciding = count_levels(db, *in_range(site, since, until), findings.c.cause != LOGS)
     good = entries.c.standing == Standing.GOOD.value
     return Tally(
         number(bundles, bundles.c.batch == 0),
         number(entries, entries.c.batch == 0, good),
         number(entries, entries.c.batch > 0, good),
         count_levels(db, *in_range(site, since, until)),
+        Outcome.of(level for level, found in deciding.items() if found),
     )
 
 

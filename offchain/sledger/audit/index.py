@@ -1,7 +1,9 @@
 """The index: where an audit keeps what it verified."""
 
+import hmac
+import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from struct import Struct
 from typing import NamedTuple
 
@@ -11,10 +13,11 @@ from sledger.audit import schema
 from sledger.audit.report import Audited, Entry, Finding, Outcome, Standing, bundle_at, place
 from sledger.bundles.layout import Bundle, Hour
 from sledger.chain.registry import CustodianKey
+from sledger.chain.settlement import Day
 from sledger.protocol.codec import decode
 from sledger.protocol.listings import Machine, PostedHour, Summary
 from sledger.protocol.signing import Domain
-from sledger.protocol.units import FINALITY, HOUR
+from sledger.protocol.units import FINALITY, HOUR, day_of
 from sledger.system.sql import Store, insert_many, upsert
 
 QUICK = "quick"
@@ -59,6 +62,22 @@ class Indexed(NamedTuple):
         return not self.depth.endswith(EDITION) and (self.is_quick or not isinstance(self.bundle, Hour))
 
 
+@dataclass(frozen=True)
+class Sealer:
+    domain: Domain
+    key: bytes = field(repr=False)
+
+    def seal(self, *values: object) -> bytes:
+        """The values are plain numbers, text and bytes, and tuples and lists of those."""
+        return hmac.digest(self.key, ascii((self.domain.separator, values)).encode(), "sha256")
+
+    def of_bundle(self, audited: Audited, depth: str) -> bytes:
+        summary, *post = audited.posted
+        findings = sorted(tuple(map(str, finding)) for finding in audited.findings)
+        entries = sorted(map(tuple, audited.entries))
+        return self.seal(*audited.bundle, *summary, *post, str(audited.outcome), depth, entries, findings)
+
+
 class Index(Store):
     @classmethod
     def open(cls, where: str, domain: Domain, *, create: bool) -> "Index":
@@ -87,6 +106,12 @@ def read_bundles(db: Connection, site: str, *conditions: ColumnElement[bool]) ->
         yield Indexed(
             bundle_at(site, row.batch, row.hour_start), posted, Outcome(row.outcome), row.depth, row.seal
         )
+
+
+def read_days(db: Connection, site: str, since: int, until: int) -> list[Day]:
+    days = schema.days
+    query = select(days.c.body).where(days.c.site == site, days.c.start.between(day_of(since), until - 1))
+    return [Day(*json.loads(body)) for body in db.scalars(query.order_by(days.c.start))]
 
 
 def read_hours(db: Connection, site: str, since: int, until: int) -> dict[int, Indexed]:

@@ -1,7 +1,7 @@
 """What the chain says of a bundle, and which source its files come from."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -13,7 +13,7 @@ from sledger.bundles.kubo import Kubo
 from sledger.bundles.layout import MAX_FILE_BYTES, Bundle, Hour
 from sledger.bundles.sources import Folder, Gateway, Location, Source
 from sledger.chain.contracts import Contracts
-from sledger.chain.node import NodeError
+from sledger.chain.rpc import NodeError
 from sledger.errors import InputError, UnreachableError
 from sledger.protocol.listings import Machine, PostedHour
 from sledger.protocol.records import SignedSupplement
@@ -26,6 +26,8 @@ V = TypeVar("V")
 
 PathLike = str | os.PathLike[str]
 
+_POSTS_AT_ONCE = 10
+
 
 def open_bundle(
     contracts: Contracts,
@@ -36,7 +38,7 @@ def open_bundle(
 ) -> Context:
     """With one machine's listing, or else the whole site's. With no source, other hours lie by `beside`."""
     # Both are of one block, or a listing from before the post could be held against it.
-    block, machines = contracts.node.height(), dict[str, Machine]()
+    block, machines = contracts.node.head().number, dict[str, Machine]()
     posted = find_post(contracts, bundle, block)
     if machine_id is None:
         machines = contracts.registry.listing(bundle.site, block)[1] if posted else {}
@@ -88,6 +90,14 @@ def read_post(contracts: Contracts, bundle: Bundle) -> PostedHour:
     if posted is None:
         raise NodeError(f"The RPC endpoint {contracts.node.name} lost {bundle.name} while it was read.")
     return posted
+
+
+def read_posts(contracts: Contracts, bundles: Sequence[Bundle]) -> Iterator[PostedHour | None]:
+    """Of one site's hours and then its batches, a few at a time."""
+    for offset in range(0, len(bundles), _POSTS_AT_ONCE):
+        page = bundles[offset : offset + _POSTS_AT_ONCE]
+        hours = [each.start for each in page if isinstance(each, Hour)]
+        yield from contracts.ledger.posts(page[0].site, hours, [each[1] for each in page[len(hours) :]])
 
 
 def open_source(bundles: PathLike | None, kubo: str | None) -> Source | None:

@@ -24,6 +24,10 @@ class Status(StrEnum):
     SKIPPED = "skipped"
 
 
+# The one finding that never changes an outcome, since no record and no sum rests on an event.
+LOGS = "logs"
+
+
 class Outcome(StrEnum):
     VALID = "valid"
     INVALID = "invalid"

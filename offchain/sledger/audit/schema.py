@@ -45,13 +45,22 @@ events = Table(
     Column("machine_id", Text, index=True),
     *_columns(Text, "name body"),
 )
-# Blocks up to which the events were read, with a digest of all the events so far.
+# The chain's last block at each look. The newest has a digest of the events, and a seal of that and the gaps.
 cursors = Table(
     "audit_cursors",
     metadata,
     _key("site"),
     _key("block", BigInteger),
     *_columns(LargeBinary, "hash digest seal"),
+)
+# The fields of `Gap`.
+gaps = Table(
+    "audit_gaps",
+    metadata,
+    _key("site"),
+    _key("first_block", BigInteger),
+    *_columns(BigInteger, "last_block searched"),
+    Column("endpoint", Text),
 )
 
 bundles = Table(
@@ -115,6 +124,7 @@ FORMAT = Format(
     title="an audit's index",
     setting="--index",
     create=_create,
+    migrations=(gaps.create,),
     version_in=(about.name, "version"),
     owner_in=about.name,
 )

@@ -10,17 +10,16 @@ from pathlib import Path
 from typing import TypedDict, Unpack
 
 from click import get_app_dir
-from web3 import Web3
 
 from sledger.audit import schema, statements, words
-from sledger.audit.auditor import Auditor, Progress
+from sledger.audit.auditor import LOG_CALLS, Auditor, Progress
 from sledger.audit.findings import in_range, read_findings, read_tally
 from sledger.audit.flags import read_models
 from sledger.audit.index import Index, SiteState, read_machines
 from sledger.audit.reading import PathLike, argument, open_source, require_source
 from sledger.audit.report import Finding, Outcome
 from sledger.audit.statements import MachineStatement, Period, TenantStatement
-from sledger.chain.contracts import Contracts
+from sledger.chain.contracts import Chain, Contracts
 from sledger.errors import InputError
 from sledger.protocol.fields import parse_id
 from sledger.protocol.units import YEAR_10000
@@ -37,6 +36,7 @@ class Options(TypedDict, total=False):
     index_key: PathLike | None
     models: PathLike | None
     jobs: int
+    log_calls: int
     quick: bool
 
 
@@ -55,8 +55,7 @@ class SiteAudit:
             raise InputError(f"No hour in that range is posted. {posted}")
         with self._index.reading() as db:
             tally = read_tally(db, self.site, since, until)
-        self.outcome: Outcome = tally.outcome
-        self.hours, self.records, self.supplements, self.levels = tally
+        self.hours, self.records, self.supplements, self.levels, self.outcome = tally
 
     def __bool__(self) -> bool:
         """So that `if audit:` cannot pass a site that failed."""
@@ -96,7 +95,7 @@ class SiteAudit:
 def audit_site(
     site: str,
     deployment: PathLike,
-    rpc: str | Web3,
+    rpc: Chain,
     *,
     month: str | None = None,
     since: datetime | str | int | None = None,
@@ -120,7 +119,7 @@ def audit_site(
 
 @contextmanager
 def open_auditor(
-    site: str, deployment: PathLike, rpc: str | Web3, **options: Unpack[Options]
+    site: str, deployment: PathLike, rpc: Chain, **options: Unpack[Options]
 ) -> Iterator[Auditor]:
     if strangers := options.keys() - Options.__optional_keys__:
         raise TypeError(f"There is no option {min(strangers)!r}.")
@@ -134,7 +133,16 @@ def open_auditor(
         closing(Index.open(str(index or f"{scratch}/index.db"), contracts.domain, create=True)) as opened,
     ):
         key = _read_key(options.get("index_key")) if index else secrets.token_bytes(32)
-        yield Auditor(opened, key, contracts, site, source, thresholds, options.get("jobs", 1))
+        yield Auditor(
+            opened,
+            key,
+            contracts,
+            site,
+            source,
+            thresholds,
+            options.get("jobs", 1),
+            options.get("log_calls", LOG_CALLS),
+        )
 
 
 def _read_key(file: PathLike | None) -> bytes:

@@ -1,6 +1,5 @@
 """What each machine earned, what a tenant owes, and what each model of GPU rents for, from the index."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
@@ -11,10 +10,10 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, case, func, select
 
 from sledger.audit import schema
-from sledger.audit.history import site_events
-from sledger.audit.index import Index, Indexed, SiteState, read_hours, read_machines
+from sledger.audit.events import site_events
+from sledger.audit.index import Index, Indexed, SiteState, read_days, read_hours, read_machines
 from sledger.audit.report import Entry, Outcome, Standing
-from sledger.audit.schema import days, entries, events
+from sledger.audit.schema import entries, events
 from sledger.chain.contracts import Contracts
 from sledger.chain.settlement import Day
 from sledger.protocol.listings import Machine
@@ -78,11 +77,6 @@ class Period:
         return "final" if entry.hour_start < self.final_before else "not final"
 
 
-def read_days(db: Connection, site: str, since: int, until: int) -> list[Day]:
-    query = select(days.c.body).where(days.c.site == site, days.c.start.between(day_of(since), until - 1))
-    return [Day(*json.loads(body)) for body in db.scalars(query.order_by(days.c.start))]
-
-
 class MachineStatement(NamedTuple):
     """Each row has the keys of MACHINE_COLUMNS. Only a whole, settled site has `unattributed`."""
 
@@ -118,7 +112,7 @@ def machine_statement(
         named = {
             "machineId": machine.machine_id,
             "model": machine.model,
-            "serials": serials.get(machine.machine_id, []),
+            "serials": serials.get(machine.machine_id),
         }
         rows.append(named | _figures(own, bool(settled)))
     # Rounding, and what belongs to no verified record.

@@ -10,8 +10,6 @@ from datetime import datetime
 from functools import cache, partial
 from pathlib import Path
 
-from web3 import Web3
-
 from sledger.audit import words
 from sledger.audit.bundle_checks import Whole, fetched, limits_of, misplaced
 from sledger.audit.cases import Case, Context, Fault, Known, blame, require
@@ -35,7 +33,7 @@ from sledger.bundles.layout import (
     record_file,
 )
 from sledger.bundles.sources import Folder, Location, Source
-from sledger.chain.contracts import Contracts
+from sledger.chain.contracts import Chain, Contracts
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.codec import decode, decode_file
 from sledger.protocol.fields import format_cid, is_cid, parse_cid, parse_id
@@ -56,17 +54,12 @@ _MOST_BATCHES = 200
 class Verifier:
     """Checks records against one deployment. Every method raises SledgerError if it cannot start.
 
-    `rpc` is an RPC endpoint's URL or your own Web3. `bundles` is a folder of SITE/HOUR folders or a gateway's
-    URL, and `kubo` Kubo's API. Either says where to fetch from, and neither is trusted.
+    `rpc` is an RPC endpoint's URL, several, or your own Web3. `bundles` is a folder of SITE/HOUR folders or a
+    gateway's URL, and `kubo` Kubo's API. Either says where to fetch from, and neither is trusted.
     """
 
     def __init__(
-        self,
-        deployment: PathLike,
-        rpc: str | Web3,
-        *,
-        bundles: PathLike | None = None,
-        kubo: str | None = None,
+        self, deployment: PathLike, rpc: Chain, *, bundles: PathLike | None = None, kubo: str | None = None
     ) -> None:
         self._source = open_source(bundles, kubo)
         self._contracts = Contracts.open(Path(deployment), rpc)

@@ -1,6 +1,7 @@
 """Private copies of folders that nobody vouches for: plain files only, within limits."""
 
 import os
+import re
 import sys
 import tarfile
 import tempfile
@@ -109,6 +110,26 @@ def unpack_tar(chunks: Iterable[bytes], target: Path, limits: Limits, origin: st
             raise UnreachableError(
                 f"{origin} sent one name as both a file and a folder. Try another source."
             ) from None
+
+
+def write_files(
+    files: Iterable[tuple[tuple[str, ...], bytes]], target: Path, limits: Limits, origin: str
+) -> None:
+    """Each is given by the parts of its path."""
+    size = 0
+    for count, (parts, content) in enumerate(files, 1):
+        size += len(content)
+        is_plain = len(parts) <= _MAX_DEPTH and all(
+            re.fullmatch(r"(?!\.\.?\Z)[^/\0]+", part) for part in parts
+        )
+        if (
+            count > limits.files
+            or size > limits.total_bytes
+            or len(content) > limits.file_bytes
+            or not is_plain
+        ):
+            raise UnreachableError(f"{origin} sent {'/'.join(parts)[:100]!r}, which no bundle holds.")
+        _write(target.joinpath(*parts), content)
 
 
 def _write(path: Path, data: bytes) -> int:

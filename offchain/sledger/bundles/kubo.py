@@ -2,9 +2,11 @@
 
 import tempfile
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote, urlencode, urlsplit
 
 from aleph_cid import write_folder_car
 from ipfshttpclient import Client
@@ -16,7 +18,7 @@ from sledger.bundles.sources import BUNDLE_SECONDS, FILE_SECONDS, Location
 from sledger.errors import UnreachableError
 from sledger.protocol.codec import decode
 from sledger.protocol.fields import format_cid, is_cid, parse_cid
-from sledger.system.http import fetch, origin, stream
+from sledger.system.http import StatusError, fetch, origin, stream
 
 # ipfshttpclient causes this on every call. Our urllib3 stops short of the version that it warns of.
 warnings.filterwarnings("ignore", "The 'strict' parameter", FutureWarning)
@@ -27,8 +29,18 @@ _MAX_PIN_LIST_BYTES = 256 * 1024 * 1024
 
 
 @dataclass(frozen=True)
+class _Pin:
+    Name: str = ""
+
+
+@dataclass(frozen=True)
 class _PinList:
-    Keys: dict[str, object] | None = None
+    Keys: dict[str, _Pin] | None = None
+
+
+@dataclass(frozen=True)
+class _Identity:
+    Addresses: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -37,17 +49,42 @@ class Kubo:
 
     def read(self, location: Location, name: str) -> bytes:
         command = self._command("cat", location.cid) + f"/{name}"
-        return fetch(command, body=b"", limit=MAX_FILE_BYTES, seconds=FILE_SECONDS)
+        try:
+            return fetch(command, body=b"", limit=MAX_FILE_BYTES, seconds=FILE_SECONDS)
+        except StatusError as error:
+            # Kubo answers 500 for this, as it does when it has failed.
+            if b"no link named" in error.body:
+                raise StatusError(
+                    f"{origin(self.url)} has no {name!a} in that bundle.", HTTPStatus.NOT_FOUND
+                ) from None
+            raise
 
     def download(self, location: Location, target: Path, limits: Limits) -> None:
         self._get(self._command("get", location.cid), target, limits)
 
     def pins(self, name: str = "") -> set[bytes]:
         """The CIDs of the pinned folders whose pin has this in its name."""
-        command = f"{self._api}/pin/ls?type=recursive&name={quote(name, safe='')}"
+        return {cid for cids in self.named_pins(name).values() for cid in cids}
+
+    def named_pins(self, name: str = "") -> dict[str, set[bytes]]:
+        command = f"{self._api}/pin/ls?type=recursive&names=true&name={quote(name, safe='')}"
         answer = fetch(command, body=b"", limit=_MAX_PIN_LIST_BYTES, seconds=BUNDLE_SECONDS)
-        listed = decode(_PinList, answer, f"The pins of {origin(self.url)}").Keys
-        return {parse_cid(cid) for cid in listed or () if is_cid(cid)}
+        named: dict[str, set[bytes]] = {}
+        for cid, pin in (decode(_PinList, answer, f"The pins of {origin(self.url)}").Keys or {}).items():
+            if is_cid(cid):
+                named.setdefault(pin.Name, set()).add(parse_cid(cid))
+        return named
+
+    def addresses(self) -> list[str]:
+        """Where other IPFS nodes may reach it."""
+        answer = fetch(f"{self._api}/id", body=b"", limit=MAX_FILE_BYTES, seconds=FILE_SECONDS)
+        listed = decode(_Identity, answer, f"The id of {origin(self.url)}").Addresses or ()
+        return [address for address in listed if not address.startswith(("/ip4/127.", "/ip6/::1/"))]
+
+    def connect(self, addresses: Sequence[str]) -> None:
+        if addresses:
+            command = f"{self._api}/swarm/connect?{urlencode([('arg', each) for each in addresses[:20]])}"
+            fetch(command, body=b"", limit=MAX_FILE_BYTES, seconds=10)
 
     def publish(self, folder: Path, limits: Limits, name: str = "") -> bytes:
         """Pin the folder under `name`, read it back from Kubo's own disk, and return its CID."""

@@ -2,16 +2,18 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from sledger.bundles.copies import Limits, copy_folder, is_plain, unpack_tar
+from sledger.bundles.car import Car, open_car
+from sledger.bundles.copies import Limits, copy_folder, is_plain, unpack_tar, write_files
 from sledger.bundles.layout import MAX_FILE_BYTES, Bundle, Photos, bundle_folder
 from sledger.protocol.fields import format_cid
-from sledger.system.files import read_bytes
-from sledger.system.http import fetch, origin, stream
+from sledger.system.files import read_bytes, reporting
+from sledger.system.http import StatusError, fetch, origin, stream
 
 FILE_SECONDS = 60
 BUNDLE_SECONDS = 1800
@@ -48,20 +50,49 @@ class Folder:
         copy_folder(bundle_folder(self.bundles, location.bundle), target, limits)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Gateway:
-    """An IPFS path gateway."""
+    """A path gateway, a subdomain gateway, or a trustless one, which refuses to send anything but blocks."""
 
     url: str
+    _is_trustless: bool = False
 
     def read(self, location: Location, name: str) -> bytes:
-        return fetch(f"{self._folder(location)}/{name}", limit=MAX_FILE_BYTES, seconds=FILE_SECONDS)
+        url, limits = (
+            f"{self._folder(location)}/{name}",
+            Limits(files=100, file_bytes=MAX_FILE_BYTES, total_bytes=4 * MAX_FILE_BYTES),
+        )
+        with self._unless_trustless():
+            if not self._is_trustless:
+                return fetch(url, limit=MAX_FILE_BYTES, seconds=FILE_SECONDS)
+        with self._car(url, "entity", limits, FILE_SECONDS) as car:
+            content = car.find(location.cid, name)
+        if content is None:
+            raise StatusError(f"{origin(self.url)} has no {name!a} in that bundle.", HTTPStatus.NOT_FOUND)
+        return content
 
     def download(self, location: Location, target: Path, limits: Limits) -> None:
-        chunks = stream(
-            f"{self._folder(location)}?format=tar", limit=limits.archive_bytes, seconds=BUNDLE_SECONDS
-        )
-        unpack_tar(chunks, target, limits, origin(self.url))
+        url = self._folder(location)
+        with self._unless_trustless():
+            if not self._is_trustless:
+                chunks = stream(f"{url}?format=tar", limit=limits.archive_bytes, seconds=BUNDLE_SECONDS)
+                return unpack_tar(chunks, target, limits, origin(self.url))
+        with reporting(target, "write"), self._car(url, "all", limits, BUNDLE_SECONDS) as car:
+            return write_files(car.files(location.cid), target, limits, origin(self.url))
+
+    @contextmanager
+    def _unless_trustless(self) -> Iterator[None]:
+        try:
+            yield
+        except StatusError as error:
+            if error.status != HTTPStatus.NOT_ACCEPTABLE:
+                raise
+            self._is_trustless = True
+
+    def _car(self, url: str, scope: str, limits: Limits, seconds: int) -> AbstractContextManager[Car]:
+        accept, url = {"Accept": "application/vnd.ipld.car"}, f"{url}?format=car&dag-scope={scope}"
+        chunks = stream(url, headers=accept, limit=limits.archive_bytes, seconds=seconds)
+        return open_car(chunks, limits, origin(self.url))
 
     def _folder(self, location: Location) -> str:
         return f"{self.url.rstrip('/').removesuffix('/ipfs')}/ipfs/{format_cid(location.cid)}"

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from eth_utils.address import to_checksum_address
 from web3 import Web3
@@ -13,10 +14,23 @@ from sledger.chain.abi import artifact
 from sledger.chain.deployment import Deployment, read_deployment
 from sledger.chain.ledger import Ledger
 from sledger.chain.market import PARTS, Market
-from sledger.chain.node import Node, NodeError
-from sledger.chain.registry import Registry
+from sledger.chain.node import Block, Node, WrongChainError
+from sledger.chain.registry import Registry, Site
+from sledger.chain.rpc import SERVICE_PATIENCE
 from sledger.chain.settlement import Settlement
-from sledger.errors import InputError, SledgerError
+from sledger.errors import InputError, UnreachableError
+from sledger.protocol.fields import pack_id
+
+Chain = str | Sequence[str] | Web3
+
+
+class Position(NamedTuple):
+    """Where a site stands in a block."""
+
+    head: Block
+    site: Site
+    next_hour: int
+    next_batch: int
 
 
 class Contracts:
@@ -24,18 +38,16 @@ class Contracts:
         self.node = node
         self.deployment = deployment
         self.domain = deployment.domain
-        with node.talking() as web3:
-            chain_id = web3.eth.chain_id
-        if chain_id != deployment.chain_id:
-            raise self._elsewhere(f"it is on chain {chain_id}, not {deployment.chain_id}")
+        node.expect(deployment.chain_id, deployment.max_block_age_seconds)
         self.registry = Registry(node, self._contract("Registry"))
         self.ledger = Ledger(node, self._contract("Ledger"))
         if node.call(self.ledger.functions.registry()) != self.registry.contract.address:
             raise self._elsewhere("its Ledger follows another Registry")
 
     @classmethod
-    def open(cls, deployment: Path, rpc: str | Web3) -> "Contracts":
-        node = Node(rpc, "your provider") if isinstance(rpc, Web3) else Node.at(rpc)
+    def open(cls, deployment: Path, rpc: Chain) -> "Contracts":
+        """`rpc` is an RPC endpoint's URL, several to fail over through, or your own Web3."""
+        node = Node.over(rpc) if isinstance(rpc, Web3) else Node.at(rpc)
         return cls(node, read_deployment(deployment))
 
     @cached_property
@@ -61,45 +73,45 @@ class Contracts:
             raise self._elsewhere("its Market works with other contracts")
         return Market(self.node, parts)
 
-    def _contract(self, name: str) -> Contract:
-        with self.node.talking() as web3:
-            address = to_checksum_address(self.deployment.contracts[name])
-            if not web3.eth.get_code(address):
-                raise self._elsewhere(f"it has no {name} at {address}")
-            return web3.eth.contract(address, abi=artifact(name)["abi"])
+    def position(self, site: str, head: Block) -> Position:
+        """All of one block, so that no post is judged by a listing from before it."""
+        name, ledger = pack_id(site), self.ledger.functions
+        calls = [self.registry.functions.getSite(name), ledger.nextHour(name), ledger.nextBatch(name)]
+        listed, next_hour, next_batch = self.node.call_all(calls, block=head.number)
+        return Position(head, Site.of(listed), next_hour, next_batch)
 
-    def _elsewhere(self, why: str) -> InputError:
-        return InputError(
-            f"The RPC endpoint {self.node.name} does not hold this deployment: {why}. "
+    def _contract(self, name: str) -> Contract:
+        address = to_checksum_address(self.deployment.contracts[name])
+        if not self.node.code(address):
+            raise self._elsewhere(f"it has no {name} at {address}")
+        return self.node.web3.eth.contract(address, abi=artifact(name)["abi"])
+
+    def _elsewhere(self, why: str) -> WrongChainError:
+        name = self.node.name
+        self.node.move_on()
+        return WrongChainError(
+            f"The RPC endpoint {name} does not hold this deployment: {why}. "
             "Check the RPC address and the deployment file."
         )
 
 
-class Endpoints:
-    """A whole piece of work runs on one endpoint, so that it never mixes two views of the chain."""
+@contextmanager
+def unless_down() -> Iterator[None]:
+    """For a service's first look: a chain that is down is waited for, and the wrong one is a mistake."""
+    try:
+        yield
+    except UnreachableError as error:
+        if isinstance(error, InputError):
+            raise
+
+
+class Connection:
+    """For a service, which starts even while the chain cannot be reached."""
 
     def __init__(self, deployment: Deployment, urls: Sequence[str], seconds: float) -> None:
-        self._deployment = deployment
-        self._nodes = [Node.at(url, seconds) for url in urls]
-        self._opened: dict[int, Contracts] = {}
-        self._current = 0
+        self._deployment, self.node = deployment, Node.at(urls, seconds, SERVICE_PATIENCE)
+        self.node.expect(deployment.chain_id, deployment.max_block_age_seconds)
 
-    def __len__(self) -> int:
-        return len(self._nodes)
-
-    def move_on(self) -> None:
-        self._current = (self._current + 1) % len(self._nodes)
-
-    @contextmanager
-    def connected(self) -> Iterator[Contracts]:
-        try:
-            if self._current not in self._opened:
-                self._opened[self._current] = Contracts(self._nodes[self._current], self._deployment)
-        except SledgerError:
-            self.move_on()
-            raise
-        try:
-            yield self._opened[self._current]
-        except NodeError:
-            self.move_on()
-            raise
+    @cached_property
+    def contracts(self) -> Contracts:
+        return Contracts(self.node, self._deployment)

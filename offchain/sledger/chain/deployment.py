@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import ConfigDict, with_config
+from pydantic import ConfigDict, Field, with_config
 from pydantic.alias_generators import to_camel
 
 from sledger.errors import InputError
@@ -12,6 +12,8 @@ from sledger.protocol.codec import encode
 from sledger.protocol.fields import Address, Uint64
 from sledger.protocol.signing import Domain
 from sledger.system.files import read_json, write_atomically
+
+MAX_BLOCK_AGE = 180
 
 
 @with_config(ConfigDict(alias_generator=to_camel, extra="ignore"))
@@ -22,6 +24,10 @@ class Deployment:
     # No event of the contracts is older.
     block: Uint64
     contracts: dict[str, Address]
+    # An RPC endpoint whose last block is older has stalled. A chain that mines only on demand needs more.
+    max_block_age_seconds: Annotated[
+        int, Field(strict=True, ge=1, lt=2**32, exclude_if=lambda seconds: seconds == MAX_BLOCK_AGE)
+    ] = MAX_BLOCK_AGE
 
     @property
     def domain(self) -> Domain:

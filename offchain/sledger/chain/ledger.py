@@ -8,6 +8,7 @@ from web3.types import TxReceipt
 
 from sledger.chain.abi import calldata
 from sledger.chain.node import Node
+from sledger.chain.wallet import Wallet, as_wallet
 from sledger.protocol.fields import pack_id
 from sledger.protocol.listings import PostedHour, Summary
 from sledger.protocol.records import SignedRecord, SignedSupplement, signed_values
@@ -27,6 +28,12 @@ class Ledger:
     def hour(self, site: str, hour_start: int, block: int | None = None) -> PostedHour | None:
         return _posted(*self._node.call(self.functions.getHour(pack_id(site), hour_start), block=block))
 
+    def posts(self, site: str, hours: Sequence[int], batches: Sequence[int] = ()) -> list[PostedHour | None]:
+        """Of the hours and then of the batches."""
+        calls = [self.functions.getHour(pack_id(site), start) for start in hours]
+        calls += [self.functions.getBatch(pack_id(site), number) for number in batches]
+        return [_posted(*each) for each in self._node.call_all(calls)]
+
     def is_final(self, site: str, hour_start: int) -> bool:
         return bool(self._node.call(self.functions.isFinal(pack_id(site), hour_start)))
 
@@ -36,8 +43,8 @@ class Ledger:
     def verify_calldata(self, record: SignedRecord, index: int, proof: Sequence[bytes]) -> str:
         return calldata(self.functions.verifyRecord(*_arguments(record, index, proof)))
 
-    def post_hour(self, site: str, hour_start: int, summary: Summary, key: Key) -> TxReceipt:
-        return self._node.send(self.functions.postHour(pack_id(site), hour_start, summary), key)
+    def post_hour(self, site: str, hour_start: int, summary: Summary, key: Key | Wallet) -> TxReceipt:
+        return as_wallet(self._node, key).send(self.functions.postHour(pack_id(site), hour_start, summary))
 
     def next_batch(self, site: str, block: int | None = None) -> int:
         return int(self._node.call(self.functions.nextBatch(pack_id(site)), block=block))
@@ -57,8 +64,8 @@ class Ledger:
         arguments = _supplement_arguments(supplement, index, proof, original)
         return calldata(self.functions.verifySupplement(*arguments))
 
-    def post_supplements(self, site: str, number: int, summary: Summary, key: Key) -> TxReceipt:
-        return self._node.send(self.functions.postSupplements(pack_id(site), number, summary), key)
+    def post_supplements(self, site: str, number: int, summary: Summary, key: Key | Wallet) -> TxReceipt:
+        return as_wallet(self._node, key).send(self.functions.postSupplements(pack_id(site), number, summary))
 
 
 def _posted(summary: Any, posted_at: int, *rest: Any) -> PostedHour | None:

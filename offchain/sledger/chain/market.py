@@ -289,12 +289,26 @@ class Market:
         return int(self.node.call(self.functions.bookingCount()))
 
     def bookings(self, ids: Sequence[int]) -> Iterator[Booking]:
+        return (booking for booking, _ in self._linked(ids))
+
+    def covered(self, bond: Bond) -> Iterator[Booking]:
+        """A site's open bookings, but for those that were shed. Finished ones are not read."""
+        page: dict[int, tuple[Booking, int]] = {}
+        following = bond.newest_booking
+        while following:
+            if following not in page:
+                page = {each[0].id: each for each in self._linked(range(following, 0, -1)[:_PAGE])}
+            booking, following = page[following]
+            yield booking
+
+    def _linked(self, ids: Sequence[int]) -> Iterator[tuple[Booking, int]]:
+        """Each with the id of the next older booking that its site's bond covers."""
         for offset in range(0, len(ids), _PAGE):
             page = list(ids[offset : offset + _PAGE])
             for number, fields in zip(page, self.node.call(self.functions.getBookings(page)), strict=True):
-                renter, start, end, is_open, shed, site, machine_id, rule, *rest, _, _ = fields
+                renter, start, end, is_open, shed, site, machine_id, rule, *rest, older, _ = fields
                 is_lease, names = rule == self.leases.address, (unpack_id(site), unpack_id(machine_id))
-                yield Booking(number, is_lease, renter, start, end, is_open, shed, *names, *rest)
+                yield Booking(number, is_lease, renter, start, end, is_open, shed, *names, *rest), older
 
     def has_time_left(self, booking_id: int) -> bool:
         (booking,) = self.bookings([booking_id])

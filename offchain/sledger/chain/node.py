@@ -1,170 +1,318 @@
-"""One RPC endpoint: calls, transactions, and its failures as errors in words."""
+"""The chain as a healthy RPC endpoint would show it, with failures and reverts as errors in words."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import Any, cast
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from math import inf
+from typing import Any, NamedTuple, TypeVar, cast
 
-from eth_account import Account
-from eth_utils.address import to_checksum_address
 from hexbytes import HexBytes
 from web3 import Web3
-from web3.contract.contract import ContractConstructor, ContractFunction
-from web3.exceptions import BlockNotFound, ContractLogicError, TimeExhausted, Web3Exception, Web3RPCError
-from web3.method import Method
+from web3.contract.contract import ContractFunction
+from web3.exceptions import TransactionNotFound, Web3Exception
 from web3.middleware import ExtraDataToPOAMiddleware
 from web3.providers import JSONBaseProvider
-from web3.types import BlockIdentifier, RPCEndpoint, RPCResponse, TxParams, TxReceipt
+from web3.types import BlockIdentifier, RPCEndpoint, RPCResponse, TxReceipt
 
+from sledger.chain import rpc
 from sledger.chain.abi import calldata, returned
+from sledger.chain.deployment import MAX_BLOCK_AGE
 from sledger.chain.refusals import refusal
-from sledger.errors import InputError, RefusedError, UnreachableError
-from sledger.protocol.signing import Key
-from sledger.system.files import MIB
-from sledger.system.http import Client, fetch_object, origin, parse_url
+from sledger.chain.rpc import BRIEFLY, Call, DeclinedError, Endpoint, NodeError, RevertError, Rpc
+from sledger.errors import InputError
+from sledger.protocol.units import MINUTE
+from sledger.system.clock import DEVELOPMENT_CHAINS
 
-_REQUEST_SECONDS = 20
-_RECEIPT_SECONDS = 180
+T = TypeVar("T")
+
 _IDLE_SECONDS = 30
-_MAX_ANSWER_BYTES = 128 * MIB
-# Sends its parameters as they are given, so they must already be in hex.
-_PLAIN_CALL = Method[Any](RPCEndpoint("eth_call"), request_formatters=lambda _: list)
+_LATEST = ("eth_getBlockByNumber", "latest", False)
 
 
-class NodeError(UnreachableError):
-    """Another RPC endpoint may do better."""
+class WrongChainError(NodeError, InputError):
+    """If no endpoint is on the right chain, that is a mistake and no outage."""
+
+
+class Block(NamedTuple):
+    number: int
+    time: int
+    hash: bytes
+    # None on a chain without EIP-1559.
+    base_fee: int | None
+
+
+class _Mined(NamedTuple):
+    """The newest transaction that was seen in a block. By `until`, every fresh endpoint has it."""
+
+    block: int
+    hash: str
+    until: float
 
 
 class _Provider(JSONBaseProvider):
-    """web3's own would read an answer of any size and depth."""
-
-    def __init__(self, url: str, seconds: float) -> None:
+    def __init__(self, node: "Node") -> None:
         super().__init__()
-        self._fetch = partial(fetch_object, url, limit=_MAX_ANSWER_BYTES, seconds=seconds, client=Client())
+        self._node = node
 
     def make_request(self, method: RPCEndpoint, params: Any) -> RPCResponse:
-        try:
-            return cast(RPCResponse, self._fetch(body=self.encode_rpc_request(method, params)))
-        except UnreachableError as error:
-            raise NodeError(f"The RPC endpoint {error}") from None
+        (result,) = self._node.ask_all([(method, self.decode_params(method, params))])
+        return {"jsonrpc": "2.0", "id": 0, "result": result}
+
+    def decode_params(self, method: RPCEndpoint, params: Any) -> Any:
+        """As plain JSON values, since web3 may hand over its own kinds of bytes and mappings."""
+        return cast(dict[str, Any], self.decode_rpc_response(self.encode_rpc_request(method, params)))[
+            "params"
+        ]
 
 
 class Node:
-    def __init__(self, web3: Web3, name: str) -> None:
-        self.web3 = web3
-        self.name = name
+    """It uses no endpoint that is on another chain or stalled, and reads no state older than a receipt."""
+
+    def __init__(self, endpoints: Sequence[Endpoint], patience: float | None = None) -> None:
+        self._rpc = Rpc(endpoints, rpc.COMMAND_PATIENCE if patience is None else patience)
+        # The middleware only lets block headers carry the long extraData of some chains.
+        self.web3 = Web3(_Provider(self), middleware=[ExtraDataToPOAMiddleware])
+        self._chain_id: int | None = None
+        self._max_block_age = MAX_BLOCK_AGE
+        self._chain_ids: dict[Endpoint, int] = {}
+        self._fresh_until: dict[Endpoint, float] = {}
+        self._mined = _Mined(0, "", 0)
 
     @classmethod
-    def at(cls, url: str, seconds: float = _REQUEST_SECONDS) -> "Node":
-        try:
-            parse_url(url)
-        except ValueError as error:
-            raise InputError(f"The RPC address is wrong: {error}.") from None
-        provider = _Provider(url, seconds)
-        # The middleware only lets block headers carry the long extraData of some chains.
-        web3 = Web3(provider, middleware=[ExtraDataToPOAMiddleware])
-        provider.global_ccip_read_enabled = False
-        return cls(web3, origin(url))
+    def at(
+        cls, urls: str | Sequence[str], seconds: float = rpc.REQUEST_SECONDS, patience: float | None = None
+    ) -> "Node":
+        return cls([Endpoint(url, seconds) for url in ([urls] if isinstance(urls, str) else urls)], patience)
+
+    @classmethod
+    def over(cls, web3: Web3) -> "Node":
+        """Through a caller's own provider and middleware, and at its default block."""
+        ask = web3.provider.request_func(web3, cast(Any, web3.middleware_onion))
+
+        def carry(asked: Any) -> Any:
+            try:
+                return ask(asked["method"], list(asked["params"]))
+            except (OSError, Web3Exception, ValueError) as error:
+                # Its text may hold the URL, and so an API key.
+                status = getattr(getattr(error, "response", None), "status_code", 0)
+                failed = f"Your Web3 gave no usable answer ({type(error).__name__}). Check its endpoint."
+                raise NodeError(failed, inf if status == 429 or status >= 500 else BRIEFLY) from None
+
+        node = cls([Endpoint(str(getattr(web3.provider, "endpoint_uri", "")), carry=carry)])
+        node.web3.eth.default_block = web3.eth.default_block
+        return node
+
+    def expect(self, chain_id: int, max_block_age: int) -> None:
+        self._chain_id, self._max_block_age = chain_id, max_block_age
+        self._fresh_until.clear()
+
+    @property
+    def name(self) -> str:
+        """The endpoint in use, without its secrets."""
+        return self._rpc.endpoints[0].name
+
+    @property
+    def endpoint_count(self) -> int:
+        return len(self._rpc.endpoints)
+
+    @property
+    def chain_id(self) -> int:
+        if self._chain_id is None:
+            self.head()
+        return cast(int, self._chain_id)
+
+    @property
+    def is_development(self) -> bool:
+        return self.chain_id in DEVELOPMENT_CHAINS
+
+    def be_brief(self) -> None:
+        """For a command that goes on as a service."""
+        self._rpc.patience = rpc.SERVICE_PATIENCE
+
+    def move_on(self) -> None:
+        """For a fault that only the caller can see."""
+        self._rpc.move_on()
 
     @contextmanager
     def talking(self) -> Iterator[Web3]:
         try:
             yield self.web3
-        except ContractLogicError as error:
-            is_hex = isinstance(error.data, str) and error.data.startswith("0x")
-            raise refusal(bytes.fromhex(str(error.data)[2:]) if is_hex else b"") from None
-        except Web3RPCError as error:
-            raise NodeError(f"The RPC endpoint {self.name} said: {error.message[:300]!r}") from None
-        except (OSError, Web3Exception, ValueError) as error:
-            # The error's own text may hold the URL, and so an API key.
+        except RevertError as error:
+            raise refusal(error.data) from None
+        except (Web3Exception, ValueError, TypeError, LookupError) as error:
+            name = self.name
+            self.move_on()
             raise NodeError(
-                f"The RPC endpoint {self.name} gave no usable answer ({type(error).__name__}). "
+                f"The RPC endpoint {name} gave no usable answer ({type(error).__name__}). "
                 "Check the RPC address and that it is up."
             ) from None
+
+    def ask(self, method: str, *params: Any) -> Any:
+        return self.ask_all([(method, params)])[0]
+
+    def ask_all(self, calls: Sequence[Call]) -> list[Any]:
+        """In batches. Only the calls that failed are asked again."""
+        results: dict[int, Any] = {}
+
+        def ask_some(endpoint: Endpoint) -> None:
+            answers = endpoint.ask_some([calls[number] for number in waiting[:100]])
+            failures = [each for each in answers if isinstance(each, NodeError)]
+            results.update(
+                (n, each) for n, each in zip(waiting, answers, strict=False) if each not in failures
+            )
+            if len(failures) == len(answers):
+                raise failures[0]
+
+        while waiting := [number for number in range(len(calls)) if number not in results]:
+            self._run(ask_some)
+        return [results[number] for number in range(len(calls))]
+
+    def attempt(self, method: str, *params: Any) -> Any:
+        """For a call that an endpoint may rightly decline. Its DeclinedError is returned, not raised."""
+        declined = []
+
+        def ask(endpoint: Endpoint) -> Any:
+            try:
+                return endpoint.ask(method, *params)
+            except DeclinedError as error:
+                declined.append(error)
+                if error.is_unexplained and len(declined) < BRIEFLY:
+                    raise
+                return error
+
+        return self._run(ask)
+
+    def _run(self, work: Callable[[Endpoint], T]) -> T:
+        def if_fresh(endpoint: Endpoint) -> T:
+            if time.monotonic() > self._fresh_until.get(endpoint, -inf):
+                self._head_of(endpoint)
+            return work(endpoint)
+
+        return self._rpc.run(if_fresh)
+
+    def head(self) -> Block:
+        return self._rpc.run(self._head_of)
+
+    def _head_of(self, endpoint: Endpoint) -> Block:
+        try:
+            if endpoint not in self._chain_ids:
+                self._chain_ids[endpoint] = number(endpoint.ask("eth_chainId"))
+            self._chain_id = self._chain_id or self._chain_ids[endpoint]
+            if (chain_id := self._chain_ids[endpoint]) != self._chain_id:
+                del self._chain_ids[endpoint]
+                raise WrongChainError(
+                    f"The RPC endpoint {endpoint.name} does not hold this deployment: "
+                    f"it is on chain {chain_id}, not {self._chain_id}. "
+                    "Check the RPC address and the deployment file.",
+                    rounds=1,
+                )
+            head = _block(endpoint.ask(*_LATEST))
+        except (ValueError, TypeError, LookupError):
+            raise NodeError(
+                f"The RPC endpoint {endpoint.name} gave no usable answer for its last block.", BRIEFLY
+            ) from None
+        if not self.is_development and (age := time.time() - head.time) > self._max_block_age:
+            self._fresh_until.pop(endpoint, None)
+            raise NodeError(
+                f"The RPC endpoint {endpoint.name} is behind: by this clock, its last block is "
+                f"{age:,.0f} s old. Check this clock, and let the endpoint catch up or use another.",
+                BRIEFLY,
+            )
+        if head.number < self._floor():
+            # Only a development chain is rolled back for good.
+            if not self.is_development or endpoint.ask("eth_getTransactionReceipt", self._mined.hash):
+                raise NodeError(f"The RPC endpoint {endpoint.name} is behind a receipt. Let it catch up.")
+            self._mined = _Mined(0, "", 0)
+        self._fresh_until[endpoint] = time.monotonic() + MINUTE
+        return head
+
+    def _floor(self) -> int:
+        return self._mined.block if time.monotonic() < self._mined.until else 0
+
+    def _at(self, block: BlockIdentifier | None) -> str:
+        block = self.web3.eth.default_block if block is None else block
+        # By number, since the next call may reach another of a provider's machines.
+        if block == "latest" and self._floor():
+            block = self.head().number
+        return block if isinstance(block, str) else Web3.to_hex(block)
+
+    def note_mined(self, transaction: str, block: int) -> None:
+        if block >= self._floor() or self.is_development:
+            self._mined = _Mined(block, transaction, time.monotonic() + self._max_block_age)
+
+    def receipt(self, transaction: str) -> TxReceipt | None:
+        with self.talking() as web3, suppress(TransactionNotFound):
+            receipt = web3.eth.get_transaction_receipt(HexBytes(transaction))
+            self.note_mined(transaction, receipt["blockNumber"])
+            return receipt
+        return None
 
     def call(
         self, function: ContractFunction, sender: str | None = None, block: BlockIdentifier | None = None
     ) -> Any:
         """As `function.call` does, but without the validation that takes most of its time."""
-        with self.talking() as web3:
-            params: TxParams = {"to": function.address, "data": calldata(function)}
-            if sender:
-                params["from"] = to_checksum_address(sender)
-            block = web3.eth.default_block if block is None else block
-            at = block if isinstance(block, str) else Web3.to_hex(block)
-            return returned(function, web3.eth.retrieve_caller_fn(_PLAIN_CALL)(params, at))
+        return self.call_all([function], sender, block)[0]
 
-    def height(self) -> int:
-        with self.talking() as web3:
-            return web3.eth.block_number
+    def call_all(
+        self,
+        functions: Sequence[ContractFunction],
+        sender: str | None = None,
+        block: BlockIdentifier | None = None,
+    ) -> list[Any]:
+        at, caller = self._at(block) if functions else "", {"from": sender} if sender else {}
+        calls = [
+            ("eth_call", ({"to": each.address, "data": calldata(each), **caller}, at)) for each in functions
+        ]
+        with self.talking():
+            return list(map(returned, functions, map(HexBytes, self.ask_all(calls))))
 
-    def time(self) -> int:
-        """The time that the next block will have, or if that is not told, that of the last."""
-        with self.talking() as web3:
-            try:
-                return web3.eth.get_block("pending")["timestamp"]
-            except (BlockNotFound, Web3RPCError):
-                return web3.eth.get_block("latest")["timestamp"]
+    def read(self, method: str, subject: object, block: BlockIdentifier | None = None) -> Any:
+        """A call whose parameters are an account or a transaction, and a block."""
+        with self.talking():
+            return self.ask(method, subject, self._at(block))
 
-    def last_block_time(self) -> int:
-        with self.talking() as web3:
-            return web3.eth.get_block("latest")["timestamp"]
+    def quantity(self, method: str, subject: object, block: BlockIdentifier | None = None) -> int:
+        with self.talking():
+            return number(self.read(method, subject, block))
 
-    def present(self) -> tuple[BlockIdentifier, int]:
-        """The block that stands for now, and its time. A chain that mines on demand may be idle."""
-        last, coming = self.last_block_time(), self.time()
-        return ("pending", coming) if coming > last + _IDLE_SECONDS else ("latest", last)
+    def code(self, address: str) -> bytes:
+        with self.talking():
+            return bytes(HexBytes(self.read("eth_getCode", address)))
 
     def balance(self, address: str) -> int:
-        with self.talking() as web3:
-            return web3.eth.get_balance(to_checksum_address(address))
+        return self.quantity("eth_getBalance", address)
 
-    def gas_limit(
-        self, action: ContractFunction | ContractConstructor, sender: str, block: BlockIdentifier = "latest"
-    ) -> int:
-        def estimate(block: BlockIdentifier) -> int:
+    def block(self, height: int) -> Block | None:
+        """None if the endpoint lacks it."""
+        with self.talking():
+            found = self.attempt("eth_getBlockByNumber", hex(height), False)
+            return _block(found) if found and not isinstance(found, DeclinedError) else None
+
+    def time(self, head: Block | None = None) -> int:
+        """That of the last block. On a chain that is idle, that of the next, if it is told."""
+        head = head or self.head()
+        if self.is_development or time.time() > head.time + _IDLE_SECONDS:
             with self.talking():
-                # What a call costs can change at the top of the hour, between the estimate and the block.
-                return action.estimate_gas({"from": to_checksum_address(sender)}, block) * 5 // 4
+                coming = self.attempt("eth_getBlockByNumber", "pending", False)
+                if coming and not isinstance(coming, DeclinedError):
+                    return max(head.time, number(coming["timestamp"]))
+        return head.time
 
-        try:
-            return estimate(block)
-        except RefusedError as error:
-            if error.reason != "HourNotOver":
-                raise
-            # A chain that mines only on demand may have no block from after the hour's end.
-            return estimate("pending")
+    def present(self, head: Block | None = None) -> tuple[BlockIdentifier, int]:
+        """The block that stands for now, and its time. A chain that mines on demand may be idle."""
+        head = head or self.head()
+        coming = self.time(head)
+        return ("pending", coming) if coming > head.time + _IDLE_SECONDS else (head.number, head.time)
 
-    def require_funds(self, address: str, wei: int) -> None:
-        if self.balance(address) < wei:
-            raise InputError(f"{address} cannot pay for gas. Fund it to at least {wei:,} wei.")
 
-    def send(self, action: ContractFunction | ContractConstructor, key: Key) -> TxReceipt:
-        """Send once, and wait for the receipt."""
-        gas = self.gas_limit(action, key.address, self.present()[0])
-        with self.talking() as web3:
-            sender = to_checksum_address(key.address)
-            params: TxParams = {
-                "from": sender,
-                "gas": gas,
-                "nonce": web3.eth.get_transaction_count(sender, "pending"),
-            }
-            transaction: dict[str, Any] = dict(action.build_transaction(params))
-            self.require_funds(sender, gas * transaction["maxFeePerGas"])
-            sent = web3.eth.send_raw_transaction(
-                Account.sign_transaction(transaction, key.secret).raw_transaction
-            )
-            return self._receipt(sent)
+def number(value: Any) -> int:
+    """A caller's own Web3 may have decoded it already."""
+    return value if isinstance(value, int) else int(value, 16)
 
-    def _receipt(self, sent: HexBytes) -> TxReceipt:
-        try:
-            receipt = self.web3.eth.wait_for_transaction_receipt(sent, _RECEIPT_SECONDS, poll_latency=0.2)
-        except TimeExhausted:
-            raise UnreachableError(
-                f"Transaction {sent.to_0x_hex()} was not mined in {_RECEIPT_SECONDS} s. It may still be."
-            ) from None
-        if not receipt["status"]:
-            raise UnreachableError(
-                f"Transaction {sent.to_0x_hex()} was mined and reverted. Try again to see why."
-            )
-        return receipt
+
+def _block(fields: Any) -> Block:
+    base_fee = fields.get("baseFeePerGas") if isinstance(fields, dict) else None
+    height, seconds = map(number, (fields["number"], fields["timestamp"]))
+    return Block(
+        height, seconds, bytes(HexBytes(fields["hash"])), None if base_fee is None else number(base_fee)
+    )

@@ -1,5 +1,6 @@
 """The contracts' custom errors, in words."""
 
+from contextlib import suppress
 from typing import Any
 
 from eth_abi.abi import decode
@@ -74,9 +75,14 @@ _WORDS = {
     "ZeroAmount": "The amount must be above zero.",
     "ZeroAddress": "The zero address cannot be an operator or a meter key.",
 }
+_ERROR_STRING = keccak(b"Error(string)")[:4]
 
 
 def refusal(revert_data: bytes) -> RefusedError:
+    if revert_data[:4] == _ERROR_STRING:
+        with suppress(DecodingError, OverflowError):
+            reason = decode(["bytes"], revert_data[4:])[0][:300].decode(errors="replace")
+            return RefusedError(f"A contract refused, and said: {reason!r}", "Error")
     for error in (entry for name in _CONTRACTS for entry in artifact(name)["abi"]):
         types = [field["type"] for field in error.get("inputs", ())]
         if (

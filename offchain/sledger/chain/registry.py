@@ -1,6 +1,5 @@
 """The Registry, read as Python values."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from web3.contract.contract import Contract
@@ -24,6 +23,11 @@ class Site(NamedTuple):
     revision: int
     next_key: str | None
 
+    @classmethod
+    def of(cls, fields: Any) -> "Site":
+        listed = cls(*fields)
+        return listed._replace(key=_or_none(listed.key), next_key=_or_none(listed.next_key))
+
 
 class CustodianKey(NamedTuple):
     address: str
@@ -44,13 +48,15 @@ class Registry:
         return _or_none(self.node.call(self.functions.pendingOwner()))
 
     def site(self, site: str, block: int | None = None) -> Site:
-        listed = Site(*self.node.call(self.functions.getSite(pack_id(site)), block=block))
-        return listed._replace(key=_or_none(listed.key), next_key=_or_none(listed.next_key))
+        return Site.of(self.node.call(self.functions.getSite(pack_id(site)), block=block))
 
-    def keys(self, site: str) -> Iterator[CustodianKey]:
-        for index in range(self.site(site).key_count):
-            address, accepted_at, void_since = self.node.call(self.functions.getKey(pack_id(site), index))
-            yield CustodianKey(address, accepted_at, void_since or None)
+    def keys(self, site: str, block: int | None = None) -> list[CustodianKey]:
+        calls = [self.functions.getKey(pack_id(site), n) for n in range(self.site(site, block).key_count)]
+        found = self.node.call_all(calls, block=block)
+        return [
+            CustodianKey(address, accepted_at, void_since or None)
+            for address, accepted_at, void_since in found
+        ]
 
     def machine(self, machine_id: str, block: int | None = None) -> Machine:
         return _machine(
@@ -71,7 +77,7 @@ class Registry:
 
     def listing(self, site: str, block: int | None = None) -> tuple[int, dict[str, Machine]]:
         """With its revision. Both are of one block, since one URL can hide nodes at several heights."""
-        block, machines = block or self.node.height(), {}
+        block, machines = block or self.node.head().number, {}
         state = self.site(site, block)
         for offset in range(0, state.machine_count, _PAGE):
             ids, listed = self.node.call(

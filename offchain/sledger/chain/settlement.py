@@ -71,11 +71,13 @@ class Settlement:
     def credit(self, payee: str) -> int:
         return int(self.node.call(self.functions.creditOf(payee)))
 
-    def days(self, site: str, since: int, until: int) -> Iterator[Day]:
+    def days(self, site: str, since: int, until: int, now: int | None = None) -> Iterator[Day]:
         """Those that have terms, have begun, and overlap the range."""
         first = self.first_day(site)
         starts = (
-            range(max(first, day_of(since)), min(until, self.node.time() + 1), DAY) if first else range(0)
+            range(max(first, day_of(since)), min(until, (now or self.node.time()) + 1), DAY)
+            if first
+            else range(0)
         )
         for offset in range(0, len(starts), _DAYS_IN_A_CALL):
             page = starts[offset : offset + _DAYS_IN_A_CALL]

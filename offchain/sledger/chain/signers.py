@@ -26,7 +26,7 @@ from sledger.protocol.records import (
 )
 from sledger.protocol.signing import CURVE_ORDER, Domain, Key, recover
 from sledger.system.files import MIB, read_text, write_atomically
-from sledger.system.http import Client, fetch_object, origin
+from sledger.system.http import Client, fetch_object, origin, scrubbed
 
 
 def open_keystore(path: Path, password: str) -> Key:
@@ -48,15 +48,19 @@ def create_keystore(path: Path, password: str) -> Key:
 
 
 _ANSWER_SECONDS = 20
+# Web3Signer has only the second. Without a downstream node, it may fail in any way for the first.
+_TYPED_DATA_METHODS = ("eth_signTypedData_v4", "eth_signTypedData")
 _DOMAIN_FIELDS = "string name,string version,uint256 chainId,address verifyingContract"
 
 
-class Signer(Protocol):
+class TransactionSigner(Protocol):
     address: str
 
-    def sign_record(self, record: Record, domain: Domain, batch: int | None = None) -> SignedRecord: ...
-
     def sign_transaction(self, transaction: Mapping[str, Any]) -> bytes: ...
+
+
+class Signer(TransactionSigner, Protocol):
+    def sign_record(self, record: Record, domain: Domain, batch: int | None = None) -> SignedRecord: ...
 
 
 class LocalSigner:
@@ -74,16 +78,19 @@ class LocalSigner:
 class RemoteSigner:
     """Speaks JSON-RPC. Each answer is checked to be this key's signature of what was asked."""
 
-    def __init__(self, url: str, address: str, token: str | None = None) -> None:
+    def __init__(
+        self, url: str, address: str, token: str | None = None, client: Client | None = None
+    ) -> None:
         self.address = address
         self._url = url
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._fetch = partial(
-            fetch_object, url, limit=MIB, seconds=_ANSWER_SECONDS, headers=headers, client=Client()
+            fetch_object, url, limit=MIB, seconds=_ANSWER_SECONDS, headers=headers, client=client or Client()
         )
+        self._token, self._methods = token, list(_TYPED_DATA_METHODS)
 
     def sign_record(self, record: Record, domain: Domain, batch: int | None = None) -> SignedRecord:
-        answer = self._ask("eth_signTypedData_v4", self.address, json.dumps(_typed_data(record, domain)))
+        answer = self._sign_typed(json.dumps(_typed_data(record, domain)))
         try:
             signature = _normalised(parse_hex(answer))
         except ValueError:
@@ -110,6 +117,19 @@ class RemoteSigner:
             pass
         raise self._wrong("transaction")
 
+    def _sign_typed(self, typed_data: str) -> Any:
+        """The method that worked is tried first from then on."""
+        usual, other = self._methods
+        try:
+            return self._ask(usual, self.address, typed_data)
+        except UnreachableError as error:
+            try:
+                answer = self._ask(other, self.address, typed_data)
+            except UnreachableError as again:
+                raise UnreachableError(" ".join(dict.fromkeys(map(str, (error, again))))) from None
+        self._methods = [other, usual]
+        return answer
+
     def _ask(self, method: str, *params: object) -> Any:
         request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
         try:
@@ -117,8 +137,9 @@ class RemoteSigner:
         except UnreachableError as error:
             raise UnreachableError(f"The signer at {error}") from None
         if "result" not in answer:
+            said = str(answer).replace(self._token, "...") if self._token else str(answer)
             raise UnreachableError(
-                f"The signer at {origin(self._url)} refused {method}: {str(answer)[:300]!r}. "
+                f"The signer at {origin(self._url)} refused {method}: {scrubbed(said, self._url)!r}. "
                 f"Check that it holds {self.address} and is unlocked."
             )
         return answer["result"]

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from decimal import Decimal
 from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
@@ -14,18 +15,19 @@ from typing import Any
 import click
 
 from sledger.audit import Finding, SiteAudit
-from sledger.audit.auditor import Auditor
+from sledger.audit.auditor import LOG_CALLS, Auditor
 from sledger.audit.findings import PRINTED, WEBHOOK, post_findings, tell_news
 from sledger.audit.index import SiteState
 from sledger.audit.site import open_auditor
-from sledger.cli.chain import print_steps
-from sledger.cli.keystores import unlock
+from sledger.chain.fees import MAX_FEE_GWEI
+from sledger.cli.chain import open_wallet, print_steps
 from sledger.cli.options import (
     ID,
     PATH,
     URL,
     F,
     example,
+    fee_option,
     from_environment,
     json_option,
     password_option,
@@ -45,7 +47,7 @@ from sledger.system.service import Tasks
 _MOST_SHOWN = 20
 
 
-def audit_options(command: F) -> F:
+def audit_options(log_calls: int) -> Callable[[F], F]:
     text = "Keep what is verified in this file or PostgreSQL database, and resume from it."
     return stack(
         source_options,
@@ -57,7 +59,14 @@ def audit_options(command: F) -> F:
         click.option(
             "--jobs", type=click.IntRange(1, 256), help="How many processes. By default, one for each core."
         ),
-    )(command)
+        click.option(
+            "--log-calls",
+            type=click.IntRange(0),
+            default=log_calls,
+            show_default=True,
+            help="The most RPC calls to spend on events, which hold serial numbers and seal inspections.",
+        ),
+    )
 
 
 def open_audit(site: str, jobs: int | None, **options: Any) -> AbstractContextManager[Auditor]:
@@ -69,7 +78,9 @@ def run_audit(auditor: Auditor, since: int, until: int, *, again: bool = False) 
     return SiteAudit(auditor, _with_progress_bar(auditor, since, until, again), since, until)
 
 
-def _with_progress_bar(auditor: Auditor, since: int, until: int, again: bool) -> SiteState:
+def _with_progress_bar(
+    auditor: Auditor, since: int, until: int, again: bool, *, resumes: bool = False
+) -> SiteState:
     shown = sys.stderr if sys.stderr.isatty() else io.StringIO()
     with click.progressbar(range(1), label="Auditing bundles", show_pos=True, file=shown) as bar:
 
@@ -77,7 +88,7 @@ def _with_progress_bar(auditor: Auditor, since: int, until: int, again: bool) ->
             bar.length = total
             bar.update(1)
 
-        return auditor.audit(since, until, progress, again=again)
+        return auditor.audit(since, until, progress, again=again, resumes=resumes)
 
 
 @click.command(
@@ -88,7 +99,7 @@ def _with_progress_bar(auditor: Auditor, since: int, until: int, again: bool) ->
 )
 @click.argument("site", type=ID)
 @range_options
-@audit_options
+@audit_options(LOG_CALLS)
 @click.option(
     "--quick", is_flag=True, help="Check only signatures, trees, totals and chains: no samples or CIDs."
 )
@@ -105,6 +116,7 @@ def _with_progress_bar(auditor: Auditor, since: int, until: int, again: bool) ->
     help="Have the bond slashed for what can be proved, and pay with this keystore.",
 )
 @password_option
+@fee_option(MAX_FEE_GWEI)
 @json_option
 def audit(
     site: str,
@@ -116,6 +128,7 @@ def audit(
     webhook: str | None,
     keystore: Path | None,
     password_file: Path | None,
+    max_fee_gwei: Decimal,
     as_json: bool,
     **options: Any,
 ) -> int:
@@ -127,7 +140,8 @@ def audit(
     with open_audit(site, **options) as auditor:
         challenge: Callable[[], Iterable[Step]] = list
         if keystore:
-            challenger = Challenger(auditor.contracts, unlock(keystore, password_file), site, auditor.source)
+            wallet = open_wallet(auditor.contracts, keystore, password_file, max_fee_gwei)
+            challenger = Challenger(auditor.contracts, wallet, site, auditor.source)
             challenge = partial(challenger.round, auditor.index, since, until)
 
         def tell(channel: str, listener: Callable[[list[Finding]], None]) -> None:
@@ -143,7 +157,8 @@ def audit(
             call_webhook()
 
         if follow:
-            _with_progress_bar(auditor, since, until, again)
+            _with_progress_bar(auditor, since, until, again, resumes=True)
+            auditor.contracts.node.be_brief()
             return _follow(auditor, since, until, every, pass_on)
         found = run_audit(auditor, since, until, again=again)
         if as_json:
@@ -187,6 +202,9 @@ def print_audit(audit: SiteAudit) -> None:
     verified = f"{count(audit.records, 'record')} and {count(audit.supplements, 'supplement')}"
     click.echo(f"Verified {verified} in {count(audit.hours, 'hour')}.")
     caveat = ", without the checks of samples and CIDs" if audit.quick and audit else ""
+    if audit.is_unfinished:
+        click.echo(f"The hours from {format_time(audit.until)} on are not posted yet, and were not audited.")
+        caveat += ", as far as it is posted" if audit else ""
     click.secho(audit.outcome.upper() + caveat, bold=True, fg="green" if audit else "red")
 
 

@@ -1,17 +1,19 @@
 """`sledger lease` and `sledger rental`."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 import click
+from web3.types import TxReceipt
 
 from sledger.audit.statements import prices_in
 from sledger.chain.contracts import Contracts
-from sledger.cli.chain import Result, acts_as, reads
+from sledger.chain.market import Fields
+from sledger.cli.chain import acts_as, reads
 from sledger.cli.keystores import unlock
 from sledger.cli.options import (
     ADDRESS,
@@ -99,6 +101,14 @@ def _beside_the_index(contracts: Contracts, machine_id: str, index: str | None) 
     }
 
 
+def _lease(party: Party, receipt: TxReceipt, options: Mapping[str, Any]) -> Fields:
+    return party.market.lease(options.get("booking_id") or party.market.booked_in(receipt)).fields()
+
+
+def _rental(party: Party, receipt: TxReceipt, _: object) -> Fields:
+    return party.market.rental(party.market.booked_in(receipt)).fields()
+
+
 _LEASE_COLUMNS = (
     "id",
     "machineId",
@@ -172,41 +182,37 @@ def inspect(contracts: Contracts, quote_file: Path, index: str | None, as_json: 
 
 @lease.command("open", epilog=example("sledger lease open quote.json --keystore renter.json"))
 @_quote_file
-@acts_as(Renter)
-def open_lease(renter: Renter, quote_file: Path) -> Result:
+@acts_as(Renter, _lease)
+def open_lease(renter: Renter, quote_file: Path) -> None:
     """Accept a quote, and lock the lease's highest possible cost in the vault."""
     renter.open_lease(read_quote(renter.contracts, quote_file))
-    return lambda receipt: renter.market.lease(renter.market.booked_in(receipt)).fields()
 
 
 @lease.command(epilog=example("sledger lease ready 7 --keystore agent.json"))
 @_id_argument
-@acts_as(Provider)
-def ready(provider: Provider, booking_id: int) -> Result:
+@acts_as(Provider, _lease)
+def ready(provider: Provider, booking_id: int) -> None:
     """Start a lease's billing. For the provider or its agent.
 
     Send it once you have checked the GPUs, the price and the renter's access.
     """
     provider.report_ready(booking_id)
-    return lambda _: provider.market.lease(booking_id).fields()
 
 
 @lease.command(epilog=example("sledger lease end 7 --keystore renter.json"))
 @_id_argument
-@acts_as(Party)
-def end(party: Party, booking_id: int) -> Result:
+@acts_as(Party, _lease)
+def end(party: Party, booking_id: int) -> None:
     """Stop a lease's billing and free its GPUs. For the renter or the provider."""
     party.end_lease(booking_id)
-    return lambda _: party.market.lease(booking_id).fields()
 
 
 @lease.command(epilog=example("sledger lease expire 7 --keystore anyone.json"))
 @_id_argument
-@acts_as(Party)
-def expire(party: Party, booking_id: int) -> Result:
+@acts_as(Party, _lease)
+def expire(party: Party, booking_id: int) -> None:
     """Refund a lease that was not ready in time. Anyone may send this."""
     party.expire_lease(booking_id)
-    return lambda _: party.market.lease(booking_id).fields()
 
 
 @lease.command("show", epilog=example("sledger lease show 7"))
@@ -302,14 +308,13 @@ def quote_rental(
 @click.option(
     "--max-total", type=DOLLARS, required=True, help="The most dollars that you will pay for the term."
 )
-@acts_as(Renter)
-def book(renter: Renter, machine: str, gpus: int | tuple[int, ...], term: int, max_total: int) -> Result:
+@acts_as(Renter, _rental)
+def book(renter: Renter, machine: str, gpus: int | tuple[int, ...], term: int, max_total: int) -> None:
     """Book a rental, and lock its whole price in the vault.
 
     It cannot be cancelled.
     """
     renter.book(machine, gpus, term, max_total)
-    return lambda receipt: renter.market.rental(renter.market.booked_in(receipt)).fields()
 
 
 @rental.command("show", epilog=example("sledger rental show 8"))

@@ -1,8 +1,9 @@
 """What the commands that read the chain or send transactions share."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
-from functools import wraps
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from decimal import Decimal
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,27 @@ from web3.types import TxReceipt
 
 from sledger.chain.abi import Action
 from sledger.chain.contracts import Contracts
+from sledger.chain.fees import MAX_FEE_GWEI
+from sledger.chain.wallet import Wallet
 from sledger.cli.keystores import unlock
-from sledger.cli.options import ADDRESS, ID, PATH, chain_options, json_option, password_option, stack
+from sledger.cli.options import (
+    ADDRESS,
+    ID,
+    PATH,
+    chain_options,
+    fee_option,
+    json_option,
+    password_option,
+    stack,
+)
 from sledger.cli.output import cell, print_error, print_fields, print_json
-from sledger.governance.sending import Plan, Sent, send_plan, write_safe_files
+from sledger.errors import SledgerError
+from sledger.governance.sending import Plan, Sent, send_plan, sent_in, write_safe_files
 from sledger.market.parties import Party, Step
-from sledger.protocol.signing import Key
 
 Command = Callable[..., None]
-# Reads what stands on the chain after a command's last transaction.
-Result = Callable[[TxReceipt], Mapping[str, object]]
+# Reads what stands on the chain, given the party, its last receipt and the command's options.
+Show = Callable[[Party, TxReceipt, Mapping[str, Any]], Mapping[str, object]]
 
 site_argument = click.argument("site", type=ID)
 
@@ -29,7 +41,7 @@ def reads(show: Callable[..., int | None]) -> Callable[..., int | None]:
     """Make a command of a function that takes `contracts` and `as_json`."""
 
     @wraps(show)
-    def command(deployment: Path, rpc: str, **options: Any) -> int | None:
+    def command(deployment: Path, rpc: Sequence[str], **options: Any) -> int | None:
         return show(contracts=Contracts.open(deployment, rpc), **options)
 
     return stack(chain_options, json_option)(command)
@@ -37,29 +49,30 @@ def reads(show: Callable[..., int | None]) -> Callable[..., int | None]:
 
 def sends(make_plan: Callable[..., Plan]) -> Command:
     """Make a command of a function that takes the contracts, and finds on the chain who must send."""
-    return _sending(make_plan, lambda contracts, _, options: (make_plan(contracts, **options), None))
+    return _sending(make_plan, lambda contracts, _, options: make_plan(contracts, **options))
 
 
 def sends_as_anyone(make_plan: Callable[..., Plan]) -> Command:
     """Make a command of a function that takes the contracts and the sender's address."""
 
-    def prepare(contracts: Contracts, sender: Key | str | None, options: Any) -> tuple[Plan, None]:
-        address = sender.address if isinstance(sender, Key) else _named(sender)
-        return make_plan(contracts, address, **options), None
+    def prepare(contracts: Contracts, sender: Wallet | str | None, options: Any) -> Plan:
+        address = sender.address if isinstance(sender, Wallet) else _named(sender)
+        return make_plan(contracts, address, **options)
 
     return _sending(make_plan, prepare)
 
 
-def acts_as(role: type[Party]) -> Callable[[Callable[..., Result]], Command]:
+def acts_as(role: type[Party], show: Show) -> Callable[[Command], Command]:
     """Make a command of a function that takes a party of the market, and calls its steps."""
 
-    def decorate(act: Callable[..., Result]) -> Command:
-        def prepare(contracts: Contracts, sender: Key | str | None, options: Any) -> tuple[Plan, Result]:
+    def decorate(act: Command) -> Command:
+        def prepare(contracts: Contracts, sender: Wallet | str | None, options: Any) -> Plan:
             actions: list[Action] = []
-            party = role(contracts, sender if isinstance(sender, Key) else _named(sender), plan=actions)
-            return Plan(actions, party.address), act(party, **options)
+            party = role(contracts, sender if isinstance(sender, Wallet) else _named(sender), plan=actions)
+            act(party, **options)
+            return Plan(actions, party.address)
 
-        return _sending(act, prepare)
+        return _sending(act, prepare, show)
 
     return decorate
 
@@ -72,20 +85,23 @@ def _named(safe: str | None) -> str:
 
 def _sending(
     named_after: Callable[..., object],
-    prepare: Callable[[Contracts, Key | str | None, Any], tuple[Plan, Result | None]],
+    prepare: Callable[[Contracts, Wallet | str | None, Any], Plan],
+    show: Show | None = None,
 ) -> Command:
     @chain_options
     @click.option("--keystore", type=PATH, help="Send now, signed with this keystore.")
     @password_option
+    @fee_option(MAX_FEE_GWEI)
     @click.option("--safe-file", type=PATH, help="Send nothing, and write a Safe Transaction Builder file.")
     @click.option("--safe", type=ADDRESS, help="That Safe's address. By default, the account that must send.")
     @json_option
     @wraps(named_after)
     def command(
         deployment: Path,
-        rpc: str,
+        rpc: Sequence[str],
         keystore: Path | None,
         password_file: Path | None,
+        max_fee_gwei: Decimal,
         safe_file: Path | None,
         safe: str | None,
         as_json: bool,
@@ -98,19 +114,51 @@ def _sending(
         if keystore and safe:
             raise click.UsageError("--safe goes with --safe-file. Leave it out to send with --keystore.")
         contracts = Contracts.open(deployment, rpc)
-        key = unlock(keystore, password_file) if keystore else None
-        plan, result = prepare(contracts, key or safe, options)
-        if key:
-            _print_sent(send_plan(contracts, plan, key), result, as_json)
-        elif safe_file:
+        if safe_file:
+            plan = prepare(contracts, safe, options)
             plan = Plan(plan.actions, safe or plan.sender)
             _print_written(plan, write_safe_files(contracts, plan, safe_file), as_json)
+        elif keystore:
+            wallet = open_wallet(contracts, keystore, password_file, max_fee_gwei)
+            purpose = repr(
+                (
+                    named_after.__module__,
+                    named_after.__name__,
+                    contracts.domain.ledger,
+                    sorted(options.items()),
+                )
+            )
+            # First, since a plan that is made from the state after a payment would pay again.
+            if earlier := wallet.resume(purpose):
+                sending: Iterable[Sent] = [sent_in(contracts, earlier.description, earlier.receipt)]
+            else:
+                sending = send_plan(contracts, prepare(contracts, wallet, options), wallet, purpose)
+            result = partial(_shown, show, contracts, wallet, options) if show else None
+            if last := _print_sent(sending, result, as_json):
+                wallet.forget(last)
 
     return command
 
 
-def _print_sent(sending: Iterable[Sent], result: Result | None, as_json: bool) -> None:
-    sent = []
+def _shown(
+    show: Show, contracts: Contracts, wallet: Wallet, options: Any, receipt: TxReceipt
+) -> Mapping[str, object]:
+    return show(Party(contracts, wallet), receipt, options)
+
+
+def open_wallet(
+    contracts: Contracts, keystore: Path, password_file: Path | None, max_fee_gwei: Decimal
+) -> Wallet:
+    key, tell = unlock(keystore, password_file), partial(click.echo, err=True)
+    return Wallet(contracts.node, key, max_fee_gwei=max_fee_gwei, cap_setting="--max-fee-gwei", tell=tell)
+
+
+def _print_sent(
+    sending: Iterable[Sent], result: Callable[[TxReceipt], Mapping[str, object]] | None, as_json: bool
+) -> TxReceipt | None:
+    """Gives the last receipt."""
+    sent: list[dict[str, object]] = []
+    standing: dict[str, object] = {}
     for description, receipt, events in sending:
         transaction = receipt["transactionHash"].to_0x_hex()
         sent.append({"description": description, "transaction": transaction, "events": events})
@@ -119,13 +167,17 @@ def _print_sent(sending: Iterable[Sent], result: Result | None, as_json: bool) -
             for event in events:
                 (_, name), *fields = event.items()
                 click.echo(f"  {name}  " + "  ".join(f"{field}={cell(value)}" for field, value in fields))
-    standing = result(receipt) if result and sent else {}
+    try:
+        standing = dict(result(receipt)) if result and sent else {}
+    except SledgerError as error:
+        click.echo(f"It is done, but its result could not be read: {error}", err=True)
     if as_json:
         print_json({**standing, "transactions": sent})
     elif standing:
         print_fields(standing, as_json=False)
     elif not sent:
         click.echo("Nothing to do: the chain already says so.")
+    return receipt if sent else None
 
 
 def _print_written(plan: Plan, paths: list[Path], as_json: bool) -> None:

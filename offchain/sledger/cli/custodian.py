@@ -39,7 +39,7 @@ def custodian() -> None:
     epilog=example("sledger custodian init --config custodian.toml --site IAD-4 --deployment deployment.json")
 )
 @init_options
-def init(config: Path, site: str, deployment: Path, rpc: str, as_json: bool) -> None:
+def init(config: Path, site: str, deployment: Path, rpc: Sequence[str], as_json: bool) -> None:
     """Write a commented configuration, and the keys and files that it names. Nothing is overwritten."""
     address = create_custodian(config, site, deployment, rpc)
     print_fields({"file": str(config), "address": address}, as_json)

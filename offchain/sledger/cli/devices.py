@@ -1,6 +1,7 @@
 """Setting up what meters read: `sledger probe`, `slurm`, `meter init` and `meter doctor`."""
 
 import time
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,16 @@ from typing import Any
 import click
 from pydantic import ValidationError
 
-from sledger.cli.options import ID, PATH, URL, example, from_environment, group_with_example, json_option
+from sledger.cli.options import (
+    ID,
+    PATH,
+    URL,
+    example,
+    from_environment,
+    group_with_example,
+    json_option,
+    rpc_option,
+)
 from sledger.cli.output import print_fields, print_json, print_list, print_table
 from sledger.cli.services import (
     clock_option,
@@ -213,10 +223,10 @@ def init(
 
 @click.command(epilog=example("sledger meter doctor --config meter.toml --rpc http://127.0.0.1:8545"))
 @config_option
-@from_environment("--rpc", URL, "An RPC endpoint, to check the machine against the Registry.")
+@rpc_option("An RPC endpoint, to check the machine against the Registry.")
 @clock_option
 @json_option
-def doctor(config: Path, rpc: str | None, clock_file: Path | None, as_json: bool) -> int:
+def doctor(config: Path, rpc: Sequence[str], clock_file: Path | None, as_json: bool) -> int:
     """Check the key, disk, devices, custodian and clock, and say how to fix each."""
     settings = read_toml(MeterConfig, config)
     return report_findings(examine_meter(settings, open_clock(clock_file, settings.deployment), rpc), as_json)

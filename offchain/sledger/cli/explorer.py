@@ -1,5 +1,6 @@
 """`sledger explorer`."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -23,13 +24,14 @@ LISTEN = listen_option(_PORT)
 @source_options
 @LISTEN
 def explorer(
-    index: str, bundles: str | None, kubo: str | None, deployment: Path, rpc: str, listen: str
+    index: str, bundles: str | None, kubo: str | None, deployment: Path, rpc: Sequence[str], listen: str
 ) -> None:
     """Serve an audit's results as web pages and a JSON API.
 
     It serves until stopped, and changes nothing.
     """
     source, contracts = require_source(open_source(bundles, kubo)), Contracts.open(deployment, rpc)
+    contracts.node.be_brief()
     with closing(Index.open(index, contracts.domain, create=False)) as opened:
         serve_pages(Explorer(opened, contracts, source), listen)
 

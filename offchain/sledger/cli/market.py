@@ -1,13 +1,18 @@
 """`sledger market`, `vault`, `bond` and `offer`."""
 
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 import click
+from web3.types import TxReceipt
 
 from sledger.audit.reading import open_source, require_source
 from sledger.audit.statements import prices_in
-from sledger.cli.chain import Result, acts_as, print_steps, reads, sends_as_anyone, site_argument
-from sledger.cli.keystores import unlock
+from sledger.chain.fees import KEEPER_MAX_FEE_GWEI
+from sledger.chain.market import Fields
+from sledger.cli.chain import acts_as, open_wallet, print_steps, reads, sends_as_anyone, site_argument
 from sledger.cli.options import (
     ADDRESS,
     DOLLARS,
@@ -17,6 +22,7 @@ from sledger.cli.options import (
     RATE,
     TERM,
     example,
+    fee_option,
     from_environment,
     group_with_example,
     password_option,
@@ -32,6 +38,21 @@ from sledger.market.parties import Party, plan_mint
 from sledger.protocol.units import micro_dollars, percent
 from sledger.system.health import Health
 from sledger.system.service import Tasks
+
+
+def _balance(party: Party, *_: object) -> Fields:
+    return party.market.balance(party.address).fields()
+
+
+def _bond(party: Party, _: TxReceipt, options: Mapping[str, Any]) -> Fields:
+    return party.market.bond(options["site"]).fields()
+
+
+def _offer(party: Party, _: TxReceipt, options: Mapping[str, Any]) -> Fields:
+    this = options["site"], options["model"], party.address
+    return next(
+        each for each in party.market.offers() if (each.site, each.model, each.provider) == this
+    ).fields()
 
 
 @group_with_example("sledger market terms")
@@ -78,6 +99,7 @@ def prices(contracts: Contracts, index: str, as_json: bool) -> None:
 @source_options
 @click.option("--keystore", type=PATH, required=True, help="A key that nothing else uses. It needs only gas.")
 @password_option
+@fee_option(KEEPER_MAX_FEE_GWEI)
 @click.option("--renter", type=ADDRESS, help="Look after only this account's bookings.")
 @click.option("--follow", is_flag=True, help="Keep running until stopped.")
 @click.option(
@@ -94,9 +116,10 @@ def keep(
     bundles: str | None,
     kubo: str | None,
     deployment: Path,
-    rpc: str,
+    rpc: Sequence[str],
     keystore: Path,
     password_file: Path | None,
+    max_fee_gwei: Decimal,
     renter: str | None,
     follow: bool,
     every: float,
@@ -107,9 +130,12 @@ def keep(
     It submits each posted hour's records to the market, and ends what has timed out. An hour whose record is
     not submitted within a day is never paid.
     """
-    source, contracts = require_source(open_source(bundles, kubo)), Contracts.open(deployment, rpc)
+    source = require_source(open_source(bundles, kubo))
+    contracts = Contracts.open(deployment, rpc)
     contracts.registry.site(site)
-    keeper = Keeper(contracts, unlock(keystore, password_file), site, source, renter)
+    keeper = Keeper(
+        contracts, open_wallet(contracts, keystore, password_file, max_fee_gwei), site, source, renter
+    )
     if not follow:
         steps = print_steps(keeper.round(), as_json)
         if not (steps or as_json):
@@ -117,8 +143,9 @@ def keep(
         return 2 if any(step.error for step in steps) else 0
 
     def one_round() -> None:
-        print_steps(keeper.round(), as_json)
+        print_steps(keeper.round(thorough=False), as_json)
 
+    contracts.node.be_brief()
     # It ends when nothing reads its output any more.
     tasks = Tasks(start_service("text"), Health(passes=(BrokenPipeError,)))
     click.echo(f"Keeping {site} until stopped.", err=True)
@@ -142,21 +169,19 @@ def show_balance(contracts: Contracts, account: str, as_json: bool) -> None:
 @vault.command(epilog=example("sledger vault deposit 100 --keystore renter.json"))
 @click.argument("amount", type=DOLLARS)
 @click.option("--permit", is_flag=True, help="Sign a permit in place of an approval, and save a transaction.")
-@acts_as(Party)
-def deposit(party: Party, amount: int, permit: bool) -> Result:
+@acts_as(Party, _balance)
+def deposit(party: Party, amount: int, permit: bool) -> None:
     """Deposit AMOUNT dollars of the stablecoin."""
     party.deposit(amount, permit=permit)
-    return lambda _: party.market.balance(party.address).fields()
 
 
 @vault.command(epilog=example("sledger vault withdraw --keystore provider.json"))
 @click.argument("amount", type=DOLLARS, required=False)
 @click.option("--to", type=ADDRESS, help="Where the money goes. By default, your own address.")
-@acts_as(Party)
-def withdraw(party: Party, amount: int | None, to: str | None) -> Result:
+@acts_as(Party, _balance)
+def withdraw(party: Party, amount: int | None, to: str | None) -> None:
     """Withdraw AMOUNT dollars, or all that is not locked."""
     party.withdraw(amount, to)
-    return lambda _: party.market.balance(party.address).fields()
 
 
 @vault.command(epilog=example("sledger vault mint 100 --keystore renter.json"))
@@ -184,57 +209,53 @@ def show_bond(contracts: Contracts, site: str, as_json: bool) -> None:
 @bond.command(epilog=example("sledger bond add IAD-4 5000 --keystore operator.json"))
 @site_argument
 @click.argument("amount", type=DOLLARS)
-@acts_as(Provider)
-def add(provider: Provider, site: str, amount: int) -> Result:
+@acts_as(Provider, _bond)
+def add(provider: Provider, site: str, amount: int) -> None:
     """Move AMOUNT dollars from your vault balance to the bond. For the operator."""
     provider.add_bond(site, amount)
-    return _bond_of(provider, site)
 
 
 @bond.command(epilog=example("sledger bond unbond IAD-4 --keystore operator.json"))
 @site_argument
 @click.argument("amount", type=DOLLARS, required=False)
-@acts_as(Provider)
-def unbond(provider: Provider, site: str, amount: int | None) -> Result:
+@acts_as(Provider, _bond)
+def unbond(provider: Provider, site: str, amount: int | None) -> None:
     """Start taking AMOUNT dollars out of the bond, or all that no booking reserves.
 
     The money can be collected after the cool-down. This restarts the cool-down of any that was already
     leaving.
     """
     provider.unbond(site, amount)
-    return _bond_of(provider, site)
 
 
 @bond.command(epilog=example("sledger bond collect IAD-4 --keystore operator.json"))
 @site_argument
-@acts_as(Provider)
-def collect(provider: Provider, site: str) -> Result:
+@acts_as(Provider, _bond)
+def collect(provider: Provider, site: str) -> None:
     """Move money whose cool-down is over to the provider's vault balance.
 
     Anyone may send this.
     """
     provider.collect_bond(site)
-    return _bond_of(provider, site)
 
 
 @bond.command(epilog=example("sledger bond evict IAD-4 --keystore operator.json"))
 @site_argument
-@acts_as(Provider)
-def evict(provider: Provider, site: str) -> Result:
+@acts_as(Provider, _bond)
+def evict(provider: Provider, site: str) -> None:
     """Start returning a former operator's bond to them.
 
     The new operator can put up a bond once the former one has been collected.
     """
     provider.evict_bond(site)
-    return _bond_of(provider, site)
 
 
 @bond.command(epilog=example("sledger bond agent IAD-4 0xAGENT --keystore operator.json"))
 @site_argument
 @click.argument("address", type=ADDRESS, required=False)
 @click.option("--dismiss", is_flag=True, help="Remove the agent.")
-@acts_as(Provider)
-def agent(provider: Provider, site: str, address: str | None, dismiss: bool) -> Result:
+@acts_as(Provider, _bond)
+def agent(provider: Provider, site: str, address: str | None, dismiss: bool) -> None:
     """Name an agent: a key that quotes, starts and ends leases for you.
 
     The agent cannot move your money.
@@ -242,11 +263,6 @@ def agent(provider: Provider, site: str, address: str | None, dismiss: bool) -> 
     if bool(address) == dismiss:
         raise click.UsageError("Give either the agent's address or --dismiss.")
     provider.set_agent(site, address)
-    return _bond_of(provider, site)
-
-
-def _bond_of(provider: Provider, site: str) -> Result:
-    return lambda _: provider.market.bond(site).fields()
 
 
 @group_with_example("sledger offer list")
@@ -287,7 +303,7 @@ def offer() -> None:
     type=PERCENT,
     help="Percent off a rental of a week or more. By default, --day-discount.",
 )
-@acts_as(Provider)
+@acts_as(Provider, _offer)
 def set_offer(
     provider: Provider,
     site: str,
@@ -301,7 +317,7 @@ def set_offer(
     leases_only: bool,
     day_discount: int,
     week_discount: int | None,
-) -> Result:
+) -> None:
     """Offer the site's machines of MODEL for rent.
 
     This replaces the whole earlier offer for that model. Existing bookings keep their rates.
@@ -313,10 +329,6 @@ def set_offer(
     discounts = day_discount, day_discount if week_discount is None else week_discount
     policy = Policy(capacity, floor, ceiling, target, 0 if leases_only else max_term, *discounts)
     provider.set_offer(site, model, policy, rate or 0)
-    this = (site, model, provider.address)
-    return lambda _: next(
-        each for each in provider.market.offers() if (each.site, each.model, each.provider) == this
-    ).fields()
 
 
 @offer.command("list", epilog=example("sledger offer list --site IAD-4"))

@@ -1,5 +1,6 @@
 """`sledger node`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
@@ -34,7 +35,9 @@ def node() -> None:
 @click.option(
     "--url", type=NODE_URL, default="http://localhost:8750", show_default=True, help="Where renters reach it."
 )
-def init(config: Path, site: str, machine: str, url: str, deployment: Path, rpc: str, as_json: bool) -> None:
+def init(
+    config: Path, site: str, machine: str, url: str, deployment: Path, rpc: Sequence[str], as_json: bool
+) -> None:
     """Write a commented configuration, and the keys and the token that it names. Nothing is overwritten."""
     addresses = create_node(config, deployment, url, site=site, machine=machine, rpc=rpc)
     print_fields({"file": str(config), **addresses}, as_json)

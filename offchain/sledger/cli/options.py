@@ -1,6 +1,8 @@
 """Options and argument types that commands share."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
+from decimal import Decimal
 from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
@@ -44,6 +46,19 @@ def _parse_term(text: str) -> int:
     return hours
 
 
+def _parse_urls(text: str) -> list[str]:
+    # A URL's own query may hold a comma.
+    return [http.parse_url(url) for url in re.split(r"[\s,;]+(?=\w+://)", text.strip(" ,;"))]
+
+
+def _parse_gwei(text: str) -> Decimal:
+    complaint = "write gwei above 0 and at most a million, like 0.05 or 100"
+    return Decimal(typed.parse_fixed(str(text), 9, range(1, 10**15 + 1), complaint)).scaleb(-9)
+
+
+_MOST_ENDPOINTS = 16
+_URLS = _Parsed("url", _parse_urls)
+_GWEI = _Parsed("gwei", _parse_gwei)
 ID = _Parsed("id", fields.parse_id)
 ADDRESS = _Parsed("address", fields.parse_address)
 HASH = _Parsed("hash", fields.parse_hash)
@@ -88,8 +103,26 @@ def password_option(command: F) -> F:
     return from_environment("--password-file", PATH, text)(command)
 
 
+def rpc_option(text: str, **settings: Any) -> Callable[[F], F]:
+    """Gives the command a tuple of URLs."""
+
+    def flattened(_: click.Context, __: click.Parameter, given: Sequence[Sequence[str]]) -> tuple[str, ...]:
+        urls = tuple(url for each in given for url in each)
+        if len(urls) > _MOST_ENDPOINTS:
+            raise click.BadParameter(f"give at most {_MOST_ENDPOINTS} endpoints")
+        return urls
+
+    text += " Give several, with commas, to fail over."
+    return from_environment("--rpc", _URLS, text, multiple=True, callback=flattened, **settings)
+
+
+def fee_option(default: Decimal) -> Callable[[F], F]:
+    text = "The most to pay for a unit of gas."
+    return from_environment("--max-fee-gwei", _GWEI, text, default=str(default), show_default=True)
+
+
 def chain_options(command: F) -> F:
-    command = from_environment("--rpc", URL, "The chain's JSON-RPC address.", required=True)(command)
+    command = rpc_option("The chain's RPC endpoint.", required=True)(command)
     return from_environment("--deployment", PATH, "The deployment file.", required=True)(command)
 
 

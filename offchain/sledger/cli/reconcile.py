@@ -39,7 +39,7 @@ _FIGURES = ("allocated", "sampling", "missed", "unverified", "unexplained", "sig
     metavar="MINUTES",
     help="Unexplained GPU-minutes that a machine may have.",
 )
-@audit_options
+@audit_options(log_calls=0)
 @json_option
 @with_database()
 def reconcile(

@@ -1,13 +1,16 @@
 """`sledger rent`."""
 
 import sys
+from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
 
 import click
 
 from sledger.audit.statements import prices_in
+from sledger.chain.fees import MAX_FEE_GWEI
 from sledger.cli.access import at_node, command_argument, invite, say
-from sledger.cli.keystores import unlock
+from sledger.cli.chain import open_wallet
 from sledger.cli.options import (
     DURATION,
     GIBIBYTES,
@@ -15,6 +18,7 @@ from sledger.cli.options import (
     RATE,
     chain_options,
     example,
+    fee_option,
     json_option,
     password_option,
     price_index_option,
@@ -48,6 +52,7 @@ from sledger.wire.node_api import Quoted, QuoteRequest
 @click.option("--no-shell", is_flag=True, help="Print the lease once it is ready, and leave it running.")
 @click.option("--keystore", type=PATH, required=True, help="The wallet that pays.")
 @password_option
+@fee_option(MAX_FEE_GWEI)
 @price_index_option
 @chain_options
 @json_option
@@ -64,9 +69,10 @@ def rent(
     no_shell: bool,
     keystore: Path,
     password_file: Path | None,
+    max_fee_gwei: Decimal,
     index: str | None,
     deployment: Path,
-    rpc: str,
+    rpc: Sequence[str],
     as_json: bool,
     words: tuple[str, ...],
 ) -> int:
@@ -79,8 +85,9 @@ def rent(
         raise click.UsageError("--no-shell takes no command, and --json needs --no-shell.")
     if not (yes or sys.stdin.isatty()):
         raise click.UsageError("There is no terminal to confirm the price on. Give --yes, with --max-rate.")
-    contracts, key = Contracts.open(deployment, rpc), unlock(keystore, password_file)
-    asked = QuoteRequest(key.address, image, seconds, gpus, memory)
+    contracts = Contracts.open(deployment, rpc)
+    wallet = open_wallet(contracts, keystore, password_file, max_fee_gwei)
+    asked = QuoteRequest(wallet.address, image, seconds, gpus, memory)
     quoted = get_quote(node, contracts, asked)
     _show(quoted, contracts, index)
     if max_rate is not None and quoted.quote.rate_usdc_per_gpu_hour > max_rate:
@@ -88,7 +95,7 @@ def rent(
     if not yes:
         click.confirm("Take it?", abort=True, err=True)
 
-    lease = Leasing(node, contracts, key, say, invite)
+    lease = Leasing(node, contracts, wallet, say, invite)
     grant = lease.start(asked, quoted, for_shell=not no_shell)
     if grant is None:
         print_fields(contracts.market.lease(lease.id).fields(), as_json)

@@ -10,7 +10,7 @@ from threading import Event, Thread
 import click
 
 from sledger.chain.deployment import read_deployment
-from sledger.cli.options import ID, PATH, URL, F, from_environment, json_option, one_of, stack
+from sledger.cli.options import ID, PATH, F, from_environment, json_option, one_of, rpc_option, stack
 from sledger.cli.output import print_check, print_json
 from sledger.system import log
 from sledger.system.clock import WALL_CLOCK, Clock, file_clock
@@ -33,9 +33,7 @@ init_options = stack(
     config_option,
     click.option("--site", type=ID, required=True, help="The site's id in the Registry."),
     from_environment("--deployment", PATH, "The deployment file.", required=True),
-    from_environment(
-        "--rpc", URL, "The chain's RPC endpoint.", default="http://127.0.0.1:8545", show_default=True
-    ),
+    rpc_option("The chain's RPC endpoint.", default=["http://127.0.0.1:8545"], show_default=True),
     json_option,
 )
 

@@ -24,10 +24,12 @@ from sledger.cli.options import (
 from sledger.cli.output import EXIT, print_fields, print_json, print_table
 from sledger.custodian.agreements import agreement_ref
 from sledger.protocol.fields import to_hex
-from sledger.protocol.units import dollars, format_time
+from sledger.protocol.units import count, dollars, format_time
 from sledger.system.secrets import read_secret
 from sledger.system.tables import to_csv
 
+# Only the serial numbers come from events.
+_LOG_CALLS = 30
 _CAVEATS = {
     "invalid": "The audit FAILED, and only records that verify are counted. `sledger audit` says why.",
     "could not check": "Some hours could not be checked, and are not counted. `sledger audit` names them.",
@@ -36,7 +38,7 @@ _CAVEATS = {
 
 def _options(command: F) -> F:
     return stack(
-        audit_options,
+        audit_options(_LOG_CALLS),
         click.option(
             "--format",
             "form",
@@ -71,6 +73,9 @@ def machines(site: str, ids: tuple[str, ...], form: str, as_json: bool, **option
     """
     with _audited(site, **options) as (audit, heading):
         rows, total, unattributed = audit.machine_statement(ids)
+    if unknown := sum(row["serials"] is None for row in rows):
+        cure = "Use the --index of an audit that has read all the events, or give more --log-calls."
+        click.echo(f"The serial numbers of {count(unknown, 'machine')} are unknown. {cure}", err=True)
     rest = {} if unattributed is None else {"unattributedUsd": unattributed}
 
     if as_json or form == "json":

@@ -1,5 +1,6 @@
 """`sledger verify`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
@@ -44,7 +45,7 @@ def verify(
     kubo: str | None,
     calldata: bool,
     deployment: Path,
-    rpc: str,
+    rpc: Sequence[str],
     as_json: bool,
 ) -> int:
     """Check a record or an hour against the chain.

@@ -71,7 +71,7 @@ class Archive:
                 return True
         for node in self.nodes:
             with suppress(SledgerError):
-                if summary.cid in node.pins(self._pin_name(bundle)):
+                if summary.cid in node.pins(self.pin_name(bundle)):
                     return node.read(location, bundle.cover_file) == cover
         return False
 
@@ -80,7 +80,7 @@ class Archive:
 
     def pin(self, node: Kubo, bundle: Bundle, summary: Summary) -> None:
         folder = self.folder(bundle)
-        if node.publish(folder, bundle_limits(summary.record_count), self._pin_name(bundle)) != summary.cid:
+        if node.publish(folder, bundle_limits(summary.record_count), self.pin_name(bundle)) != summary.cid:
             raise UnreachableError(
                 f"{folder}: it changed while it was published. Let nothing else write there."
             )
@@ -103,7 +103,7 @@ class Archive:
             for node in self.nodes:
                 with suppress(UnreachableError):
                     # Only by its own name: what someone else pinned there may be a thief's bundle.
-                    if summary.cid in node.pins(self._pin_name(bundle)):
+                    if summary.cid in node.pins(self.pin_name(bundle)):
                         return self._fetch(
                             node, Location(bundle, summary.cid), bundle_limits(summary.record_count)
                         )
@@ -119,7 +119,7 @@ class Archive:
         failures = []
         for node in self.nodes:
             try:
-                for cid in node.pins(self._pin_name(bundle)):
+                for cid in node.pins(self.pin_name(bundle)):
                     return self._fetch(node, Location(bundle, cid), bundle_limits(_MOST_RECORDS))
             except UnreachableError as error:
                 failures.append(error)
@@ -141,7 +141,7 @@ class Archive:
         log.info("restored", f"Restored {folder.name} from Kubo.", bundle=folder.name)
         return folder
 
-    def _pin_name(self, bundle: Bundle) -> str:
+    def pin_name(self, bundle: Bundle) -> str:
         return f"sledger/{self.domain.chain_id}/{self.domain.ledger}/{bundle.site}/{bundle.name}"
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from sledger.bundles.layout import Hour
-from sledger.chain.node import NodeError
+from sledger.chain.rpc import NodeError
 from sledger.custodian import inbox
 from sledger.custodian.agreements import Agreements
 from sledger.custodian.database import Database

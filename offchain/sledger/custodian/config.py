@@ -1,19 +1,21 @@
 """The custodian's TOML file, and the keys that it lists."""
 
-from collections.abc import Callable, Iterable
-from decimal import Decimal
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-import tomlkit
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from sqlalchemy import URL
 
+from sledger.bundles.pinning import PinningService
+from sledger.chain.fees import MAX_FEE_GWEI, FeeCap, wei
+from sledger.chain.sending import BUMP_SECONDS
 from sledger.chain.signers import LocalSigner, RemoteSigner, Signer, open_keystore
 from sledger.governance.sites import prepare_service
 from sledger.protocol.fields import Address, Id
-from sledger.system.config import RelativePath, Section, Url, Urls, host_and_port
+from sledger.system.config import RelativePath, Section, Url, Urls, filled, host_and_port
 from sledger.system.files import write_atomically
+from sledger.system.http import Client
 from sledger.system.secrets import create_secret, read_password, read_token
 from sledger.system.sql import parse_postgresql, sqlite_url
 from sledger.system.typed import parse_time
@@ -28,16 +30,32 @@ class KeySource(Section):
     signer: Url | None = Field(default=None, repr=False)
     address: Address | None = None
     token_file: RelativePath | None = None
+    ca_file: RelativePath | None = None
+    # The custodian's own, for a signer that asks for one.
+    certificate: RelativePath | None = None
+    key_file: RelativePath | None = None
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:
-        if self.model_fields_set not in (
-            {"keystore", "password_file"},
-            {"signer", "address"},
-            {"signer", "address", "token_file"},
-        ):
+        given = self.model_fields_set
+        is_remote = given >= {"signer", "address"} and not given & {"keystore", "password_file"}
+        if not is_remote and given != {"keystore", "password_file"}:
             raise ValueError("give either keystore and password_file, or signer and address")
+        if bool(self.certificate) != bool(self.key_file):
+            raise ValueError("give certificate and key_file together")
+        if (self.certificate or self.ca_file) and not str(self.signer).lower().startswith("https:"):
+            raise ValueError("a certificate is used only over TLS; start signer with https://")
         return self
+
+
+class PinningSource(Section):
+    """One `[[pinning]]`."""
+
+    url: Url = Field(repr=False)
+    token_file: RelativePath
+
+    def open(self) -> PinningService:
+        return PinningService(self.url, read_token(self.token_file))
 
 
 class Rules(Section):
@@ -47,12 +65,12 @@ class Rules(Section):
     grace_seconds: int = Field(default=120, ge=0, le=480, strict=True)
     drain_seconds: int = Field(default=300, ge=0, le=86_400, strict=True)
     supplement_seconds: int = Field(default=600, ge=0, le=86_400, strict=True)
-    max_fee_gwei: Decimal = Field(default=Decimal(100), gt=0, le=10**6, decimal_places=9)
-    bump_seconds: int = Field(default=45, ge=1, le=3600, strict=True)
+    max_fee_gwei: FeeCap = MAX_FEE_GWEI
+    bump_seconds: int = Field(default=BUMP_SECONDS, ge=1, le=3600, strict=True)
 
     @property
     def fee_cap(self) -> int:
-        return int(self.max_fee_gwei * 10**9)
+        return wei(self.max_fee_gwei)
 
 
 class CustodianConfig(Rules):
@@ -68,6 +86,7 @@ class CustodianConfig(Rules):
     )
     bundles: RelativePath
     kubo: Urls | None = Field(default=None, repr=False)
+    pinning: tuple[PinningSource, ...] = Field(default=(), max_length=16)
     contracts: RelativePath
     holder_key_file: RelativePath
     tls: Tls | None = None
@@ -77,6 +96,12 @@ class CustodianConfig(Rules):
     takeover_seconds: int = Field(default=30, ge=1, le=3600, strict=True)
     uploads_per_second: int = Field(default=500, ge=1, strict=True)
     own_posts_before: Annotated[int, BeforeValidator(parse_time)] | None = None
+
+    @model_validator(mode="after")
+    def _can_serve_its_pins(self) -> Self:
+        if self.pinning and not self.kubo:
+            raise ValueError("pinning: a service fetches the bundles from your Kubo; set kubo too")
+        return self
 
     @property
     def database_url(self) -> URL:
@@ -112,8 +137,10 @@ class Keyring:
 def _open(source: KeySource) -> Signer:
     if source.keystore and source.password_file:
         return LocalSigner(open_keystore(source.keystore, read_password(source.password_file)))
+    identity = (source.certificate, source.key_file) if source.certificate and source.key_file else None
+    token = read_token(source.token_file) if source.token_file else None
     return RemoteSigner(
-        str(source.signer), str(source.address), read_token(source.token_file) if source.token_file else None
+        str(source.signer), str(source.address), token, Client(source.ca_file, identity=identity)
     )
 
 
@@ -169,20 +196,27 @@ holder_key_file = "holders.key"
 keystore = "custodian.json"
 password_file = "password.txt"
 
-# Or a remote signer. token_file is optional, and holds a bearer token.
+# Or a remote signer, such as Web3Signer. Only signer and address are always needed.
 # [[key]]
-# signer = "http://127.0.0.1:9000"
+# signer = "https://signer.example.com:9000"
 # address = "0x70997970C51812dc3A010C7d01b50e0d17dc79C8"
 # token_file = "signer-token.txt"
+# ca_file = "signer-ca.pem"
+# certificate = "client.pem"
+# key_file = "client-key.pem"
+
+# A hosted service that keeps a copy of each bundle. It needs kubo above.
+# [[pinning]]
+# url = "https://pinning.example.com/psa"
+# token_file = "pinning-token.txt"
 """
 
 
-def configuration(site: str, deployment: str, rpc: str) -> str:
-    values = {"site": site, "deployment": deployment, "rpc": rpc}
-    return _TEMPLATE.format(**{name: tomlkit.string(value).as_string() for name, value in values.items()})
+def configuration(site: str, deployment: str, rpc: Sequence[str]) -> str:
+    return filled(_TEMPLATE, site=site, deployment=deployment, rpc=rpc)
 
 
-def create_custodian(path: Path, site: str, deployment: Path, rpc: str) -> str:
+def create_custodian(path: Path, site: str, deployment: Path, rpc: Sequence[str]) -> str:
     """Write the file, and make those that it names unless they exist. Gives the key's address."""
     relative, (address,) = prepare_service(path, deployment, "custodian.json")
     if not (holders := path.with_name("holders.key")).exists():

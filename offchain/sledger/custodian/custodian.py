@@ -11,7 +11,9 @@ from web3.contract.contract import ContractFunction
 
 from sledger.bundles.layout import Batch, Bundle, Hour
 from sledger.chain.contracts import Contracts
-from sledger.chain.node import Node, NodeError
+from sledger.chain.node import Node
+from sledger.chain.rpc import NodeError
+from sledger.chain.sending import FeeCapError, Request, Sender
 from sledger.chain.signers import Signer
 from sledger.custodian import frozen, metrics
 from sledger.custodian.agreements import read_agreements
@@ -23,8 +25,8 @@ from sledger.custodian.frozen import SETTLING_SECONDS, prune_samples, settle
 from sledger.custodian.intake import Drain, Intake, Roster
 from sledger.custodian.posts import View, Witness
 from sledger.custodian.publishing import Publisher
-from sledger.custodian.sending import Sender
 from sledger.custodian.supplements import Supplements
+from sledger.custodian.transactions import Transactions, log_attempt
 from sledger.errors import RefusedError, SledgerError, UnreachableError
 from sledger.protocol.fields import pack_id
 from sledger.protocol.listings import PostedHour
@@ -55,24 +57,20 @@ class Custodian:
         self._witness = Witness(database, archive)
         self._supplements = Supplements(database, archive)
         self._publisher = Publisher(database, archive, self.roster)
-        self._sender = Sender(database, self._domain.chain_id, rules.fee_cap, rules.bump_seconds)
+        self._sender = Sender(rules.fee_cap, "max_fee_gwei", log_attempt, rules.bump_seconds)
+        # Whether a transaction may be on its way, so that the chain is worth another look soon.
+        self.is_sending = False
 
     def look(self, contracts: Contracts, now: float) -> View:
-        last_block_time, chain_time = contracts.node.last_block_time(), contracts.node.time()
-        self._refuse_lagging(contracts.node, last_block_time, now)
-        site = self.roster.follow(contracts, last_block_time)
-        next_batch = contracts.ledger.next_batch(self.site)
+        node = contracts.node
+        head, site, next_hour, next_batch = position = contracts.position(self.site, node.head())
+        self._refuse_lagging(node, head.time, now)
+        self.roster.follow(contracts, position)
         self.drain.looked(now)
-        metrics.NEXT_HOUR.set(self.roster.next_hour)
+        self.is_sending = False
+        metrics.NEXT_HOUR.set(next_hour)
         return View(
-            contracts,
-            self.site,
-            site,
-            self.roster.next_hour,
-            next_batch,
-            last_block_time,
-            min(now, chain_time),
-            now,
+            contracts, self.site, site, next_hour, next_batch, head.time, min(now, node.time(head)), now
         )
 
     def _refuse_lagging(self, node: Node, block_time: int, now: float) -> None:
@@ -80,7 +78,9 @@ class Custodian:
         with self.database.reading() as db:
             newest = read_mark(db, Mark.BLOCK_TIME)
         if block_time < newest - MINUTE:
-            raise NodeError(f"The RPC endpoint {node.name} is behind what was seen before. Let it catch up.")
+            name = node.name
+            node.move_on()
+            raise NodeError(f"The RPC endpoint {name} is behind what was seen before. Let it catch up.")
         if (seen := min(block_time, int(now))) >= newest + MINUTE:
             with self.database.writing() as db:
                 set_mark(db, Mark.BLOCK_TIME, seen)
@@ -164,8 +164,6 @@ class Custodian:
         ):
             return False
         meters, draining = self.roster.meters_in(hour.start), self.drain.is_on(view.own_time)
-        # The market does not pay for what comes later, in a supplement.
-        patient = view.contracts.has_market and bool(view.contracts.market.bond(self.site).newest_booking)
         if not is_due(
             self.database,
             hour.start,
@@ -173,7 +171,8 @@ class Custodian:
             view.now,
             self._rules.grace_seconds,
             draining=draining,
-            patient=patient,
+            # The market does not pay for what comes later, in a supplement.
+            patient=view.has_bookings(),
         ):
             return False
         with self.database.reading() as db:
@@ -234,8 +233,15 @@ class Custodian:
                 raise
 
     def _push(self, view: View, signer: Signer, call: ContractFunction) -> bool:
+        self.is_sending, node = True, view.contracts.node
         try:
-            return self._sender.push(view.contracts.node, signer, call, view.own_time)
+            return self._sender.push(
+                node, Transactions(self.database), signer, Request.of(call), view.own_time
+            )
+        except FeeCapError:
+            self.is_sending = False
+            metrics.FEE_CAPPED.set(1)
+            raise
         except RefusedError as error:
             if error.reason in _OVERTAKEN:
                 return False

@@ -12,11 +12,12 @@ from cryptography import x509
 from sledger.bundles.kubo import Kubo
 from sledger.chain.contracts import Contracts
 from sledger.chain.deployment import read_deployment
+from sledger.chain.fees import gwei, read_prices
 from sledger.chain.node import Node
+from sledger.chain.rpc import SERVICE_PATIENCE
 from sledger.custodian.agreements import read_agreements
-from sledger.custodian.config import CustodianConfig, Keyring
+from sledger.custodian.config import CustodianConfig, Keyring, PinningSource
 from sledger.custodian.database import Database
-from sledger.custodian.sending import gwei, market_fees
 from sledger.custodian.status import free_bytes, posts_affordable
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.fields import ZERO_HASH
@@ -38,7 +39,7 @@ def examine_custodian(config: CustodianConfig, now: float) -> Iterator[Finding]:
     keyrings: list[Keyring] = []
 
     def node(url: str) -> str:
-        contracts = Contracts(Node.at(url, config.rpc_seconds), deployment)
+        contracts = Contracts(Node.at(url, config.rpc_seconds, SERVICE_PATIENCE), deployment)
         contracts.registry.site(config.site)
         nodes.append(contracts)
         return f"{origin(url)} holds the deployment, and lists {config.site}"
@@ -68,6 +69,7 @@ def examine_custodian(config: CustodianConfig, now: float) -> Iterator[Finding]:
     else:
         yield Finding("listing", "skipped", "the key's listing and balance need an RPC endpoint and the keys")
     yield from (examine("ipfs", partial(_kubo, url)) for url in config.kubo or ())
+    yield from (examine("pinning", partial(_pinning, source)) for source in config.pinning)
     if not config.kubo:
         yield Finding("ipfs", "warning", "bundles are only in the folder. Set `kubo` to publish them")
     yield examine("database", partial(_database, config, deployment.domain))
@@ -108,7 +110,7 @@ def _listing(contracts: Contracts, site_id: str, held: list[str]) -> str:
 
 
 def _gas(node: Node, address: str, fee_cap: int) -> str:
-    posts, (base_fee, _) = posts_affordable(node, address), market_fees(node)
+    posts, base_fee = posts_affordable(node, address), read_prices(node, 0).base
     if posts < _WEEK_OF_POSTS:
         raise (Caution if posts else SledgerError)(
             f"{address} can pay for {posts} posts, less than a week's. Fund it."
@@ -129,6 +131,11 @@ def _kubo(url: str) -> str:
         ) from None
 
 
+def _pinning(source: PinningSource) -> str:
+    source.open().pins(most_pages=1)
+    return f"{origin(source.url)} takes the token"
+
+
 def _database(config: CustodianConfig, domain: Domain) -> str:
     if config.lacks_database_file:
         return "it is made at the first start"
@@ -142,7 +149,10 @@ def _disk(folder: Path) -> str:
     with reporting(folder, "write"), tempfile.TemporaryFile(dir=nearest_existing(folder)):
         free = free_bytes(folder) / _GIB
     if free < 5:
-        raise Caution(f"{folder} has {free:.1f} GiB free. A machine needs 15 MB and 2,200 inodes a month.")
+        raise Caution(
+            f"{folder} has {free:.1f} GiB free. A machine needs 24 MB and 2,200 inodes a month, "
+            "or 49 MB with Kubo on the same disk."
+        )
     return f"{folder} has {free:,.0f} GiB free"
 
 

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from sledger.chain.contracts import Contracts
-from sledger.chain.registry import Site
+from sledger.chain.contracts import Contracts, Position
 from sledger.custodian import inbox, metrics
 from sledger.custodian.database import Database
 from sledger.custodian.inbox import Chain
@@ -35,16 +34,14 @@ class Roster:
         self._second_look_at = inf
         self._serving: dict[int, dict[str, str]] = {}
 
-    def follow(self, contracts: Contracts, block_time: int) -> Site:
-        # In this order: the post before `next_hour` was mined once that hour's machines were fixed.
-        self.next_hour = contracts.ledger.next_hour(self.site)
-        site = contracts.registry.site(self.site)
+    def follow(self, contracts: Contracts, position: Position) -> None:
+        site, block_time = position.site, position.head.time
         # A reorg can move a change to another hour, and leave the revision as it was.
         if site.revision != self._revision or block_time >= self._second_look_at:
-            revision, self.machines = contracts.registry.listing(self.site)
+            revision, self.machines = contracts.registry.listing(self.site, position.head.number)
             self._second_look_at = inf if revision == self._revision else block_time + _SECOND_LOOK
             self._revision, self._serving = revision, {}
-        return site
+        self.next_hour = position.next_hour
 
     def meters_in(self, hour_start: int) -> dict[str, str]:
         """The meter key of each machine that serves in the hour, in the order of the tree."""

@@ -1,13 +1,15 @@
 """What the Ledger holds for the site, and whether this custodian built it."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sqlalchemy import Connection
 
 from sledger.audit.reading import read_post
 from sledger.bundles.layout import Batch, Bundle, Hour
 from sledger.chain.contracts import Contracts
+from sledger.chain.market import Bond
 from sledger.chain.registry import Site
 from sledger.custodian import frozen, metrics
 from sledger.custodian.archive import Archive, read_signed
@@ -39,12 +41,26 @@ class View:
     last_block_time: int
     now: float
     own_time: float
+    # What has been read since the look.
+    _posts: dict[str, PostedHour] = field(default_factory=dict)
+    _bonds: list[Bond] = field(default_factory=list)
+
+    def later(self, own_time: float) -> "View":
+        """The same look, to spare the endpoint while the custodian only waits."""
+        return replace(self, now=self.now + own_time - self.own_time, own_time=own_time)
+
+    def has_bookings(self) -> bool:
+        if self.contracts.has_market and not self._bonds:
+            self._bonds.append(self.contracts.market.bond(self.site_id))
+        return any(bond.newest_booking for bond in self._bonds)
 
     def has_posted(self, bundle: Bundle) -> bool:
         return bundle.start < self.next_hour if isinstance(bundle, Hour) else bundle.number < self.next_batch
 
     def post(self, bundle: Bundle) -> PostedHour:
-        return read_post(self.contracts, bundle)
+        if bundle.name not in self._posts:
+            self._posts[bundle.name] = read_post(self.contracts, bundle)
+        return self._posts[bundle.name]
 
 
 @dataclass
@@ -155,10 +171,10 @@ def _discard_from(db: Connection, hour: Hour) -> None:
 
 def _oldest_batch_that_matters(view: View) -> int:
     """An earlier one adds only to hours for which no sample is taken any more."""
-    number, horizon = view.next_batch, view.next_hour - MAX_LATENESS
-    while number > 1 and view.post(Batch(view.site_id, number - 1)).posted_at >= horizon:
-        number -= 1
-    return number
+    horizon, numbers = view.next_hour - MAX_LATENESS, range(1, view.next_batch)
+    return 1 + bisect_left(
+        numbers, horizon, key=lambda number: view.post(Batch(view.site_id, number)).posted_at
+    )
 
 
 def _report_reorg(bundle: Bundle) -> None:

@@ -1,28 +1,19 @@
-"""From frozen content to a signed bundle that others can fetch, for as long as they need it."""
+"""From frozen content to a signed bundle that others can fetch."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from threading import Event
 
-from sledger.audit.reading import read_post
-from sledger.bundles.kubo import Kubo
 from sledger.bundles.layout import Batch, Bundle, Hour
 from sledger.bundles.writing import Companions, write_bundle
-from sledger.chain.contracts import Contracts
-from sledger.chain.node import NodeError
 from sledger.chain.signers import Signer
-from sledger.custodian import frozen, metrics
+from sledger.custodian import frozen
 from sledger.custodian.archive import Archive, read_original
 from sledger.custodian.database import Database
 from sledger.custodian.intake import Roster
 from sledger.custodian.posts import View
-from sledger.errors import SledgerError
-from sledger.protocol.listings import PostedHour, Summary
+from sledger.protocol.listings import Summary
 from sledger.protocol.records import Record
-from sledger.protocol.units import DAY, HOUR
-from sledger.system import log
-from sledger.system.http import origin
 
 
 @dataclass
@@ -77,70 +68,3 @@ class Publisher:
             hour = Hour(supplement.site, supplement.hour_start)
             original, _ = read_original(self.archive, hour, post(hour), machines[supplement.machine_id])
             yield beside._replace(original=original)
-
-
-# An older folder may be moved away once Kubo holds it.
-_IN_FOLDER = 7 * DAY
-
-
-@dataclass
-class Pinning:
-    """Keeps every posted bundle pinned on every Kubo, and the recent ones in the folder."""
-
-    site: str
-    archive: Archive
-    _posts: dict[str, PostedHour] = field(default_factory=dict)
-
-    def keep(self, contracts: Contracts, now: float, stop: Event) -> None:
-        """One pass, newest first. It raises the first failure only when it has done all that it can."""
-        failures: list[SledgerError] = []
-        pins: dict[Kubo, set[bytes]] = {}
-        for node in self.archive.nodes:
-            try:
-                pins[node] = node.pins()
-            except SledgerError as error:
-                failures.append(error)
-
-        unkept = 0
-        for bundle in self._posted(contracts):
-            if stop.is_set():
-                return
-            try:
-                known = self._posts.get(bundle.name)
-                if known is None or self._lacks(bundle, known, pins, now):
-                    # Read again, since it may have been replaced or voided.
-                    posted = self._posts[bundle.name] = read_post(contracts, bundle)
-                    if self._lacks(bundle, posted, pins, now):
-                        self._mend(bundle, posted, pins)
-            except NodeError:
-                raise
-            except SledgerError as error:
-                unkept += 1
-                failures.append(error)
-        metrics.UNKEPT_BUNDLES.set(unkept)
-        if failures:
-            raise failures[0]
-
-    def _posted(self, contracts: Contracts) -> Iterator[Bundle]:
-        hours = range(
-            contracts.registry.site(self.site).first_hour, contracts.ledger.next_hour(self.site), HOUR
-        )
-        yield from (Hour(self.site, start) for start in reversed(hours))
-        yield from (
-            Batch(self.site, number) for number in reversed(range(1, contracts.ledger.next_batch(self.site)))
-        )
-
-    def _lacks(self, bundle: Bundle, posted: PostedHour, pins: dict[Kubo, set[bytes]], now: float) -> bool:
-        belongs_in_folder = not self.archive.nodes or now < posted.posted_at + _IN_FOLDER
-        in_folder = self.archive.folder(bundle).is_dir()
-        on_nodes = [posted.summary.cid in pinned for pinned in pins.values()]
-        written_off = posted.posted_at < self.archive.vouched_before and not (in_folder or any(on_nodes))
-        whole = all(on_nodes) and (in_folder or not belongs_in_folder)
-        return not (whole or posted.voided or written_off)
-
-    def _mend(self, bundle: Bundle, posted: PostedHour, pins: dict[Kubo, set[bytes]]) -> None:
-        self.archive.restore(bundle, posted.summary)
-        for node, pinned in pins.items():
-            if posted.summary.cid not in pinned:
-                self.archive.pin(node, bundle, posted.summary)
-                log.info("pinned", f"Pinned {bundle.name} on {origin(node.url)}.", bundle=bundle.name)

@@ -1,6 +1,7 @@
 """The custodian as a process: it stands by until it can lead, and then takes samples and keeps posting."""
 
 import socket
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
@@ -9,17 +10,17 @@ from pathlib import Path
 from threading import Event
 
 from sledger.bundles.kubo import Kubo
-from sledger.chain.contracts import Endpoints
+from sledger.chain.contracts import Connection, unless_down
 from sledger.chain.deployment import read_deployment
-from sledger.chain.node import NodeError
+from sledger.chain.rpc import NodeError
 from sledger.custodian import metrics
 from sledger.custodian.agreements import read_agreements
 from sledger.custodian.archive import Archive
 from sledger.custodian.config import CustodianConfig, Keyring
 from sledger.custodian.custodian import Custodian
 from sledger.custodian.database import Database, DeposedError, Leadership
+from sledger.custodian.pinning import Pinning
 from sledger.custodian.posts import ForeignRootError, View
-from sledger.custodian.publishing import Pinning
 from sledger.custodian.server import serving
 from sledger.custodian.status import free_bytes, meter_states, posts_affordable
 from sledger.errors import InputError, SledgerError, UnreachableError
@@ -37,6 +38,7 @@ from sledger.wire.uplink import Receipt, Upload
 _TICKS_BETWEEN_LOOKS = 5
 _TICKS_BETWEEN_PINNING = 120
 _STALE_BLOCK = 3 * MINUTE
+_PRICING_SECONDS = 10 * MINUTE
 
 
 class Service:
@@ -48,16 +50,19 @@ class Service:
             )
         read_agreements(config.contracts)
         self._deployment = read_deployment(config.deployment)
+        self._chain = Connection(self._deployment, config.rpc, config.rpc_seconds)
         self._keyring = Keyring(lambda: read_toml(CustodianConfig, path).key)
         nodes = [Kubo(url) for url in config.kubo or ()]
         self._archive = Archive(config.bundles, self._deployment.domain, nodes, config.own_posts_before or 0)
+        self._services = [each.open() for each in config.pinning]
         self._database = Database(config.database_url)
         self._leadership = Leadership(
             self._database, f"{socket.gethostname()}:{config.data.resolve()}", config.takeover_seconds
         )
         self._health = Health(metrics.FAILING, passes=(DeposedError,), alarms=(ForeignRootError,))
         self._leader: Custodian | None = None
-        self._measured_at = 0.0
+        self._view: View | None = None
+        self._good_until = self._measured_at = self._priced_at = 0.0
 
     def run(self) -> None:
         config = self._config
@@ -81,13 +86,9 @@ class Service:
                 self._leadership.release()
         log.info("stopped", "Stopped.")
 
-    def _endpoints(self) -> Endpoints:
-        return Endpoints(self._deployment, self._config.rpc, self._config.rpc_seconds)
-
     def _refuse_a_wrong_chain(self) -> None:
-        """An endpoint that is down at the start is waited for. One that lacks the site is a mistake."""
-        with suppress(UnreachableError), self._endpoints().connected() as contracts:
-            contracts.registry.site(self._config.site)
+        with unless_down():
+            self._chain.contracts.registry.site(self._config.site)
 
     def _wait_to_lead(self) -> bool:
         metrics.LEADER.set(0)
@@ -113,16 +114,16 @@ class Service:
         metrics.LEADER.set(1)
         log.info("leading", f"Leading {config.site}.")
         term, between_pinning = Tasks(ended, self._health), self._clock.tick * _TICKS_BETWEEN_PINNING
-        pin = partial(self._keep_pinned, Pinning(config.site, self._archive), self._endpoints(), ended)
+        pin = partial(self._keep_pinned, Pinning(self._archive, self._services), ended)
         term.start("keep", pin, between_pinning, after=between_pinning)
         with ThreadPoolExecutor(max_workers=1) as pool:
             beating = pool.submit(term.repeat, "lease", self._leadership.beat, self._leadership.beat_seconds)
-            endpoints = self._endpoints()
+            self._view = None
             try:
                 while not self._stop.is_set():
                     if beating.done():
                         beating.result()
-                    if not self._step(custodian, endpoints):
+                    if not self._step(custodian):
                         self._rest()
             except DeposedError as error:
                 log.warning("deposed", str(error))
@@ -131,10 +132,26 @@ class Service:
                 self._leader = None
                 ended.set()
 
-    def _step(self, custodian: Custodian, endpoints: Endpoints) -> bool:
+    def _look(self, custodian: Custodian) -> View:
+        """While the custodian only waits, one look at the chain serves for a minute."""
+        view, now = self._view, self._clock.now()
+        if (
+            view
+            and not custodian.is_sending
+            and 0 <= now - view.own_time < MINUTE
+            and time.monotonic() < self._good_until
+            and hour_of(now) == hour_of(view.now)
+        ):
+            return view.later(now)
+        self._good_until = 0
+        self._view = custodian.look(self._chain.contracts, now)
+        self._good_until = time.monotonic() + MINUTE * self._clock.tick
+        return self._view
+
+    def _step(self, custodian: Custodian) -> bool:
         view = None
-        with self._health.trying("chain"), endpoints.connected() as contracts:
-            view = custodian.look(contracts, self._clock.now())
+        with self._health.trying("chain"):
+            view = self._look(custodian)
         if view is None:
             return False
         tasks: dict[str, Callable[[View], bool]] = {
@@ -143,19 +160,19 @@ class Service:
             "prune": custodian.prune,
             "measure": lambda view: self._measure(custodian, view),
         }
-        changed, node_failed = False, False
         for name, task in tasks.items():
             with self._health.trying(name):
                 try:
-                    changed = task(view)
+                    if task(view):
+                        self._good_until = 0
+                        return True
                 except NodeError:
-                    node_failed = True
+                    self._good_until = 0
                     raise
-            if changed:
-                break
-        if node_failed or (not changed and view.own_time - view.last_block_time > _STALE_BLOCK):
-            endpoints.move_on()
-        return changed
+        # A development chain's endpoint is not judged by the wall clock, but another may still be ahead.
+        if view.own_time - view.last_block_time > _STALE_BLOCK:
+            self._chain.node.move_on()
+        return False
 
     def _rest(self) -> None:
         self._stop.wait(min(self._clock.tick * _TICKS_BETWEEN_LOOKS, HOUR - self._clock.now() % HOUR))
@@ -167,9 +184,10 @@ class Service:
             metrics.SILENT_METERS.set(len(states.silent))
             metrics.SKEWED_METERS.set(len(states.skewed))
             metrics.FREE_BYTES.set(min(map(free_bytes, (self._config.data, self._config.bundles))))
-            if view.site.key:
-                metrics.POSTS_AFFORDABLE.set(posts_affordable(view.contracts.node, view.site.key))
             self._measured_at = view.own_time
+        if view.site.key and abs(view.own_time - self._priced_at) >= _PRICING_SECONDS:
+            metrics.POSTS_AFFORDABLE.set(posts_affordable(view.contracts.node, view.site.key))
+            self._priced_at = view.own_time
         return False
 
     def _take(self, uploads: Sequence[Upload]) -> Sequence[Receipt]:
@@ -179,9 +197,9 @@ class Service:
             leader.drain.begin(self._clock.now())
         raise UnreachableError("No samples are taken now.")
 
-    def _keep_pinned(self, pinning: Pinning, endpoints: Endpoints, ended: Event) -> None:
-        with endpoints.connected() as contracts:
-            pinning.keep(contracts, self._clock.now(), ended)
+    def _keep_pinned(self, pinning: Pinning, ended: Event) -> None:
+        if view := self._view:
+            pinning.keep(view.later(self._clock.now()), ended)
 
     def _problems(self) -> list[str]:
         problems, leader = self._health.problems(), self._leader

@@ -8,20 +8,22 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select
 
-from sledger.chain.contracts import Endpoints
+from sledger.chain.contracts import Contracts
 from sledger.chain.deployment import read_deployment
+from sledger.chain.fees import read_prices
 from sledger.chain.node import Node
+from sledger.chain.sending import next_nonce
 from sledger.custodian.config import CustodianConfig
 from sledger.custodian.database import Database
 from sledger.custodian.intake import Roster
 from sledger.custodian.schema import FORMAT, chains, identity, is_late, meters
-from sledger.custodian.sending import last_attempt, market_fees, next_nonce
-from sledger.errors import InputError, UnreachableError
+from sledger.custodian.transactions import Transactions
+from sledger.errors import InputError
 from sledger.protocol.units import HOUR, MINUTE, format_time, hour_of
 from sledger.system.files import nearest_existing, reporting
 
 # The gas of one post, with room to spare.
-_POST_GAS = 130_000
+_POST_GAS, _POST_BYTES = 130_000, 260
 _SILENT_AFTER = 5 * MINUTE
 _MOST_SKEW = 30
 _MEAN_FILE_BYTES = 7000
@@ -52,17 +54,10 @@ def meter_states(db: Connection, in_service: Collection[str], now: float) -> Met
 def site_status(config: CustodianConfig, now: float) -> tuple[dict[str, object], _Rows, _Rows]:
     """The site's figures, its silent meters and its skewed ones."""
     deployment, roster = read_deployment(config.deployment), Roster(config.site)
-    endpoints = Endpoints(deployment, config.rpc, config.rpc_seconds)
-    for remaining in reversed(range(len(config.rpc))):
-        try:
-            with endpoints.connected() as contracts:
-                site = roster.follow(contracts, contracts.node.last_block_time())
-                next_batch = contracts.ledger.next_batch(config.site)
-                nonce = next_nonce(contracts.node, site.key) if site.key else 0
-                break
-        except UnreachableError:
-            if not remaining:
-                raise
+    contracts = Contracts(Node.at(config.rpc, config.rpc_seconds), deployment)
+    head, site, _, next_batch = position = contracts.position(config.site, contracts.node.head())
+    roster.follow(contracts, position)
+    nonce = next_nonce(contracts.node, site.key, head) if site.key else 0
     if config.lacks_database_file:
         raise InputError(
             f"{config.data}: the custodian has not run here yet. Start it with `sledger custodian run`."
@@ -71,8 +66,9 @@ def site_status(config: CustodianConfig, now: float) -> tuple[dict[str, object],
     in_service = roster.meters_in(hour_of(now))
     with closing(Database(config.database_url)) as database:
         FORMAT.require_current(database.site_version(deployment.domain, config.site), database.name)
+        pending = Transactions(database).last(site.key or "", nonce)
         with database.reading() as db:
-            pending, states = last_attempt(db, site.key or "", nonce), meter_states(db, in_service, now)
+            states = meter_states(db, in_service, now)
             fields: dict[str, object] = {
                 "site": config.site,
                 "leader": db.scalar(select(identity.c.leader)),
@@ -99,7 +95,7 @@ def site_status(config: CustodianConfig, now: float) -> tuple[dict[str, object],
 
 
 def posts_affordable(node: Node, address: str) -> int:
-    return node.balance(address) // (_POST_GAS * max(1, sum(market_fees(node))))
+    return node.balance(address) // max(1, read_prices(node, _POST_BYTES).cost(_POST_GAS))
 
 
 def free_bytes(folder: Path) -> int:

@@ -9,12 +9,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from eth_tester import EthereumTester
 from eth_tester.exceptions import TransactionFailed
 from eth_utils.address import to_checksum_address
 from web3 import EthereumTesterProvider, Web3
-from web3.types import Nonce, RPCEndpoint, Wei
+from web3.contract.contract import ContractConstructor, ContractFunction
+from web3.types import Nonce, RPCEndpoint, RPCResponse, TxReceipt, Wei
 from web3.utils import get_create_address
 
 from sledger.chain.abi import artifact
@@ -22,8 +24,11 @@ from sledger.chain.contracts import Contracts
 from sledger.chain.deployment import Deployment
 from sledger.chain.market import PARTS, MarketTerms
 from sledger.chain.node import Node
-from sledger.chain.refusals import refusal
+from sledger.chain.rpc import DeclinedError
+from sledger.chain.sending import next_nonce
+from sledger.chain.wallet import Wallet
 from sledger.errors import InputError, UnreachableError
+from sledger.protocol.fields import to_hex
 from sledger.protocol.signing import Key
 from sledger.protocol.units import HOUR, day_of
 from sledger.system.files import reporting
@@ -34,32 +39,34 @@ _START_SECONDS = 30
 class DevChain:
     def __init__(self, node: Node) -> None:
         self.node = node
+        # Its keys end with it.
+        self._journals = tempfile.TemporaryDirectory()
 
     @classmethod
     def running_at(cls, url: str) -> "DevChain":
         node = Node.at(url)
-        with node.talking() as web3:
-            # Taking a snapshot changes nothing, and only a development chain can.
-            if (
-                "result" not in web3.provider.make_request(RPCEndpoint("evm_snapshot"), [])
-                or not web3.eth.accounts
-            ):
-                raise InputError(
-                    f"{node.name} is not a development chain. Start `anvil`, or leave --rpc out."
-                )
+        # Taking a snapshot changes nothing, and only a development chain can.
+        if isinstance(node.attempt("evm_snapshot"), DeclinedError) or not node.ask("eth_accounts"):
+            raise InputError(f"{node.name} is not a development chain. Start `anvil`, or leave --rpc out.")
         return cls(node)
+
+    def wallet(self, key: Key) -> Wallet:
+        return Wallet(self.node, key, folder=Path(self._journals.name))
+
+    def send(self, action: ContractFunction | ContractConstructor, key: Key) -> TxReceipt:
+        return self.wallet(key).send(action)
 
     def fund(self, address: str) -> None:
         with self.node.talking() as web3:
             sent = web3.eth.send_transaction(
                 {"from": web3.eth.accounts[0], "to": address, "value": Wei(10**19)}
             )
-            web3.eth.wait_for_transaction_receipt(sent, poll_latency=0.01)
+        while not self.node.receipt(sent.to_0x_hex()):
+            time.sleep(0.01)
 
     def advance_to(self, timestamp: int) -> None:
-        with self.node.talking() as web3:
-            if timestamp > self.node.time():
-                web3.manager.request_blocking(RPCEndpoint("evm_mine"), [timestamp])
+        if timestamp > self.node.time():
+            self.node.ask("evm_mine", timestamp)
 
     def deploy(self, governance: Key, *, settles: bool = False, market: bool = False) -> Contracts:
         """A market has the default terms, and governance as its treasury."""
@@ -67,7 +74,7 @@ class DevChain:
         def create(name: str, *arguments: object) -> tuple[str, int]:
             compiled = artifact(name)
             factory = self.node.web3.eth.contract(abi=compiled["abi"], bytecode=compiled["bytecode"])
-            receipt = self.node.send(factory.constructor(*arguments), governance)
+            receipt = self.send(factory.constructor(*arguments), governance)
             return str(receipt["contractAddress"]), receipt["blockNumber"]
 
         registry, block = create("Registry", governance.address)
@@ -75,28 +82,22 @@ class DevChain:
         addresses = {"Registry": registry, "Ledger": ledger}
         if settles or market:
             addresses["Settlement"], _ = create("Settlement", ledger, create("TestDollar", 6)[0])
-        with self.node.talking() as web3:
-            if market:
-                first = web3.eth.get_transaction_count(sender := to_checksum_address(governance.address))
-                addresses |= {
-                    name: get_create_address(sender, Nonce(first + n)) for n, name in enumerate(PARTS)
-                }
-                for name, arguments in MarketTerms(governance.address).constructors(addresses).items():
-                    create(name, *arguments)
-            return Contracts(
-                self.node, Deployment(chain_id=web3.eth.chain_id, block=block, contracts=addresses)
-            )
+        if market:
+            first, sender = next_nonce(self.node, governance.address), to_checksum_address(governance.address)
+            addresses |= {name: get_create_address(sender, Nonce(first + n)) for n, name in enumerate(PARTS)}
+            for name, arguments in MarketTerms(governance.address).constructors(addresses).items():
+                create(name, *arguments)
+        return Contracts(self.node, Deployment(chain_id=self.node.chain_id, block=block, contracts=addresses))
 
 
-class _InProcessNode(Node):
-    @contextmanager
-    def talking(self) -> Iterator[Web3]:
+class _InProcessProvider(EthereumTesterProvider):
+    def make_request(self, method: RPCEndpoint, params: Any) -> RPCResponse:
         try:
-            with super().talking() as web3:
-                yield web3
+            return super().make_request(method, params)
         except TransactionFailed as error:
             # eth-tester gives a revert's data only as Python source, inside its message.
-            raise refusal(ast.literal_eval(str(error).removeprefix("execution reverted: "))) from None
+            data = ast.literal_eval(str(error).removeprefix("execution reverted: "))
+            return {"error": {"code": 3, "message": "execution reverted", "data": to_hex(data)}}
 
 
 class InProcessChain(DevChain):
@@ -104,7 +105,7 @@ class InProcessChain(DevChain):
 
     def __init__(self) -> None:
         self._tester = EthereumTester()
-        super().__init__(_InProcessNode(Web3(EthereumTesterProvider(self._tester)), "this process"))
+        super().__init__(Node.over(Web3(_InProcessProvider(self._tester))))
 
     def advance_to(self, timestamp: int) -> None:
         if timestamp > self.node.time():

@@ -4,6 +4,8 @@ from collections.abc import Collection, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+from hexbytes import HexBytes
+
 from sledger.audit.auditor import Auditor
 from sledger.bundles.layout import Hour, samples_file
 from sledger.bundles.sources import Folder
@@ -21,6 +23,7 @@ from sledger.market.parties import Step
 from sledger.meter.courier import Courier
 from sledger.meter.sampler import Observation, Sampler
 from sledger.protocol.billing import Evidence
+from sledger.protocol.fields import to_hex
 from sledger.protocol.records import charge_down, sign_record
 from sledger.protocol.units import HOUR, MINUTE, YEAR_10000, count, money
 
@@ -48,7 +51,7 @@ class MarketSite:
 
     def post(self) -> None:
         self._deliver()
-        self._custodian.catch_up(self._site.contracts, self._site.now)
+        self._site.post(self._custodian)
 
     def post_a_cheat(self) -> None:
         """In the next hour to be posted, the site's own key bills one GPU more than the last machine has."""
@@ -68,7 +71,7 @@ class MarketSite:
         )
         forged = [*others, sign_record(inflated, contracts.domain, key)]
         contracts.ledger.post_hour(
-            *hour, write_bundle(folder, hour, contracts.domain, forged, companions), key
+            *hour, write_bundle(folder, hour, contracts.domain, forged, companions), site.chain.wallet(key)
         )
 
     def _deliver(self) -> None:
@@ -77,11 +80,13 @@ class MarketSite:
 
     def _observe(self, number: int, faulty: Collection[str]) -> Observation:
         contracts, uuids = self._site.contracts, gpu_uuids(number)
-        with contracts.node.talking() as web3:
-            table = web3.eth.call(
-                {"to": contracts.market.contract.address, "data": holders_call(machine_id(number))}
-            )
-        holders = held_in_minute(bytes(table), uuids, self._next_minute, _BELIEVED_SECONDS)
+        call = {"to": contracts.market.contract.address, "data": to_hex(holders_call(machine_id(number)))}
+        holders = held_in_minute(
+            bytes(HexBytes(contracts.node.read("eth_call", call))),
+            uuids,
+            self._next_minute,
+            _BELIEVED_SECONDS,
+        )
         working = [uuid in holders and uuid not in faulty for uuid in uuids]
         gpus = [
             replace(gpu, health="fault") if gpu.uuid in faulty else gpu
@@ -110,17 +115,17 @@ _FIRST, _SECOND = machine_id(0), machine_id(1)
 class MarketStory:
     def __init__(self, site: SimulatedSite, auditor: Auditor) -> None:
         self._site, self._auditor, self._contracts = site, auditor, site.contracts
-        self._keys = {
-            "renter": site.funded_key(),
-            "provider": site.operator,
-            "challenger": site.funded_key(),
-            "treasury": site.governance,
-        }
+        keys = site.funded_key(), site.operator, site.funded_key(), site.governance
+        self._keys = dict(
+            zip(("renter", "provider", "challenger", "treasury"), map(site.chain.wallet, keys), strict=True)
+        )
         self._renter, self._provider = (
             Renter(site.contracts, self._keys["renter"]),
-            Provider(site.contracts, site.operator),
+            Provider(site.contracts, self._keys["provider"]),
         )
-        self._keeper = Keeper(site.contracts, site.funded_key(), SITE, Folder(site.bundles))
+        self._keeper = Keeper(
+            site.contracts, site.chain.wallet(site.funded_key()), SITE, Folder(site.bundles)
+        )
         self.slashes: list[dict[str, int]] = []
         self.withdrawn: dict[str, int] = {}
 
@@ -137,7 +142,7 @@ class MarketStory:
     def _set_up(self) -> Iterator[str]:
         mint = self._contracts.settlement.token().functions.mint
         for party, amount in ((self._provider, _BOND), (self._renter, _DEPOSIT)):
-            self._contracts.node.send(mint(party.address, amount), self._site.governance)
+            self._site.chain.send(mint(party.address, amount), self._site.governance)
             party.deposit(amount, permit=party is self._renter)
         self._provider.add_bond(SITE, _BOND)
         self._provider.set_offer(SITE, MODEL, Policy(16, _RATE, _RATE))

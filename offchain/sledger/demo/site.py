@@ -1,12 +1,14 @@
 """A simulated site. Only its devices and its clock are made up: the rest is the services' own code."""
 
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from sledger.billing.settlement import closing_actions, payment_actions
 from sledger.chain.deployment import write_deployment
+from sledger.chain.rpc import NodeError
 from sledger.chain.settlement import Day, Terms
 from sledger.chain.signers import LocalSigner
 from sledger.custodian.agreements import add_agreement
@@ -31,7 +33,7 @@ from sledger.protocol.units import DAY, HOUR, MINUTE, SAMPLES_PER_HOUR, day_of, 
 
 SITE = "SIM-1"
 
-_GRACE_SECONDS = 120
+_GRACE_SECONDS, _POSTING_SECONDS = 120, 60
 _MINUTES_BETWEEN_DELIVERIES = 20
 
 
@@ -85,10 +87,10 @@ class SimulatedSite:
 
     def add_site(self, site: str, key: Key, first_hour: int = 0) -> None:
         functions = self.contracts.registry.functions
-        self.chain.node.send(
+        self.chain.send(
             functions.addSite(pack_id(site), first_hour, self.operator.address, key.address), self.governance
         )
-        self.chain.node.send(functions.acceptKey(pack_id(site)), key)
+        self.chain.send(functions.acceptKey(pack_id(site)), key)
 
     def hour_start(self, hour: int) -> int:
         return self.first_hour + hour * HOUR
@@ -111,13 +113,24 @@ class SimulatedSite:
             for hour in range(self.workload.hours):
                 if hour == self.workload.rotation_hour:
                     name_key = self.contracts.registry.functions.nameKey(pack_id(SITE), self.keys[1].address)
-                    self.chain.node.send(name_key, self.governance)
+                    self.chain.send(name_key, self.governance)
                 self.meter_hour(hour, url)
                 self.advance_to(self.hour_start(hour + 1) + _GRACE_SECONDS)
-                custodian.catch_up(self.contracts, self.now)
-                if self.contracts.ledger.next_hour(SITE) != self.hour_start(hour + 1):
-                    raise SledgerError("The development chain's clock did not move forward. Try anvil.")
+                self.post(custodian)
                 yield self.hour_start(hour)
+
+    def post(self, custodian: Custodian) -> None:
+        """Lets the custodian work, as its service would, until every hour that has ended is posted."""
+        started, trouble = time.monotonic(), "The development chain's clock did not move forward. Try anvil."
+        while (waited := time.monotonic() - started) < _POSTING_SECONDS:
+            try:
+                custodian.catch_up(self.contracts, self.now)
+                if self.contracts.ledger.next_hour(SITE) == hour_of(self.now):
+                    return
+            except NodeError as error:
+                trouble = str(error)
+            time.sleep(waited / 4)
+        raise SledgerError(trouble)
 
     def advance_to(self, now: int) -> None:
         self.chain.advance_to(now)
@@ -150,7 +163,7 @@ class SimulatedSite:
             for number, key in enumerate(self.meter_keys)
         ]
         for action in enrolment_actions(self.contracts.registry, SITE, machines):
-            self.chain.node.send(action.call, self.governance)
+            self.chain.send(action.call, self.governance)
 
     def _set_terms(self) -> None:
         owner, power, fee = (key.address for key in self.payees.values())
@@ -162,7 +175,7 @@ class SimulatedSite:
             power_payee=power,
             fee_payee=fee,
         )
-        self.chain.node.send(
+        self.chain.send(
             self.contracts.settlement.functions.setTerms(pack_id(SITE), 0, terms), self.governance
         )
 
@@ -188,12 +201,12 @@ def settle(site: SimulatedSite) -> list[Day]:
     days = list(contracts.settlement.days(SITE, *span))
     payments = {day.start: day.gross for day in days}
     payments[days[-1].start] = days[-1].gross * _LAST_DAYS_PERCENT // 100
-    contracts.node.send(
+    site.chain.send(
         contracts.settlement.token().functions.mint(tenant.address, sum(payments.values())), tenant
     )
     for action in (
         *payment_actions(contracts, SITE, tenant.address, payments),
         *closing_actions(contracts, SITE, days),
     ):
-        contracts.node.send(action.call, tenant)
+        site.chain.send(action.call, tenant)
     return list(contracts.settlement.days(SITE, *span))

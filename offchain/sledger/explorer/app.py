@@ -13,15 +13,15 @@ from typing import TypeVar
 from aiohttp import web
 
 from sledger.audit import schema
+from sledger.audit.events import site_events
 from sledger.audit.findings import of_machine, read_findings
-from sledger.audit.history import site_events
 from sledger.audit.index import Index, read_entries
 from sledger.audit.statements import MACHINE_COLUMNS, read_prices
 from sledger.bundles.sources import Source
 from sledger.chain.contracts import Contracts
 from sledger.errors import InputError, SledgerError
 from sledger.explorer import market, views
-from sledger.explorer.live import Live, image_type
+from sledger.explorer.live import Live, for_visitors, image_type
 from sledger.explorer.rendering import render
 from sledger.explorer.views import Fields, NotFoundError
 from sledger.protocol.fields import format_cid, parse_cid, parse_id
@@ -123,7 +123,7 @@ class Explorer:
 
     def _explain(self, request: web.Request, error: SledgerError | web.HTTPError) -> web.Response:
         if isinstance(error, SledgerError):
-            status, message = {NotFoundError: 404, InputError: 400}.get(type(error), 502), str(error)
+            status, message = {NotFoundError: 404, InputError: 400}.get(type(error), 502), for_visitors(error)
         else:
             status, message = error.status, _FAILURES.get(error.status, str(error.text))
         return self._respond(

@@ -28,6 +28,7 @@ from sledger.bundles.layout import (
 )
 from sledger.bundles.sources import Location, Source
 from sledger.chain.contracts import Contracts
+from sledger.chain.rpc import NodeError
 from sledger.errors import SledgerError, UnreachableError
 from sledger.explorer.views import Fields, NotFoundError
 from sledger.protocol.billing import Evidence
@@ -37,6 +38,7 @@ from sledger.protocol.listings import Machine
 from sledger.protocol.records import LeaseLine, charge_down, record_hash
 from sledger.protocol.units import dollars, format_time, hour_name
 from sledger.protocol.verdicts import Verdict
+from sledger.system import log
 from sledger.system.files import MIB, as_text
 
 _FILES = {"record": record_file, "proof": proof_file, "samples": samples_file}
@@ -73,7 +75,7 @@ class Live:
         except NotFoundError:
             raise
         except SledgerError as error:
-            return named | unknown | {"outcome": Outcome.UNKNOWN, "problem": str(error)}
+            return named | unknown | {"outcome": Outcome.UNKNOWN, "problem": for_visitors(error)}
         if isinstance(case, Check):
             return named | unknown | {"outcome": Outcome.of([case.status]), "problem": case.detail}
 
@@ -135,6 +137,14 @@ class Live:
             raise NotFoundError(f"{machine.machine_id} has no posted record for {hour_name(hour_start)}.")
         name = f"{machine.machine_id}@{hour_name(hour_start)}" if batch else machine.machine_id
         return context, name
+
+
+def for_visitors(error: SledgerError) -> str:
+    """What an RPC endpoint said, and which one it is, goes only to the log."""
+    if not isinstance(error, NodeError):
+        return str(error)
+    log.warning("unavailable", f"A request failed: {error}")
+    return "The explorer cannot read the chain now. This says nothing about the records. Try again later."
 
 
 def image_type(path: Path) -> str | None:

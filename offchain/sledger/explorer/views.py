@@ -1,18 +1,26 @@
 """What the index says of sites and machines. Each answer is both a page's data and the API's JSON."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
 from sqlalchemy import Connection, func, select
 
 from sledger.audit import schema
+from sledger.audit.events import site_events
 from sledger.audit.findings import count_levels, in_range, of_machine, read_findings, read_tally
-from sledger.audit.history import site_events
-from sledger.audit.index import Indexed, SiteState, read_bundles, read_entries, read_machines, read_site
-from sledger.audit.report import Entry, Finding, Level, Outcome, Standing
-from sledger.audit.statements import Period, gpu_hours, machine_statement, posted_by_day, read_days
+from sledger.audit.index import (
+    Indexed,
+    SiteState,
+    read_bundles,
+    read_days,
+    read_entries,
+    read_machines,
+    read_site,
+)
+from sledger.audit.report import LOGS, Entry, Finding, Level, Outcome, Standing
+from sledger.audit.statements import Period, gpu_hours, machine_statement, posted_by_day
 from sledger.errors import SledgerError
 from sledger.protocol.listings import Machine
 from sledger.protocol.units import HOUR, YEAR_10000, day_name, dollars, format_time, month_of
@@ -56,7 +64,7 @@ def site(db: Connection, name: str, month: tuple[int, int] | None, after: str) -
     return {
         **_site_header(state),
         **_months(state.first_hour, state.next_hour, since),
-        "audit": _outcome(db, tally.levels, unaudited, period),
+        "audit": _outcome(db, tally.outcome, unaudited, period),
         "hoursNotAudited": unaudited,
         "records": tally.records,
         "supplements": tally.supplements,
@@ -112,11 +120,16 @@ def machine(db: Connection, machine_id: str, month: tuple[int, int] | None) -> F
         "site": listed.site,
         "checkedAt": format_time(state.checked_at),
         **_months(listed.first_hour, end, since),
-        "audit": _outcome(db, levels, sum(start not in period.hours for start in served), period),
+        "audit": _outcome(
+            db,
+            Outcome.of(each.level for each in found if each.cause != LOGS),
+            sum(start not in period.hours for start in served),
+            period,
+        ),
         "gpus": listed.gpus,
         "model": listed.model,
-        "serials": next((event["serials"] for event in history if "serials" in event), []),
-        "status": next((event["status"] for event in reversed(history) if "status" in event), "in-service"),
+        "serials": next((event["serials"] for event in history if "serials" in event), None),
+        "status": listed.status,
         "history": history,
         "statement": next(iter(machine_statement(db, period, [listed]).rows), None),
         "levels": levels,
@@ -142,14 +155,14 @@ def require_machine(db: Connection, machine_id: str) -> Machine:
     raise NotFoundError(f"This index has no machine {machine_id}. Ids are case-sensitive.")
 
 
-def _outcome(db: Connection, levels: Mapping[str, int], unaudited: int, period: Period) -> str:
+def _outcome(db: Connection, outcome: Outcome, unaudited: int, period: Period) -> str:
     columns = schema.bundles.c
     batches = read_bundles(db, period.state.site, columns.batch > 0, columns.posted_at >= period.since)
     counted = [each for each in (*period.hours.values(), *batches) if not each.posted.voided]
-    found = [level for level, number in levels.items() if number]
-    if unaudited or not period.hours or any(each.lacks_checks for each in counted):
-        found.append(Level.UNKNOWN)
-    outcome = Outcome.of(found)
+    if outcome is Outcome.VALID and (
+        unaudited or not period.hours or any(each.lacks_checks for each in counted)
+    ):
+        outcome = Outcome.UNKNOWN
     is_quick = outcome is Outcome.VALID and any(each.is_quick for each in counted)
     return "valid without samples" if is_quick else outcome
 

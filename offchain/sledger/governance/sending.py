@@ -12,9 +12,9 @@ from web3.types import TxReceipt
 
 from sledger.chain.abi import DESCRIBED, Action, calldata, describe
 from sledger.chain.contracts import Contracts
+from sledger.chain.wallet import Wallet
 from sledger.errors import InputError
 from sledger.protocol.fields import keccak, to_hex
-from sledger.protocol.signing import Key
 from sledger.system.files import write_atomically
 
 
@@ -35,13 +35,18 @@ def plan_one(description: str, call: ContractFunction, sender: str) -> Plan:
     return Plan([Action(description, call)], sender)
 
 
-def send_plan(contracts: Contracts, plan: Plan, key: Key) -> Iterator[Sent]:
-    """Each is mined before the next is sent."""
+def send_plan(contracts: Contracts, plan: Plan, wallet: Wallet, purpose: str) -> Iterator[Sent]:
+    """Each is mined before the next is sent. The last serves the purpose, and the caller must `forget` it."""
+    for number, (description, call, _) in enumerate(plan.actions, 1):
+        is_last = number == len(plan.actions)
+        receipt = wallet.send(call, description, purpose if is_last else "", is_reported=not is_last)
+        yield sent_in(contracts, description, receipt)
+
+
+def sent_in(contracts: Contracts, description: str, receipt: TxReceipt) -> Sent:
     described = {contracts.deployment.contracts.get(name) for name in DESCRIBED}
-    for action in plan.actions:
-        receipt = contracts.node.send(action.call, key)
-        events = (describe(log) for log in receipt["logs"] if log["address"] in described)
-        yield Sent(action.description, receipt, list(filter(None, events)))
+    events = (describe(log) for log in receipt["logs"] if log["address"] in described)
+    return Sent(description, receipt, list(filter(None, events)))
 
 
 def write_safe_files(contracts: Contracts, plan: Plan, path: Path) -> list[Path]:

@@ -4,7 +4,7 @@ import hmac
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from prometheus_client.samples import Sample
 
@@ -37,6 +37,9 @@ class Host(NamedTuple):
 
 class Source(Section):
     """The `[holders]` table, for one value of `source`."""
+
+    # How long the meter waits for an answer.
+    read_seconds: ClassVar[int] = 20
 
     source: str
 

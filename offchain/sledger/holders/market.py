@@ -1,40 +1,51 @@
-"""Who holds which GPU by the market's table. It speaks JSON-RPC itself, since web3 would double a meter."""
+"""Who holds which GPU by the market's table. It does without web3, which would double a meter."""
 
-import json
 import time
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import cycle
+from functools import partial
+from typing import ClassVar
 
 from pydantic import Field
 
 from sledger.chain.deployment import read_deployment
-from sledger.errors import InputError, SledgerError, UnreachableError
+from sledger.chain.rpc import BRIEFLY, Endpoint, NodeError, RevertError, Rpc
+from sledger.errors import InputError, SledgerError
 from sledger.holders import Holder, Host, Read, Source
 from sledger.protocol.fields import keccak, pack_id, parse_hex, to_hex
 from sledger.protocol.units import MINUTE
+from sledger.system.clock import DEVELOPMENT_CHAINS
 from sledger.system.config import RelativePath, Urls
-from sledger.system.http import fetch_object, origin
 
 _ANSWER_SECONDS = 6
-_BLOCK_ARRIVAL_SECONDS = 5
-_MAX_BYTES = 64 * 1024
+# A block from a minute's last seconds may still be on its way, with a lease that it starts.
+_BLOCK_ARRIVAL_SECONDS, _SPREAD_SECONDS = 5, 30
+# A call is tried again until this second of the minute.
+_LAST_SECOND, _LEAST_PATIENCE = 45, 5
 
 
 class MarketSource(Source):
+    read_seconds: ClassVar[int] = 55
+
     rpc: Urls
     max_age_seconds: int = Field(default=180, ge=1, strict=True)
     # Allowed, since the file that `meter init` writes has it. A booking's ref is its own holder id.
     key_file: RelativePath | None = None
 
     def reader(self, host: Host) -> Read:
-        market = read_deployment(host.deployment).contracts.get("Market")
+        deployment = read_deployment(host.deployment)
+        market = deployment.contracts.get("Market")
         if market is None:
             raise InputError(
                 f"{host.deployment}: contracts.Market: it is missing; use the file that has the market"
             )
-        table = MarketTable(self.rpc, market, host.machine, host.uuids, self.max_age_seconds)
+        delay = 0 if deployment.chain_id in DEVELOPMENT_CHAINS else turn_of(host.machine)
+        table = MarketTable(self.rpc, market, host.machine, host.uuids, self.max_age_seconds, delay)
         return lambda now: {uuid: Holder(ref) for uuid, ref in table.holders(now).items()}
+
+
+def turn_of(machine_id: str) -> float:
+    """The second of each minute at which this machine calls."""
+    return _BLOCK_ARRIVAL_SECONDS + _SPREAD_SECONDS * int.from_bytes(keccak(machine_id.encode())[:2]) / 2**16
 
 
 def holders_call(machine_id: str) -> bytes:
@@ -45,17 +56,16 @@ def held_in_minute(answer: bytes, uuids: Sequence[str], now: float, max_age: int
     """The ref of each GPU whose booking covers the top of this minute, by UUID."""
     words = [answer[offset : offset + 32] for offset in range(0, len(answer), 32)]
     if len(words) < 3:
-        raise UnreachableError(
-            "The RPC endpoint has no Market there. Check holders.rpc and the deployment file."
-        )
+        raise NodeError("The RPC endpoint has no Market there. Check holders.rpc and the deployment file.", 1)
     if len(words) != 3 + 3 * len(uuids):
         raise InputError(
             f"The Registry lists {int.from_bytes(words[2])} GPUs, and gpus.uuids has {len(uuids)}. "
             "List every GPU there."
         )
     if (age := now - int.from_bytes(words[0])) > max_age:
-        raise UnreachableError(
-            f"The RPC endpoint's last block is {age:.0f} s old, over the {max_age} s limit. Let it catch up."
+        raise NodeError(
+            f"The RPC endpoint's last block is {age:.0f} s old, over the {max_age} s limit. Let it catch up.",
+            BRIEFLY,
         )
     top = now - now % MINUTE
     return {
@@ -66,47 +76,55 @@ def held_in_minute(answer: bytes, uuids: Sequence[str], now: float, max_age: int
 
 
 class MarketTable:
-    """Stays with one RPC endpoint until it fails."""
+    """One call a minute, `delay` seconds after its top, so that a site's meters do not all call at once."""
 
     def __init__(
-        self, urls: Sequence[str], market: str, machine_id: str, uuids: Sequence[str], max_age: int
+        self,
+        urls: Sequence[str],
+        market: str,
+        machine_id: str,
+        uuids: Sequence[str],
+        max_age: int,
+        delay: float = 0,
     ) -> None:
-        call = {"to": market, "data": to_hex(holders_call(machine_id))}
-        self._request = json.dumps(
-            {"jsonrpc": "2.0", "id": 1, "method": "eth_call", "params": [call, "latest"]}
-        ).encode()
-        self._machine_id, self._uuids, self._max_age = machine_id, uuids, max_age
-        self._node_count, self._urls = len(urls), cycle(urls)
-        self._url = next(self._urls)
+        self._rpc = Rpc([Endpoint(url, _ANSWER_SECONDS) for url in urls], patience=0)
+        self._market, self._machine_id, self._uuids = market, machine_id, uuids
+        self._max_age, self._delay = max_age, delay
+        self._last: bytes | None = None
 
     def holders(self, now: float) -> dict[str, bytes]:
-        started = time.monotonic()
-        block_time, held = self._read(now)
-        # A block from the minute's last seconds may still be on its way, with a lease that it starts.
-        wait = _BLOCK_ARRIVAL_SECONDS - now % MINUTE - (time.monotonic() - started)
-        if block_time < now - now % MINUTE and len(held) < len(self._uuids) and wait > 0:
-            time.sleep(wait)
-            with suppress(SledgerError):
-                held |= held_in_minute(self._ask(), self._uuids, now, self._max_age)
+        started, second = time.monotonic(), now % MINUTE
+        # Not the first time, when a person may be waiting for `doctor`.
+        if self._last is not None:
+            time.sleep(max(0, self._delay - second))
+        patience = max(_LEAST_PATIENCE, _LAST_SECOND - second - (time.monotonic() - started))
+        try:
+            self._last, held = self._rpc.run(partial(self._read, now), patience)
+        except SledgerError:
+            # It is then no older than what an endpoint that lags may show.
+            if self._last is None or now - int.from_bytes(self._last[:32]) > self._max_age:
+                raise
+            return held_in_minute(self._last, self._uuids, now, self._max_age)
         return held
 
-    def _read(self, now: float) -> tuple[int, dict[str, bytes]]:
-        failures = []
-        for _ in range(self._node_count):
-            try:
-                answer = self._ask()
-                return int.from_bytes(answer[:32]), held_in_minute(answer, self._uuids, now, self._max_age)
-            except SledgerError as error:
-                failures.append(str(error))
-                self._url = next(self._urls)
-        raise UnreachableError(" ".join(failures))
-
-    def _ask(self) -> bytes:
-        answer = fetch_object(self._url, body=self._request, limit=_MAX_BYTES, seconds=_ANSWER_SECONDS)
+    def _read(self, now: float, endpoint: Endpoint) -> tuple[bytes, dict[str, bytes]]:
         try:
-            return parse_hex(answer["result"])
-        except (ValueError, LookupError, TypeError):
-            raise UnreachableError(
-                f"{origin(self._url)} did not give the holders: {str(answer)[:200]!r}. "
-                f"Check holders.rpc, and that the Registry lists {self._machine_id}."
+            table = self._call(endpoint, holders_call(self._machine_id))
+            held = held_in_minute(table, self._uuids, now, self._max_age)
+            before = held_in_minute(self._last, self._uuids, now, 2**32) if self._last else {}
+            # A lease that was ended since the top of the minute has already left the table.
+            for ref in {*before.values()} - {*held.values()}:
+                number = self._call(endpoint, keccak(b"idOf(bytes32)")[:4] + ref)
+                booking = self._call(endpoint, keccak(b"getBooking(uint256)")[:4] + number)
+                if int.from_bytes(booking[64:96]) > now - now % MINUTE:
+                    held |= {uuid: ref for uuid in before if before[uuid] == ref}
+        except (RevertError, ValueError, TypeError):
+            raise NodeError(
+                f"The RPC endpoint {endpoint.name} did not give the holders. "
+                f"Check holders.rpc, and that the Registry lists {self._machine_id}.",
+                rounds=1,
             ) from None
+        return table, held
+
+    def _call(self, endpoint: Endpoint, data: bytes) -> bytes:
+        return parse_hex(endpoint.ask("eth_call", {"to": self._market, "data": to_hex(data)}, "latest"))

@@ -10,13 +10,14 @@ from web3.contract.contract import ContractFunction
 from sledger.audit.bundle_checks import Whole, fetched, limits_of
 from sledger.audit.cases import Case, Fault
 from sledger.audit.checks import link_record, run_checks
-from sledger.audit.index import Index
+from sledger.audit.index import Index, read_site
 from sledger.audit.reading import open_bundle
 from sledger.audit.report import Level
-from sledger.audit.schema import findings
+from sledger.audit.schema import bundles, findings
 from sledger.bundles.layout import Hour, bundle_of
 from sledger.bundles.sources import Source
 from sledger.chain.contracts import Contracts
+from sledger.chain.wallet import Wallet, as_wallet, hash_of
 from sledger.errors import InputError, RefusedError, SledgerError, UnreachableError
 from sledger.market.parties import Step
 from sledger.protocol.fields import pack_id
@@ -56,8 +57,12 @@ class _Leaves:
 
 
 class Challenger:
-    def __init__(self, contracts: Contracts, key: Key, site: str, source: Source) -> None:
-        self._contracts, self._market, self._key = contracts, contracts.market, key
+    def __init__(self, contracts: Contracts, key: Key | Wallet, site: str, source: Source) -> None:
+        self._contracts, self._market, self._wallet = (
+            contracts,
+            contracts.market,
+            as_wallet(contracts.node, key),
+        )
         self._site, self._source = site, source
         self._examined: set[tuple[int, PostedHour]] = set()
         self._retry_at: dict[int, float] = {}
@@ -68,9 +73,20 @@ class Challenger:
         suspect = (found.level == Level.FAILED.value) | (found.cause == "void")
         within = found.site == self._site, found.batch == 0, found.hour_start.between(since, until - 1)
         with index.reading() as db:
+            # So that the hours which are past challenging cost no calls.
+            state = read_site(db, self._site)
+            open_since = state.checked_at - FINALITY if state else 0
+            is_open = (
+                select(bundles.c.hour_start)
+                .filter_by(site=self._site, batch=0)
+                .where(bundles.c.posted_at >= open_since)
+            )
             hours = list(
                 db.scalars(
-                    select(found.hour_start).where(*within, suspect).distinct().order_by(found.hour_start)
+                    select(found.hour_start)
+                    .where(*within, suspect, found.hour_start.in_(is_open))
+                    .distinct()
+                    .order_by(found.hour_start)
                 )
             )
         for hour in hours:
@@ -94,7 +110,7 @@ class Challenger:
         leaves = _Leaves(self._contracts, self._source, Hour(self._site, hour))
         for fault, call in self._faults(hour, posted, leaves):
             try:
-                transaction = node.send(call, self._key)["transactionHash"].to_0x_hex()
+                transaction = hash_of(self._wallet.send(call, f"Challenge {hour_name(hour)}"))
             except RefusedError as error:
                 if error.reason == "NoFault":
                     continue

@@ -1,17 +1,18 @@
-"""Submits a site's evidence and triggers its timeouts. It keeps no state, and needs no right but gas."""
+"""Submits a site's evidence and triggers its timeouts. It needs no right but gas."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 from http import HTTPStatus
 
-from eth_utils.address import to_checksum_address
 from web3.contract.contract import Contract, ContractFunction
 
 from sledger.audit.files import load
 from sledger.bundles.layout import Hour, ProofFile, proof_file, record_file
 from sledger.bundles.sources import Location, Source
 from sledger.chain.contracts import Contracts
-from sledger.chain.market import Booking, Lease, Rental
+from sledger.chain.fees import KEEPER_MAX_FEE_GWEI
+from sledger.chain.market import Bond, Booking, Lease, Rental
+from sledger.chain.wallet import Wallet, hash_of
 from sledger.errors import RefusedError, SledgerError, UnreachableError
 from sledger.market.parties import Step
 from sledger.protocol.fields import pack_id
@@ -30,38 +31,70 @@ _OVERTAKEN = (
     "CoolingDown",
     "ZeroAmount",
 )
+_NEWEST = _SWEPT_IN_A_ROUND = 100
 
 
 class Keeper:
     """With `renter`, it looks after only that account's bookings."""
 
     def __init__(
-        self, contracts: Contracts, key: Key, site: str, source: Source, renter: str | None = None
+        self, contracts: Contracts, key: Key | Wallet, site: str, source: Source, renter: str | None = None
     ) -> None:
         self._contracts, self._market, self._node = contracts, contracts.market, contracts.node
-        self._key, self._site, self._source, self._renter = key, site, source, renter
-        self._watched: list[int] = []
+        self._wallet = (
+            key if isinstance(key, Wallet) else Wallet(self._node, key, max_fee_gwei=KEEPER_MAX_FEE_GWEI)
+        )
+        self._site, self._source, self._renter = site, source, renter
+        self._watched: set[int] = set()
+        # The ids that are still to be searched for shed bookings, and the highest that has been read.
+        self._unswept, self._counted = range(0), -1
+        # The bookings that had nothing to do, with all that this rested on.
+        self._at_rest: set[tuple[object, ...]] = set()
         self._unreachable: dict[Location, UnreachableError] = {}
-        self._counted = self._now = self._next_hour = 0
+        self._now = self._next_hour = 0
 
-    def round(self) -> Iterator[Step]:
-        """Does all that can be done now. A record that cannot be fetched or proved holds up no other."""
-        self._require_nothing_pending()
+    def round(self, *, thorough: bool = True) -> Iterator[Step]:
+        """Does all that can be done now. A record that cannot be fetched or proved holds up no other.
+
+        Unless it is `thorough`, it searches only a page of the bookings from before its first round.
+        """
+        self._wallet.resume()
         self._unreachable.clear()
-        self._now, self._next_hour = self._node.present()[1], self._contracts.ledger.next_hour(self._site)
+        head = self._node.head()
+        _, self._now = self._node.present(head)
+        self._next_hour, bond = self._contracts.ledger.next_hour(self._site), self._market.bond(self._site)
         if not self._renter:
-            yield from self._keep_bond()
-        for booking in self._open_bookings():
-            yield from self._keep(booking)
+            yield from self._keep_bond(bond)
+        at_rest: set[tuple[object, ...]] = set()
+        for booking in self._open_bookings(bond, thorough):
+            # Every deadline but a booking's own end is on the hour.
+            grounds = booking, self._next_hour, hour_of(self._now), self._now >= booking.end
+            steps = 0
+            for step in () if grounds in self._at_rest else self._keep(booking):
+                steps += 1
+                yield step
+            if not steps:
+                at_rest.add(grounds)
+        self._at_rest = at_rest
 
-    def _open_bookings(self) -> list[Booking]:
+    def _open_bookings(self, bond: Bond, thorough: bool) -> list[Booking]:
         count = self._market.booking_count()
-        seen = list(self._market.bookings([*self._watched, *range(self._counted + 1, count + 1)]))
+        if self._counted < 0:
+            self._watched = {each.id for each in self._market.covered(bond)}
+            self._unswept, self._counted = range(count, 0, -1), count
+        swept = self._unswept if thorough else self._unswept[:_SWEPT_IN_A_ROUND]
+        seen = list(
+            self._market.bookings(sorted({*self._watched, *swept, *range(self._counted + 1, count + 1)}))
+        )
         # What ended lately is read again, since a reorg can reopen it or give its id to another.
-        self._watched = [
-            each.id for each in seen if each.is_open or self._now < each.end + 2 * DAY or not each.end
-        ]
-        self._counted = max(count, self._counted)
+        self._watched = {
+            each.id
+            for each in seen
+            if not each.end
+            or each.id > count - _NEWEST
+            or (each.site == self._site and (each.is_open or self._now < each.end + 2 * DAY))
+        }
+        self._unswept, self._counted = self._unswept[len(swept) :], max(count, self._counted)
         return [
             each
             for each in seen
@@ -141,8 +174,8 @@ class Keeper:
     def _is_overdue(self, hour: int) -> bool:
         return self._now >= hour + HOUR + EVIDENCE_WINDOW
 
-    def _keep_bond(self) -> Iterator[Step]:
-        bond, functions, site = self._market.bond(self._site), self._market.functions, pack_id(self._site)
+    def _keep_bond(self, bond: Bond) -> Iterator[Step]:
+        functions, site = self._market.functions, pack_id(self._site)
         if bond.reserved > bond.amount:
             yield from self._send("Shed bookings that have lost their cover", lambda: functions.shed(site))
         if bond.leaving and self._now >= bond.leaves_at:
@@ -159,22 +192,10 @@ class Keeper:
             return
         try:
             if call is not None:
-                yield Step(description, self._node.send(call, self._key)["transactionHash"].to_0x_hex())
+                yield Step(description, hash_of(self._wallet.send(call, description)))
         except RefusedError as error:
             if error.reason not in _OVERTAKEN:
                 yield Step(description, error=str(error))
-
-    def _require_nothing_pending(self) -> None:
-        """Every step would be sent again behind it."""
-        address = to_checksum_address(self._key.address)
-        with self._node.talking() as web3:
-            waiting = web3.eth.get_transaction_count(address, "pending") > web3.eth.get_transaction_count(
-                address
-            )
-        if waiting:
-            raise UnreachableError(
-                f"A transaction of {address} is not mined yet. Give the keeper a key of its own."
-            )
 
 
 def _lacking(lease: Lease) -> Iterator[int]:

@@ -3,15 +3,18 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
+from decimal import Decimal
 from typing import NamedTuple
 
 from web3.contract.contract import ContractFunction
 from web3.types import TxReceipt
 
-from sledger.chain.abi import Action
+from sledger.chain.abi import Action, calldata
 from sledger.chain.contracts import Contracts
+from sledger.chain.fees import MAX_FEE_GWEI
 from sledger.chain.market import Policy
 from sledger.chain.settlement import approvals, require_balance
+from sledger.chain.wallet import Wallet
 from sledger.errors import InputError, RefusedError, SledgerError
 from sledger.governance.sending import Plan, plan_one
 from sledger.market.quotes import require_genuine
@@ -29,26 +32,43 @@ _LOWEST_FLOOR, _MOST_DISCOUNT_BPS = 1000, 9000
 
 
 class Party:
-    """Each step is mined before it returns. With `plan`, steps are only added to that, and need no key."""
+    """Each step is mined before it returns, and one that ended in doubt can be repeated without paying twice.
 
-    def __init__(self, contracts: Contracts, key: Key | str, *, plan: list[Action] | None = None) -> None:
+    With `plan`, steps are only added to that, and need no key.
+    """
+
+    def __init__(
+        self,
+        contracts: Contracts,
+        key: Key | Wallet | str,
+        *,
+        plan: list[Action] | None = None,
+        max_fee_gwei: Decimal | int = MAX_FEE_GWEI,
+    ) -> None:
         self.contracts, self.market = contracts, contracts.market
         self.address = key if isinstance(key, str) else key.address
-        self._key, self._plan = key, plan
+        self._plan = plan
+        self._key = (
+            Wallet(contracts.node, key, max_fee_gwei=Decimal(max_fee_gwei)) if isinstance(key, Key) else key
+        )
 
     def deposit(self, amount: int, *, permit: bool = False) -> None:
-        """With `permit`, in one transaction. Otherwise it approves the amount first, if that is needed."""
+        """With `permit`, in one transaction if the token takes it. Otherwise it first approves the amount."""
         node, token = self.contracts.node, self.contracts.settlement.token()
         _require_some(amount)
-        require_balance(node, token, self.address, amount)
         description = f"Deposit {money(amount)}"
-        if permit:
-            self._do(description, self.market.functions.depositWithPermit(amount, *self._permit(amount)))
+        if self._done_before(description):
+            return
+        require_balance(node, token, self.address, amount)
+        if permit and (signed := self._permit(amount)):
+            self._do(
+                description, self.market.functions.depositWithPermit(amount, *signed), purpose=description
+            )
             return
         needed = approvals(node, token, self.address, self.market.contract.address, "the vault", amount)
         for each in needed:
             self._do(each.description, each.call, builds=each.builds_on_the_last)
-        self._do(description, self.market.functions.deposit(amount), builds=bool(needed))
+        self._do(description, self.market.functions.deposit(amount), builds=bool(needed), purpose=description)
 
     def withdraw(self, amount: int | None = None, to: str | None = None) -> None:
         """By default all that is not locked, to the party's own address."""
@@ -77,18 +97,27 @@ class Party:
     def expire_lease(self, lease_id: int) -> None:
         self._do(f"Expire lease {lease_id}", self.market.leases.functions.expire(lease_id))
 
-    def _do(self, description: str, call: ContractFunction, *, builds: bool = False) -> TxReceipt | None:
+    def _do(
+        self, description: str, call: ContractFunction, *, builds: bool = False, purpose: str = ""
+    ) -> TxReceipt | None:
         if self._plan is None:
-            return self.contracts.node.send(call, self._own_key())
+            return self._wallet().send(call, description, purpose or f"{call.address} {calldata(call)}")
         self._plan.append(Action(description, call, builds))
         return None
 
-    def _own_key(self) -> Key:
+    def _done_before(self, purpose: str) -> TxReceipt | None:
+        """For a step whose transactions depend on the state that it changes."""
+        if self._plan is None and (earlier := self._wallet().resume(purpose)):
+            self._wallet().forget(earlier.receipt)
+            return earlier.receipt
+        return None
+
+    def _wallet(self) -> Wallet:
         if isinstance(self._key, str):
             raise InputError("This needs a key's signature, which a Safe cannot give. Use a keystore.")
         return self._key
 
-    def _permit(self, amount: int) -> tuple[int, int, bytes, bytes]:
+    def _permit(self, amount: int) -> tuple[int, int, bytes, bytes] | None:
         node, token = self.contracts.node, self.contracts.settlement.token().functions
         try:
             separator, nonce = node.call(token.DOMAIN_SEPARATOR()), node.call(token.nonces(self.address))
@@ -96,8 +125,14 @@ class Party:
             raise InputError("The stablecoin has no permit. Deposit without one.") from None
         deadline, parties = node.time() + HOUR, (int(self.address, 16), int(self.market.contract.address, 16))
         digest = typed_digest(separator, _PERMIT_TYPEHASH, *parties, amount, nonce, deadline)
-        signature = self._own_key().sign(digest)
-        return deadline, signature[64], signature[:32], signature[32:64]
+        signature = self._wallet().key.sign(digest)
+        signed = deadline, signature[64], signature[:32], signature[32:64]
+        try:
+            node.call(token.permit(self.address, self.market.contract.address, amount, *signed))
+        except RefusedError:
+            # USDC asks an account that has code, as under EIP-7702, to judge the signature itself.
+            return None
+        return signed
 
 
 class Provider(Party):
@@ -160,7 +195,7 @@ class Provider(Party):
         rate: int | None = None,
     ) -> Quote:
         """By default at the offer's rate. It sends nothing, and reserves nothing."""
-        market, node, key = self.market, self.contracts.node, self._own_key()
+        market, node, key = self.market, self.contracts.node, self._wallet().key
         terms, (_, now) = market.terms, node.present()
         if not 0 < seconds <= terms.max_duration:
             raise InputError(
@@ -212,6 +247,9 @@ class Renter(Party):
 
     def book(self, machine_id: str, gpus: int | Sequence[int], hours: int, max_total: int) -> int:
         """Locks the price of a term from the next whole hour, and gives the rental's id."""
+        purpose = f"Book {gpus} of {machine_id} for {hours} hours, at up to {max_total}"
+        if earlier := self._done_before(purpose):
+            return self._booked(earlier)
         quote = self.market.quote_rental(machine_id, 1, hours)
         chosen = _choose_gpus(machine_id, gpus, quote.free_gpus, quote.free_slots)
         call = self.market.rentals.functions.book(
@@ -219,7 +257,7 @@ class Renter(Party):
         )
         what = f"{count(len(chosen), 'GPU')} of {machine_id} for {count(hours, 'hour')}"
         what += f" from {format_time(quote.start)}"
-        return self._booked(self._do(f"Book {what}, at up to {money(max_total)}", call))
+        return self._booked(self._do(f"Book {what}, at up to {money(max_total)}", call, purpose=purpose))
 
     def _booked(self, receipt: TxReceipt | None) -> int:
         return self.market.booked_in(receipt) if receipt else 0

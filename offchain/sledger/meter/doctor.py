@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from http import HTTPStatus
@@ -27,7 +27,7 @@ from sledger.wire.uplink import Upload
 _SAMPLE_BYTES, _GPU_BYTES = 400, 100
 
 
-def examine_meter(config: MeterConfig, clock: Clock, rpc: str | None) -> Iterator[Finding]:
+def examine_meter(config: MeterConfig, clock: Clock, rpc: Sequence[str]) -> Iterator[Finding]:
     domain = read_deployment(config.deployment).domain
     yield examine("key", partial(_key, config, clock))
     yield examine("data", partial(_data, config, domain, clock))
@@ -115,7 +115,7 @@ def _clock(skew: float) -> str:
     return describe_skew(skew)
 
 
-def _listing(config: MeterConfig, clock: Clock, rpc: str) -> str:
+def _listing(config: MeterConfig, clock: Clock, rpc: Sequence[str]) -> str:
     # web3 is slow to import, and only this check needs it.
     from sledger.chain.contracts import Contracts
 

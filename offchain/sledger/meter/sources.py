@@ -132,7 +132,7 @@ class Sources:
     def _ask(self, now: float, *devices: Device[Any] | None) -> None:
         self._now = now
         for device in filter(None, (*self._exporters.values(), *devices)):
-            device.ask(_READ_SECONDS)
+            device.ask(self._config.holders.read_seconds if device is self._holders else _READ_SECONDS)
 
     def _pdu_watts(self) -> float | None:
         outlets = [watts for pdu in self._pdus if (watts := _or_null(pdu)) is not None]

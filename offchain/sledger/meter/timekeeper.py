@@ -79,7 +79,8 @@ class Timekeeper:
                 return self._origin + elapsed
             self.doubt.make(f"{stepped} Nothing is signed until it settles. Check NTP.")
             return None
-        if vote is not None and not self.confirmed:
+        # The disagreement is still reported, as `skew`.
+        if vote is not None and not self.confirmed and not self.clock.is_synchronised():
             self.doubt.make(f"{describe_skew(origin - vote)} Nothing is signed until they agree. Check NTP.")
             return None
         self.doubt.settle("The clock is believed again.")
@@ -88,6 +89,13 @@ class Timekeeper:
     def _follows(self, origin: float, vote: float | None, elapsed: float) -> bool:
         step = origin - self._origin
         if abs(step) <= _LARGEST_SLIP:
+            return True
+        # A synchronised clock is not outvoted into the time that it has just been corrected from.
+        if (
+            self.clock.is_synchronised()
+            and self._stepped_at is not None
+            and elapsed - self._stepped_at >= _SETTLING_SECONDS
+        ):
             return True
         if vote is not None and abs(origin - vote) <= min(MOST_SKEW, abs(self._origin - vote)):
             return True

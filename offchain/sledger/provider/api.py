@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from sledger.chain.contracts import Endpoints
+from sledger.chain.contracts import Connection
 from sledger.chain.market import Booking
 from sledger.protocol.fields import Address, Hash
 from sledger.provider.callers import Callers, DeniedError, NotFoundError
@@ -47,7 +47,7 @@ def _route(route_class: RouteClass, method: str, path: str) -> Callable[[F], F]:
 class Api:
     about: shapes.NodeStatus
     store: Store
-    endpoints: Endpoints
+    chain: Connection
     machines: Mapping[str, Machine]
     watch: Watch
     sales: Sales
@@ -59,10 +59,11 @@ class Api:
 
     def booking(self, number: int) -> Booking:
         """From the chain, since its renter may be quicker than the watch."""
-        with self.endpoints.connected() as contracts:
-            (booking,) = contracts.market.bookings([number])
+        (booking,) = self.chain.contracts.market.bookings([number])
         if booking.machine_id not in self.machines:
             raise NotFoundError(f"There is no booking {number} of this node's machines.")
+        if booking.is_open:
+            self.watch.wake()
         return booking
 
     @_route("open", "GET", "/v1/status")
@@ -73,20 +74,17 @@ class Api:
     @_route("open", "GET", "/v1/offers")
     def list_offers(self) -> shapes.Offers:
         """What each machine has free now."""
-        with self.endpoints.connected() as contracts:
-            return shapes.Offers(self.sales.offers(contracts))
+        return shapes.Offers(self.sales.offers(self.chain.contracts))
 
     @_route("open", "POST", "/v1/quotes")
     def get_quote(self, body: shapes.QuoteRequest) -> shapes.Quoted:
         """A signed quote for a lease. It reserves nothing."""
-        with self.endpoints.connected() as contracts:
-            return self.sales.quote(contracts, body)
+        return self.sales.quote(self.chain.contracts, body)
 
     @_route("open", "GET", "/v1/balances/{wallet}")
     def get_balance(self, wallet: Address) -> shapes.VaultBalance:
         """An account's balance in the vault."""
-        with self.endpoints.connected() as contracts:
-            return shapes.VaultBalance(*contracts.market.balance(wallet))
+        return shapes.VaultBalance(*self.chain.contracts.market.balance(wallet))
 
     @_route("open", "GET", "/v1/bookings/{booking}")
     def get_workspace(self, booking: shapes.BookingId) -> shapes.WorkspaceStatus:
@@ -132,8 +130,7 @@ class Api:
     @_route("owner", "POST", "/v1/wallets/{wallet}/enrolments")
     def begin_enrolment(self, wallet: Address) -> shapes.Enrolment:
         """Begin to make a passkey. A browser goes on at /passkey#CEREMONY."""
-        with self.endpoints.connected() as contracts:
-            is_customer = self.gate.is_listed(wallet) or any(contracts.market.balance(wallet))
+        is_customer = self.gate.is_listed(wallet) or any(self.chain.contracts.market.balance(wallet))
         if not is_customer:
             raise DeniedError(
                 f"{wallet} has nothing in the vault, and is on no booking's list. Do either first."
@@ -186,6 +183,5 @@ class Api:
     def _open(self, number: int, asked: shapes.AccessRequest, by: shapes.Party) -> shapes.OpenedAccess:
         booking = self.booking(number)
         if asked.quote:
-            with self.endpoints.connected() as contracts:
-                self.sales.require_own(contracts, booking, asked.quote)
+            self.sales.require_own(self.chain.contracts, booking, asked.quote)
         return self.gate.open(booking, asked, by)

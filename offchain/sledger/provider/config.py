@@ -1,15 +1,16 @@
 """The node's TOML file."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-import tomlkit
 from pydantic import AfterValidator, Field, model_validator
 
+from sledger.chain.fees import KEEPER_MAX_FEE_GWEI, MAX_FEE_GWEI, FeeCap
 from sledger.governance.sites import prepare_service
 from sledger.protocol.fields import Id
-from sledger.system.config import RelativePath, Section, Url, Urls, host_and_port
+from sledger.system.config import RelativePath, Section, Url, Urls, filled, host_and_port
 from sledger.system.files import write_atomically
 from sledger.system.http import parse_node_url
 from sledger.system.secrets import create_token
@@ -52,6 +53,8 @@ class NodeConfig(Section):
 
     poll_seconds: float = Field(default=1, ge=0.05, le=30)
     keeper_seconds: float = Field(default=60, ge=0.1, le=3600)
+    max_fee_gwei: FeeCap = MAX_FEE_GWEI
+    keeper_max_fee_gwei: FeeCap = KEEPER_MAX_FEE_GWEI
     requests_per_second: int = Field(default=20, ge=1, strict=True)
 
     @model_validator(mode="after")
@@ -84,7 +87,7 @@ monitor = "127.0.0.1:8751"
 # The issuer of the certificate at `url`, unless it is a public one.
 # ca_file = "ca.pem"
 
-# Holds the SQLite database.
+# Holds the SQLite database, and any transaction that is not yet mined.
 data = "node-data"
 
 # The agent quotes, reports readiness and ends leases. The keeper submits evidence. Neither can move money.
@@ -102,9 +105,12 @@ kubo = "http://127.0.0.1:5001"
 # An audit's index, from which offers show the price index.
 # index = "index.db"
 
-# How often the chain is read, and so how soon a lease's end closes its shells.
+# How often the chain is read while a lease runs, and so how soon its end closes its shells.
 # poll_seconds = 1
 # keeper_seconds = 60
+# The most that the agent and the keeper pay for a unit of gas.
+# max_fee_gwei = 100
+# keeper_max_fee_gwei = 5
 # For each network address.
 # requests_per_second = 20
 
@@ -128,13 +134,13 @@ trusted_execution = false
 """
 
 
-def create_node(path: Path, deployment: Path, url: str, **values: str) -> dict[str, str]:
+def create_node(path: Path, deployment: Path, url: str, **values: str | Sequence[str]) -> dict[str, str]:
     """Write the file, and make the keys and the token unless they exist. Gives each key's address."""
     relative, (agent, keeper) = prepare_service(path, deployment, "agent.json", "keeper.json")
     if not (token := path.with_name("admin-token.txt")).exists():
         create_token(token)
     port = urlsplit(url).port if url.startswith("http://") else None
     values |= {"deployment": relative, "url": url, "listen": f"127.0.0.1:{port or 8750}"}
-    text = _TEMPLATE.format(**{name: tomlkit.string(value).as_string() for name, value in values.items()})
+    text = filled(_TEMPLATE, **values)
     write_atomically(path, text.encode(), mode=0o600, replace=False)
     return {"agent": agent, "keeper": keeper}

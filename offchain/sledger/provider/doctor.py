@@ -7,6 +7,7 @@ from pathlib import Path
 from sledger.chain.contracts import Contracts
 from sledger.chain.deployment import read_deployment
 from sledger.chain.node import Node
+from sledger.chain.rpc import SERVICE_PATIENCE
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.signing import Key
 from sledger.protocol.units import count
@@ -32,7 +33,7 @@ def examine_node(path: Path, config: NodeConfig) -> Iterator[Finding]:
     keys: list[Key] = []
 
     def chain(url: str) -> str:
-        contracts = Contracts(Node.at(url), deployment)
+        contracts = Contracts(Node.at(url, patience=SERVICE_PATIENCE), deployment)
         require_ours(contracts, config, path)
         contracts.market.booking_count()
         chains.append(contracts)

@@ -5,6 +5,7 @@ from pathlib import Path
 from sledger.audit.reading import open_source, require_source
 from sledger.bundles.sources import Source
 from sledger.chain.contracts import Contracts
+from sledger.chain.fees import read_prices
 from sledger.chain.node import Node
 from sledger.chain.signers import open_keystore
 from sledger.errors import InputError
@@ -62,13 +63,12 @@ def status_at(config: NodeConfig) -> NodeStatus:
 
 
 # The dearest thing that either key sends, at twice the present price, as a wallet would bid.
-_GAS = 2 * 250_000
+_GAS, _BYTES = 2 * 250_000, 1500
 _IN_HAND = 20
 
 
 def can_pay(node: Node, address: str, transactions: int) -> bool:
-    with node.talking() as web3:
-        return node.balance(address) >= transactions * _GAS * web3.eth.gas_price
+    return node.balance(address) >= transactions * read_prices(node, _BYTES).cost(_GAS)
 
 
 def require_gas(node: Node, role: str, address: str) -> str:

@@ -8,8 +8,9 @@ from pathlib import Path
 from threading import Event
 
 from sledger.audit.statements import prices_in
-from sledger.chain.contracts import Contracts, Endpoints
+from sledger.chain.contracts import Connection, Contracts, unless_down
 from sledger.chain.deployment import read_deployment
+from sledger.chain.wallet import Wallet
 from sledger.errors import InputError, UnreachableError
 from sledger.market.keeper import Keeper
 from sledger.provider import metrics
@@ -41,7 +42,9 @@ from sledger.system.sql import Store
 from sledger.system.web import RateLimit, in_background, server_context
 from sledger.wire.node_api import NodeIdentity, NodeStatus
 
-_RPC_SECONDS, _STEP_SECONDS, _GAS_SECONDS, _INDEX_SECONDS = 10, 0.1, 30, 300
+_RPC_SECONDS, _STEP_SECONDS, _GAS_SECONDS, _INDEX_SECONDS = 10, 0.1, 600, 600
+# A task that failed is tried again this soon.
+_RETRY_SECONDS = 30
 
 
 class Service:
@@ -51,21 +54,28 @@ class Service:
         if "Market" not in deployment.contracts:
             raise InputError(f"{config.deployment}: it has no market. `ape run deploy --market` adds one.")
         self._node = NodeIdentity(config.url, deployment.chain_id, deployment.contracts["Market"])
-        self._agent, self._keeper_key = open_keys(config)
+        self._chain = Connection(deployment, config.rpc, _RPC_SECONDS)
+        wallet, (agent, keeper) = (
+            partial(Wallet, self._chain.node, folder=config.data / "transactions"),
+            open_keys(config),
+        )
+        self._agent = wallet(agent, max_fee_gwei=config.max_fee_gwei)
+        self._keeper_wallet = wallet(
+            keeper, max_fee_gwei=config.keeper_max_fee_gwei, cap_setting="keeper_max_fee_gwei"
+        )
         self._token, self._source = read_admin_token(config), bundle_source(config)
         self._machines = open_machines(path, config, deployment.chain_id)
-        self._health, self._watch = Health(metrics.FAILING), Watch(self._machines)
+        self._health, self._watch = Health(metrics.FAILING), Watch(config.site, self._machines)
         self._tasks = Tasks(stop, self._health)
         self._instance = secrets.token_urlsafe()
-        self._keepers: dict[Contracts, Keeper] = {}
+        self._keeper: Keeper | None = None
         self._prices: dict[str, int] = {}
 
     def run(self) -> None:
         config = self._config
         tls = server_context(config.tls) if config.tls else None
-        # A chain that is down at the start is waited for. One that lacks the machines is a mistake.
-        with suppress(UnreachableError), self._endpoints().connected() as contracts:
-            require_ours(contracts, config, self._path)
+        with unless_down():
+            require_ours(self._chain.contracts, config, self._path)
         with ExitStack() as stack:
             stack.enter_context(exclusive(config.data))
             owner = f"site {config.site} of Market {self._node.market} on chain {self._node.chain_id}"
@@ -75,7 +85,7 @@ class Service:
                 api, RateLimit(config.requests_per_second, behind_proxy=config.behind_proxy)
             )
             stack.enter_context(in_background(app, *config.listen, "`listen`", tls))
-            self._repeat("chain", config.poll_seconds, self._look)
+            self._tasks.start("chain", self._look, config.poll_seconds)
             self._repeat("gas", _GAS_SECONDS, self._count_gas)
             self._repeat("keeper", config.keeper_seconds, self._keep)
             if config.index:
@@ -85,51 +95,44 @@ class Service:
         log.info("stopped", "Stopped. Workspaces keep running.")
 
     def _assemble(self, store: Store) -> Api:
-        config, machines, watch, endpoints = self._config, self._machines, self._watch, self._endpoints()
+        config, machines, watch, chain = self._config, self._machines, self._watch, self._chain
         passkeys = Passkeys(store, self._node)
         return Api(
             NodeStatus(
                 config.url, config.site, self._node.chain_id, self._node.market, self._instance, False
             ),
             store,
-            endpoints,
+            chain,
             machines,
             watch,
-            Sales(machines, self._agent, self._token.encode(), lambda: self._prices),
-            Supervisor(store, machines, watch, endpoints, self._agent, self._tasks, self._try_url),
+            Sales(machines, self._agent.key, self._token.encode(), lambda: self._prices),
+            Supervisor(store, machines, watch, chain, self._agent, self._tasks, self._try_url),
             passkeys,
             Gate(store, machines, watch, passkeys),
             Callers(self._node, self._token),
             self._health,
         )
 
-    def _endpoints(self) -> Endpoints:
-        return Endpoints(self._deployment, self._config.rpc, _RPC_SECONDS)
-
     def _repeat(self, task: str, seconds: float, work: Callable[[Contracts], None]) -> None:
-        endpoints = self._endpoints()
+        def once() -> float:
+            work(self._chain.contracts)
+            return seconds
 
-        def connected() -> None:
-            with endpoints.connected() as contracts:
-                work(contracts)
+        self._tasks.start(task, once, min(seconds, _RETRY_SECONDS))
 
-        self._tasks.start(task, connected, seconds)
-
-    def _look(self, contracts: Contracts) -> None:
-        self._watch.look(
-            contracts, [each.name for machine in self._machines.values() for each in machine.workspaces]
-        )
+    def _look(self) -> None:
+        if self._watch.is_due(self._config.poll_seconds):
+            names = [each.name for machine in self._machines.values() for each in machine.workspaces]
+            self._watch.look(self._chain.contracts, names)
 
     def _count_gas(self, contracts: Contracts) -> None:
-        for role, key in zip(ROLES, (self._agent, self._keeper_key), strict=True):
+        for role, key in zip(ROLES, (self._agent, self._keeper_wallet), strict=True):
             require_gas(contracts.node, role, key.address)
 
     def _keep(self, contracts: Contracts) -> None:
-        keeper = self._keepers.setdefault(
-            contracts, Keeper(contracts, self._keeper_key, self._config.site, self._source)
-        )
+        self._keeper = self._keeper or Keeper(contracts, self._keeper_wallet, self._config.site, self._source)
         failures = []
-        for step in keeper.round():
+        for step in self._keeper.round(thorough=False):
             if step.error:
                 failures.append(f"{step.description}: {step.error}")
             else:

@@ -6,18 +6,17 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import copy
 from functools import partial
-from threading import Lock
 from typing import Any
 
 from sqlalchemy import Row, select
 
-from sledger.chain.contracts import Endpoints
+from sledger.chain.contracts import Connection
 from sledger.chain.market import Booking
+from sledger.chain.wallet import Wallet
 from sledger.errors import SledgerError, UnreachableError
 from sledger.market import Provider
 from sledger.protocol.codec import decode
 from sledger.protocol.quotes import Quote, mask_of, positions_of
-from sledger.protocol.signing import Key
 from sledger.protocol.units import format_time
 from sledger.provider import metrics
 from sledger.provider.database import access, workspaces
@@ -41,14 +40,13 @@ class Supervisor:
         store: Store,
         machines: Mapping[str, Machine],
         watch: Watch,
-        endpoints: Endpoints,
-        agent: Key,
+        chain: Connection,
+        agent: Wallet,
         tasks: Tasks,
         try_url: Callable[[], None],
     ) -> None:
-        self._store, self._machines, self._watch, self._endpoints = store, machines, watch, endpoints
+        self._store, self._machines, self._watch, self._chain = store, machines, watch, chain
         self._agent, self._try_url, self._tasks = agent, try_url, tasks
-        self._one_transaction = Lock()
         self._unknown_since: dict[str, float] = {}
         self._failed_starts = Counter[str]()
 
@@ -151,8 +149,9 @@ class Supervisor:
         log.info("started", f"Started the workspace of booking {booking.id}.", **_about(booking))
 
     def _report(self, machine: Machine, booking: Booking, row: Row[Any]) -> None:
-        with self._endpoints.connected() as contracts:
-            lease = contracts.market.lease(booking.id)
+        # A report that was left in doubt may have been mined since.
+        self._agent.resume()
+        lease = self._chain.contracts.market.lease(booking.id)
         if lease.state != "waiting":
             return
         try:
@@ -168,8 +167,7 @@ class Supervisor:
                 return
             self._give_up(row.name)
             raise
-        with self._one_transaction, self._endpoints.connected() as contracts:
-            Provider(contracts, self._agent).report_ready(booking.id)
+        Provider(self._chain.contracts, self._agent).report_ready(booking.id)
         log.info("ready", f"Reported lease {booking.id} ready.", **_about(booking))
 
     def _give_up(self, name: str) -> None:
@@ -185,10 +183,9 @@ class Supervisor:
         del self._failed_starts[name]
 
     def _end(self, booking: Booking) -> None:
-        with self._one_transaction, self._endpoints.connected() as contracts:
-            if contracts.market.has_time_left(booking.id):
-                Provider(contracts, self._agent).stop_charge(booking.id)
-                log.warning("ended", f"Ended lease {booking.id}, which has no workspace.", **_about(booking))
+        if self._chain.contracts.market.has_time_left(booking.id):
+            Provider(self._chain.contracts, self._agent).stop_charge(booking.id)
+            log.warning("ended", f"Ended lease {booking.id}, which has no workspace.", **_about(booking))
 
     def _stop(self, machine: Machine, name: str) -> None:
         machine.stop(name)

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from sledger.chain.contracts import Contracts
 from sledger.chain.market import Booking
-from sledger.chain.node import NodeError
+from sledger.chain.rpc import NodeError
 from sledger.protocol.fields import keccak
 from sledger.protocol.units import MINUTE
-from sledger.system.clock import DEVELOPMENT_CHAINS
 
 BELIEVED_SECONDS = 3 * MINUTE
 # A reorg can give these numbers to other bookings.
 _NEWEST = 100
+_AWAKE_SECONDS, _RENTAL_POLLS, _IDLE_POLLS = 10, 15, 60
 
 
 def workspace_name(booking: Booking) -> str:
@@ -35,10 +35,24 @@ class _View(NamedTuple):
 
 
 class Watch:
-    def __init__(self, machine_ids: Collection[str]) -> None:
-        self._machine_ids = machine_ids
+    def __init__(self, site: str, machine_ids: Collection[str]) -> None:
+        self._site, self._machine_ids = site, machine_ids
         self._view = _View({}, 0, time.monotonic(), float("-inf"))
-        self._counted = 0
+        self._counted: int | None = None
+        self._woken_at = float("-inf")
+
+    def wake(self) -> None:
+        """Someone has asked about an open booking, which the last look may lack."""
+        self._woken_at = time.monotonic()
+
+    def is_due(self, poll_seconds: float) -> bool:
+        """Only a lease can be ended at any moment, so without one the chain is read less often."""
+        now, live = time.monotonic(), self.live().values()
+        if any(each.is_lease for each in live) or now < self._woken_at + _AWAKE_SECONDS:
+            return True
+        return now >= self._view.looked_at + min(
+            MINUTE, poll_seconds * (_RENTAL_POLLS if live else _IDLE_POLLS)
+        )
 
     @property
     def is_current(self) -> bool:
@@ -65,20 +79,24 @@ class Watch:
 
     def look(self, contracts: Contracts, workspaces: Iterable[str]) -> None:
         node, market, before = contracts.node, contracts.market, self._view
-        is_development = contracts.deployment.chain_id in DEVELOPMENT_CHAINS
-        chain_time = node.present()[1] if is_development else node.last_block_time()
-        if not is_development and time.time() > chain_time + BELIEVED_SECONDS:
-            raise NodeError(f"The RPC endpoint {node.name} is minutes behind, or this clock is ahead.")
+        head = node.head()
+        chain_time = node.present(head)[1] if node.is_development else head.time
         # An endpoint that lags could show a lease that has started as one that was never ready.
         if chain_time < before.chain_time:
             if time.monotonic() < before.looked_at + MINUTE:
                 return
-            raise NodeError(f"The RPC endpoint {node.name} is behind a block that was seen before.")
+            name = node.name
+            node.move_on()
+            raise NodeError(f"The RPC endpoint {name} is behind a block that was seen before.")
         since = before.chain_time_since if chain_time == before.chain_time else time.monotonic()
 
         count = market.booking_count()
+        is_first = self._counted is None
         ids = {
-            *range(max(1, min(count, self._counted) - _NEWEST + 1), count + 1),
+            *(each.id for each in (market.covered(market.bond(self._site)) if is_first else ())),
+            *range(
+                max(1, min(count, count if self._counted is None else self._counted) - _NEWEST + 1), count + 1
+            ),
             *(
                 each.id
                 for each in before.bookings.values()

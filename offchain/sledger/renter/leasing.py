@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from sledger.chain.contracts import Contracts
+from sledger.chain.wallet import Wallet
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.market import Renter
 from sledger.market.quotes import require_genuine
@@ -42,12 +43,18 @@ class Leasing:
         self,
         node: NodeClient,
         contracts: Contracts,
-        key: Key,
+        wallet: Wallet,
         say: Callable[[str], None],
         invite: Callable[[str], Invite],
     ) -> None:
-        self._node, self._contracts, self._key, self._say, self._invite = node, contracts, key, say, invite
-        self._renter = Renter(contracts, key)
+        self._node, self._contracts, self._key, self._say, self._invite = (
+            node,
+            contracts,
+            wallet.key,
+            say,
+            invite,
+        )
+        self._wallet, self._renter = wallet, Renter(contracts, wallet)
         self.id = 0
 
     def start(self, asked: QuoteRequest, quoted: Quoted, *, for_shell: bool) -> str | None:
@@ -89,6 +96,8 @@ class Leasing:
         )
 
     def _prepare(self, asked: QuoteRequest, quoted: Quoted) -> Quote:
+        # An earlier run's deposit counts towards this one.
+        self._wallet.resume()
         if deposited := fund(self._renter, quoted.quote):
             self._say(
                 f"Deposited {money(deposited)} in the vault. "

@@ -1,5 +1,6 @@
 """Where the services get the time."""
 
+import ctypes
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +9,10 @@ from typing import NamedTuple
 from sledger.errors import InputError
 from sledger.system.files import read_bytes
 
-DEVELOPMENT_CHAINS = (1337, 31337)
+# geth's, anvil's and eth-tester's.
+DEVELOPMENT_CHAINS = (1337, 31337, 131277322940537)
+# More than any struct timex takes, and the state that means unsynchronised.
+_TIMEX_BYTES, _TIME_ERROR = 512, 5
 
 
 class Clock(NamedTuple):
@@ -20,9 +24,16 @@ class Clock(NamedTuple):
     now: Callable[[], float]
     tick: float
     steady: Callable[[], float] | None = None
+    is_synchronised: Callable[[], bool] = lambda: False
 
 
-WALL_CLOCK = Clock(time.time, tick=1, steady=time.monotonic)
+def _is_synchronised() -> bool:
+    """Whether the kernel says that NTP keeps this clock. Zeros ask, and set nothing."""
+    adjtimex = getattr(ctypes.CDLL(None), "adjtimex", None)
+    return bool(adjtimex and 0 <= adjtimex(ctypes.create_string_buffer(_TIMEX_BYTES)) < _TIME_ERROR)
+
+
+WALL_CLOCK = Clock(time.time, tick=1, steady=time.monotonic, is_synchronised=_is_synchronised)
 
 
 def file_clock(path: Path, chain_id: int) -> Clock:

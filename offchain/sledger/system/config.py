@@ -3,6 +3,7 @@
 import re
 import tomllib
 import unicodedata
+from collections.abc import Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -97,6 +98,18 @@ def parse_toml(shape: type[S], text: str, path: Path, limit: int = MIB) -> S:
 
 def read_toml(shape: type[S], path: Path, limit: int = MIB) -> S:
     return parse_toml(shape, read_text(path, limit), path, limit)
+
+
+def filled(template: str, **values: str | Sequence[str]) -> str:
+    """A file's text, with these as TOML values. A list of one is written as its one text."""
+    # Only here, to keep a meter small.
+    import tomlkit
+
+    def spelled(value: str | Sequence[str]) -> str:
+        texts = [value] if isinstance(value, str) else list(value)
+        return tomlkit.item(texts if len(texts) > 1 else texts[0]).as_string()
+
+    return template.format(**{name: spelled(value) for name, value in values.items()})
 
 
 def _require_plain(text: str, path: Path, most_parts: int) -> None:

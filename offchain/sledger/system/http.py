@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, TypedDict, Unpack
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from pydantic_core import from_json
 from requests import PreparedRequest, Response, Session
@@ -19,6 +19,8 @@ from sledger.errors import InputError, UnreachableError
 
 _CHUNK = 64 * 1024
 _MOST_KEPT_CONNECTIONS = 64
+# Shorter parts of a URL, such as v3 or ipfs, are common words.
+_SHORTEST_KEY = 5
 
 
 class TlsError(UnreachableError):
@@ -68,6 +70,18 @@ def origin(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
 
 
+def scrubbed(text: str, url: str) -> str:
+    """The start of what a server said, without the parts of its URL that may hold a key."""
+    parts = urlsplit(url)
+    private = f"{parts.netloc.rpartition('@')[0]}/{parts.path}/{parts.query}"
+    pieces = {piece for each in (private, unquote(private)) for piece in re.split("[/:=&]", each)}
+    text = re.sub(r"(\w+://)(?:[^\s/]*@)?([^\s/?'\"]+)[^\s'\"]*", r"\1\2", text[:_CHUNK])
+    for piece in sorted(pieces, key=len, reverse=True):
+        if len(piece) >= _SHORTEST_KEY:
+            text = re.sub(re.escape(piece), "...", text, flags=re.IGNORECASE)
+    return text[:300].strip()
+
+
 def client_context(ca_file: Path | None) -> ssl.SSLContext:
     try:
         return ssl.create_default_context(cafile=ca_file)
@@ -76,11 +90,37 @@ def client_context(ca_file: Path | None) -> ssl.SSLContext:
         raise InputError(f"{ca_file}: {cause}. Give the PEM certificate of the server's issuer.") from None
 
 
+def _checked_identity(certificate: Path, key_file: Path) -> tuple[str, str]:
+    try:
+        # With a password, so that OpenSSL never asks for one.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(certificate, key_file, password="")
+    except OSError as error:
+        cause = (
+            "they are not a certificate and its key" if isinstance(error, ssl.SSLError) else error.strerror
+        )
+        raise InputError(
+            f"{certificate} and {key_file}: {cause}. Give both as PEM, with no password."
+        ) from None
+    return str(certificate), str(key_file)
+
+
+class _Adapter(HTTPAdapter):
+    def send(self, request: PreparedRequest, *arguments: Any, **options: Any) -> Response:
+        """Kubo redirects to CID.ipfs.localhost, which browsers take for loopback and many resolvers do not."""
+        parts = urlsplit(str(request.url))
+        if parts.scheme == "http" and str(parts.hostname).endswith(".localhost"):
+            request, host = request.copy(), parts.netloc.rpartition("@")[2]
+            request.url = parts._replace(netloc=f"localhost:{parts.port or 80}").geturl()
+            request.headers["Host"], options["proxies"] = host, {}
+        return super().send(request, *arguments, **options)
+
+
 class Client(Session):
     """Says which servers are trusted, and keeps its connections until it is closed.
 
     `ca_file` replaces the public authorities, and a `fingerprint` pins one certificate. A `direct` client is
     for the site's own devices: it uses no proxy, follows no redirect, and trusts the host's authorities.
+    `identity` is the client's own certificate and its key.
     """
 
     def __init__(
@@ -90,10 +130,13 @@ class Client(Session):
         fingerprint: str | None = None,
         insecure: bool = False,
         direct: bool = False,
+        identity: tuple[Path, Path] | None = None,
     ) -> None:
         super().__init__()
+        if identity:
+            self.cert = _checked_identity(*identity)
         self.trust_env = not direct
-        adapter = HTTPAdapter(pool_maxsize=_MOST_KEPT_CONNECTIONS)
+        adapter = _Adapter(pool_maxsize=_MOST_KEPT_CONNECTIONS)
         self.adapters.update({"http://": adapter, "https://": adapter})
         if ca_file:
             client_context(ca_file)
@@ -140,7 +183,7 @@ def stream(url: str, **options: Unpack[Options]) -> Iterator[bytes]:
     with _answer(url, options) as (response, chunks):
         if (status := response.status_code) != 200:
             said = response.raw.read1(_CHUNK, decode_content=True)
-            reason = said[:300].decode(errors="replace").strip()
+            reason = scrubbed(said.decode(errors="replace"), url)
             raise StatusError(
                 f"{origin(url)} answered HTTP {status}: {reason!r}. Check the address.", status, said
             )
@@ -160,13 +203,17 @@ def fetch_object(url: str, **options: Unpack[Options]) -> dict[str, Any]:
         raise StatusError(message, error.status) from None
 
 
-def json_object_in(body: bytes, url: str) -> dict[str, Any]:
+def json_in(body: bytes) -> Any:
+    """None unless it is JSON."""
     try:
         # It stops at 200 levels. Python's own parser would crash, since web3 lifts the recursion limit.
-        value = from_json(body)
+        return from_json(body)
     except ValueError:
-        value = None
-    if not isinstance(value, dict):
+        return None
+
+
+def json_object_in(body: bytes, url: str) -> dict[str, Any]:
+    if not isinstance(value := json_in(body), dict):
         raise UnreachableError(
             f"{origin(url)} did not answer with a JSON object of at most 200 levels. Check the address."
         )
@@ -226,4 +273,6 @@ def _tls_failure(failure: BaseException) -> str:
         )
     if pinned := re.search(r'Fingerprints did not match.*got "([0-9a-f]+)"', str(failure)):
         return f"has a certificate that is not trusted: its fingerprint is {pinned[1]}."
+    if re.search("CERTIFICATE_REQUIRED|ALERT_(BAD_CERTIFICATE|UNKNOWN_CA|CERTIFICATE)", str(failure)):
+        return "did not accept this client's certificate. Check that one is given, and listed there."
     return "did not complete a TLS handshake. Check that it serves https on that port."

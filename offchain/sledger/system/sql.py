@@ -12,12 +12,18 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 from sledger.errors import InputError, UnreachableError
 from sledger.system.formats import Format
 
-# A process that froze in mid-transaction must not hold its locks for ever.
+# Nothing here outlives a transaction, not even a prepared statement, so that a pooler may share its sessions.
 _POSTGRESQL = {
     "connect_timeout": 10,
     "tcp_user_timeout": 30_000,
     "keepalives_idle": 15,
-    "options": "-c idle_in_transaction_session_timeout=120s",
+    "prepare_threshold": None,
+}
+# A process that froze in mid-transaction must not hold its locks for ever.
+_IDLE_LIMIT = "SET LOCAL idle_in_transaction_session_timeout = '120s'"
+_POOLER_CURES = {
+    "statement pooling": "Sledger needs transactions, so set pool_mode to session or transaction",
+    "unsupported startup parameter": "PgBouncer does not pass that on, so take it out of the URL and of PGOPTIONS",
 }
 # Any number that no other program uses for a lock of PostgreSQL's.
 _MIGRATION_LOCK = 0x51ED6E2
@@ -90,9 +96,11 @@ class Store:
             yield
         except DBAPIError as error:
             cause = str(error.orig).partition("\n")[0]
-            raise UnreachableError(
-                f"{self.name}: {cause}. Check that it can be reached and has free space."
-            ) from None
+            cure = next(
+                (cure for sign, cure in _POOLER_CURES.items() if sign in cause),
+                "Check that it can be reached and has free space",
+            )
+            raise UnreachableError(f"{self.name}: {cause}. {cure}.") from None
 
 
 def parse_postgresql(url: str) -> URL:
@@ -141,7 +149,7 @@ def _sqlite(url: URL, durable: bool) -> Engine:
 def _postgresql(url: URL) -> Engine:
     settings = {name: value for name, value in _POSTGRESQL.items() if name not in url.query}
     try:
-        return create_engine(
+        engine = create_engine(
             url.set(drivername="postgresql+psycopg"),
             connect_args=settings,
             pool_pre_ping=True,
@@ -149,3 +157,10 @@ def _postgresql(url: URL) -> Engine:
         )
     except ImportError:
         raise InputError("PostgreSQL needs its driver. Run: pip install 'sledger[postgres]'") from None
+
+    @event.listens_for(engine, "begin")
+    def begin(db: Connection) -> None:
+        if db.get_execution_options().get("writes") and "options" not in url.query:
+            db.exec_driver_sql(_IDLE_LIMIT)
+
+    return engine

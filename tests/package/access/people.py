@@ -35,7 +35,7 @@ class Person:
         self.key, self.signing = shop.keys[role], shop.signing(role)
         self.address, self.wallet = self.key.address, self.signing[4:]
         self.party, self.settings = Renter(shop.contracts, self.key), stand.folder / f"{role}-settings"
-        shop.node.send(shop.token.functions.mint(self.address, 10**7), self.key)
+        shop.site.chain.send(shop.token.functions.mint(self.address, 10**7), self.key)
         self.page = browser.new_page()
         self.devtools = self.page.context.new_cdp_session(self.page)
         self.devtools.send("WebAuthn.enable")

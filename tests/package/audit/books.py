@@ -125,14 +125,12 @@ class Books:
         return folder
 
     def govern(self, name, *arguments):
-        self.site.chain.node.send(
-            self.site.contracts.registry.functions[name](*arguments), self.site.governance
-        )
+        self.site.chain.send(self.site.contracts.registry.functions[name](*arguments), self.site.governance)
 
     def rotate(self):
         self.key = self.site.keys[1]
         self.govern("nameKey", pack_id(SITE), self.key.address)
-        self.site.chain.node.send(self.site.contracts.registry.functions.acceptKey(pack_id(SITE)), self.key)
+        self.site.chain.send(self.site.contracts.registry.functions.acceptKey(pack_id(SITE)), self.key)
 
     def folder(self, bundle):
         return bundle_folder(self.bundles, bundle)

@@ -34,13 +34,13 @@ def shared_site(folder):
     """Bonded, with hours 0 and 1 and batch 1 posted honestly. A third machine starts in hour 2."""
     with simulated_site(folder, machines=2, hours=100, market=True) as site:
         mint = site.contracts.settlement.token().functions.mint(site.operator.address, BOND)
-        site.contracts.node.send(mint, site.operator)
+        site.chain.send(mint, site.operator)
         provider = Provider(site.contracts, site.operator)
         provider.deposit(BOND)
         provider.add_bond(SITE, BOND)
         site.challenger, books = site.funded_key(), Books(site)
         books.post_hour(0, (40, 30), ended=(False, True))
-        site.early_block = site.contracts.node.height()
+        site.early_block = site.contracts.node.head().number
         site.meter_keys.append(new_key())
         third = (pack_id("SIM-0003"), 8, site.hour_start(2), site.meter_keys[2].address, MODEL, [])
         books.govern("enrolMachines", pack_id(SITE), [third])

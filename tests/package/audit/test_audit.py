@@ -13,8 +13,7 @@ import requests
 from sledger.audit import Outcome
 from sledger.audit.auditor import Auditor
 from sledger.audit.findings import read_tally
-from sledger.audit.history import Sealer
-from sledger.audit.index import EDITION, Index, read_audited, read_bundles, store
+from sledger.audit.index import EDITION, Index, Sealer, read_audited, read_bundles, store
 from sledger.audit.report import Entry
 from sledger.bundles.sources import Folder
 from sledger.demo.site import SITE
@@ -53,7 +52,7 @@ def post_hours(rig, count):
 
 def break_seal(rig):
     call = rig.site.contracts.registry.functions.logInspection(pack_id("SIM-0001"), False, bytes(32), "")
-    rig.site.chain.node.send(call, rig.site.operator)
+    rig.site.chain.send(call, rig.site.operator)
 
 
 def test_audit__outages_a_rotation_and_supplements__is_clean_from_every_source(

@@ -8,7 +8,7 @@ import pytest
 from web3.exceptions import ContractLogicError, MismatchedABI, Web3RPCError
 
 from sledger.chain.abi import calldata
-from sledger.chain.node import NodeError
+from sledger.chain.rpc import NodeError
 from sledger.demo.site import SITE
 from sledger.protocol.fields import pack_id
 from tests.support.market import FIRST
@@ -49,7 +49,7 @@ def test_call__no_code_at_the_address__is_a_fault_of_the_node(site):
 
 def test_call__web3_with_a_default_block__reads_that_block(site):
     node, ledger = site.contracts.node, site.contracts.ledger
-    before, first = node.height(), ledger.next_hour(SITE)
+    before, first = node.head().number, ledger.next_hour(SITE)
     next(iter(site.run()))
     assert ledger.next_hour(SITE) > first
 

@@ -5,7 +5,8 @@ import pytest
 
 from sledger.bundles.kubo import Kubo
 from sledger.chain.contracts import Contracts
-from sledger.chain.node import Node, NodeError
+from sledger.chain.node import Node
+from sledger.chain.rpc import NodeError
 from sledger.custodian import schema
 from sledger.custodian.agreements import end_agreement
 from sledger.custodian.posts import ForeignRootError
@@ -240,7 +241,7 @@ def lagging(site, block, only=None):
 
 def test_look__node_from_before_a_rotation__is_refused_even_after_a_restart(rig, site):
     site.advance_to(site.hour_start(1))
-    block = site.chain.node.height()
+    block = site.chain.node.head().number
     rig.name_next_key()
     rig.work(1, 300)
     rig.restart()
@@ -251,7 +252,7 @@ def test_look__node_from_before_a_rotation__is_refused_even_after_a_restart(rig,
 
 
 def test_look__one_url_answers_from_two_heights__keeps_no_stale_list_of_machines(rig, site):
-    block = site.chain.node.height()
+    block = site.chain.node.head().number
     rig.govern("retireMachine", pack_id("SIM-0002"), site.first_hour)
 
     rig.custodian.look(lagging(site, block, only="getMachines"), site.now)

@@ -7,9 +7,8 @@ import pytest
 
 from sledger.bundles.kubo import Kubo
 from sledger.bundles.sources import bundle_limits
+from sledger.custodian.pinning import Pinning
 from sledger.custodian.posts import ForeignRootError
-from sledger.custodian.publishing import Pinning
-from sledger.demo.site import SITE
 from sledger.errors import UnreachableError
 from sledger.protocol.fields import format_cid
 from tests.support.programs import closed_port, kubo_node
@@ -22,7 +21,7 @@ def lose_disk(rig, nodes=(), **rules):
 
 
 def keep(rig):
-    Pinning(SITE, rig.custodian.archive).keep(rig.site.contracts, rig.site.now, Event())
+    Pinning(rig.custodian.archive).keep(rig.custodian.look(rig.site.contracts, rig.site.now), Event())
 
 
 def test_rebuild__disk_lost_mid_hour__goes_on_from_the_chain_kubo_and_the_meters(rig, nodes):

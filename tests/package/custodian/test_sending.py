@@ -1,7 +1,8 @@
 import pytest
 
+from sledger.chain.fees import GWEI, gwei
+from sledger.chain.sending import FeeCapError, Request, gas_limit
 from sledger.custodian import schema
-from sledger.custodian.sending import GWEI, FeeCapError, gwei
 from sledger.demo.site import SITE
 from sledger.errors import SledgerError
 from sledger.protocol.fields import pack_id
@@ -108,4 +109,6 @@ def test_gas_limit__hour_is_over_but_no_block_says_so__estimates_on_the_next_blo
         pack_id(SITE), site.first_hour, Summary(b"\1" * 32, b"\1" * 32, 2, 0, 0, 0)
     )
 
-    assert site.chain.node.gas_limit(post, site.keys[0].address) > 100_000
+    assert (
+        gas_limit(site.chain.node, Request.of(post), site.keys[0].address, site.chain.node.head()) > 100_000
+    )

@@ -148,7 +148,7 @@ def test_site__a_day_timed_out_before_its_hours_were_posted__is_not_shown_as_pai
     with simulated_site(tmp_path, machines=1, hours=1, settles=True) as site:
         site.advance_to(site.first_hour + 16 * DAY)
         close = site.contracts.settlement.functions.closeDay(pack_id(SITE), day_of(site.first_hour))
-        site.chain.node.send(close, site.operator)
+        site.chain.send(close, site.operator)
         site.contracts.ledger.post_hour(
             SITE, site.first_hour, Summary(bytes(32), bytes(32), 1, 0, 0, 5_000_000), site.keys[0]
         )

@@ -196,7 +196,7 @@ def test_safe_file__a_real_safe__accepts_ownership_and_rotates_and_revokes_a_key
     def written(*command):
         return run(*command, "--safe-file", tmp_path / f"{command[1]}.json").json["files"][0]
 
-    site.chain.node.send(registry.functions.transferOwnership(safe.address), site.governance)
+    site.chain.send(registry.functions.transferOwnership(safe.address), site.governance)
     accept = written("ownership", "accept")
     with pytest.raises(RefusedError):
         safe.execute(accept, signers=1)

@@ -15,9 +15,9 @@ def site(tmp_path):
     with copied_site(tmp_path, machines=2, hours=48, settles=True) as site:
         site.advance_to(site.hour_start(48))
         post = site.contracts.ledger.functions.postHours(pack_id(SITE), site.first_hour, [USUAL] * 48)
-        site.chain.node.send(post, site.keys[0])
+        site.chain.send(post, site.keys[0])
         site.tenant = site.funded_key()
-        site.chain.node.send(
+        site.chain.send(
             site.contracts.settlement.token().functions.mint(site.tenant.address, 10**9), site.tenant
         )
         yield site
@@ -94,9 +94,7 @@ def test_safe_file__no_safe_named__is_governances_for_terms_and_refused_for_a_pa
 
 def test_close__hours_voided_since__takes_them_out(run, site):
     run("close", SITE, by=site.tenant)
-    site.chain.node.send(
-        site.contracts.registry.functions.revokeKey(site.keys[0].address, 0), site.governance
-    )
+    site.chain.send(site.contracts.registry.functions.revokeKey(site.keys[0].address, 0), site.governance)
 
     assert [len(run("close", SITE, by=site.tenant).json["transactions"]) for _ in range(2)] == [2, 0]
     assert column(run, "grossUsd") == ["0.00"] * 3

@@ -24,7 +24,7 @@ def rig(tmp_path):
         closing(Rig(site, tmp_path, make_url(f"sqlite:///{tmp_path}/custodian.db"))) as rig,
     ):
         mint = site.contracts.settlement.token().functions.mint(site.operator.address, BOND)
-        site.contracts.node.send(mint, site.operator)
+        site.chain.send(mint, site.operator)
         provider = Provider(site.contracts, site.operator)
         provider.deposit(BOND)
         provider.add_bond(SITE, BOND)

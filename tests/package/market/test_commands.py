@@ -247,7 +247,7 @@ def test_deposit__from_a_safe__writes_the_approval_and_the_deposit(sledger, shop
     safe, path = shop.keys["stranger"].address, tmp_path / "deposit.json"
     command = ("vault", "deposit", 5, "--safe", safe, "--safe-file", path, *shop.site.options, "--json")
     assert refused(sledger(*command), "holds $0.00")
-    shop.node.send(shop.token.functions.mint(safe, 5 * 10**6), shop.site.governance)
+    shop.site.chain.send(shop.token.functions.mint(safe, 5 * 10**6), shop.site.governance)
     assert refused(sledger(*command, "--permit"), "a Safe cannot give")
 
     for file in sledger(*command).json["files"]:
@@ -262,7 +262,7 @@ def test_commands__deployment_without_a_market__say_how_to_add_one(sledger, post
 
 def test_docs__python_example__opens_and_ends_a_lease(shop, monkeypatch, capsys):
     shop.signing("renter"), shop.signing("provider")
-    shop.node.send(shop.token.functions.mint(shop.renter.address, FUNDS), shop.site.governance)
+    shop.site.chain.send(shop.token.functions.mint(shop.renter.address, FUNDS), shop.site.governance)
     monkeypatch.chdir(shop.folder)
     monkeypatch.setattr("getpass.getpass", lambda *_: PASSWORD)
     code = code_block("market.md", "from sledger.market import").replace(

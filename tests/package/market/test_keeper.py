@@ -78,7 +78,7 @@ def test_round__site_stops_posting__gives_everything_back_hour_by_hour(shop):
 def test_round__key_revoked__sends_no_evidence_from_the_void_hour(shop):
     lease = shop.lease(120)
     shop.meter(0, 3)
-    shop.node.send(
+    shop.site.chain.send(
         shop.contracts.registry.functions.revokeKey(shop.site.keys[0].address, 0), shop.site.governance
     )
 
@@ -156,7 +156,7 @@ def test_round__its_last_transaction_is_not_mined__sends_no_other(shop):
 
 def test_round__operator_replaced__brings_the_former_bond_back_to_its_owner(shop):
     replace = shop.contracts.registry.functions.setOperator(pack_id(SITE), shop.renter.address)
-    shop.node.send(replace, shop.site.governance)
+    shop.site.chain.send(replace, shop.site.governance)
 
     assert (shop.keep(), shop.keep()) == (["Evict the former operator's bond"], [])
     wait(shop, 8 * DAY + HOUR)

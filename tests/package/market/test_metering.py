@@ -7,7 +7,7 @@ from threading import Timer
 import pytest
 
 from sledger.bundles.layout import ProofFile
-from sledger.chain.node import NodeError
+from sledger.chain.rpc import NodeError
 from sledger.custodian.agreements import Agreements
 from sledger.custodian.closing import terms_of
 from sledger.custodian.posts import View

@@ -43,7 +43,7 @@ class World:
         self.registry, self.ledger = self.contracts.registry, self.contracts.ledger
         chain.fund(STOLEN.address)
         self.govern("addSite", pack_id(SITE), FIRST_HOUR, STRANGER.address, CUSTODIAN.address)
-        chain.node.send(self.registry.functions.acceptKey(pack_id(SITE)), CUSTODIAN)
+        chain.send(self.registry.functions.acceptKey(pack_id(SITE)), CUSTODIAN)
         machines = [(name, gpus, 0) for name, gpus in GPUS.items()]
         machines += [(name, gpus, FIRST_HOUR + HOUR) for name, gpus in LATER.items()]
         self.govern(
@@ -67,11 +67,11 @@ class World:
         return {name: gpus for name, gpus in (GPUS | LATER).items() if name != "leaves"}
 
     def govern(self, name, *arguments):
-        self.chain.node.send(self.registry.functions[name](*arguments), self.governance)
+        self.chain.send(self.registry.functions[name](*arguments), self.governance)
 
     def rotate(self, key):
         self.govern("nameKey", pack_id(SITE), key.address)
-        self.chain.node.send(self.registry.functions.acceptKey(pack_id(SITE)), key)
+        self.chain.send(self.registry.functions.acceptKey(pack_id(SITE)), key)
 
     def full_hours(self, hour_start, machines):
         return [

@@ -33,7 +33,7 @@ STEPS = {
         "bundles.kubo:Kubo._import",
         "custodian.archive:Archive.publish",
         "chain.signers:LocalSigner.sign_transaction",
-        "custodian.sending:_broadcast",
+        "chain.sending:Sender._send",
         "custodian.posts:Witness.require_own",
         "custodian.supplements:Supplements.freeze_batch",
         "custodian.frozen:note_supplemented",

@@ -153,8 +153,8 @@ class Storm:
             yield
             held()
             self.plant.add_key(key)
-            self.site.chain.node.send(functions.nameKey(pack_id(SITE), key.address), self.site.governance)
-            self.site.chain.node.send(functions.acceptKey(pack_id(SITE)), key)
+            self.site.chain.send(functions.nameKey(pack_id(SITE), key.address), self.site.governance)
+            self.site.chain.send(functions.acceptKey(pack_id(SITE)), key)
         self.until_posted(hour)
         assert self.plant.ledger.hour(SITE, self.site.hour_start(hour)).key == key.address
 

@@ -40,11 +40,11 @@ def test_guides__for_the_custodian_and_the_meter__run(sledger, tmp_path, monkeyp
         def list_site_and_machine():
             key = "0x" + json.loads(Path("custodian.json").read_text())["address"]
             chain.fund(key)
-            chain.node.send(
+            chain.send(
                 contracts.registry.functions.addSite(pack_id(SITE), 0, new_key().address, key), governance
             )
             machine = pack_id("SIM-0001"), 1, 0, Key(create_secret(Path("meter.key"))).address, "H100", ["1"]
-            chain.node.send(contracts.registry.functions.enrolMachines(pack_id(SITE), [machine]), governance)
+            chain.send(contracts.registry.functions.enrolMachines(pack_id(SITE), [machine]), governance)
             chain.advance_to(int(time.time()))
             edit("custodian.toml", ":8710", f":{port}")
             edit("custodian.toml", ":8711", ":0")

@@ -89,7 +89,7 @@ def test_run__key_added_and_named__is_taken_up_with_no_restart(plant, site):
     meter_an_hour(plant, 0)
     plant.add_key(site.keys[1])
     name = site.contracts.registry.functions.nameKey(pack_id(SITE), site.keys[1].address)
-    site.chain.node.send(name, site.governance)
+    site.chain.send(name, site.governance)
 
     wait_for(lambda: site.contracts.registry.site(SITE).key == site.keys[1].address, "the new key")
     finish(plant, 0)
@@ -218,7 +218,7 @@ def test_init_and_doctor__a_new_custodian__is_told_each_thing_to_mend(site, sled
     assert sledger(*init).code == 2
     assert {path.stat().st_mode & 0o777 for path in config.parent.iterdir()} == {0o600}
     assert f"sledger key rotate {SITE} {address}" in doctor()["listing"]
-    site.chain.node.send(site.contracts.registry.functions.nameKey(pack_id(SITE), address), site.governance)
+    site.chain.send(site.contracts.registry.functions.nameKey(pack_id(SITE), address), site.governance)
     with closed_port() as port:
         failed = doctor(f'kubo = "http://127.0.0.1:{port}"\n', off=600)
     cures = {"gas": "Fund it", "clock": "NTP", "ipfs": "ipfs daemon"}
