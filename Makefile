@@ -108,7 +108,7 @@ snapshot: $(SNAPSHOTS:%=.cache/%.snapshot)
 	$(BIN)/python benchmarks/$*.py >$@ || { cat $@; exit 1; }
 
 bench: bench-gas
-	status=0; for name in start meter audit custodian allocations; do PYTHONPATH=. $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+	status=0; for name in start calls meter audit custodian allocations; do PYTHONPATH=. $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

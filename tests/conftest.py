@@ -13,7 +13,7 @@ ALLOWED_SKIPS = ["needs a real NVIDIA GPU", *([] if SHARED.exists() else [ABSENT
 LONGEST = [
     *("test_forgeries", "test_faults", "test_guests", "test_outages", "install/", "test_bad_input"),
     *("test_end_to_end", "release/", "access/", "unattended/", "differential", "test_audit", "test_deploy"),
-    "test_demo",
+    *("test_demo", "test_outside"),
 ]
 
 # No proxy could reach what the tests start, and looking for one takes a fifth of each request's time.

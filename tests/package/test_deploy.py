@@ -1,6 +1,10 @@
 """`ape run deploy`, as a deployer runs it."""
 
 import json
+import os
+import re
+import subprocess
+import time
 from dataclasses import replace
 
 import pytest
@@ -10,9 +14,10 @@ from sledger.chain.deployment import write_deployment
 from sledger.chain.market import MarketTerms
 from sledger.chain.node import Node
 from sledger.demo.chain import DevChain, anvil
+from tests.support.outside import KEY, outside
 from tests.support.programs import BIN, closed_port, finished, running, wait_for
 from tests.support.shared import ROOT
-from tests.support.sites import START
+from tests.support.sites import PASSWORD, START, write_keystore
 from tests.support.vectors import DOMAIN, development_key
 
 DEPLOYER, SAFE = development_key(0).address, development_key(5).address
@@ -177,7 +182,7 @@ def test_deploy__market_interrupted_and_its_nonces_spoilt__starts_its_parts_agai
 
 
 def test_deploy__market_on_a_chain_that_is_not_local__takes_no_test_token(out):
-    with anvil(START, "--chain-id", "999999") as rpc:
+    with anvil(int(time.time()), "--chain-id", "999999") as rpc:
         token = DevChain.running_at(rpc).deploy(development_key(1), settles=True).settlement.token().address
         command = [
             BIN / "ape",
@@ -196,3 +201,34 @@ def test_deploy__market_on_a_chain_that_is_not_local__takes_no_test_token(out):
 
     assert (code, "only on a local chain" in said) == (2, True)
     assert (other_code, "anyone can mint" in other_said) == (2, True)
+
+
+def test_deploy__through_a_provider_to_a_delegated_account__warns_and_writes_sources_that_give_the_code(out):
+    with anvil(int(time.time()), "--chain-id", "999999") as rpc, outside(rpc) as proxy:
+        node, home = Node.at(rpc), out.with_name("ape")
+        node.ask("anvil_setCode", SAFE, "0xef0100" + "11" * 20)
+        (home / "accounts").mkdir(parents=True)
+        write_keystore(home / "accounts" / "payer.json", development_key(0))
+        proxy.lag_calls, proxy.lost_share, proxy.indexing_share = 4, 0.5, 0.3
+        command = [BIN / "ape", "run", "deploy", "--network", proxy.url, "--out", out, "--account", "payer"]
+        environment = os.environ | {"APE_DATA_FOLDER": str(home)}
+        (answers := out.with_name("answers")).write_text(f"y\n{PASSWORD}\nn\n" * 3)
+        with answers.open() as typed:
+            result = finished([*command, "--governance", SAFE], cwd=ROOT, env=environment, stdin=typed)
+
+        said = result.stdout + result.stderr
+        assert (result.returncode, "is not a multisig" in said, KEY in said) == (0, True, False), said
+        assert node.web3.eth.get_transaction_count(DEPLOYER) == 3
+        facts = json.loads((out.with_suffix(".verify") / "Ledger.json").read_text())
+        assert facts["address"] == Contracts.open(out, rpc).domain.ledger
+
+    # In an empty folder, so that the compiler has only what the file holds.
+    (empty := out.with_name("empty")).mkdir()
+    sources = (out.with_suffix(".verify") / "Ledger.input.json").read_bytes()
+    built = subprocess.check_output([ROOT / "tools/solc.js", "--standard-json"], input=sources, cwd=empty)
+    path, name = facts["contractIdentifier"].split(":")
+    code = json.loads(built)["contracts"][path][name]["evm"]["bytecode"]["object"]
+    created = next(each["data"] for each in proxy.sent if each["nonce"] == 1)
+    assert bytes(created).hex() == code + facts["constructorArguments"]
+    assert re.fullmatch(r"0\.8\.\d+\+commit\.[0-9a-f]{8}", facts["compilerVersion"])
+    assert str(ROOT).encode() not in sources

@@ -33,6 +33,25 @@ class Postgres:
 
 
 @contextmanager
+def pgbouncer(server, mode):
+    """Yields its port."""
+    if not shutil.which("pgbouncer"):
+        pytest.skip("PgBouncer is not installed: there is no `pgbouncer` on PATH")
+    user = "nobody" if os.geteuid() == 0 else None
+    with tempfile.TemporaryDirectory() as folder, reserved_port() as port:
+        Path(folder).chmod(0o755)
+        Path(folder, "users.txt").write_text('"sledger" ""\n')
+        Path(folder, "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={server.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"auth_type = trust\nauth_file = users.txt\npool_mode = {mode}\n"
+        )
+        with running(["pgbouncer", "pgbouncer.ini"], Path(folder, "log"), user=user, cwd=folder) as pooler:
+            pooler.wait_for_log("process up")
+            yield port
+
+
+@contextmanager
 def postgres_server():
     if not shutil.which("initdb"):
         pytest.skip("PostgreSQL is not installed: there is no `initdb` on PATH")

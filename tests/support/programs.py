@@ -124,7 +124,7 @@ class KuboNode(NamedTuple):
 
 
 @contextmanager
-def kubo_node(folder):
+def kubo_node(folder, **settings):
     if not shutil.which("ipfs"):
         pytest.skip("Kubo is not installed: there is no `ipfs` on PATH")
     repo = folder / "ipfs"
@@ -132,7 +132,7 @@ def kubo_node(folder):
     if not repo.exists():
         subprocess.run(["ipfs", "init", "--profile=test"], env=environment, check=True, capture_output=True)
     config = json.loads((repo / "config").read_text())
-    for name, value in _KUBO_OFFLINE.items():
+    for name, value in (_KUBO_OFFLINE | settings).items():
         config[name] = (config.get(name) or {}) | value if isinstance(value, dict) else value
     (repo / "config").write_text(json.dumps(config))
     with running(["ipfs", "daemon", "--offline"], folder / "ipfs.log", env=environment) as daemon:

@@ -37,7 +37,7 @@ class Prices(NamedTuple):
 def read_prices(node: Node, data_bytes: int, head: Block | None = None) -> Prices:
     head = head or node.head()
     if head.base_fee is None:
-        raise InputError(f"The chain of {node.name} has no EIP-1559 fees, so Sledger cannot send on it.")
+        raise InputError("This chain has no EIP-1559 fees, so Sledger cannot send on it.")
     # Bytes that do not compress, so that the fee is not understated.
     argument = encode(["bytes"], [shake_128().digest(data_bytes + _ENVELOPE_BYTES)])
     l1_call = {"to": _L1_ORACLE, "data": to_hex(_L1_FEE + argument)}

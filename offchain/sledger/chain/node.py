@@ -1,15 +1,17 @@
 """The chain as a healthy RPC endpoint would show it, with failures and reverts as errors in words."""
 
+import json
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from math import inf
 from typing import Any, NamedTuple, TypeVar, cast
 
 from hexbytes import HexBytes
 from web3 import Web3
+from web3._utils.method_formatters import receipt_formatter
 from web3.contract.contract import ContractFunction
-from web3.exceptions import TransactionNotFound, Web3Exception
+from web3.exceptions import Web3Exception
 from web3.middleware import ExtraDataToPOAMiddleware
 from web3.providers import JSONBaseProvider
 from web3.types import BlockIdentifier, RPCEndpoint, RPCResponse, TxReceipt
@@ -55,14 +57,7 @@ class _Provider(JSONBaseProvider):
         self._node = node
 
     def make_request(self, method: RPCEndpoint, params: Any) -> RPCResponse:
-        (result,) = self._node.ask_all([(method, self.decode_params(method, params))])
-        return {"jsonrpc": "2.0", "id": 0, "result": result}
-
-    def decode_params(self, method: RPCEndpoint, params: Any) -> Any:
-        """As plain JSON values, since web3 may hand over its own kinds of bytes and mappings."""
-        return cast(dict[str, Any], self.decode_rpc_response(self.encode_rpc_request(method, params)))[
-            "params"
-        ]
+        return {"jsonrpc": "2.0", "id": 0, "result": self._node.ask(method, *_plain(params))}
 
 
 class Node:
@@ -91,7 +86,7 @@ class Node:
 
         def carry(asked: Any) -> Any:
             try:
-                return ask(asked["method"], list(asked["params"]))
+                return _plain(ask(asked["method"], list(asked["params"])))
             except (OSError, Web3Exception, ValueError) as error:
                 # Its text may hold the URL, and so an API key.
                 status = getattr(getattr(error, "response", None), "status_code", 0)
@@ -241,11 +236,13 @@ class Node:
             self._mined = _Mined(block, transaction, time.monotonic() + self._max_block_age)
 
     def receipt(self, transaction: str) -> TxReceipt | None:
-        with self.talking() as web3, suppress(TransactionNotFound):
-            receipt = web3.eth.get_transaction_receipt(HexBytes(transaction))
+        """None if it is not mined, or if the endpoint cannot say."""
+        with self.talking():
+            if not isinstance(found := self.attempt("eth_getTransactionReceipt", transaction), dict):
+                return None
+            receipt: TxReceipt = receipt_formatter(found)
             self.note_mined(transaction, receipt["blockNumber"])
             return receipt
-        return None
 
     def call(
         self, function: ContractFunction, sender: str | None = None, block: BlockIdentifier | None = None
@@ -310,9 +307,17 @@ def number(value: Any) -> int:
     return value if isinstance(value, int) else int(value, 16)
 
 
+def _plain(value: Any) -> Any:
+    """As JSON's own values, in place of web3's kinds of bytes and mappings."""
+    return json.loads(Web3.to_json(value))
+
+
 def _block(fields: Any) -> Block:
-    base_fee = fields.get("baseFeePerGas") if isinstance(fields, dict) else None
-    height, seconds = map(number, (fields["number"], fields["timestamp"]))
+    height, seconds, base_fee = (
+        number(fields["number"]),
+        number(fields["timestamp"]),
+        fields.get("baseFeePerGas"),
+    )
     return Block(
         height, seconds, bytes(HexBytes(fields["hash"])), None if base_fee is None else number(base_fee)
     )

@@ -36,7 +36,9 @@ _BUSY_CODES = (429, -32005, -32007, -32016)
 _BUSY = re.compile(r"rate.?limit|too many requests|per second|throughput", re.IGNORECASE)
 # Some providers give these the code of a rate limit.
 _TOO_WIDE = re.compile(r"range|results|blocks|response size", re.IGNORECASE)
-_HOPELESS = re.compile(r"insufficient funds|exceeds allowance|out of gas|not supported", re.IGNORECASE)
+_HOPELESS = re.compile(
+    r"insufficient funds|exceeds allowance|out of gas|EVM error|not supported", re.IGNORECASE
+)
 _EXPLAINED = re.compile(rf"{_TOO_WIDE.pattern}|prun|index|known|already|nonce|replace|fee|gas", re.IGNORECASE)
 _NO_SUCH_METHOD = -32601
 
@@ -98,14 +100,14 @@ class Endpoint:
         ]
         if len(asked) == 1:
             return [self._result(self._carry(asked[0]))]
-        try:
+        # Providers limit a batch by its size, or by the rate that it adds up to, each in its own words.
+        self._batch, usual = len(asked) // 2, self._batch
+        answers = None
+        with suppress(DeclinedError):
             answers = self._carry(asked)
-        except (BusyError, DeclinedError):
-            answers = None
         if not isinstance(answers, list) or len(answers) != len(asked):
-            # Providers limit batches by their size, or by the rate that they add up to, and word it freely.
-            self._batch = len(asked) // 2
             raise BusyError(f"The RPC endpoint {self.name} refused a batch of calls. Try again.")
+        self._batch = usual
         by_id = {str(answer.get("id")): answer for answer in answers if isinstance(answer, dict)}
         return [self._result(by_id.get(str(each["id"]))) for each in asked]
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from web3.contract.contract import ContractConstructor, ContractFunction
 
@@ -116,22 +116,25 @@ class Sender:
         head = node.head()
         if nonce not in (None, unused := next_nonce(node, signer.address, head)):
             return True
-        last, is_passed_by = journal.last(signer.address, unused), False
+        last, is_passed_by, declined = journal.last(signer.address, unused), False, None
         if last and replace:
-            is_passed_by = isinstance(node.attempt("eth_getTransactionByHash", last.hash), dict)
+            is_passed_by = bool(_find(node, last))
         elif last:
-            if (block := self._broadcast(node, last, head, now)) is not None:
-                node.note_mined(last.hash, block)
-                return block > head.number
-            if held := self._held.get(signer.address):
-                _, since, first_block = held
-                is_passed_by = head.number >= first_block + _BLOCKS_PASSING and not _within(
-                    now, since, self.bump_seconds
-                )
-                if not is_passed_by:
+            if not (found := _find(node, last)):
+                declined = self._send(node, last)
+                found = _find(node, last)
+            if block := found.get("blockNumber"):
+                node.note_mined(last.hash, number(block))
+                return number(block) > head.number
+            if found or _HELD.search(str(declined)):
+                if not (is_passed_by := self._is_passed_by(last, head, now)):
                     return False
-            elif _within(now, last.signed_at, self.bump_seconds):
-                return False
+            else:
+                self._held.pop(last.sender, None)
+                if _NONCE_USED.search(str(declined)) or (
+                    not declined and _within(now, last.signed_at, self.bump_seconds)
+                ):
+                    return False
 
         gas, prices = (
             gas_limit(node, request, signer.address, head),
@@ -141,12 +144,10 @@ class Sender:
             last and last.data == request.data and last.max_fee >= prices.base and gas * 9 <= last.gas * 10
         )
         if last and is_sound and not is_passed_by:
-            # There is nothing wrong with it, and a higher fee would not make an endpoint take it.
-            name = node.name
+            # A higher fee would not make an endpoint take it.
+            lost = NodeError(f"The RPC endpoint {node.name} does not hold {last.hash}, and is sent it again.")
             node.move_on()
-            raise NodeError(
-                f"The RPC endpoint {name} does not take {last.hash}. It is sent again, at the same fee."
-            )
+            raise declined or lost
         max_fee, tip = self._fees(prices, gas, last, outbid=is_passed_by)
         if node.quantity("eth_getBalance", signer.address, head.number) < (
             most := gas * max_fee + prices.l1_fee
@@ -168,8 +169,18 @@ class Sender:
             attempt := Attempt(signer.address, unused, max_fee, tip, gas, request.data, raw, int(now))
         )
         self.tell(request, attempt, last)
-        self._send(node, attempt, head, now)
+        self._held[attempt.sender] = attempt.hash, now, head.number
+        if (declined := self._send(node, attempt)) and not (
+            _HELD.search(str(declined)) or _NONCE_USED.search(str(declined))
+        ):
+            raise declined
         return True
+
+    def _is_passed_by(self, attempt: Attempt, head: Block, now: float) -> bool:
+        if self._held.get(attempt.sender, ("",))[0] != attempt.hash:
+            self._held[attempt.sender] = attempt.hash, now, head.number
+        _, since, block = self._held[attempt.sender]
+        return head.number >= block + _BLOCKS_PASSING and not _within(now, since, self.bump_seconds)
 
     def _fees(self, prices: Prices, gas: int, last: Attempt | None, *, outbid: bool) -> tuple[int, int]:
         max_fee, tip, least = 2 * prices.base + prices.tip, prices.tip, prices.base
@@ -185,32 +196,15 @@ class Sender:
             )
         return max_fee, min(tip, max_fee)
 
-    def _broadcast(self, node: Node, attempt: Attempt, head: Block, now: float) -> int | None:
-        """Sends it again unless the endpoint has it. Gives its block, if it is mined."""
-        found = node.attempt("eth_getTransactionByHash", attempt.hash)
-        if not isinstance(found, dict):
-            self._send(node, attempt, head, now, is_new=False)
-            return None
-        self._note_held(attempt, head, now)
-        with node.talking():
-            return number(found["blockNumber"]) if found.get("blockNumber") else None
-
-    def _send(self, node: Node, attempt: Attempt, head: Block, now: float, *, is_new: bool = True) -> None:
+    def _send(self, node: Node, attempt: Attempt) -> DeclinedError | None:
         answer = node.attempt("eth_sendRawTransaction", to_hex(attempt.raw))
-        is_declined = isinstance(answer, DeclinedError)
-        # An endpoint that takes it a second time, as if it were new, did not hold it.
-        if _HELD.search(str(answer)) if is_declined else is_new:
-            self._note_held(attempt, head, now)
-            return
-        self._held.pop(attempt.sender, None)
-        if is_declined and not _NONCE_USED.search(str(answer)):
-            node.move_on()
-            if _within(now, attempt.signed_at, self.bump_seconds):
-                raise answer
+        return answer if isinstance(answer, DeclinedError) else None
 
-    def _note_held(self, attempt: Attempt, head: Block, now: float) -> None:
-        if self._held.get(attempt.sender, ("",))[0] != attempt.hash:
-            self._held[attempt.sender] = attempt.hash, now, head.number
+
+def _find(node: Node, attempt: Attempt) -> dict[str, Any]:
+    """Empty if the endpoint lacks it, or cannot say."""
+    found = node.attempt("eth_getTransactionByHash", attempt.hash)
+    return found if isinstance(found, dict) else {}
 
 
 def _within(now: float, since: float, seconds: float) -> bool:

@@ -1,6 +1,7 @@
 """Keys: in Web3 Secret Storage files, as geth, Foundry and Ape write them, or held by a remote signer."""
 
 import json
+import re
 import secrets
 from collections.abc import Mapping
 from functools import partial
@@ -135,7 +136,13 @@ class RemoteSigner:
         try:
             answer = self._fetch(body=json.dumps(request).encode())
         except UnreachableError as error:
-            raise UnreachableError(f"The signer at {error}") from None
+            # Under TLS 1.3, a server that wants a certificate may just hang up.
+            may_want_one = self._url.lower().startswith("https:") and not re.search(
+                "certificate|HTTP", str(error)
+            )
+            raise UnreachableError(
+                f"The signer at {error}{' Does it want a client certificate?' * may_want_one}"
+            ) from None
         if "result" not in answer:
             said = str(answer).replace(self._token, "...") if self._token else str(answer)
             raise UnreachableError(

@@ -231,7 +231,7 @@ class Wallet:
     def _wait(
         self, journal: _Journal, request: Request, purpose: str, nonce: int, *, is_wanted: bool = True
     ) -> Mined | None:
-        """Until a try of this nonce is mined. None if something else took it, and that is harmless."""
+        """Until a try of this nonce is mined. None if something else took it harmlessly."""
         journal.request, journal.purpose = request, purpose
         started, trouble, used_at = time.monotonic(), "", None
         while (waited := time.monotonic() - started) < WAIT_SECONDS:
@@ -254,7 +254,8 @@ class Wallet:
                 # Before anything has left, a failure is a plain failure.
                 if not any(each.data == request.data for each in journal.tries):
                     raise
-                trouble = f" {error}"
+                if trouble != (trouble := f" {error}"):
+                    self._tell(f"{request.name}: still waiting.{trouble}")
             time.sleep(min(_FIRST_POLL + waited / 4, _LONGEST_POLL))
         hashes = " or ".join(each.hash for each in journal.tries)
         if used_at is None:

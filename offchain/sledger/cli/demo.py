@@ -20,7 +20,7 @@ from sledger.bundles.layout import hour_folder, record_file
 from sledger.bundles.sources import Folder
 from sledger.cli.audit import print_audit
 from sledger.cli.explorer import LISTEN, serve_pages
-from sledger.cli.options import PATH, URL, example, json_option
+from sledger.cli.options import PATH, URLS, example, json_option
 from sledger.cli.output import print_json, print_table
 from sledger.cli.verify import print_report
 from sledger.demo.chain import INDEX, SAVED_CHAIN, open_chain
@@ -59,7 +59,9 @@ _RENTAL_COLUMNS = ("id", "gpus", "totalUsd", "epochPriceUsd", "paidUsd", "refund
     show_default=True,
     help="The folder for the deployment file and the bundles.",
 )
-@click.option("--rpc", type=URL, help="Use this running development chain, in place of a new one.")
+@click.option(
+    "--rpc", type=URLS, help="Use the running development chain at these endpoints, and not a new one."
+)
 @click.option(
     "--machines", type=click.IntRange(1, 9999), default=4, show_default=True, help="The site's size."
 )
@@ -70,7 +72,7 @@ _RENTAL_COLUMNS = ("id", "gpus", "totalUsd", "epochPriceUsd", "paidUsd", "refund
 @json_option
 def demo(
     out: Path,
-    rpc: str | None,
+    rpc: list[str] | None,
     machines: int,
     hours: int,
     market: bool,
@@ -171,7 +173,7 @@ def _print_cheats(cheats: list[Cheat]) -> None:
         click.echo(f"  {mark}  {cheat.name}: {cheat.attempt}.\n{'':10}{cheat.finding}")
 
 
-def _print_next_steps(site: SimulatedSite, out: Path, rpc: str | None) -> None:
+def _print_next_steps(site: SimulatedSite, out: Path, rpc: list[str] | None) -> None:
     sledger, folder = _spelled(sys.argv[0]), hour_folder(site.bundles, SITE, site.first_hour)
     record = shlex.quote(str(folder / record_file(machine_id(0))))
     _heading("\nTry next")
@@ -189,7 +191,7 @@ def _print_next_steps(site: SimulatedSite, out: Path, rpc: str | None) -> None:
     if rpc is None:
         anvil = _spelled(shutil.which("anvil") or "anvil")
         click.echo(f"  {anvil} --silent --load-state {shlex.quote(str(out / SAVED_CHAIN))} &")
-    node = origin(rpc) if rpc else "http://127.0.0.1:8545"
+    node = origin(rpc[0]) if rpc else "http://127.0.0.1:8545"
     click.echo(f"  export SLEDGER_DEPLOYMENT={shlex.quote(str(site.deployment))} SLEDGER_RPC={node}")
     if on_market:
         click.echo(f"  {sledger} lease list\n  {sledger} rental show 1\n  {sledger} bond show {SITE}")

@@ -57,7 +57,7 @@ def _parse_gwei(text: str) -> Decimal:
 
 
 _MOST_ENDPOINTS = 16
-_URLS = _Parsed("url", _parse_urls)
+URLS = _Parsed("url", _parse_urls)
 _GWEI = _Parsed("gwei", _parse_gwei)
 ID = _Parsed("id", fields.parse_id)
 ADDRESS = _Parsed("address", fields.parse_address)
@@ -113,7 +113,7 @@ def rpc_option(text: str, **settings: Any) -> Callable[[F], F]:
         return urls
 
     text += " Give several, with commas, to fail over."
-    return from_environment("--rpc", _URLS, text, multiple=True, callback=flattened, **settings)
+    return from_environment("--rpc", URLS, text, multiple=True, callback=flattened, **settings)
 
 
 def fee_option(default: Decimal) -> Callable[[F], F]:

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tempfile
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,10 +41,11 @@ class DevChain:
     def __init__(self, node: Node) -> None:
         self.node = node
         # Its keys end with it.
-        self._journals = tempfile.TemporaryDirectory()
+        self._journals = Path(tempfile.mkdtemp())
+        weakref.finalize(self, shutil.rmtree, self._journals, ignore_errors=True)
 
     @classmethod
-    def running_at(cls, url: str) -> "DevChain":
+    def running_at(cls, url: str | list[str]) -> "DevChain":
         node = Node.at(url)
         # Taking a snapshot changes nothing, and only a development chain can.
         if isinstance(node.attempt("evm_snapshot"), DeclinedError) or not node.ask("eth_accounts"):
@@ -51,7 +53,7 @@ class DevChain:
         return cls(node)
 
     def wallet(self, key: Key) -> Wallet:
-        return Wallet(self.node, key, folder=Path(self._journals.name))
+        return Wallet(self.node, key, folder=self._journals)
 
     def send(self, action: ContractFunction | ContractConstructor, key: Key) -> TxReceipt:
         return self.wallet(key).send(action)
@@ -92,6 +94,8 @@ class DevChain:
 
 class _InProcessProvider(EthereumTesterProvider):
     def make_request(self, method: RPCEndpoint, params: Any) -> RPCResponse:
+        if method == "eth_estimateGas" and str(params[-1]).startswith("0x"):
+            params = [params[0], int(params[-1], 16)]
         try:
             return super().make_request(method, params)
         except TransactionFailed as error:
@@ -151,7 +155,7 @@ def _prepare_folder(out: Path) -> None:
 
 
 @contextmanager
-def open_chain(rpc: str | None, out: Path, hours: int) -> Iterator[tuple[DevChain, str]]:
+def open_chain(rpc: list[str] | None, out: Path, hours: int) -> Iterator[tuple[DevChain, str]]:
     """The chain, and what to call it. `out` is cleared only once a chain that was named has answered."""
     chain = DevChain.running_at(rpc) if rpc else None
     _prepare_folder(out)

@@ -117,15 +117,17 @@ class SimulatedSite:
                 self.meter_hour(hour, url)
                 self.advance_to(self.hour_start(hour + 1) + _GRACE_SECONDS)
                 self.post(custodian)
+                if self.contracts.ledger.next_hour(SITE) != self.hour_start(hour + 1):
+                    raise SledgerError("The development chain's clock did not move forward. Try anvil.")
                 yield self.hour_start(hour)
 
     def post(self, custodian: Custodian) -> None:
-        """Lets the custodian work, as its service would, until every hour that has ended is posted."""
-        started, trouble = time.monotonic(), "The development chain's clock did not move forward. Try anvil."
+        """Lets the custodian work, as its service would, until all that it has sent is mined."""
+        started, trouble = time.monotonic(), "The development chain does not mine. Let it mine automatically."
         while (waited := time.monotonic() - started) < _POSTING_SECONDS:
             try:
                 custodian.catch_up(self.contracts, self.now)
-                if self.contracts.ledger.next_hour(SITE) == hour_of(self.now):
+                if not custodian.is_sending:
                     return
             except NodeError as error:
                 trouble = str(error)

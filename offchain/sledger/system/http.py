@@ -70,15 +70,19 @@ def origin(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
 
 
-def scrubbed(text: str, url: str) -> str:
-    """The start of what a server said, without the parts of its URL that may hold a key."""
+def scrubbed(text: str, url: str, *, has_route: bool = False) -> str:
+    """The start of what a server said, without the parts of its URL that may hold a key.
+
+    If the URL ends in a route of ours, a plain word of it stays where it is used as a word.
+    """
     parts = urlsplit(url)
     private = f"{parts.netloc.rpartition('@')[0]}/{parts.path}/{parts.query}"
     pieces = {piece for each in (private, unquote(private)) for piece in re.split("[/:=&]", each)}
     text = re.sub(r"(\w+://)(?:[^\s/]*@)?([^\s/?'\"]+)[^\s'\"]*", r"\1\2", text[:_CHUNK])
     for piece in sorted(pieces, key=len, reverse=True):
         if len(piece) >= _SHORTEST_KEY:
-            text = re.sub(re.escape(piece), "...", text, flags=re.IGNORECASE)
+            place = "(?<=[/:=])" if has_route and re.fullmatch("[a-z]{,9}", piece) else ""
+            text = re.sub(place + re.escape(piece), "...", text, flags=re.IGNORECASE)
     return text[:300].strip()
 
 
@@ -183,7 +187,7 @@ def stream(url: str, **options: Unpack[Options]) -> Iterator[bytes]:
     with _answer(url, options) as (response, chunks):
         if (status := response.status_code) != 200:
             said = response.raw.read1(_CHUNK, decode_content=True)
-            reason = scrubbed(said.decode(errors="replace"), url)
+            reason = scrubbed(said.decode(errors="replace"), url, has_route=True)
             raise StatusError(
                 f"{origin(url)} answered HTTP {status}: {reason!r}. Check the address.", status, said
             )
@@ -274,5 +278,5 @@ def _tls_failure(failure: BaseException) -> str:
     if pinned := re.search(r'Fingerprints did not match.*got "([0-9a-f]+)"', str(failure)):
         return f"has a certificate that is not trusted: its fingerprint is {pinned[1]}."
     if re.search("CERTIFICATE_REQUIRED|ALERT_(BAD_CERTIFICATE|UNKNOWN_CA|CERTIFICATE)", str(failure)):
-        return "did not accept this client's certificate. Check that one is given, and listed there."
+        return "refused this client's certificate. Check that one is given, and listed there."
     return "did not complete a TLS handshake. Check that it serves https on that port."

@@ -12,7 +12,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 from sledger.errors import InputError, UnreachableError
 from sledger.system.formats import Format
 
-# Nothing here outlives a transaction, not even a prepared statement, so that a pooler may share its sessions.
+# Nothing outlives a transaction, not even a prepared statement, so that a pooler may share sessions.
 _POSTGRESQL = {
     "connect_timeout": 10,
     "tcp_user_timeout": 30_000,

@@ -1,7 +1,6 @@
 """Every way to have a bundle judged, around one shared site."""
 
 import io
-import json
 import shutil
 import tarfile
 from contextlib import closing, contextmanager
@@ -78,23 +77,6 @@ def gateway(books):
                 with tarfile.open(fileobj=body, mode="w") as archive:
                     archive.add(path, cid)
             self.wfile.write(path.read_bytes() if path.is_file() else body.getvalue())
-
-    return serve(Handler)
-
-
-def endpoint_at(site, block):
-    """An RPC endpoint that is behind: it has seen nothing after that block."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            params = [hex(block) if each in ("latest", "pending") else each for each in request["params"]]
-            answer = requests.post(site.rpc, json=request | {"params": params}, timeout=30).json()
-            if request["method"] == "eth_blockNumber":
-                answer["result"] = hex(block)
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(json.dumps(answer).encode())
 
     return serve(Handler)
 

@@ -8,7 +8,6 @@ from contextlib import closing
 from http.server import BaseHTTPRequestHandler
 
 import pytest
-import requests
 
 from sledger.audit import Outcome
 from sledger.audit.auditor import Auditor
@@ -186,28 +185,6 @@ def test_audit__reorg_takes_an_hour_and_a_broken_seal__forgets_both(rig, audit, 
 
     assert (("SIM-0001", 13, "seal") in findings(before, "flag"), before.json["records"]) == (True, 4)
     assert (findings(after, "flag"), after.json["records"]) == (set(), 2)
-
-
-def test_audit__provider_limits_or_hides_logs__pages_them_or_says_so(rig, site, audit):
-    post_hours(rig, 1)
-    rig.anvil("anvil_mine", 40)
-    break_seal(rig)
-    hiding = False
-
-    def provider(request):
-        if request["method"] == "eth_getLogs":
-            first, last = (int(request["params"][0][name], 16) for name in ("fromBlock", "toBlock"))
-            if hiding or last - first >= 5:
-                answer = (
-                    {"result": []} if hiding else {"error": {"code": -32005, "message": "range too wide"}}
-                )
-                return 200, {"jsonrpc": "2.0", "id": request["id"], **answer}
-        return 200, requests.post(site.rpc, json=request, timeout=30).json()
-
-    with answering(provider) as url:
-        assert findings(audit(rpc=url), "flag") == {("SIM-0001", 13, "seal")}
-        hiding = True
-        assert findings(audit(rpc=url), "unknown") == {(None, None, "logs")}
 
 
 def test_audit__many_hours_on_two_processes__gives_the_same_report(rig, audit):

@@ -18,16 +18,8 @@ from sledger.protocol.codec import decode, encode
 from sledger.protocol.fields import ZERO_HASH
 from sledger.protocol.records import SignedRecord, sign_record
 from tests.package.audit.books import ENTRY, HOUR, change_json
-from tests.package.audit.entry_points import (
-    INVALID,
-    UNKNOWN,
-    VALID,
-    Judged,
-    branch,
-    endpoint_at,
-    gateway,
-    shared_site,
-)
+from tests.package.audit.entry_points import INVALID, UNKNOWN, VALID, Judged, branch, gateway, shared_site
+from tests.support.outside import outside
 from tests.support.sites import edit_json
 
 VICTIM, FILE, LATE = "SIM-0001", "SIM-0001.json", "SIM-0001@2026-09-27T13"
@@ -638,8 +630,8 @@ def test_supplement_to_an_hour_that_is_not_posted_yet__could_not_check(books):
 
 def test_rpc_endpoint_is_behind__could_not_check_even_a_machine_that_it_has_not_seen(books):
     folder, site = hour()(books), books.site
-    with endpoint_at(site, site.early_block) as rpc:
-        verifier = Verifier(site.deployment, rpc, bundles=books.bundles)
+    with outside(site.rpc, stalled_at=site.early_block) as behind:
+        verifier = Verifier(site.deployment, rpc := behind.url, bundles=books.bundles)
         reports = [verifier.folder(folder), *(verifier.record(folder / f"SIM-000{n}.json") for n in (1, 3))]
         with pytest.raises(SledgerError, match="is not posted"):
             verifier.site_hour(SITE, folder.name)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import product
 
 import pytest
-from web3.exceptions import ContractLogicError, MismatchedABI, Web3RPCError
+from web3.exceptions import MismatchedABI
 
 from sledger.chain.abi import calldata
 from sledger.chain.rpc import NodeError
@@ -30,7 +30,7 @@ def test_call__every_view_of_every_contract__gives_what_web3_gives(shop):
         for view in (each for each in contract.abi if each.get("stateMutability") == "view"):
             choices = [samples.get(re.sub(r"uint\d+", "uint", each["type"]), []) for each in view["inputs"]]
             for arguments in product(*choices):
-                with suppress(ContractLogicError, MismatchedABI, Web3RPCError):
+                with suppress(NodeError, MismatchedABI):
                     expected = (call := contract.functions[view["name"]](*arguments)).call()
                     assert repr(shop.node.call(call)) == repr(expected)
                     assert calldata(call) == contract.encode_abi(view["name"], arguments)

@@ -5,7 +5,6 @@ import pytest
 
 from sledger.bundles.kubo import Kubo
 from sledger.chain.contracts import Contracts
-from sledger.chain.node import Node
 from sledger.chain.rpc import NodeError
 from sledger.custodian import schema
 from sledger.custodian.agreements import end_agreement
@@ -14,6 +13,7 @@ from sledger.demo.site import SITE
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.fields import pack_id
 from sledger.protocol.listings import Summary
+from tests.support.outside import outside
 from tests.support.programs import closed_port
 
 FORGED = Summary(b"\1" * 32, b"\1" * 32, 2, 0, 0, 0)
@@ -225,20 +225,6 @@ def test_prune__folder_damaged_meanwhile__writes_it_again_first(rig):
     assert (rig.rows(schema.samples), rig.verify(0).valid) == (0, True)
 
 
-def lagging(site, block, only=None):
-    """The contracts, through a node that answers calls for the newest block as of an older one."""
-
-    class Lagging(Node):
-        def call(self, function, sender=None, **options):
-            lags = only in (None, function.fn_name) and not options.get("block")
-            return super().call(function, sender, block if lags else options.get("block"))
-
-        def last_block_time(self):
-            return self.web3.eth.get_block("latest" if only else block)["timestamp"]
-
-    return Contracts(Lagging(site.chain.node.web3, "a lagging node"), site.contracts.deployment)
-
-
 def test_look__node_from_before_a_rotation__is_refused_even_after_a_restart(rig, site):
     site.advance_to(site.hour_start(1))
     block = site.chain.node.head().number
@@ -246,16 +232,21 @@ def test_look__node_from_before_a_rotation__is_refused_even_after_a_restart(rig,
     rig.work(1, 300)
     rig.restart()
 
-    with pytest.raises(NodeError, match="is behind"):
-        rig.custodian.catch_up(lagging(site, block), site.now)
+    with outside(site.rpc, stalled_at=block) as behind, pytest.raises(NodeError, match="is behind"):
+        rig.custodian.catch_up(Contracts.open(site.deployment, behind.url), site.now)
     assert rig.verify(0).valid
 
 
-def test_look__one_url_answers_from_two_heights__keeps_no_stale_list_of_machines(rig, site):
+def test_look__one_url_answers_from_two_heights__keeps_no_stale_list_of_machines(rig, site, monkeypatch):
+    monkeypatch.setattr("sledger.chain.rpc.COMMAND_PATIENCE", 0.05)
     block = site.chain.node.head().number
     rig.govern("retireMachine", pack_id("SIM-0002"), site.first_hour)
 
-    rig.custodian.look(lagging(site, block, only="getMachines"), site.now)
+    with (
+        outside(site.rpc, calls_behind_at=block) as mixed,
+        pytest.raises(NodeError, match="header not found"),
+    ):
+        rig.custodian.look(Contracts.open(site.deployment, mixed.url), site.now)
 
     assert rig.work(2, 120) == 2
 

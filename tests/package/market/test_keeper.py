@@ -5,6 +5,8 @@ import pytest
 
 from sledger.bundles.kubo import Kubo
 from sledger.bundles.sources import Folder, bundle_limits
+from sledger.chain import sending
+from sledger.chain.fees import GWEI
 from sledger.demo.site import SITE
 from sledger.demo.workload import gpu_uuids
 from sledger.errors import UnreachableError
@@ -20,15 +22,15 @@ def wait(shop, seconds):
 
 
 def test_stop_charge__the_other_party_ends_the_lease_just_before__is_no_failure(shop, monkeypatch):
-    lease, estimate = shop.lease(600, ready=False), shop.node.gas_limit
+    lease, estimate = shop.lease(600, ready=False), sending.gas_limit
 
     def lose_the_race(*given):
         gas = estimate(*given)
-        monkeypatch.setattr(shop.node, "gas_limit", estimate)
+        monkeypatch.setattr(sending, "gas_limit", estimate)
         shop.provider.end_lease(lease)
         return gas
 
-    monkeypatch.setattr(shop.node, "gas_limit", lose_the_race)
+    monkeypatch.setattr(sending, "gas_limit", lose_the_race)
     shop.renter.stop_charge(lease)
 
     eth = shop.node.web3.eth
@@ -144,7 +146,44 @@ def test_round__a_reorg_undoes_its_work__does_it_again(shop):
     assert shop.keep() == ["Expire lease 1"]
 
 
-def test_round__its_last_transaction_is_not_mined__sends_no_other(shop):
+def test_round__gas_costs_more_than_it_collects__sends_nothing_until_it_is_cheap(shop):
+    shop.lease(120)
+    shop.meter(0, 3)
+
+    def keep_at(gwei):
+        shop.node.ask("anvil_setNextBlockBaseFeePerGas", hex(gwei * GWEI))
+        shop.node.ask("evm_mine")
+        return shop.keep()
+
+    with pytest.raises(sending.FeeCapError, match="max_fee_gwei = 5"):
+        keep_at(6)
+    assert shop.node.web3.eth.get_transaction_count(shop.keys["stranger"].address) == 0
+    assert keep_at(1) == ["Prove 2026-09-27T12 of lease 1"]
+
+
+def test_round__bookings_that_the_bond_does_not_list__are_found_a_page_at_a_time(shop, monkeypatch):
+    monkeypatch.setattr("sledger.market.keeper._SWEPT_IN_A_ROUND", 1)
+    monkeypatch.setattr("sledger.chain.market.Market.covered", lambda *_: ())
+    shop.lease(600, ready=False), shop.lease(600, ready=False)
+    wait(shop, HOUR)
+
+    rounds = [[step.description for step in shop.keeper.round(thorough=False)] for _ in range(3)]
+
+    assert rounds == [["Expire lease 2"], ["Expire lease 1"], []]
+
+
+def test_covered__some_bookings_have_closed__gives_the_open_ones_across_pages(shop, monkeypatch):
+    monkeypatch.setattr("sledger.chain.market._PAGE", 2)
+    leases = [shop.lease(600, ready=False) for _ in range(5)]
+    for number in leases[1:3]:
+        shop.renter.end_lease(number)
+
+    assert [each.id for each in shop.market.covered(shop.market.bond(SITE))] == [5, 4, 1]
+
+
+def test_round__a_transaction_from_another_program_is_not_mined__sends_none(shop):
+    shop.lease(600, ready=False)
+    wait(shop, HOUR)
     web3, address = shop.node.web3, shop.keys["stranger"].address
     web3.manager.request_blocking("evm_setAutomine", [False])
     web3.manager.request_blocking("anvil_impersonateAccount", [address])

@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from threading import Timer
 
 import pytest
@@ -14,6 +16,7 @@ from sledger.custodian.posts import View
 from sledger.demo.site import SITE
 from sledger.demo.workload import gpu_uuids
 from sledger.devices.gpus import GpuReading, GpuTracker
+from sledger.holders.market import MarketTable, turn_of
 from sledger.meter.config import MeterConfig
 from sledger.meter.sources import Sources
 from sledger.protocol.fields import keccak
@@ -22,6 +25,7 @@ from sledger.protocol.units import HOUR, MINUTE
 from sledger.system.config import read_toml
 from sledger.system.files import read_json
 from tests.support.market import FIRST, FUNDS, RATE
+from tests.support.outside import outside
 from tests.support.programs import closed_port
 
 UUIDS = gpu_uuids(0)
@@ -139,17 +143,65 @@ def test_terms__node_may_not_have_seen_a_booking__are_not_given_until_it_has_cau
     assert terms(hour + HOUR) == {}
 
 
-def test_observe__the_block_that_starts_a_lease_arrives_after_the_top_of_the_minute__still_counts_it(
-    shop, sources
-):
-    meter, top, lease = sources(), shop.site.first_hour + MINUTE, shop.lease(600, ready=False)
-    late_block = Timer(0.5, shop.provider.report_ready, [lease])
+def table_of(shop, url, delay=0):
+    return MarketTable([url], shop.market.contract.address, FIRST, UUIDS, 180, delay)
+
+
+def test_holders__the_block_that_starts_a_lease_arrives_after_the_top_of_the_minute__still_counts_it(shop):
+    table, top, lease = (
+        table_of(shop, shop.site.rpc, delay=5),
+        shop.site.first_hour + MINUTE,
+        shop.lease(600, ready=False),
+    )
+    table.holders(top - MINUTE)
+    late_block = Timer(0.1, shop.provider.report_ready, [lease])
 
     late_block.start()
-    held = meter.observe(top + 2).holders
+    held = table.holders(top + 2)
     late_block.join()
 
     assert held == {UUIDS[0]: ref_of(shop, shop.market.leases, lease)}
+
+
+@pytest.mark.parametrize(("ended_at", "counts"), [(-10, False), (10, True)])
+def test_holders__a_lease_has_left_the_table__counts_if_it_covered_the_top_of_the_minute(
+    shop, ended_at, counts
+):
+    lease, table, top = shop.lease(600), table_of(shop, shop.site.rpc), shop.site.first_hour + 2 * MINUTE
+    assert table.holders(top - MINUTE)
+    shop.site.advance_to(top + ended_at)
+    shop.renter.end_lease(lease)
+
+    assert bool(table.holders(top)) is counts
+
+
+def test_holders__forty_meters_at_once_on_fifteen_calls_a_second__none_loses_its_minute(shop):
+    shop.lease(600)
+    with outside(shop.site.rpc, calls_a_second=15, limits_vary=True) as proxy, ThreadPoolExecutor(40) as pool:
+        held = list(
+            pool.map(lambda _: table_of(shop, proxy.url).holders(shop.site.first_hour + MINUTE), range(40))
+        )
+
+    assert ([len(each) for each in held], proxy.troubles["limit"] > 0) == ([1] * 40, True)
+
+
+def test_holders__asked_to_pause_past_the_minute__uses_the_last_table_while_that_is_fresh(shop):
+    shop.lease(600)
+    with outside(shop.site.rpc) as proxy:
+        table, top = table_of(shop, proxy.url), shop.site.first_hour + MINUTE
+        seen = table.holders(top)
+        proxy.limit_every, proxy.retry_after = 1, "600"
+
+        assert table.holders(top + MINUTE) == seen != {}
+        with pytest.raises(NodeError, match="asks for a pause"):
+            table.holders(top + 3 * MINUTE)
+    assert proxy.calls.total() == 2
+
+
+def test_turn_of__a_site_of_three_hundred__has_at_most_twenty_calls_in_any_second():
+    seconds = Counter(int(turn_of(f"CR-IAD4-{number:03}")) for number in range(300))
+
+    assert (min(seconds), max(seconds), max(seconds.values()) <= 20) == (5, 34, True)
 
 
 def test_close__a_meter_is_cut_off_before_the_hour_ends__waits_the_grace_for_it(shop):

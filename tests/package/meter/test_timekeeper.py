@@ -9,9 +9,11 @@ from tests.support.sites import START
 class World:
     """`time` is true, and the machine's clock is `error` ahead of it."""
 
-    def __init__(self, error=0):
+    def __init__(self, error=0, synchronised=False):
         self.time, self.error = START, error
-        self.keeper = Timekeeper(Clock(lambda: self.time + self.error, 1, lambda: self.time - START + 500))
+        self.keeper = Timekeeper(
+            Clock(lambda: self.time + self.error, 1, lambda: self.time - START + 500, lambda: synchronised)
+        )
 
     def receipt(self, error=0):
         return self.keeper.hear(self.time + error)
@@ -56,6 +58,24 @@ def test_now__boots_with_a_wrong_clock__signs_nothing_until_it_is_set(error):
     world.error = 0
 
     assert world.signs_after(1) == 0
+
+
+@pytest.mark.parametrize("error", [5 * HOUR, -5 * HOUR])
+def test_now__synchronised_and_the_custodian_is_wrong__goes_on_and_reports_it(error):
+    world = World(synchronised=True)
+    world.receipt(error)
+
+    assert (world.signs_after(60), world.keeper.confirmed) == (0, False)
+    assert "18,000.0 s" in world.keeper.skew.standing
+
+
+def test_now__both_were_wrong_and_ntp_sets_this_one__follows_once_the_step_has_lasted():
+    world = World(HOUR, synchronised=True)
+    world.receipt(HOUR)
+    world.signs_after(1)
+    world.error = 0
+
+    assert [world.signs_after(seconds) for seconds in (1, 60, 180)] == [HOUR, HOUR, 0]
 
 
 def test_now__machine_was_paused__follows_the_step_that_the_custodian_confirms():

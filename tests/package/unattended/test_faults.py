@@ -110,7 +110,7 @@ class Storm:
     @contextmanager
     def rpc_stalled(self, hour):
         """From just before a transaction is sent, so that it reaches the node after its sender gave up."""
-        with self._held_at("before custodian.sending:_broadcast") as held:
+        with self._held_at("before chain.sending:Sender._send") as held:
             yield
             held()
             self.plant.rpc.state = "stalled"
