@@ -3,13 +3,15 @@
 The chain is anvil with Base's id and a block every two seconds, and time runs twenty times as fast.
 """
 
+import logging
 import os
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from threading import Event, Thread
 from typing import Any
@@ -142,6 +144,9 @@ class Site:
             for process in processes:
                 if process.popen.poll() is not None or "ERROR" in process.log:
                     sys.exit(f"A service failed, so its count means nothing:\n{process.log}")
+        # The custodian that makes the history takes no part in the leadership.
+        with closing(sqlite3.connect(self.folder / "custodian.db")) as db, db:
+            db.execute("UPDATE identity SET term = 0, leader = NULL")
 
 
 def at_start(proxies: Mapping[str, Any]) -> dict[str, int]:
@@ -161,6 +166,7 @@ def at_start(proxies: Mapping[str, Any]) -> dict[str, int]:
 
 
 def figures(folder: Path) -> Iterator[Figure]:
+    logging.disable()
     os.environ["XDG_CONFIG_HOME"] = str(folder)
     with anvil(int(time.time()), "--chain-id", "8453") as rpc:
         site = Site(folder, rpc)

@@ -136,10 +136,8 @@ class Sender:
                 ):
                     return False
 
-        gas, prices = (
-            gas_limit(node, request, signer.address, head),
-            read_prices(node, len(request.data) // 2, head),
-        )
+        gas = gas_limit(node, request, signer.address, head)
+        prices = read_prices(node, len(request.data) // 2, head)
         is_sound = (
             last and last.data == request.data and last.max_fee >= prices.base and gas * 9 <= last.gas * 10
         )
@@ -149,9 +147,8 @@ class Sender:
             node.move_on()
             raise declined or lost
         max_fee, tip = self._fees(prices, gas, last, outbid=is_passed_by)
-        if node.quantity("eth_getBalance", signer.address, head.number) < (
-            most := gas * max_fee + prices.l1_fee
-        ):
+        most = gas * max_fee + prices.l1_fee
+        if node.quantity("eth_getBalance", signer.address, head.number) < most:
             raise InputError(f"{signer.address} cannot pay for gas. Fund it to at least {most:,} wei.")
         raw = signer.sign_transaction(
             {
@@ -165,14 +162,12 @@ class Sender:
                 "maxPriorityFeePerGas": tip,
             }
         )
-        journal.add(
-            attempt := Attempt(signer.address, unused, max_fee, tip, gas, request.data, raw, int(now))
-        )
+        attempt = Attempt(signer.address, unused, max_fee, tip, gas, request.data, raw, int(now))
+        journal.add(attempt)
         self.tell(request, attempt, last)
         self._held[attempt.sender] = attempt.hash, now, head.number
-        if (declined := self._send(node, attempt)) and not (
-            _HELD.search(str(declined)) or _NONCE_USED.search(str(declined))
-        ):
+        declined = self._send(node, attempt)
+        if declined and not (_HELD.search(str(declined)) or _NONCE_USED.search(str(declined))):
             raise declined
         return True
 

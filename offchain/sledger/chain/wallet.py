@@ -62,7 +62,7 @@ class _Try:
 @json_object
 @dataclass
 class _Pending:
-    """Every try of the one nonce that is not yet accounted for. The last has the highest fee."""
+    """Every try of the one nonce that is not yet accounted for. The newest is last."""
 
     version: Literal[1] = 1
     tries: list[_Try] = field(default_factory=list)
@@ -156,7 +156,7 @@ class Wallet:
             mined = self._resume(journal, purpose)
             while not mined:
                 mined = self._wait(journal, request, purpose, self._free_nonce(journal))
-                if mined and (mined.description, mined.purpose) != (request.name, purpose):
+                if mined and (mined.purpose or mined.description) != (purpose or request.name):
                     # A try that was given up has been mined after all.
                     self._report_earlier(journal, mined)
                     mined = None
@@ -191,9 +191,9 @@ class Wallet:
             # The chain was started afresh.
             journal.clear()
             return None
-        if unused == last.nonce and not is_same:
-            found = self.node.attempt("eth_getTransactionByHash", last.hash)
-            if not (isinstance(found, dict) and self._would_succeed(last)):
+        if unused == last.nonce:
+            is_alive = is_same or isinstance(self.node.attempt("eth_getTransactionByHash", last.hash), dict)
+            if not (is_alive and self._would_succeed(last)):
                 # The next transaction takes its nonce, so only one of the two can be mined.
                 return None
         self._tell(f"{last.description}: an earlier run sent {last.hash}. Waiting for it.")
@@ -223,7 +223,7 @@ class Wallet:
         unused = next_nonce(self.node, self.address)
         if self.node.quantity("eth_getTransactionCount", self.address, "pending") > unused:
             raise UnreachableError(
-                f"A transaction of {self.address} from another program is not mined yet, and nothing was sent. "
+                f"A transaction of {self.address} from another program is not mined yet, so none was sent. "
                 "Wait for it and check what it did, and give a service a key of its own."
             )
         return unused

@@ -29,6 +29,7 @@ from sledger.cli.output import cell, print_error, print_fields, print_json
 from sledger.errors import SledgerError
 from sledger.governance.sending import Plan, Sent, send_plan, sent_in, write_safe_files
 from sledger.market.parties import Party, Step
+from sledger.protocol.fields import keccak
 
 Command = Callable[..., None]
 # Reads what stands on the chain, given the party, its last receipt and the command's options.
@@ -120,14 +121,7 @@ def _sending(
             _print_written(plan, write_safe_files(contracts, plan, safe_file), as_json)
         elif keystore:
             wallet = open_wallet(contracts, keystore, password_file, max_fee_gwei)
-            purpose = repr(
-                (
-                    named_after.__module__,
-                    named_after.__name__,
-                    contracts.domain.ledger,
-                    sorted(options.items()),
-                )
-            )
+            purpose = _purpose(named_after, contracts, options)
             # First, since a plan that is made from the state after a payment would pay again.
             if earlier := wallet.resume(purpose):
                 sending: Iterable[Sent] = [sent_in(contracts, earlier.description, earlier.receipt)]
@@ -138,6 +132,12 @@ def _sending(
                 wallet.forget(last)
 
     return command
+
+
+def _purpose(command: Callable[..., object], contracts: Contracts, options: Mapping[str, Any]) -> str:
+    """What makes two runs the same wish. It is hashed, since an option may hold a secret."""
+    what = sorted((name, value) for name, value in options.items() if name not in ("permit", "overpay"))
+    return keccak(ascii((command.__module__, command.__name__, contracts.domain.ledger, what)).encode()).hex()
 
 
 def _shown(

@@ -70,7 +70,7 @@ def test_command__endpoint_goes_down_after_sending__run_again_it_reports_and_doe
     after_one, (sent,) = shop.market.balance(shop.renter.address), {each["hash"] for each in proxy.sent}
     proxy.down = proxy.down_after_sending = False
 
-    again = sledger(*command)
+    again = sledger(*(each for each in command if each != "--permit"))
 
     assert (doubtful.code, f"{sent} is not known to be mined" in doubtful.err) == (2, True)
     assert (again.code, [each["transaction"] for each in again.json["transactions"]]) == (0, [sent])
