@@ -45,10 +45,13 @@ class Watch:
         """Someone has asked about an open booking, which the last look may lack."""
         self._woken_at = time.monotonic()
 
+    def _is_awake(self) -> bool:
+        return time.monotonic() < self._woken_at + _AWAKE_SECONDS
+
     def is_due(self, poll_seconds: float) -> bool:
         """Only a lease can be ended at any moment, so without one the chain is read less often."""
         now, live = time.monotonic(), self.live().values()
-        if any(each.is_lease for each in live) or now < self._woken_at + _AWAKE_SECONDS:
+        if any(each.is_lease for each in live) or self._is_awake():
             return True
         return now >= self._view.looked_at + min(
             MINUTE, poll_seconds * (_RENTAL_POLLS if live else _IDLE_POLLS)
@@ -91,12 +94,11 @@ class Watch:
         since = before.chain_time_since if chain_time == before.chain_time else time.monotonic()
 
         count = market.booking_count()
-        is_first = self._counted is None
+        counted, is_quiet = self._counted, not (self.live() or self._is_awake())
+        newest = range(max(1, min(count, count if counted is None else counted) - _NEWEST + 1), count + 1)
         ids = {
-            *(each.id for each in (market.covered(market.bond(self._site)) if is_first else ())),
-            *range(
-                max(1, min(count, count if self._counted is None else self._counted) - _NEWEST + 1), count + 1
-            ),
+            *(each.id for each in (market.covered(market.bond(self._site)) if counted is None else ())),
+            *(() if is_quiet and count == counted else newest),
             *(
                 each.id
                 for each in before.bookings.values()
