@@ -46,7 +46,7 @@ class HttpError(Exception):
 
 @dataclass
 class Outside:
-    """Every behaviour is off until it is set, and can be changed while the proxy runs. Shares are of calls."""
+    """Every behaviour is off until it is set, and can be changed while it runs. Shares are of calls."""
 
     anvil: str
     seed: int = 0
@@ -65,18 +65,21 @@ class Outside:
     # For this many calls after a transaction is mined, its receipt shows and its block does not.
     lag_calls: int = 0
     stalled_at: int | None = None
-    # Behind a load balancer: only the machine that answers eth_call has seen nothing after this block.
-    calls_behind_at: int | None = None
+    # Behind a load balancer: only the machine that answers a method has seen nothing after its block.
+    behind: dict = field(default_factory=dict)
     # Logs of earlier blocks are left out, or if `expired` refused.
     logs_from: int = 0
     expired: bool = False
     log_range: int = 0
+    # A wider range is not refused, and times out.
+    slow_range: int = 0
     log_times: bool = True
     indexing_share: float = 0
     besu: bool = False
     # The sequencer takes no transaction for this share of tries. If `silent`, the endpoint does not say so.
     halt_share: float = 0
     silent: bool = False
+    least_tip: int = 0
     # Arbitrum: gas for the L1 price, which rises to `l1_gas_then` as soon as it has been estimated.
     l1_gas: int = 0
     l1_gas_then: int | None = None
@@ -105,6 +108,9 @@ class Outside:
         self._connection.request("POST", "/", json.dumps(request), {"Content-Type": "application/json"})
         answer = json.load(self._connection.getresponse())
         return {name: answer[name] for name in ("result", "error") if name in answer}
+
+    def close(self):
+        self._connection.close()
 
     def answer(self, asked):
         with self._lock:
@@ -171,8 +177,9 @@ class Outside:
 
     def _read(self, method, params):
         shown, place = self._shown(), _AT_A_BLOCK.get(method)
-        if method == "eth_call" and self.calls_behind_at is not None:
-            shown = self.calls_behind_at
+        shown = self.behind.get(method, shown)
+        if method == "eth_maxPriorityFeePerGas" and self.least_tip:
+            return {"result": hex(self.least_tip)}
         if method.startswith("evm_"):
             self._lag_left = 0
         if method == "eth_blockNumber" and shown is not None:
@@ -232,6 +239,8 @@ class Outside:
             taken = self.silent or self.stalled_at is not None
             answer = {"result": transaction["hash"]} if taken else _error(-32000, "sequencer is unavailable")
             return self._trouble("halt", answer)
+        if transaction["maxPriorityFeePerGas"] < self.least_tip:
+            return _error(-32000, "transaction underpriced")
         if transaction["gas"] < self.l1_gas + 21_000:
             return self._trouble("stale gas", _error(-32000, "intrinsic gas too low"))
         before = int(self.direct("eth_blockNumber")["result"], 16)
@@ -251,6 +260,8 @@ class Outside:
             return self._trouble(
                 "range", _error(-32005, f"query exceeds the block range of {self.log_range}")
             )
+        if self.slow_range and last - first >= self.slow_range:
+            raise HttpError(504, {})
         if first < self.logs_from:
             self.troubles["pruned"] += 1
             if self.expired:
@@ -320,3 +331,4 @@ def outside(anvil, **behaviours):
             yield proxy
         finally:
             server.shutdown()
+            proxy.close()

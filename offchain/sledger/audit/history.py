@@ -11,6 +11,7 @@ from sledger.audit import schema
 from sledger.audit.events import Events, site_events
 from sledger.audit.flags import GpuModels
 from sledger.audit.index import Index, Sealer, SiteState, drop, read_bundles, read_days, store_findings
+from sledger.audit.logs import LogReader
 from sledger.audit.reading import read_posts
 from sledger.audit.report import LOGS, Finding, Level
 from sledger.chain.contracts import Contracts, Position
@@ -45,6 +46,7 @@ class ChainState:
     ) -> None:
         self._index, self._contracts, self._site, self._models = index, contracts, site, models
         self._events = Events(index, sealer, contracts, site)
+        self._logs = LogReader(self._events, contracts, site)
         # When the keys and the days were read, and when the machines were.
         self._read_at: Position | None = None
         self._listed_at: tuple[int, int] | None = None
@@ -63,13 +65,15 @@ class ChainState:
         return self._refresh(since, until, _CALLS_FOR_NEW_BLOCKS, 1, resumes=True)
 
     def _refresh(self, since: int, until: int, log_calls: int, for_gaps: int, *, resumes: bool) -> SiteState:
-        contracts, site, events = self._contracts, self._site, self._events
-        head, listed, next_hour, next_batch = position = contracts.position(site, contracts.node.head())
+        contracts, site, events, logs = self._contracts, self._site, self._events, self._logs
+        # Only a development chain goes back for good.
+        head = contracts.node.head(0 if contracts.node.is_development else events.top)
+        _, listed, next_hour, next_batch = position = contracts.position(site, head)
         stands_until, was_reorg = events.rewind(head)
         # Before the events move on, since their last block is what vouches for the older posts.
         self._drop_replaced_posts(stands_until)
-        events.calls_left = log_calls
-        news, before = events.advance(head, stands_until), self._read_at
+        logs.calls_left = log_calls
+        news, before = logs.advance(head, stands_until), self._read_at
         # Also for each new hour, since a reorg can move a change and leave the revision as it was.
         is_relisted = (
             was_reorg
@@ -91,13 +95,13 @@ class ChainState:
                 self._oldest_open_day(since, head.time, news) if resumes else since, until, head.time
             )
             self._read_at = position
-        events.calls_left = min(events.calls_left, for_gaps)
-        events.fill()
+        logs.calls_left = min(logs.calls_left, for_gaps)
+        logs.fill()
         if is_relisted:
             had_gaps = list(events.gaps)
             events.compare(self.machines, listed.revision)
             if events.gaps != had_gaps:
-                events.fill()
+                logs.fill()
                 events.compare(self.machines, listed.revision)
 
         keys = listed.key, listed.suspended, tuple(self._keys)

@@ -53,14 +53,9 @@ cursors = Table(
     _key("block", BigInteger),
     *_columns(LargeBinary, "hash digest seal"),
 )
-# The fields of `Gap`.
+# The blocks whose events are unknown.
 gaps = Table(
-    "audit_gaps",
-    metadata,
-    _key("site"),
-    _key("first_block", BigInteger),
-    *_columns(BigInteger, "last_block searched"),
-    Column("endpoint", Text),
+    "audit_gaps", metadata, _key("site"), _key("first_block", BigInteger), Column("last_block", BigInteger)
 )
 
 bundles = Table(

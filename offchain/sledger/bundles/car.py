@@ -31,7 +31,7 @@ class Car:
         self._visits_left = limits.files * _BLOCKS_PER_FILE + limits.archive_bytes // _SMALLEST_CHUNK + 1000
         end = file.tell()
         file.seek(0)
-        file.seek(_varint(file), 1)
+        file.seek(min(_varint(file), end), 1)
         while file.tell() < end:
             if not 34 <= (size := _varint(file)) <= _MAX_BLOCK_BYTES or len(self._places) > self._visits_left:
                 raise ValueError

@@ -104,7 +104,11 @@ class Node:
     @property
     def name(self) -> str:
         """The endpoint in use, without its secrets."""
-        return self._rpc.endpoints[0].name
+        return self.endpoint.name
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return self._rpc.endpoints[0]
 
     @property
     def endpoint_count(self) -> int:
@@ -162,7 +166,7 @@ class Node:
             self._run(ask_some)
         return [results[number] for number in range(len(calls))]
 
-    def attempt(self, method: str, *params: Any) -> Any:
+    def attempt(self, method: str, *params: Any, patience: float | None = None) -> Any:
         """For a call that an endpoint may rightly decline. Its DeclinedError is returned, not raised."""
         declined = []
 
@@ -175,20 +179,20 @@ class Node:
                     raise
                 return error
 
-        return self._run(ask)
+        return self._run(ask, patience)
 
-    def _run(self, work: Callable[[Endpoint], T]) -> T:
+    def _run(self, work: Callable[[Endpoint], T], patience: float | None = None) -> T:
         def if_fresh(endpoint: Endpoint) -> T:
             if time.monotonic() > self._fresh_until.get(endpoint, -inf):
                 self._head_of(endpoint)
             return work(endpoint)
 
-        return self._rpc.run(if_fresh)
+        return self._rpc.run(if_fresh, patience)
 
-    def head(self) -> Block:
-        return self._rpc.run(self._head_of)
+    def head(self, at_least: int = 0) -> Block:
+        return self._rpc.run(lambda endpoint: self._head_of(endpoint, at_least))
 
-    def _head_of(self, endpoint: Endpoint) -> Block:
+    def _head_of(self, endpoint: Endpoint, at_least: int = 0) -> Block:
         try:
             if endpoint not in self._chain_ids:
                 self._chain_ids[endpoint] = number(endpoint.ask("eth_chainId"))
@@ -213,11 +217,15 @@ class Node:
                 f"{age:,.0f} s old. Check this clock, and let the endpoint catch up or use another.",
                 BRIEFLY,
             )
-        if head.number < self._floor():
+        if head.number < self._floor() and self.is_development:
             # Only a development chain is rolled back for good.
-            if not self.is_development or endpoint.ask("eth_getTransactionReceipt", self._mined.hash):
-                raise NodeError(f"The RPC endpoint {endpoint.name} is behind a receipt. Let it catch up.")
-            self._mined = _Mined(0, "", 0)
+            with self.talking():
+                receipt = endpoint.ask("eth_getTransactionReceipt", self._mined.hash)
+                self._mined = self._mined._replace(block=number(receipt["blockNumber"]) if receipt else 0)
+        if head.number < max(self._floor(), at_least):
+            raise NodeError(
+                f"The RPC endpoint {endpoint.name} is behind a block that was seen before. Let it catch up."
+            )
         self._fresh_until[endpoint] = time.monotonic() + MINUTE
         return head
 
@@ -231,9 +239,9 @@ class Node:
             block = self.head().number
         return block if isinstance(block, str) else Web3.to_hex(block)
 
-    def note_mined(self, transaction: str, block: int) -> None:
-        if block >= self._floor() or self.is_development:
-            self._mined = _Mined(block, transaction, time.monotonic() + self._max_block_age)
+    def note_mined(self, transaction: str, block: int, age: float = 0) -> None:
+        if block >= self._floor() or (self.is_development and not age):
+            self._mined = _Mined(block, transaction, time.monotonic() + MAX_BLOCK_AGE - age)
 
     def receipt(self, transaction: str) -> TxReceipt | None:
         """None if it is not mined, or if the endpoint cannot say."""

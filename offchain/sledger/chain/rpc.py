@@ -31,7 +31,7 @@ BRIEFLY = 3
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_RETRY_AFTER = 0.1, 8, 3600
 _MAX_ANSWER_BYTES = 128 * MIB
 # Public endpoints take no more in one batch.
-_LARGEST_BATCH = 10
+_LARGEST_BATCH, _REQUESTS_BEFORE_GROWING = 10, 200
 _BUSY_CODES = (429, -32005, -32007, -32016)
 _BUSY = re.compile(r"rate.?limit|too many requests|per second|throughput", re.IGNORECASE)
 # Some providers give these the code of a rate limit.
@@ -39,7 +39,7 @@ _TOO_WIDE = re.compile(r"range|results|blocks|response size", re.IGNORECASE)
 _HOPELESS = re.compile(
     r"insufficient funds|exceeds allowance|out of gas|EVM error|not supported", re.IGNORECASE
 )
-_EXPLAINED = re.compile(rf"{_TOO_WIDE.pattern}|prun|index|known|already|nonce|replace|fee|gas", re.IGNORECASE)
+_EXPLAINED = re.compile(rf"{_TOO_WIDE.pattern}|prun|index|known|already|nonce|price|fee|gas", re.IGNORECASE)
 _NO_SUCH_METHOD = -32601
 
 
@@ -83,7 +83,8 @@ class Endpoint:
         except ValueError as error:
             raise InputError(f"The RPC address is wrong: {error}.") from None
         self._carry = carry or partial(self._post, Client(), seconds)
-        self._batch = 1 if carry else _LARGEST_BATCH
+        self._batch = self._largest_batch = 1 if carry else _LARGEST_BATCH
+        self._requests = 0
         self.has_answered, self.quiet_until = False, 0.0
 
     def ask(self, method: str, *params: Any) -> Any:
@@ -94,6 +95,9 @@ class Endpoint:
 
     def ask_some(self, calls: Sequence[Call]) -> list[Any]:
         """The result or the NodeError of each of the first few calls, from one request."""
+        self._requests += 1
+        if self._requests % _REQUESTS_BEFORE_GROWING == 0:
+            self._batch = min(2 * self._batch, self._largest_batch)
         asked = [
             {"jsonrpc": "2.0", "id": number, "method": method, "params": params}
             for number, (method, params) in enumerate(calls[: self._batch])

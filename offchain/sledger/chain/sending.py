@@ -20,6 +20,7 @@ _BLOCKS_PASSING = 2
 
 # What endpoints say when they have this transaction, or another with its nonce that must be outbid.
 _HELD = re.compile(r"already.?(known|imported|exists)|known transaction|replace", re.IGNORECASE)
+_CHEAP = re.compile(r"underpriced|fee|\btip|price", re.IGNORECASE)
 _NONCE_USED = re.compile(r"nonce.?too.?low|oldnonce", re.IGNORECASE)
 
 
@@ -121,7 +122,9 @@ class Sender:
             is_passed_by = bool(_find(node, last))
         elif last:
             if not (found := _find(node, last)):
-                declined = self._send(node, last)
+                # An endpoint that takes it as new did not hold it.
+                if not (declined := self._send(node, last)):
+                    self._held.pop(last.sender, None)
                 found = _find(node, last)
             if block := found.get("blockNumber"):
                 node.note_mined(last.hash, number(block))
@@ -138,15 +141,13 @@ class Sender:
 
         gas = gas_limit(node, request, signer.address, head)
         prices = read_prices(node, len(request.data) // 2, head)
-        is_sound = (
-            last and last.data == request.data and last.max_fee >= prices.base and gas * 9 <= last.gas * 10
-        )
-        if last and is_sound and not is_passed_by:
+        max_fee, tip = self._fees(prices, gas, last, outbid=is_passed_by)
+        is_cheap = last and (last.max_fee < prices.base or (_CHEAP.search(str(declined)) and last.tip < tip))
+        if last and last.data == request.data and gas * 9 <= last.gas * 10 and not (is_cheap or is_passed_by):
             # A higher fee would not make an endpoint take it.
             lost = NodeError(f"The RPC endpoint {node.name} does not hold {last.hash}, and is sent it again.")
             node.move_on()
             raise declined or lost
-        max_fee, tip = self._fees(prices, gas, last, outbid=is_passed_by)
         most = gas * max_fee + prices.l1_fee
         if node.quantity("eth_getBalance", signer.address, head.number) < most:
             raise InputError(f"{signer.address} cannot pay for gas. Fund it to at least {most:,} wei.")
@@ -165,10 +166,10 @@ class Sender:
         attempt = Attempt(signer.address, unused, max_fee, tip, gas, request.data, raw, int(now))
         journal.add(attempt)
         self.tell(request, attempt, last)
-        self._held[attempt.sender] = attempt.hash, now, head.number
         declined = self._send(node, attempt)
         if declined and not (_HELD.search(str(declined)) or _NONCE_USED.search(str(declined))):
             raise declined
+        self._held[attempt.sender] = attempt.hash, now, head.number
         return True
 
     def _is_passed_by(self, attempt: Attempt, head: Block, now: float) -> bool:

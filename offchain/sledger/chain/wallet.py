@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -12,8 +12,9 @@ from click import get_app_dir
 from web3.contract.contract import ContractConstructor, ContractFunction
 from web3.types import TxReceipt
 
+from sledger.chain.deployment import MAX_BLOCK_AGE
 from sledger.chain.fees import MAX_FEE_GWEI, gwei, wei
-from sledger.chain.node import Node
+from sledger.chain.node import Block, Node
 from sledger.chain.rpc import NodeError
 from sledger.chain.sending import Attempt, Request, Sender, next_nonce
 from sledger.chain.signers import LocalSigner, TransactionSigner
@@ -60,12 +61,21 @@ class _Try:
 
 
 @json_object
-@dataclass
+@dataclass(frozen=True)
+class _LastMined:
+    hash: str
+    block: int
+    seen_at: int
+
+
+@json_object
+@dataclass(frozen=True)
 class _Pending:
-    """Every try of the one nonce that is not yet accounted for. The newest is last."""
+    """Every try that is not yet accounted for, the newest last."""
 
     version: Literal[1] = 1
-    tries: list[_Try] = field(default_factory=list)
+    tries: tuple[_Try, ...] = ()
+    mined: _LastMined | None = None
 
 
 class _Journal:
@@ -76,7 +86,15 @@ class _Journal:
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / "pending.json"
-        self.tries = read_json(_Pending, self.path, 64 * MIB).tries if self.path.exists() else []
+        saved = read_json(_Pending, self.path, 64 * MIB) if self.path.exists() else _Pending()
+        self.tries, self.mined = list(saved.tries), saved.mined
+        # Tries that wait behind a nonce which a reorg has freed.
+        self.later: list[_Try] = []
+
+    def focus(self, unused: int) -> None:
+        every = self.tries + self.later
+        self.tries = [each for each in every if each.nonce <= unused]
+        self.later = [each for each in every if each.nonce > unused]
 
     def last(self, sender: str, nonce: int) -> Attempt | None:
         return self.tries[-1].attempt(sender) if self.tries and self.tries[-1].nonce == nonce else None
@@ -84,17 +102,23 @@ class _Journal:
     def add(self, attempt: Attempt) -> None:
         name, to, data = self.request
         figures = attempt.nonce, attempt.max_fee, attempt.tip, attempt.gas
-        tries = [
-            *self.tries,
-            _Try(name, self.purpose, to, data, *figures, to_hex(attempt.raw), attempt.signed_at),
-        ]
-        write_atomically(self.path, encode(_Pending(1, tries), indent=2), mode=0o600)
-        self.tries = tries
+        self._save(
+            [
+                *self.tries,
+                _Try(name, self.purpose, to, data, *figures, to_hex(attempt.raw), attempt.signed_at),
+            ]
+        )
 
-    def clear(self) -> None:
-        self.tries = []
-        with reporting(self.path, "write"):
-            self.path.unlink(missing_ok=True)
+    def clear(self, receipt: TxReceipt | None = None) -> None:
+        if receipt:
+            self.mined = _LastMined(hash_of(receipt), receipt["blockNumber"], int(time.time()))
+        self._save([])
+
+    def _save(self, tries: list[_Try]) -> None:
+        write_atomically(
+            self.path, encode(_Pending(1, (*self.later, *tries), self.mined), indent=2), mode=0o600
+        )
+        self.tries = tries
 
 
 class Mined(NamedTuple):
@@ -144,24 +168,32 @@ class Wallet:
         description: str = "",
         purpose: str = "",
         *,
+        part_of: str = "",
         is_reported: bool = True,
     ) -> TxReceipt:
         """With a `purpose`, it is not sent if an earlier run that ended in doubt has served that purpose.
 
-        Unless it `is_reported`, it stays in doubt until `forget` is called.
+        A step that only prepares for a purpose is `part_of` it. Unless it `is_reported`, it stays in doubt
+        until `forget` is called.
         """
         request = Request.of(action)
         request = request._replace(name=description or request.name)
         with self._journal() as journal:
-            mined = self._resume(journal, purpose)
-            while not mined:
-                mined = self._wait(journal, request, purpose, self._free_nonce(journal))
-                if mined and (mined.purpose or mined.description) != (purpose or request.name):
-                    # A try that was given up has been mined after all.
+            while True:
+                earlier = self._resume(journal, purpose or part_of)
+                mined = earlier or self._wait(journal, request, purpose, self._free_nonce(journal))
+                if mined and part_of and mined.purpose == part_of and mined.receipt["status"]:
+                    raise PendingError(
+                        f"{mined.description}: an earlier run has done it, in {hash_of(mined.receipt)}. "
+                        "Run the same command again to see the result."
+                    )
+                if mined and (mined.purpose or mined.description) == (purpose or request.name):
+                    break
+                # A try that was given up has been mined after all.
+                if mined:
                     self._report_earlier(journal, mined)
-                    mined = None
             if is_reported or not mined.receipt["status"]:
-                journal.clear()
+                journal.clear(mined.receipt)
         if not mined.receipt["status"]:
             raise UnreachableError(
                 f"Transaction {hash_of(mined.receipt)} was mined and reverted. Try again to see why."
@@ -171,8 +203,9 @@ class Wallet:
     def forget(self, receipt: TxReceipt) -> None:
         """Its outcome has been reported, so the same purpose may be served again."""
         with self._journal() as journal:
-            if any(each.hash == hash_of(receipt) for each in journal.tries):
-                journal.clear()
+            if reported := [each for each in journal.tries if each.hash == hash_of(receipt)]:
+                journal.focus(reported[0].nonce)
+                journal.clear(receipt)
 
     @contextmanager
     def _journal(self) -> Iterator[_Journal]:
@@ -180,20 +213,37 @@ class Wallet:
         with reporting(folder, "write"):
             make_folder(folder)
         with waiting_for(folder):
-            yield _Journal(folder)
+            journal = _Journal(folder)
+            # Another process may have sent it, and this one may have reached an endpoint that lags.
+            if (mined := journal.mined) and 0 <= (age := time.time() - mined.seen_at) < MAX_BLOCK_AGE:
+                self.node.note_mined(mined.hash, mined.block, age)
+            yield journal
 
     def _resume(self, journal: _Journal, purpose: str) -> Mined | None:
+        if not (journal.tries or journal.later):
+            return None
+        # First, so that no state from before its block is read.
+        for each in journal.tries + journal.later:
+            self.node.receipt(each.hash)
+        head = self.node.head()
+        journal.focus(unused := next_nonce(self.node, self.address, head))
+        if journal.later and self.node.is_development:
+            # The chain was started afresh.
+            journal.later = []
+            journal.focus(unused)
+        if stranded := [each for each in journal.later if purpose and each.purpose == purpose]:
+            raise PendingError(
+                f"{stranded[-1].description}: {stranded[-1].hash} waits for an earlier transaction, "
+                "which the chain has dropped or the RPC endpoint has not seen. Run the same command again "
+                f"later. If this stays, first send any other transaction from {self.address}."
+            )
         if not journal.tries:
             return None
-        last, unused = journal.tries[-1], next_nonce(self.node, self.address)
+        last = journal.tries[-1]
         is_same = bool(purpose) and last.purpose == purpose
-        if unused < last.nonce and self.node.is_development:
-            # The chain was started afresh.
-            journal.clear()
-            return None
         if unused == last.nonce:
             is_alive = is_same or isinstance(self.node.attempt("eth_getTransactionByHash", last.hash), dict)
-            if not (is_alive and self._would_succeed(last)):
+            if not (is_alive and self._would_succeed(last, head)):
                 # The next transaction takes its nonce, so only one of the two can be mined.
                 return None
         self._tell(f"{last.description}: an earlier run sent {last.hash}. Waiting for it.")
@@ -210,11 +260,11 @@ class Wallet:
             self._report_earlier(journal, mined)
         return None
 
-    def _would_succeed(self, sent: _Try) -> bool:
+    def _would_succeed(self, sent: _Try, head: Block) -> bool:
         try:
-            self.node.read("eth_call", {"from": self.address, "to": sent.to, "data": sent.data})
+            self.node.read("eth_call", {"from": self.address, "to": sent.to, "data": sent.data}, head.number)
         except RefusedError:
-            return next_nonce(self.node, self.address) > sent.nonce
+            return False
         return True
 
     def _free_nonce(self, journal: _Journal) -> int:
@@ -288,7 +338,7 @@ class Wallet:
     def _report_earlier(self, journal: _Journal, mined: Mined) -> None:
         outcome = "done" if mined.receipt["status"] else "reverted"
         self._tell(f"{mined.description}, from an earlier run: {outcome} in {hash_of(mined.receipt)}.")
-        journal.clear()
+        journal.clear(mined.receipt)
 
 
 def as_wallet(node: Node, key: Key | Wallet) -> Wallet:

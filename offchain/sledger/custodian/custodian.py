@@ -3,6 +3,7 @@
 Each step starts from what the chain and the database say, so a crash or a reorg needs no case of its own.
 """
 
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -34,7 +35,7 @@ from sledger.protocol.records import record_hash
 from sledger.protocol.units import HOUR, MINUTE
 from sledger.system import log
 
-_MOST_HOURS_IN_A_POST = 24
+_MOST_HOURS_IN_A_POST, _MINING_SECONDS = 24, 1
 # The chain moved between the look and the call.
 _OVERTAKEN = ("HourNotOver", "HourOutOfOrder", "BatchOutOfOrder", "NotNamedKey")
 
@@ -59,7 +60,7 @@ class Custodian:
         self._publisher = Publisher(database, archive, self.roster)
         self._sender = Sender(rules.fee_cap, "max_fee_gwei", log_attempt, rules.bump_seconds)
         # Whether a transaction may be on its way, so that the chain is worth another look soon.
-        self.is_sending = False
+        self.is_sending, self._block = False, 0
 
     def look(self, contracts: Contracts, now: float) -> View:
         node = contracts.node
@@ -67,7 +68,7 @@ class Custodian:
         self._refuse_lagging(node, head.time, now)
         self.roster.follow(contracts, position)
         self.drain.looked(now)
-        self.is_sending = False
+        self.is_sending, self._block = False, head.number
         metrics.NEXT_HOUR.set(next_hour)
         return View(
             contracts, self.site, site, next_hour, next_batch, head.time, min(now, node.time(head)), now
@@ -91,6 +92,14 @@ class Custodian:
             view = self.look(contracts, now)
             if not (self.accept_key(view) or self.post(view) or self.prune(view)):
                 return
+            # Even a chain that mines at once does so a moment after it has answered.
+            deadline = time.monotonic() + _MINING_SECONDS
+            while (
+                self.is_sending
+                and contracts.node.head().number == self._block
+                and time.monotonic() < deadline
+            ):
+                time.sleep(0.005)
 
     # Each task takes a look and says whether it changed something, after which the look is out of date.
 

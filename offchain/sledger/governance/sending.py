@@ -38,8 +38,10 @@ def plan_one(description: str, call: ContractFunction, sender: str) -> Plan:
 def send_plan(contracts: Contracts, plan: Plan, wallet: Wallet, purpose: str) -> Iterator[Sent]:
     """Each is mined before the next is sent. The last serves the purpose, and the caller must `forget` it."""
     for number, (description, call, _) in enumerate(plan.actions, 1):
-        is_last = number == len(plan.actions)
-        receipt = wallet.send(call, description, purpose if is_last else "", is_reported=not is_last)
+        if number < len(plan.actions):
+            receipt = wallet.send(call, description, part_of=purpose)
+        else:
+            receipt = wallet.send(call, description, purpose, is_reported=False)
         yield sent_in(contracts, description, receipt)
 
 

@@ -97,7 +97,11 @@ class MarketTable:
         # Not the first time, when a person may be waiting for `doctor`.
         if self._last is not None:
             time.sleep(max(0, self._delay - second))
-        patience = max(_LEAST_PATIENCE, _LAST_SECOND - second - (time.monotonic() - started))
+        # The last round must end before the meter stops waiting.
+        last_second = min(
+            _LAST_SECOND, MarketSource.read_seconds - 1 - _ANSWER_SECONDS * len(self._rpc.endpoints)
+        )
+        patience = max(_LEAST_PATIENCE, last_second - second - (time.monotonic() - started))
         try:
             self._last, held = self._rpc.run(partial(self._read, now), patience)
         except SledgerError:

@@ -67,16 +67,20 @@ class Party:
             return
         needed = approvals(node, token, self.address, self.market.contract.address, "the vault", amount)
         for each in needed:
-            self._do(each.description, each.call, builds=each.builds_on_the_last)
+            self._do(each.description, each.call, builds=each.builds_on_the_last, part_of=description)
         self._do(description, self.market.functions.deposit(amount), builds=bool(needed), purpose=description)
 
     def withdraw(self, amount: int | None = None, to: str | None = None) -> None:
         """By default all that is not locked, to the party's own address."""
+        if self._done_before(purpose := f"Withdraw {amount} to {to}"):
+            return
         if amount is None and not (amount := self.market.balance(self.address).free):
             raise InputError(f"{self.address} has nothing in the vault that is not locked.")
         _require_some(amount)
         to = to or self.address
-        self._do(f"Withdraw {money(amount)} to {to}", self.market.functions.withdraw(amount, to))
+        self._do(
+            f"Withdraw {money(amount)} to {to}", self.market.functions.withdraw(amount, to), purpose=purpose
+        )
 
     def end_lease(self, lease_id: int) -> None:
         self._do(f"End lease {lease_id}", self.market.leases.functions.end(lease_id))
@@ -98,10 +102,17 @@ class Party:
         self._do(f"Expire lease {lease_id}", self.market.leases.functions.expire(lease_id))
 
     def _do(
-        self, description: str, call: ContractFunction, *, builds: bool = False, purpose: str = ""
+        self,
+        description: str,
+        call: ContractFunction,
+        *,
+        builds: bool = False,
+        purpose: str = "",
+        part_of: str = "",
     ) -> TxReceipt | None:
         if self._plan is None:
-            return self._wallet().send(call, description, purpose or f"{call.address} {calldata(call)}")
+            purpose = "" if part_of else purpose or f"{call.address} {calldata(call)}"
+            return self._wallet().send(call, description, purpose, part_of=part_of)
         self._plan.append(Action(description, call, builds))
         return None
 
@@ -146,6 +157,8 @@ class Provider(Party):
 
     def unbond(self, site: str, amount: int | None = None) -> None:
         """By default all that no booking reserves."""
+        if self._done_before(purpose := f"Unbond {amount} of {site}"):
+            return
         bond = self.market.bond(site)
         if bond.until and bond.provider != self.contracts.registry.site(site).operator:
             raise InputError(f"The bond of {site} is evicted, and leaves by `sledger bond evict`.")
@@ -153,13 +166,17 @@ class Provider(Party):
         if amount <= 0:
             raise InputError(f"There is nothing to unbond. See `sledger bond show {site}`.")
         call = self.market.functions.unbond(pack_id(site), amount)
-        self._do(f"Start the cool-down of {money(amount)} of the bond of {site}", call)
+        self._do(f"Start the cool-down of {money(amount)} of the bond of {site}", call, purpose=purpose)
 
     def collect_bond(self, site: str) -> None:
+        if self._done_before(purpose := f"Collect the bond of {site}"):
+            return
         if not (leaving := self.market.bond(site).leaving):
             raise InputError(f"Nothing is leaving the bond of {site}. `sledger bond unbond` starts that.")
         self._do(
-            f"Free {money(leaving)} of the bond of {site}", self.market.functions.collectBond(pack_id(site))
+            f"Free {money(leaving)} of the bond of {site}",
+            self.market.functions.collectBond(pack_id(site)),
+            purpose=purpose,
         )
 
     def evict_bond(self, site: str) -> None:
@@ -239,11 +256,15 @@ class Provider(Party):
 
 
 class Renter(Party):
-    def open_lease(self, quote: Quote) -> int:
+    def open_lease(self, quote: Quote, *, purpose: str = "") -> int:
         """Escrows the quote's greatest cost, and gives the lease's id."""
+        if earlier := self._done_before(purpose := purpose or f"Open {quote.digest().hex()}"):
+            return self._booked(earlier)
         require_genuine(self.contracts, quote)
         call = self.market.leases.functions.open((quote.renter, *quote.signed_values()), quote.signature)
-        return self._booked(self._do(f"Lease {quote.machine_id}, with {money(quote.escrow)} in escrow", call))
+        return self._booked(
+            self._do(f"Lease {quote.machine_id}, with {money(quote.escrow)} in escrow", call, purpose=purpose)
+        )
 
     def book(self, machine_id: str, gpus: int | Sequence[int], hours: int, max_total: int) -> int:
         """Locks the price of a term from the next whole hour, and gives the rental's id."""

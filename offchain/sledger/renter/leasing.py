@@ -28,6 +28,7 @@ from sledger.renter.terminal import ENDINGS, run_shell
 from sledger.wire.node_api import AccessRequest, OpenedAccess, Quoted, QuoteRequest, WorkspaceStatus
 
 _CATCH_UP_SECONDS = 60
+_PURPOSE = "sledger rent"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # After these the renter's work is still in the workspace, and the renter can go back to it.
 _INTERRUPTIONS = ("disconnected", "node stopped", "replaced", "passkey removed")
@@ -63,7 +64,7 @@ class Leasing:
         # A signal waits until there is a lease to end.
         _on_signals(_stop_once)
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-        self.id = self._renter.open_lease(quote)
+        self.id = self._renter.open_lease(quote, purpose=_PURPOSE)
         try:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
             self._say(f"Lease {self.id} is funded. Nothing is charged until its workspace is ready.")
@@ -96,8 +97,12 @@ class Leasing:
         )
 
     def _prepare(self, asked: QuoteRequest, quoted: Quoted) -> Quote:
-        # An earlier run's deposit counts towards this one.
-        self._wallet.resume()
+        # An earlier run's deposit counts towards this one, and so does the escrow of its unused lease.
+        if earlier := self._wallet.resume(_PURPOSE):
+            abandoned = self._contracts.market.booked_in(earlier.receipt)
+            self._wallet.forget(earlier.receipt)
+            self._renter.stop_charge(abandoned)
+            self._say(f"Lease {abandoned}, which an earlier run left in doubt, is cancelled and refunded.")
         if deposited := fund(self._renter, quoted.quote):
             self._say(
                 f"Deposited {money(deposited)} in the vault. "

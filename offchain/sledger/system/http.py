@@ -110,7 +110,7 @@ def _checked_identity(certificate: Path, key_file: Path) -> tuple[str, str]:
 
 class _Adapter(HTTPAdapter):
     def send(self, request: PreparedRequest, *arguments: Any, **options: Any) -> Response:
-        """Kubo redirects to CID.ipfs.localhost, which browsers take for loopback and many resolvers do not."""
+        """Kubo redirects to CID.ipfs.localhost, which many resolvers do not take for loopback."""
         parts = urlsplit(str(request.url))
         if parts.scheme == "http" and str(parts.hostname).endswith(".localhost"):
             request, host = request.copy(), parts.netloc.rpartition("@")[2]

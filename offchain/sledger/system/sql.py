@@ -23,7 +23,7 @@ _POSTGRESQL = {
 _IDLE_LIMIT = "SET LOCAL idle_in_transaction_session_timeout = '120s'"
 _POOLER_CURES = {
     "statement pooling": "Sledger needs transactions, so set pool_mode to session or transaction",
-    "unsupported startup parameter": "PgBouncer does not pass that on, so take it out of the URL and of PGOPTIONS",
+    "unsupported startup parameter": "PgBouncer refuses that, so take it out of the URL and of PGOPTIONS",
 }
 # Any number that no other program uses for a lock of PostgreSQL's.
 _MIGRATION_LOCK = 0x51ED6E2

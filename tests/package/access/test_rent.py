@@ -2,6 +2,7 @@
 
 from itertools import chain
 
+from sledger.chain.wallet import Wallet
 from tests.package.access.stand import RENT
 from tests.support.market import FIRST, RATE, SECOND
 from tests.support.programs import wait_for
@@ -13,6 +14,19 @@ def test_rent__a_command__gives_its_output_and_status_and_ends_the_lease(stand, 
     assert (ended.returncode, ended.stdout, "oops\n" in ended.stderr) == (3, b"WORK", True), ended.stderr
     booking = stand.shop.market.lease(stand.shop.market.booking_count()).booking
     assert 0 < booking.start <= booking.end <= stand.shop.node.time()
+    wait_for(lambda: not stand.launcher.workspaces(), "the workspace to go")
+
+
+def test_rent__an_earlier_run_left_its_lease_in_doubt__cancels_that_lease(stand, node, renter, monkeypatch):
+    shop = stand.shop
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(renter.settings))
+    quote = shop.provider.quote_lease(renter.address, SECOND, 1, "busybox", 60)
+    opening = shop.market.leases.functions.open((quote.renter, *quote.signed_values()), quote.signature)
+    receipt = Wallet(shop.node, renter.key).send(opening, "Lease", "sledger rent", is_reported=False)
+
+    ended = renter.run(*RENT, *renter.signing, "--", "true")
+
+    assert (ended.returncode, shop.market.lease(shop.market.booked_in(receipt)).state) == (0, "cancelled")
     wait_for(lambda: not stand.launcher.workspaces(), "the workspace to go")
 
 

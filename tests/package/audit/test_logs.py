@@ -11,6 +11,7 @@ from sledger.protocol.fields import pack_id
 from sledger.protocol.units import YEAR_10000
 from tests.support.forger import findings
 from tests.support.outside import outside
+from tests.support.sites import edit_json
 
 LOGS = {(None, None, "logs")}
 SEAL = ("SIM-0001", 13, "seal")
@@ -97,9 +98,8 @@ def test_audit__seal_is_broken_and_its_event_is_gone__flags_it_from_the_state(ri
     assert ("SIM-0001", None, "seal") in findings(audit(rpc=proxy.url), "flag")
 
 
-def test_catch_up__an_endpoint_left_out_a_new_event__the_state_shows_it_and_it_is_read_again(
-    rig, site, proxy
-):
+@pytest.mark.parametrize("is_mended", [False, True], ids=["by the state", "by the overlap"])
+def test_catch_up__an_endpoint_left_out_a_new_event__finds_it_later(rig, site, proxy, monkeypatch, is_mended):
     def seals():
         with auditor.index.reading() as db:
             return db.exec_driver_sql(
@@ -112,6 +112,10 @@ def test_catch_up__an_endpoint_left_out_a_new_event__the_state_shows_it_and_it_i
         proxy.logs_from = 10**6
         auditor.catch_up(0, YEAR_10000)
         lost, proxy.logs_from = seals(), 0
+        if is_mended:
+            log_status(rig, 0)
+        else:
+            monkeypatch.setattr("sledger.audit.logs._OVERLAP", 0)
         rig.work(3, 120)
         for _ in range(2):
             auditor.catch_up(0, YEAR_10000)
@@ -119,8 +123,9 @@ def test_catch_up__an_endpoint_left_out_a_new_event__the_state_shows_it_and_it_i
         assert (lost, seals()) == (1, 2)
 
 
-def test_audit__more_blocks_than_one_run_may_read__gets_further_each_time(audit, proxy, tmp_path):
-    proxy.hole, proxy.log_range = 500_000, 10_000
+@pytest.mark.parametrize("limit", ["log_range", "slow_range"])
+def test_audit__more_blocks_than_one_run_may_read__gets_further_each_time(audit, proxy, tmp_path, limit):
+    vars(proxy).update({"hole": 500_000, limit: 10_000})
 
     runs = [audit("--index", tmp_path / "index.db", "--log-calls", 25, rpc=proxy.url) for _ in range(3)]
 
@@ -137,6 +142,45 @@ def test_statement__forty_million_blocks__has_the_same_sums_within_a_hundred_cal
 
     assert (result.code, result.json["total"]) == (0, statement(rpc=site.rpc).json["total"])
     assert proxy.calls.total() <= 100 - 22
+
+
+def test_audit__a_pruned_endpoint_was_searched_in_vain_and_then_gets_its_logs_back__finds_the_seal(
+    audit, proxy, tmp_path
+):
+    proxy.hole, proxy.log_range, proxy.logs_from = 500_000, 10_000, proxy.recent + 500_000
+    audit("--index", tmp_path / "index.db", "--log-calls", 20, rpc=proxy.url)
+    proxy.logs_from = 0
+
+    filled = audit("--index", tmp_path / "index.db", rpc=proxy.url)
+
+    assert (SEAL in findings(filled, "flag"), findings(filled, "unknown")) == (True, set())
+
+
+def test_audit__a_pruned_endpoint_comes_first_on_a_long_chain__leaves_calls_for_the_complete_one(
+    audit, site, proxy
+):
+    chain = {"hole": 400_000, "hole_after": proxy.hole_after, "log_range": 10_000}
+    vars(proxy).update(chain, logs_from=proxy.recent + 400_000)
+    with outside(site.rpc, **chain) as complete:
+        result = audit("--rpc", complete.url, "--log-calls", 30, rpc=proxy.url)
+
+    assert SEAL in findings(result, "flag")
+
+
+def test_audit__endpoint_is_a_block_behind_the_index__loses_no_event(
+    audit, site, proxy, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("sledger.chain.node.DEVELOPMENT_CHAINS", ())
+    monkeypatch.setattr("sledger.chain.rpc.COMMAND_PATIENCE", 0.05)
+    edit_json(site.deployment, maxBlockAgeSeconds=10**9)
+    audit("--index", tmp_path / "index.db")
+    proxy.logs_from, proxy.stalled_at = proxy.recent, proxy.recent - 1
+
+    behind = audit("--index", tmp_path / "index.db", rpc=proxy.url)
+    proxy.stalled_at = None
+
+    assert (behind.code, "is behind" in behind.err) == (2, True)
+    assert SEAL in findings(audit("--index", tmp_path / "index.db", rpc=proxy.url), "flag")
 
 
 def test_audit__a_gap_was_deleted_from_the_index__is_not_believed(audit, proxy, tmp_path):

@@ -162,9 +162,7 @@ def test_explorer__endpoint_fails__tells_visitors_nothing_of_it(posted_site, tmp
 
 @pytest.fixture(scope="module")
 def real_chain(tmp_path_factory):
-    """A market's site with five hours posted on a chain that is not for development, and the block that was its
-    last an hour or more ago.
-    """
+    """A site that posted five hours on a chain that is not for development, and its first post's block."""
     folder = tmp_path_factory.mktemp("real")
     (folder / "scratch").mkdir()
     with (

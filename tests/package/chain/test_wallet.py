@@ -159,13 +159,80 @@ def test_renter__a_step_ends_in_doubt__repeated_it_is_done_once(shop, proxy, imp
         return step()
 
     twice(lambda: renter.deposit(7 * DOLLAR, permit=True))
-    twice(lambda: renter.withdraw(2 * DOLLAR))
+    twice(renter.withdraw)
+    renter.deposit(FUNDS + 5 * DOLLAR)
 
     assert (twice(lambda: renter.book(FIRST, 1, 2, FUNDS)), shop.market.booking_count(), deposited(shop)) == (
         1,
         1,
         5,
     )
+
+
+def test_deposit__run_again_where_nonces_lag_behind_the_state__does_not_repeat(
+    sledger, shop, proxy, impatient
+):
+    command = "vault", "deposit", 7, *shop.signing("renter")
+    shop.site.chain.send(
+        shop.token.functions.approve(shop.market.contract.address, 7 * DOLLAR), shop.keys["renter"]
+    )
+    proxy.down_after_sending, block = True, shop.node.head().number
+    sledger(*command)
+    proxy.down = proxy.down_after_sending = False
+
+    proxy.behind = {"eth_getTransactionCount": block}
+    lagging = sledger(*command)
+    proxy.behind = {}
+
+    assert (lagging.code, sledger(*command).code, deposited(shop)) == (2, 0, 7)
+
+
+def test_command__endpoint_has_not_seen_the_command_before__signs_no_used_nonce(
+    sledger, shop, proxy, impatient
+):
+    command, block = ("vault", "withdraw", 1, *shop.signing("renter")), shop.node.head().number
+    sledger(*command)
+
+    proxy.behind = dict.fromkeys(("eth_getTransactionCount", "eth_getBlockByNumber"), block)
+    lagging = sledger(*command)
+    proxy.behind = {}
+
+    assert (lagging.code, len(proxy.sent)) == (2, 1)
+    assert (sledger(*command).code, deposited(shop)) == (0, -2)
+
+
+def test_send__a_reorg_frees_the_nonce_before_one_in_doubt__goes_on_and_repeats_nothing(
+    shop, proxy, impatient, monkeypatch
+):
+    renter = Renter(Contracts.open(shop.site.deployment, proxy.url), shop.keys["renter"])
+    snapshot = shop.node.ask("evm_snapshot")
+    renter.withdraw(DOLLAR)
+    proxy.halt_share = 1
+    with pytest.raises(PendingError):
+        renter.withdraw(2 * DOLLAR)
+    shop.node.ask("evm_revert", snapshot)
+    shop.node.ask("anvil_mine", 3)
+    proxy.halt_share = 0
+    monkeypatch.setattr("sledger.chain.node.DEVELOPMENT_CHAINS", ())
+    for node in (shop.node, renter.contracts.node):
+        node.expect(31337, 10**9)
+
+    with pytest.raises(PendingError, match="which the chain has dropped"):
+        renter.withdraw(2 * DOLLAR)
+    renter.withdraw(4 * DOLLAR)
+    renter.withdraw(2 * DOLLAR)
+
+    assert deposited(shop) == -6
+
+
+def test_withdraw__the_endpoint_has_come_to_want_a_higher_tip__is_signed_again(
+    sledger, shop, proxy, impatient
+):
+    command, proxy.halt_share = ("vault", "withdraw", 1, *shop.signing("renter")), 1
+    sledger(*command)
+    proxy.halt_share, proxy.least_tip = 0, 3 * GWEI
+
+    assert (sledger(*command).code, deposited(shop)) == (0, -1)
 
 
 def test_send__blocks_pass_it_by__outbids_it_and_gives_the_receipt_of_the_one_that_is_mined(shop):

@@ -107,7 +107,7 @@ def test_keep__a_pin_stays_queued__is_reported_after_six_hours(rig, nodes, hoste
 def test_keep__wrong_token__says_so_without_showing_it(rig, nodes, hosted):
     rig.work(1, 120)
 
-    with pytest.raises(UnreachableError, match="HTTP 401.*its token") as error:
+    with pytest.raises(UnreachableError, match=r"HTTP 401.*its token") as error:
         keep(rig, Pinning(rig.custodian.archive, [PinningService(hosted[0].url, "wrong-secret")]))
     assert "wrong-secret" not in str(error.value)
 

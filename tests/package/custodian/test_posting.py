@@ -243,7 +243,7 @@ def test_look__one_url_answers_from_two_heights__keeps_no_stale_list_of_machines
     rig.govern("retireMachine", pack_id("SIM-0002"), site.first_hour)
 
     with (
-        outside(site.rpc, calls_behind_at=block) as mixed,
+        outside(site.rpc, behind={"eth_call": block}) as mixed,
         pytest.raises(NodeError, match="header not found"),
     ):
         rig.custodian.look(Contracts.open(site.deployment, mixed.url), site.now)

@@ -110,10 +110,10 @@ def test_push__at_the_cap__bids_no_more_and_keeps_the_last_try_alive(rig, stuck)
     stuck(0)
     (second,) = stuck(45, 2)
     rig.anvil("anvil_dropAllTransactions")
-    rig.anvil("anvil_mine", 2)
+    assert stuck(90) == [second]
 
     with pytest.raises(FeeCapError, match="max_fee_gwei"):
-        stuck(90)
+        stuck(135, 2)
     assert fee(second) == fee(first) * 6 // 5
     rig.anvil("evm_mine")
     assert rig.hours_posted == 1
