@@ -88,12 +88,15 @@ class Node:
             try:
                 return _plain(ask(asked["method"], list(asked["params"])))
             except (OSError, Web3Exception, ValueError) as error:
-                # Its text may hold the URL, and so an API key.
-                status = getattr(getattr(error, "response", None), "status_code", 0)
-                failed = f"Your Web3 gave no usable answer ({type(error).__name__}). Check its endpoint."
+                response = getattr(error, "response", None)
+                endpoint.heed(getattr(response, "headers", {}))
+                status = getattr(response, "status_code", 0)
+                # The error's own text may hold the URL, and so an API key.
+                failed = f"The RPC endpoint {endpoint.name} gave no usable answer ({type(error).__name__})."
                 raise NodeError(failed, inf if status == 429 or status >= 500 else BRIEFLY) from None
 
-        node = cls([Endpoint(str(getattr(web3.provider, "endpoint_uri", "")), carry=carry)])
+        endpoint = Endpoint(str(getattr(web3.provider, "endpoint_uri", "")), carry=carry)
+        node = cls([endpoint])
         node.web3.eth.default_block = web3.eth.default_block
         return node
 

@@ -4,7 +4,7 @@ import json
 import random
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -79,7 +79,11 @@ class Endpoint:
         self, url: str, seconds: float = REQUEST_SECONDS, carry: Callable[[Any], Any] | None = None
     ) -> None:
         try:
-            self._url, self.name = url, "of your Web3" if carry else origin(parse_url(url))
+            is_unnamed = carry and "://" not in url
+            self._url, self.name = (
+                url,
+                "of your Web3" if is_unnamed else origin(url if carry else parse_url(url)),
+            )
         except ValueError as error:
             raise InputError(f"The RPC address is wrong: {error}.") from None
         self._carry = carry or partial(self._post, Client(), seconds)
@@ -115,6 +119,11 @@ class Endpoint:
         by_id = {str(answer.get("id")): answer for answer in answers if isinstance(answer, dict)}
         return [self._result(by_id.get(str(each["id"]))) for each in asked]
 
+    def heed(self, headers: Mapping[str, str]) -> None:
+        with suppress(InvalidHeader, KeyError, ValueError, OverflowError):
+            pause = min(Retry().parse_retry_after(headers["Retry-After"]), _LONGEST_RETRY_AFTER)
+            self.quiet_until = time.monotonic() + pause
+
     def _post(self, client: Client, seconds: float, asked: Any) -> Any:
         try:
             status, headers, body = request(
@@ -127,9 +136,7 @@ class Endpoint:
         except UnreachableError as error:
             may_pass = self.has_answered and not isinstance(error, TlsError)
             raise NodeError(f"The RPC endpoint {error}", inf if may_pass else BRIEFLY) from None
-        with suppress(InvalidHeader, KeyError, ValueError, OverflowError):
-            pause = min(Retry().parse_retry_after(headers["Retry-After"]), _LONGEST_RETRY_AFTER)
-            self.quiet_until = time.monotonic() + pause
+        self.heed(headers)
         if status == 429:
             raise self._busy("HTTP 429")
         answer, failed = json_in(body), f"The RPC endpoint {self.name} answered HTTP {status}."

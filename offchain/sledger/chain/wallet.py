@@ -332,8 +332,11 @@ class Wallet:
                 return Mined(each.description, each.purpose, receipt)
         return None
 
-    def _tell_sent(self, request: Request, attempt: Attempt, _: Attempt | None) -> None:
-        self._tell(f"{request.name}: sending {attempt.hash}, at up to {gwei(attempt.max_fee)} gwei.")
+    def _tell_sent(self, request: Request, attempt: Attempt, last: Attempt | None) -> None:
+        replaced = f" It takes the place of {last.hash}, which is not mined." if last else ""
+        self._tell(
+            f"{request.name}: sending {attempt.hash}, at up to {gwei(attempt.max_fee)} gwei.{replaced}"
+        )
 
     def _report_earlier(self, journal: _Journal, mined: Mined) -> None:
         outcome = "done" if mined.receipt["status"] else "reverted"

@@ -27,7 +27,8 @@ class MarketSource(Source):
     read_seconds: ClassVar[int] = 55
 
     rpc: Urls
-    max_age_seconds: int = Field(default=180, ge=1, strict=True)
+    # By default, the deployment file's limit.
+    max_age_seconds: int | None = Field(default=None, ge=1, strict=True)
     # Allowed, since the file that `meter init` writes has it. A booking's ref is its own holder id.
     key_file: RelativePath | None = None
 
@@ -38,8 +39,9 @@ class MarketSource(Source):
             raise InputError(
                 f"{host.deployment}: contracts.Market: it is missing; use the file that has the market"
             )
+        max_age = self.max_age_seconds or deployment.max_block_age_seconds
         delay = 0 if deployment.chain_id in DEVELOPMENT_CHAINS else turn_of(host.machine)
-        table = MarketTable(self.rpc, market, host.machine, host.uuids, self.max_age_seconds, delay)
+        table = MarketTable(self.rpc, market, host.machine, host.uuids, max_age, delay)
         return lambda now: {uuid: Holder(ref) for uuid, ref in table.holders(now).items()}
 
 

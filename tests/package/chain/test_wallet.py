@@ -115,7 +115,13 @@ def test_command__an_earlier_one_never_reached_the_chain__takes_its_nonce(sledge
     assert sledger("vault", "deposit", 7, "--permit", *shop.signing("renter")).code == 2
     proxy.halt_share = 0
 
-    assert (sledger("vault", "withdraw", 2, *shop.signing("renter")).code, deposited(shop)) == (0, -2)
+    other = sledger("vault", "withdraw", 2, *shop.signing("renter"))
+
+    assert (other.code, deposited(shop), f"the place of {proxy.sent[0]['hash']}" in other.err) == (
+        0,
+        -2,
+        True,
+    )
     assert len({each["nonce"] for each in proxy.sent}) == 1
 
 

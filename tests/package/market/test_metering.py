@@ -27,6 +27,7 @@ from sledger.system.files import read_json
 from tests.support.market import FIRST, FUNDS, RATE
 from tests.support.outside import outside
 from tests.support.programs import closed_port
+from tests.support.sites import edit_json
 
 UUIDS = gpu_uuids(0)
 
@@ -100,6 +101,12 @@ def test_observe__first_node_is_down__asks_the_next_and_believes_none_that_is_be
         assert meter.observe(shop.site.now + 300).holders is None
 
     assert ("Let it catch up" in caplog.text, "secret" in caplog.text) == (True, False)
+
+
+def test_observe__the_deployment_allows_older_blocks__believes_them(shop, sources):
+    edit_json(shop.site.deployment, maxBlockAgeSeconds=600)
+
+    assert sources().observe(shop.site.now + 300).holders == {}
 
 
 def test_probe__wrong_machine_or_too_few_gpus__names_the_cure(sledger, configure):
