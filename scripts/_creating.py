@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -34,6 +35,12 @@ class Journal:
     nonces: dict[str, Uint64] = field(default_factory=dict)
 
 
+@cache
+def compiled() -> dict[str, Any]:
+    """All at once, as for the package and for verifiers. Ape's own cache may be of a part of the sources."""
+    return {name: each.contract_type for name, each in project.load_contracts(use_cache=False).items()}
+
+
 class ApeSigner:
     """Any Ape account, such as a hardware wallet."""
 
@@ -61,9 +68,8 @@ class Creator:
         wallet.resume()
 
     def create(self, name: str, *arguments: object) -> Contract:
-        compiled = project.get_contract(name).contract_type
-        abi = [entry.model_dump(mode="json", by_alias=True) for entry in compiled.abi]
-        code = bytes(compiled.get_deployment_bytecode() or b"")
+        abi = [entry.model_dump(mode="json", by_alias=True) for entry in compiled()[name].abi]
+        code = bytes(compiled()[name].get_deployment_bytecode() or b"")
         if not (address := self._existing.get(name)):
             creation = self._node.web3.eth.contract(abi=abi, bytecode=code).constructor(*arguments)
             address = self._mined(name, creation)
@@ -125,6 +131,5 @@ class Creator:
 
 def is_compiled_code(name: str, code: bytes) -> bool:
     # The compiler leaves PUSH32 and 32 zeros wherever the constructor fills in an immutable.
-    compiled = project.get_contract(name).contract_type.get_runtime_bytecode()
-    pieces = bytes(compiled or b"").split(b"\x7f" + bytes(32))
+    pieces = bytes(compiled()[name].get_runtime_bytecode() or b"").split(b"\x7f" + bytes(32))
     return bool(re.fullmatch(rb"\x7f.{32}".join(map(re.escape, pieces)), code, re.DOTALL))

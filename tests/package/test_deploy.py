@@ -207,28 +207,32 @@ def test_deploy__through_a_provider_to_a_delegated_account__warns_and_writes_sou
     with anvil(int(time.time()), "--chain-id", "999999") as rpc, outside(rpc) as proxy:
         node, home = Node.at(rpc), out.with_name("ape")
         node.ask("anvil_setCode", SAFE, "0xef0100" + "11" * 20)
+        # Any call to this answers 6, as a dollar's decimals() does.
+        node.ask("anvil_setCode", token := development_key(7).address, "0x600660005260206000f3")
         (home / "accounts").mkdir(parents=True)
         write_keystore(home / "accounts" / "payer.json", development_key(0))
         proxy.lag_calls, proxy.lost_share, proxy.indexing_share = 4, 0.5, 0.3
         command = [BIN / "ape", "run", "deploy", "--network", proxy.url, "--out", out, "--account", "payer"]
+        options = "--governance", SAFE, "--market", "--treasury", SAFE, "--stablecoin", token
         environment = os.environ | {"APE_DATA_FOLDER": str(home)}
-        (answers := out.with_name("answers")).write_text(f"y\n{PASSWORD}\nn\n" * 3)
+        (answers := out.with_name("answers")).write_text(f"y\n{PASSWORD}\nn\n" * 8)
         with answers.open() as typed:
-            result = finished([*command, "--governance", SAFE], cwd=ROOT, env=environment, stdin=typed)
+            result = finished([*command, *options], cwd=ROOT, env=environment, stdin=typed)
 
         said = result.stdout + result.stderr
         assert (result.returncode, "is not a multisig" in said, KEY in said) == (0, True, False), said
-        assert node.web3.eth.get_transaction_count(DEPLOYER) == 3
-        facts = json.loads((out.with_suffix(".verify") / "Ledger.json").read_text())
-        assert facts["address"] == Contracts.open(out, rpc).domain.ledger
+        assert node.web3.eth.get_transaction_count(DEPLOYER) == 8
 
     # In an empty folder, so that the compiler has only what the file holds.
     (empty := out.with_name("empty")).mkdir()
-    sources = (out.with_suffix(".verify") / "Ledger.input.json").read_bytes()
-    built = subprocess.check_output([ROOT / "tools/solc.js", "--standard-json"], input=sources, cwd=empty)
-    path, name = facts["contractIdentifier"].split(":")
-    code = json.loads(built)["contracts"][path][name]["evm"]["bytecode"]["object"]
-    created = next(each["data"] for each in proxy.sent if each["nonce"] == 1)
-    assert bytes(created).hex() == code + facts["constructorArguments"]
-    assert re.fullmatch(r"0\.8\.\d+\+commit\.[0-9a-f]{8}", facts["compilerVersion"])
-    assert str(ROOT).encode() not in sources
+    (sources,) = out.with_suffix(".verify").glob("input-*.json")
+    command = [ROOT / "tools/solc.js", "--standard-json"]
+    built = json.loads(subprocess.check_output(command, input=sources.read_bytes(), cwd=empty))["contracts"]
+    created = {bytes(each["data"]).hex() for each in proxy.sent}
+    for name, address in json.loads(out.read_text())["contracts"].items():
+        facts = json.loads(sources.with_name(f"{name}.json").read_text())
+        code = built[facts["contractIdentifier"].partition(":")[0]][name]["evm"]["bytecode"]["object"]
+        assert (facts["address"], facts["input"]) == (address, sources.name)
+        assert code + facts["constructorArguments"] in created
+        assert re.fullmatch(r"0\.8\.\d+\+commit\.[0-9a-f]{8}", facts["compilerVersion"])
+    assert str(ROOT) not in sources.read_text()
