@@ -25,7 +25,7 @@ _PAGES = (2**63, 10**6, 10**5, 10_000, 5000, 2000, 1000, 500, 100, 50, 10, 5, 1)
 _PAGES_BEFORE_GROWING = 32
 # More than this is a gamble, and is not waited for.
 _USUAL_PAGE = 10_000
-# Recent blocks are read again if that costs no call, since an endpoint that lagged may have left one out.
+# Blocks before a gap are read again if that costs no call, since an endpoint may have lagged back then.
 _OVERLAP = 500
 _PAGES_TO_THE_CREATION = 4
 _CREATION = to_hex(keccak(b"OwnershipTransferred(address,address)"))
@@ -77,7 +77,7 @@ class LogReader:
                 is_believed = is_recent or self._is_complete.get(endpoint)
                 high = self._searched.pop((endpoint, gap.last), gap.last + 1) - 1
                 # Below the gap, a call otherwise looks for a log that shows how far back the logs go.
-                first = gap.first - _OVERLAP * is_recent
+                first = gap.first - _OVERLAP
                 low = max(self._oldest, first if is_believed else 0, high - _PAGES[self._page] + 1)
                 if (logs := self._logs(min(low, high), high)) is None or self._node.endpoint is not endpoint:
                     self._searched[endpoint, gap.last] = high + 1

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from sledger.chain.deployment import read_deployment
+from sledger.chain.deployment import MAX_BLOCK_AGE, read_deployment
 from sledger.chain.rpc import BRIEFLY, Endpoint, NodeError, RevertError, Rpc
 from sledger.errors import InputError, SledgerError
 from sledger.holders import Holder, Host, Read, Source
@@ -27,8 +27,8 @@ class MarketSource(Source):
     read_seconds: ClassVar[int] = 55
 
     rpc: Urls
-    # By default, the deployment file's limit.
-    max_age_seconds: int | None = Field(default=None, ge=1, strict=True)
+    # Unless it is given, the deployment file's limit counts.
+    max_age_seconds: int = Field(default=MAX_BLOCK_AGE, ge=1, strict=True)
     # Allowed, since the file that `meter init` writes has it. A booking's ref is its own holder id.
     key_file: RelativePath | None = None
 
@@ -39,7 +39,11 @@ class MarketSource(Source):
             raise InputError(
                 f"{host.deployment}: contracts.Market: it is missing; use the file that has the market"
             )
-        max_age = self.max_age_seconds or deployment.max_block_age_seconds
+        max_age = (
+            self.max_age_seconds
+            if "max_age_seconds" in self.model_fields_set
+            else deployment.max_block_age_seconds
+        )
         delay = 0 if deployment.chain_id in DEVELOPMENT_CHAINS else turn_of(host.machine)
         table = MarketTable(self.rpc, market, host.machine, host.uuids, max_age, delay)
         return lambda now: {uuid: Holder(ref) for uuid, ref in table.holders(now).items()}

@@ -116,7 +116,7 @@ def test_catch_up__an_endpoint_left_out_a_new_event__finds_it_later(rig, site, p
             log_status(rig, 0)
         else:
             monkeypatch.setattr("sledger.audit.logs._OVERLAP", 0)
-        rig.work(3, 120)
+        rig.work(4, 120)
         for _ in range(2):
             auditor.catch_up(0, YEAR_10000)
 
