@@ -29,6 +29,10 @@ def stand_launcher(tmp_path_factory, image):
         yield launcher
 
 
+def stored_by(stand):
+    return [path for path in (stand.folder / "node-data").rglob("*") if path.is_file()]
+
+
 def newest_lease(stand):
     return stand.shop.market.lease(stand.shop.market.booking_count())
 
@@ -71,7 +75,7 @@ def test_rent__from_a_quote__to_a_commands_output_a_receipt_and_a_clean_next_gue
     (visit,) = json.loads(renter.run("access", "shells", 1, "--json", *renter.wallet).stdout)["shells"]
     assert (visit["wallet"], visit["ending"]) == (renter.address, "exited")
     wait_for(lambda: not stand.launcher.workspaces(), "the workspace to go")
-    kept = [stand.folder / "node.log", *(stand.folder / "node-data").iterdir()]
+    kept = [stand.folder / "node.log", *stored_by(stand)]
     assert [path.name for path in kept if SECRET.encode() in path.read_bytes()] == []
 
     stand.wait_for_free_gpus(4)
@@ -100,9 +104,7 @@ def test_shell__through_a_killed_node_and_a_reboot__finds_the_same_workspace(sta
             ask(socket, "sync")
             node.popen.kill()
     assert (stored.returncode, "oops\n" in stored.stderr, key_file.stat().st_mode & 0o777) == (0, True, 0o600)
-    assert not any(
-        key_file.read_bytes().strip() in path.read_bytes() for path in (stand.folder / "node-data").iterdir()
-    )
+    assert not any(key_file.read_bytes().strip() in path.read_bytes() for path in stored_by(stand))
 
     with stand.process() as node:
         stand.wait_for_state(number, "ready")
