@@ -104,6 +104,9 @@ bench-gas: $(SNAPSHOTS:%=.cache/%.snapshot)
 snapshot: $(SNAPSHOTS:%=.cache/%.snapshot)
 	cp $^ benchmarks/
 
+# The benchmarks' transactions stay out of your own settings folder.
+bench .cache/gas.snapshot .cache/market_gas.snapshot: export XDG_CONFIG_HOME := $(CURDIR)/.cache/settings
+
 .cache/%.snapshot: setup $(PUBLISHED)
 	$(BIN)/python benchmarks/$*.py >$@ || { cat $@; exit 1; }
 
