@@ -302,7 +302,10 @@ def outside(anvil, **behaviours):
 
         def do_POST(self):
             self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            length = int(self.headers["Content-Length"])
+            if len(content := self.rfile.read(length)) < length:
+                raise ConnectionAbortedError
+            asked = json.loads(content)
             try:
                 status, headers, body = 200, {}, json.dumps(proxy.answer(asked)).encode()
             except HttpError as error:
