@@ -52,7 +52,7 @@ def _parse_urls(text: str) -> list[str]:
 
 
 def _parse_gwei(text: str) -> Decimal:
-    complaint = "write gwei above 0 and at most a million, like 0.05 or 100"
+    complaint = "gwei above 0 and at most a million; write it like 0.05 or 100"
     return Decimal(typed.parse_fixed(str(text), 9, range(1, 10**15 + 1), complaint)).scaleb(-9)
 
 

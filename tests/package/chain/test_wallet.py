@@ -273,6 +273,13 @@ def test_deposit__fee_is_above_the_cap__signs_nothing_until_the_cap_is_raised(sl
     assert (sledger(*command, "--max-fee-gwei", "250").code, proxy.sent[0]["maxFeePerGas"]) == (0, 250 * GWEI)
 
 
+def test_deposit__fee_cap_of_zero__says_how_to_write_one(sledger, shop, proxy):
+    result = sledger("vault", "deposit", 7, "--max-fee-gwei", "0", *shop.signing("renter"))
+
+    assert "'0' is not gwei above 0 and at most a million; write it like 0.05 or 100" in result.err
+    assert (result.code, proxy.sent) == (2, [])
+
+
 def test_deposit__gas_is_covered_and_the_l1_fee_is_not__says_how_much_to_fund(sledger, shop, proxy):
     shop.node.ask("anvil_setBalance", shop.renter.address, hex(10**15))
     node, proxy.l1_fee = Contracts.open(shop.site.deployment, proxy.url).node, 10**15
