@@ -51,7 +51,10 @@ class Events:
             unread = db.execute(select(gaps).filter_by(site=self._site).order_by(gaps.c.first_block))
             self.gaps = [Gap(*row[1:]) for row in unread]
             self._digest = self._digest_of(db)
-            if last and (last.digest, last.seal) == (self._digest, self._seal(last.block)):
+            if last and (last.digest, last.seal) == (
+                self._digest,
+                self._seal(last.block, self._digest, self.gaps),
+            ):
                 self.top = last.block
                 return
             for table in (cursors, events, gaps):
@@ -68,10 +71,11 @@ class Events:
 
         def stands(cursor: Any) -> bool:
             found = head if cursor.block == head.number else self._node.block(cursor.block)
-            if not (found or self._node.is_development or cursor.block < head.number - _DEEPEST_REORG):
+            is_beyond_reorgs = cursor.block < head.number - _DEEPEST_REORG
+            if not (found or self._node.is_development or is_beyond_reorgs):
                 raise NodeError(f"The RPC endpoint {self._node.name} lacks block {cursor.block}. Try again.")
             times[cursor.block] = found.time if found else 0
-            return bool(found.hash == cursor.hash if found else cursor.block < head.number - _DEEPEST_REORG)
+            return bool(found.hash == cursor.hash if found else is_beyond_reorgs)
 
         lost = 0 if not known or stands(known[0]) else bisect_left(known, True, 1, key=stands)
         if lost:
@@ -94,9 +98,8 @@ class Events:
     def compare(self, machines: Mapping[str, Machine], revision: int) -> None:
         """With the Registry's state in the last block. What it shows to be missing becomes a gap."""
         statuses, revisions = dict[str, tuple[int, str]](), 0
-        query = select(events).filter_by(site=self._site).order_by(events.c.block, events.c.position)
         with self._index.reading() as db:
-            for row in db.execute(query):
+            for row in self._rows(db):
                 revisions += row.name in _REVISIONS
                 if row.name in ("MachineEnrolled", "StatusLogged"):
                     statuses[row.machine_id] = row.block, json.loads(row.body).get("status", "in-service")
@@ -140,15 +143,16 @@ class Events:
                 .filter_by(site=site)
                 .where((cursors.c.block > top) | cursors.c.block.not_in(kept))
             )
-            seal = self._sealer.seal(site, top, digest, *map(tuple, unread))
+            seal = self._seal(top, digest, unread)
             db.execute(cursors.update().filter_by(site=site, block=top).values(digest=digest, seal=seal))
         self._digest, self.gaps, self.top = digest, unread, top
 
-    def _seal(self, block: int) -> bytes:
-        return self._sealer.seal(self._site, block, self._digest, *map(tuple, self.gaps))
+    def _seal(self, block: int, digest: bytes, unread: list[Gap]) -> bytes:
+        return self._sealer.seal(self._site, block, digest, *map(tuple, unread))
 
     def _digest_of(self, db: Connection) -> bytes:
-        rows = db.execute(
-            select(events).filter_by(site=self._site).order_by(events.c.block, events.c.position)
-        )
-        return reduce(self._sealer.seal, map(tuple, rows), b"")
+        return reduce(self._sealer.seal, map(tuple, self._rows(db)), b"")
+
+    def _rows(self, db: Connection) -> Iterable[Any]:
+        query = select(events).filter_by(site=self._site).order_by(events.c.block, events.c.position)
+        return db.execute(query)

@@ -87,8 +87,7 @@ class Contracts:
         return self.node.web3.eth.contract(address, abi=artifact(name)["abi"])
 
     def _elsewhere(self, why: str) -> WrongChainError:
-        name = self.node.name
-        self.node.move_on()
+        name = self.node.move_on()
         return WrongChainError(
             f"The RPC endpoint {name} does not hold this deployment: {why}. "
             "Check the RPC address and the deployment file."

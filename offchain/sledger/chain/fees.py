@@ -1,4 +1,4 @@
-"""What a transaction costs, and whether an account can pay for it."""
+"""What a transaction costs."""
 
 from decimal import Decimal
 from hashlib import shake_128

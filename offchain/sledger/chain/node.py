@@ -131,9 +131,11 @@ class Node:
         """For a command that goes on as a service."""
         self._rpc.patience = rpc.SERVICE_PATIENCE
 
-    def move_on(self) -> None:
-        """For a fault that only the caller can see."""
+    def move_on(self) -> str:
+        """For a fault that only the caller can see. Gives the name of the endpoint that it leaves."""
+        left = self.name
         self._rpc.move_on()
+        return left
 
     @contextmanager
     def talking(self) -> Iterator[Web3]:
@@ -142,8 +144,7 @@ class Node:
         except RevertError as error:
             raise refusal(error.data) from None
         except (Web3Exception, ValueError, TypeError, LookupError) as error:
-            name = self.name
-            self.move_on()
+            name = self.move_on()
             raise NodeError(
                 f"The RPC endpoint {name} gave no usable answer ({type(error).__name__}). "
                 "Check the RPC address and that it is up."

@@ -145,9 +145,10 @@ class Sender:
         is_cheap = last and (last.max_fee < prices.base or (_CHEAP.search(str(declined)) and last.tip < tip))
         if last and last.data == request.data and gas * 9 <= last.gas * 10 and not (is_cheap or is_passed_by):
             # A higher fee would not make an endpoint take it.
-            lost = NodeError(f"The RPC endpoint {node.name} does not hold {last.hash}, and is sent it again.")
-            node.move_on()
-            raise declined or lost
+            name = node.move_on()
+            raise declined or NodeError(
+                f"The RPC endpoint {name} does not hold {last.hash}, and is sent it again."
+            )
         most = gas * max_fee + prices.l1_fee
         if node.quantity("eth_getBalance", signer.address, head.number) < most:
             raise InputError(f"{signer.address} cannot pay for gas. Fund it to at least {most:,} wei.")

@@ -96,6 +96,9 @@ class _Journal:
         self.tries = [each for each in every if each.nonce <= unused]
         self.later = [each for each in every if each.nonce > unused]
 
+    def holds(self, request: Request) -> bool:
+        return any(each.data == request.data for each in self.tries)
+
     def last(self, sender: str, nonce: int) -> Attempt | None:
         return self.tries[-1].attempt(sender) if self.tries and self.tries[-1].nonce == nonce else None
 
@@ -230,7 +233,6 @@ class Wallet:
         if journal.later and self.node.is_development:
             # The chain was started afresh.
             journal.later = []
-            journal.focus(unused)
         if stranded := [each for each in journal.later if purpose and each.purpose == purpose]:
             raise PendingError(
                 f"{stranded[-1].description}: {stranded[-1].hash} waits for an earlier transaction, "
@@ -285,7 +287,7 @@ class Wallet:
         journal.request, journal.purpose = request, purpose
         started, trouble, used_at = time.monotonic(), "", None
         while (waited := time.monotonic() - started) < WAIT_SECONDS:
-            is_sent = any(each.data == request.data for each in journal.tries)
+            is_sent = journal.holds(request)
             try:
                 if mined := self._mined(journal):
                     return mined
@@ -302,7 +304,7 @@ class Wallet:
                         continue
             except SledgerError as error:
                 # Before anything has left, a failure is a plain failure.
-                if not any(each.data == request.data for each in journal.tries):
+                if not journal.holds(request):
                     raise
                 if trouble != (trouble := f" {error}"):
                     self._tell(f"{request.name}: still waiting.{trouble}")

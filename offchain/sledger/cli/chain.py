@@ -13,7 +13,7 @@ from web3.types import TxReceipt
 from sledger.chain.abi import Action
 from sledger.chain.contracts import Contracts
 from sledger.chain.fees import MAX_FEE_GWEI
-from sledger.chain.wallet import Wallet
+from sledger.chain.wallet import Wallet, hash_of
 from sledger.cli.keystores import unlock
 from sledger.cli.options import (
     ADDRESS,
@@ -160,7 +160,7 @@ def _print_sent(
     sent: list[dict[str, object]] = []
     standing: dict[str, object] = {}
     for description, receipt, events in sending:
-        transaction = receipt["transactionHash"].to_0x_hex()
+        transaction = hash_of(receipt)
         sent.append({"description": description, "transaction": transaction, "events": events})
         if not as_json:
             click.echo(f"{description}: done in {transaction}")

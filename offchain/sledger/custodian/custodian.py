@@ -79,8 +79,7 @@ class Custodian:
         with self.database.reading() as db:
             newest = read_mark(db, Mark.BLOCK_TIME)
         if block_time < newest - MINUTE:
-            name = node.name
-            node.move_on()
+            name = node.move_on()
             raise NodeError(f"The RPC endpoint {name} is behind what was seen before. Let it catch up.")
         if (seen := min(block_time, int(now))) >= newest + MINUTE:
             with self.database.writing() as db:

@@ -84,10 +84,11 @@ class Pinning:
             if stop.is_set():
                 return
             try:
-                cid = self._keep(view, bundle, pins)
-                for each in list(hosted) if cid else ():
+                if not (cid := self._keep(view, bundle, pins)):
+                    continue
+                for each in list(hosted):
                     try:
-                        each.keep(bundle, cid or b"", self._archive, view.own_time)
+                        each.keep(bundle, cid, self._archive, view.own_time)
                     except SledgerError:
                         # A service that refuses one bundle is not sent all the others.
                         if cid not in each.pins:

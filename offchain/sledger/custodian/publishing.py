@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 
 from sledger.bundles.layout import Batch, Bundle, Hour
 from sledger.bundles.writing import Companions, write_bundle
@@ -63,8 +62,8 @@ class Publisher:
     def _with_originals(
         self, view: View, supplements: Sequence[Record], companions: Iterator[Companions]
     ) -> Iterator[Companions]:
-        post, machines = cache(view.post), self.roster.machines or {}
+        machines = self.roster.machines or {}
         for supplement, beside in zip(supplements, companions, strict=True):
             hour = Hour(supplement.site, supplement.hour_start)
-            original, _ = read_original(self.archive, hour, post(hour), machines[supplement.machine_id])
+            original, _ = read_original(self.archive, hour, view.post(hour), machines[supplement.machine_id])
             yield beside._replace(original=original)

@@ -90,16 +90,13 @@ class Timekeeper:
         step = origin - self._origin
         if abs(step) <= _LARGEST_SLIP:
             return True
-        # A synchronised clock is not outvoted into the time that it has just been corrected from.
-        if (
-            self.clock.is_synchronised()
-            and self._stepped_at is not None
-            and elapsed - self._stepped_at >= _SETTLING_SECONDS
-        ):
+        has_lasted = self._stepped_at is not None and elapsed - self._stepped_at >= _SETTLING_SECONDS
+        # NTP's lasting correction is followed, even if the witnesses still have the old time.
+        if has_lasted and self.clock.is_synchronised():
             return True
         if vote is not None and abs(origin - vote) <= min(MOST_SKEW, abs(self._origin - vote)):
             return True
         if self.confirmed:
             return False
         # With no witness, a step that lasts is most likely NTP's. One back can end no hour early.
-        return step < 0 or (self._stepped_at is not None and elapsed - self._stepped_at >= _SETTLING_SECONDS)
+        return step < 0 or has_lasted

@@ -88,8 +88,7 @@ class Watch:
         if chain_time < before.chain_time:
             if time.monotonic() < before.looked_at + MINUTE:
                 return
-            name = node.name
-            node.move_on()
+            name = node.move_on()
             raise NodeError(f"The RPC endpoint {name} is behind a block that was seen before.")
         since = before.chain_time_since if chain_time == before.chain_time else time.monotonic()
 
