@@ -164,7 +164,7 @@ class LargeSite:
                 for machine, chain in enumerate(chains):
                     chains[machine] = chain = chain._replace(
                         head=rules[machine].extend(chain.head, added[machine][0]),
-                        tally=chain.tally.plus(Readings.of(added[machine])),
+                        sums=chain.sums.plus(Readings.of(added[machine])),
                     )
                     if minute == SAMPLES_PER_HOUR - 1:
                         end = self.meters[machine].sign(rules[machine].checkpoint(chain.head, ended=True))

@@ -6,10 +6,10 @@ from contextlib import ExitStack, closing
 from sqlalchemy import func, select
 
 from sledger.audit import Verifier
-from sledger.bundles.layout import Batch, Hour, bundle_folder
+from sledger.bundles.layout import Batch, Hour, bundle_folder, samples_file
 from sledger.chain.signers import LocalSigner
 from sledger.custodian import frozen
-from sledger.custodian.archive import Archive
+from sledger.custodian.archive import Archive, load
 from sledger.custodian.config import Rules
 from sledger.custodian.custodian import Custodian
 from sledger.custodian.database import Database
@@ -19,6 +19,7 @@ from sledger.demo.workload import gpu_uuids, machine_id
 from sledger.meter.buffer import Buffer
 from sledger.meter.courier import Courier
 from sledger.meter.sampler import Sampler
+from sledger.protocol.billing import Evidence
 from sledger.protocol.fields import pack_id
 
 BOTH = (0, 1)
@@ -30,6 +31,8 @@ class Rig:
     def __init__(self, site, folder, database_url):
         self.site, self.folder, self.ledger = site, folder, site.contracts.ledger
         self.signers = {key.address: LocalSigner(key) for key in site.keys}
+        # Whether the meters take their holders for bookings, and sign tallies.
+        self.on_market = False
         self._database_url, self._stack = database_url, ExitStack()
         self._buffers = [
             self._stack.enter_context(
@@ -91,8 +94,12 @@ class Rig:
             )
             for minute in minutes:
                 now = site.hour_start(hour) + 60 * minute
-                sampler.record(now, site.workload.observe(number, hour, minute, site.holder_ids))
+                seen = site.workload.observe(number, hour, minute, site.holder_ids)
+                sampler.record(now, seen._replace(on_market=self.on_market))
                 site.now = max(site.now, now)
+
+    def upload(self, hour, machine):
+        return self._buffers[machine].undelivered(self.site.hour_start(hour))
 
     def deliver(self, machines=BOTH):
         for number in machines:
@@ -143,6 +150,9 @@ class Rig:
 
     def record(self, hour, machine="SIM-0001"):
         return json.loads((self.path(self.hour(hour)) / f"{machine}.json").read_text())
+
+    def tallies(self, hour, machine="SIM-0001"):
+        return load(Evidence, self.path(self.hour(hour)) / samples_file(machine)).tallies
 
     def supplements(self, batch):
         files = sorted(self.path(Batch(SITE, batch)).glob("*@*.json"))

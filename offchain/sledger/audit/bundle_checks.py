@@ -23,8 +23,8 @@ from sledger.protocol.tree import root_of
 from sledger.protocol.units import MAX_GPUS, count, hour_name
 from sledger.system.files import reporting
 
-# More than an entry's three files can need, even if every GPU changes holder every minute.
-ENTRY_BYTES, _GPU_BYTES = 64 * 1024, 32 * 1024
+# More than an entry's three files can need, even if every GPU changes holder every minute, with tallies.
+ENTRY_BYTES, _GPU_BYTES = 64 * 1024, 64 * 1024
 
 
 class Problem(NamedTuple):

@@ -13,7 +13,7 @@ from sledger.audit.cases import NO_INDEX, Case, Fault, Known, Said, require
 from sledger.audit.report import Check, Entry, Status
 from sledger.bundles.layout import Bundle, Hour, ProofFile, record_file, samples_file
 from sledger.errors import SledgerError, UnreachableError
-from sledger.protocol.billing import Evidence, LateEvidence, Tally, bill, require_meter_signature
+from sledger.protocol.billing import Evidence, LateEvidence, Sums, bill, require_meter_signature
 from sledger.protocol.fields import ZERO_HASH, to_hex
 from sledger.protocol.listings import Machine, PostedHour
 from sledger.protocol.records import SignedRecord, SignedSupplement, lines_match, record_hash, signed_values
@@ -180,9 +180,9 @@ def _samples(case: Case) -> Said:
     except InvalidSampleError as error:
         raise Fault(Known.BESIDE, "samples", f"a sample is altered or invented: {error}") from None
 
-    tally = Tally().plus(evidence.readings)
-    lines = tally.lines(evidence.contracts)
-    due = bill(record.machine_id, record.site, record.hour_start, tally, lines, record.prev_hash)
+    sums = Sums().plus(evidence.readings)
+    lines = sums.lines(evidence.contracts)
+    due = bill(record.machine_id, record.site, record.hour_start, sums, lines, record.prev_hash)
     if signed_values(due) != signed_values(record):
         amounts = ("samples", "gpu_seconds", "energy_wh", "gross_usdc")
         cause = "inflated" if any(getattr(record, it) > getattr(due, it) for it in amounts) else "misstated"

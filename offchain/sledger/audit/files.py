@@ -76,7 +76,9 @@ def _count_keys(value: object) -> int | None:
         return len(vars(value))
     if type(value) is ProofFile:
         return 3 + 3 * len(value.leases)
-    return len(vars(value)) + 3 * len(value.contracts) if isinstance(value, Evidence) else None
+    if isinstance(value, Evidence):
+        return len(vars(value)) + 3 * len(value.contracts) + (5 * len(value.tallies) or -1)
+    return None
 
 
 class _Sample(msgspec.Struct, rename="camel", forbid_unknown_fields=True, gc=False):
@@ -109,6 +111,7 @@ class _SamplesFile(msgspec.Struct, rename="camel", forbid_unknown_fields=True, o
     signature: msgspec.Raw
     contracts: msgspec.Raw
     samples: tuple[_Sample, ...]
+    tallies: msgspec.Raw = _ABSENT
     after_count: msgspec.Raw = _ABSENT
     after_head: msgspec.Raw = _ABSENT
 

@@ -17,7 +17,7 @@ from sledger.system.http import origin, request
 _ROWS_AT_ONCE = 1000
 
 
-class Tally(NamedTuple):
+class Overview(NamedTuple):
     hours: int
     records: int
     supplements: int
@@ -52,14 +52,14 @@ def count_levels(db: Connection, *conditions: ColumnElement[bool]) -> dict[str, 
     return {level.value: 0 for level in Level} | dict(db.execute(query).all())
 
 
-def read_tally(db: Connection, site: str, since: int, until: int) -> Tally:
+def read_overview(db: Connection, site: str, since: int, until: int) -> Overview:
     def number(table: Table, *conditions: ColumnElement[bool]) -> int:
         within = (table.c.site == site, table.c.hour_start.between(since, until - 1))
         return db.scalar(select(func.count()).where(*within, *conditions)) or 0
 
     deciding = count_levels(db, *in_range(site, since, until), findings.c.cause != LOGS)
     good = entries.c.standing == Standing.GOOD.value
-    return Tally(
+    return Overview(
         number(bundles, bundles.c.batch == 0),
         number(entries, entries.c.batch == 0, good),
         number(entries, entries.c.batch > 0, good),

@@ -13,7 +13,7 @@ from click import get_app_dir
 
 from sledger.audit import schema, statements, words
 from sledger.audit.auditor import LOG_CALLS, Auditor, Progress
-from sledger.audit.findings import in_range, read_findings, read_tally
+from sledger.audit.findings import in_range, read_findings, read_overview
 from sledger.audit.flags import read_models
 from sledger.audit.index import Index, SiteState, read_machines
 from sledger.audit.reading import PathLike, argument, open_source, require_source
@@ -54,8 +54,8 @@ class SiteAudit:
             posted = words.posted(state.site, state.first_hour, state.next_hour)
             raise InputError(f"No hour in that range is posted. {posted}")
         with self._index.reading() as db:
-            tally = read_tally(db, self.site, since, until)
-        self.hours, self.records, self.supplements, self.levels, self.outcome = tally
+            overview = read_overview(db, self.site, since, until)
+        self.hours, self.records, self.supplements, self.levels, self.outcome = overview
 
     def __bool__(self) -> bool:
         """So that `if audit:` cannot pass a site that failed."""

@@ -17,8 +17,10 @@ from sledger.system.files import MIB
 
 HOUR_FILE = "_hour.json"
 BATCH_FILE = "_batch.json"
-# 64 GPUs that each change holder every minute need about 1 MiB.
-MAX_FILE_BYTES = 2 * MIB
+# 64 GPUs that each change holder every minute need about 1 MiB, and their tallies under 2 MiB more.
+MAX_FILE_BYTES = 3 * MIB
+# The most that a custodian puts in one samples file. A GPU has at most 60 an hour, so a backlog drains.
+TALLIES_PER_GPU = 64
 
 _Proof = Annotated[tuple[Hash, ...], Field(max_length=64)]
 

@@ -1,4 +1,4 @@
-"""Closing an hour: turning its tallies into frozen records."""
+"""Closing an hour: turning its sums and tallies into frozen records."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -10,9 +10,12 @@ from sledger.custodian.database import Database
 from sledger.custodian.frozen import Entry, freeze
 from sledger.custodian.posts import View
 from sledger.custodian.schema import chains
-from sledger.protocol.billing import Evidence, Tally, Terms, bill
+from sledger.custodian.tallies import Arrival, take_tallies
+from sledger.protocol.billing import Evidence, Sums, Terms, bill
 from sledger.protocol.fields import ZERO_HASH, to_hex
+from sledger.protocol.listings import Machine
 from sledger.protocol.signing import Domain
+from sledger.protocol.tallies import Tally
 from sledger.protocol.units import HOUR, MINUTE, count, hour_name
 from sledger.system import log
 
@@ -22,16 +25,8 @@ _MOST_NAMED = 10
 
 
 def is_due(
-    database: Database,
-    hour_start: int,
-    machines: int,
-    now: float,
-    grace: int,
-    *,
-    draining: bool,
-    patient: bool,
+    database: Database, hour_start: int, machines: int, now: float, grace: int, *, draining: bool
 ) -> bool:
-    """Whether to close the hour now. If `patient`, even meters that have fallen silent get the grace."""
     if now < hour_start + HOUR:
         return False
     with database.reading() as db:
@@ -40,7 +35,7 @@ def is_due(
             return True
         if draining:
             return False
-        only_silent_left = not patient and ended > 0 and not inbox.any_unended(db, hour_start, _LIVELY_MINUTE)
+        only_silent_left = ended > 0 and not inbox.any_unended(db, hour_start, _LIVELY_MINUTE)
     return only_silent_left or now >= hour_start + HOUR + grace
 
 
@@ -51,6 +46,8 @@ def close_hour(
     meters: Mapping[str, str],
     terms_of: Callable[[Collection[bytes]], Mapping[bytes, Terms]],
     previous: Mapping[str, bytes],
+    machines: Mapping[str, Machine],
+    late: set[Arrival],
 ) -> None:
     """`meters` has the key of each machine that serves in the hour, and `previous` its last record's hash."""
     terms: dict[bytes, Terms] = {}
@@ -59,10 +56,18 @@ def close_hour(
         with database.writing() as db:
             found = inbox.find_chains(db, chains.c.hour_start == hour.start)
             held = {chain.machine_id: chain for chain in found if meters.get(chain.machine_id) == chain.meter}
-            holders = {holder for chain in held.values() for holder in chain.tally.gpu_minutes}
+            holders = {holder for chain in held.values() for holder in chain.sums.gpu_minutes}
             if holders <= asked:
+                tallies = take_tallies(db, hour, machines, late)
                 content = (
-                    _entry(hour, name, held.get(name), terms, previous.get(name, ZERO_HASH))
+                    _entry(
+                        hour,
+                        name,
+                        held.get(name),
+                        terms,
+                        previous.get(name, ZERO_HASH),
+                        tallies.get(name, ()),
+                    )
                     for name in meters
                 )
                 freeze(db, hour, domain, content)
@@ -78,17 +83,25 @@ def close_hour(
         _warn(hour, "unfinished", f"{count(len(unfinished), 'meter')} did not finish it", unfinished)
     if unbilled := [to_hex(holder) for holder in sorted(holders - terms.keys())]:
         _warn(hour, "unbilled", f"no agreement bills {count(len(unbilled), 'holder')}", unbilled)
+    if retired := sorted(name for name in tallies.keys() - meters.keys()):
+        cure = "came after their machine's last hour. Run `sledger meter tallies` for the keeper on"
+        _warn(hour, "unpublished", f"some tallies {cure}", retired)
 
 
 def _entry(
-    hour: Hour, machine_id: str, chain: inbox.Chain | None, terms: Mapping[bytes, Terms], prev_hash: bytes
+    hour: Hour,
+    machine_id: str,
+    chain: inbox.Chain | None,
+    terms: Mapping[bytes, Terms],
+    prev_hash: bytes,
+    tallies: Sequence[Tally],
 ) -> Entry:
-    tally, ended, signature = (chain.tally, chain.ended, chain.signature) if chain else (Tally(), False, None)
-    contracts = {holder: terms[holder] for holder in sorted(tally.gpu_minutes) if holder in terms}
-    lines = tally.lines(contracts)
-    record = bill(machine_id, hour.site, hour.start, tally, lines, prev_hash)
-    evidence = Evidence(1, machine_id, hour.start, ended, signature, contracts, ())
-    return Entry(record, lines, evidence, tally.samples)
+    sums, ended, signature = (chain.sums, chain.ended, chain.signature) if chain else (Sums(), False, None)
+    contracts = {holder: terms[holder] for holder in sorted(sums.gpu_minutes) if holder in terms}
+    lines = sums.lines(contracts)
+    record = bill(machine_id, hour.site, hour.start, sums, lines, prev_hash)
+    evidence = Evidence(1, machine_id, hour.start, ended, signature, contracts, (), tallies=tuple(tallies))
+    return Entry(record, lines, evidence, sums.samples)
 
 
 def _warn(hour: Hour, event: str, what: str, names: Sequence[str]) -> None:
@@ -104,7 +117,7 @@ def terms_of(
         return terms
     market = view.contracts.market
     rates = market.rates(others)
-    # A line that is left out now can never be paid, so the endpoint must have seen what the meters saw.
+    # A line that is left out now can never be added, so the endpoint must have seen what the meters saw.
     is_behind = view.last_block_time < hour_start + HOUR - MINUTE
     if len(rates) < len(others) and is_behind and market.bond(view.site_id).since:
         raise NodeError(

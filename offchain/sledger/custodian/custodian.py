@@ -27,6 +27,7 @@ from sledger.custodian.intake import Drain, Intake, Roster
 from sledger.custodian.posts import View, Witness
 from sledger.custodian.publishing import Publisher
 from sledger.custodian.supplements import Supplements
+from sledger.custodian.tallies import find_late
 from sledger.custodian.transactions import Transactions, log_attempt
 from sledger.errors import RefusedError, SledgerError, UnreachableError
 from sledger.protocol.fields import pack_id
@@ -173,14 +174,7 @@ class Custodian:
             return False
         meters, draining = self.roster.meters_in(hour.start), self.drain.is_on(view.own_time)
         if not is_due(
-            self.database,
-            hour.start,
-            len(meters),
-            view.now,
-            self._rules.grace_seconds,
-            draining=draining,
-            # The market does not pay for what comes later, in a supplement.
-            patient=view.has_bookings(),
+            self.database, hour.start, len(meters), view.now, self._rules.grace_seconds, draining=draining
         ):
             return False
         with self.database.reading() as db:
@@ -189,7 +183,10 @@ class Custodian:
         self._publisher.forget(hour)
         if not self._thaw(hour, links, ask_every_node=previous is None):
             terms = partial(terms_of, view, read_agreements(self._contracts_file), hour.start)
-            close_hour(self.database, self._domain, hour, meters, terms, links)
+            late = find_late(self.database, self.archive, view, hour)
+            close_hour(
+                self.database, self._domain, hour, meters, terms, links, self.roster.machines or {}, late
+            )
         return True
 
     def _links_before(self, view: View, hour: Hour) -> Mapping[str, bytes]:

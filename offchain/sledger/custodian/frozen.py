@@ -18,10 +18,12 @@ from sledger.custodian.schema import (
     entries,
     frozen,
     has_chain,
+    has_tallies,
     is_over,
     is_supplemented,
     links,
     supplemented,
+    tallies,
 )
 from sledger.protocol.billing import Evidence, lease_lines
 from sledger.protocol.codec import decode, encode, encode_items
@@ -35,7 +37,7 @@ from sledger.system.sql import upsert
 _PAGE = 500
 _LINK = Struct("32s32s")
 _SUMMARY = Struct(">32s32sQQQQ")
-_NO_SAMPLES = b"[]}\n"
+_NO_SAMPLES = b'"samples":[]'
 
 
 class Entry(NamedTuple):
@@ -118,7 +120,7 @@ def read_companions(database: Database, bundle: Bundle) -> Iterator[Companions]:
             return
         for machine_id, leases, evidence, stored_samples in rows:
             whole = (
-                b"%b[%b]}\n" % (evidence.removesuffix(_NO_SAMPLES), spelled[machine_id])
+                evidence.replace(_NO_SAMPLES, b'"samples":[%b]' % spelled[machine_id])
                 if stored_samples
                 else evidence
             )
@@ -146,6 +148,11 @@ def move_up(db: Connection, old: Batch) -> None:
     db.execute(supplemented.update().where(supplemented.c.batch == old.number).values(batch=new.number))
 
 
+def release_tallies(db: Connection, hour: Hour) -> None:
+    """What was frozen for the hour is not what was posted, so its tallies wait again."""
+    db.execute(tallies.update().where(tallies.c.published_in == hour.start).values(published_in=None))
+
+
 def discard(db: Connection, bundle: Bundle) -> None:
     for table in (frozen, entries, builds):
         db.execute(table.delete().where(table.c.bundle == bundle.name))
@@ -164,6 +171,7 @@ def settle(database: Database, bundle: Bundle) -> None:
         if isinstance(bundle, Hour):
             set_mark(db, Mark.UNSETTLED_HOUR, bundle.start + HOUR)
             db.execute(links.delete().where(links.c.hour_start < bundle.start))
+            db.execute(tallies.delete().where(tallies.c.published_in <= bundle.start))
             db.execute(
                 supplemented.delete().where(
                     supplemented.c.hour_start < bundle.start - MAX_LATENESS - DAY, ~has_chain()
@@ -182,6 +190,8 @@ def prune_samples(database: Database, now: float) -> bool:
             settled_hour,
             is_over(now),
             (chains.c.length <= chains.c.billed) | is_supplemented(settled_batch),
+            # While the chain stays, its meter offers the hour again to a new database.
+            ~has_tallies(),
         )
         hour_start = db.scalar(select(chains.c.hour_start).where(*done).limit(1))
     if hour_start is None:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, bindparam, exists, func, select
 
-from sledger.custodian.schema import chains, samples
-from sledger.protocol.billing import Tally
-from sledger.protocol.codec import decode, encode_items
+from sledger.custodian.schema import chains, samples, tallies
+from sledger.protocol.billing import Sums
+from sledger.protocol.codec import decode, encode, encode_items
 from sledger.protocol.samples import Head, Sample
-from sledger.system.sql import upsert
+from sledger.protocol.tallies import Tally
+from sledger.system.sql import insert_many, upsert
 
 _HOLDER_MINUTES = Struct(">32sH")
 
@@ -25,17 +26,15 @@ class Chain(NamedTuple):
     head: Head
     ended: bool = False
     signature: bytes | None = None
-    tally: Tally = Tally()
+    sums: Sums = Sums()
     billed: int | None = None
 
 
 def find_chains(db: Connection, *conditions: ColumnElement[bool]) -> Iterator[Chain]:
     for row in db.execute(select(chains).where(*conditions)):
         machine_id, hour_start, meter, head, length, minute, ended, signature, watts, holders, billed = row
-        tally = Tally(length, watts, dict(_HOLDER_MINUTES.iter_unpack(holders)))
-        yield Chain(
-            machine_id, hour_start, meter, Head(head, length, minute), ended, signature, tally, billed
-        )
+        sums = Sums(length, watts, dict(_HOLDER_MINUTES.iter_unpack(holders)))
+        yield Chain(machine_id, hour_start, meter, Head(head, length, minute), ended, signature, sums, billed)
 
 
 def extend_chains(db: Connection, extended: Sequence[tuple[Chain, Sequence[Sample]]]) -> None:
@@ -53,6 +52,15 @@ def extend_chains(db: Connection, extended: Sequence[tuple[Chain, Sequence[Sampl
     ]
     if uploads:
         db.execute(samples.insert(), uploads)
+
+
+def store_tallies(db: Connection, signed: Sequence[tuple[Tally, str]]) -> None:
+    """Each with its signer. One that is here already stays as it is."""
+    rows: list[tuple[object, ...]] = [
+        (tally.machine_id, tally.last_hour, tally.holder, meter, tally.signature, encode(tally), None)
+        for tally, meter in signed
+    ]
+    insert_many(db, tallies, rows, "ON CONFLICT DO NOTHING")
 
 
 def drop_chains(db: Connection, hour_start: int, machine_ids: Collection[str]) -> None:
@@ -108,7 +116,7 @@ def _row(chain: Chain) -> dict[str, Any]:
         "minute": chain.head.minute,
         "ended": chain.ended,
         "signature": chain.signature,
-        "watt_minutes": chain.tally.watt_minutes,
-        "gpu_minutes": b"".join([_HOLDER_MINUTES.pack(*held) for held in chain.tally.gpu_minutes.items()]),
+        "watt_minutes": chain.sums.watt_minutes,
+        "gpu_minutes": b"".join([_HOLDER_MINUTES.pack(*held) for held in chain.sums.gpu_minutes.items()]),
         "billed": chain.billed,
     }

@@ -1,7 +1,8 @@
-"""Takes the samples that a listed meter signed, and nothing else."""
+"""Takes the samples and tallies that a listed meter signed, and nothing else."""
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from sledger.custodian.schema import MAX_LATENESS, chains, meters
 from sledger.protocol.listings import Machine
 from sledger.protocol.samples import Head, InvalidSampleError, Readings, Sample, SampleChain
 from sledger.protocol.signing import Domain, recover
+from sledger.protocol.tallies import TALLY_HOURS, Tally
 from sledger.protocol.units import DAY, HOUR, MINUTE, hour_name
 from sledger.system import log
 from sledger.system.sql import upsert
@@ -102,6 +104,8 @@ class _Outcome(NamedTuple):
     refused: str | None
     # Set if the chain has moved on.
     extended: tuple[Chain, Sequence[Sample]] | None = None
+    # Each with its signer.
+    tallies: Sequence[tuple[Tally, str]] = ()
 
 
 class Intake:
@@ -128,6 +132,7 @@ class Intake:
             ]
             extended = [outcome.extended for outcome in outcomes if outcome.extended]
             inbox.extend_chains(db, extended)
+            inbox.store_tallies(db, [signed for outcome in outcomes for signed in outcome.tallies])
             upsert(
                 db,
                 meters,
@@ -161,6 +166,21 @@ class Intake:
         if hour_start < self._roster.next_hour - MAX_LATENESS:
             return _Outcome(0, False, f"the hour closed over {MAX_LATENESS // DAY} days ago")
 
+        for number, tally in enumerate(upload.tallies):
+            fits = tally.last_hour == hour_start and len(tally.hours) <= TALLY_HOURS
+            if not (fits and tally.is_of(machine, self._domain)):
+                # Without its end, the meter goes on offering the hour.
+                outcome = self._judge_samples(db, replace(upload, end=None), machine, stored, now)
+                refused = f"tally {number}: the listed meter did not sign it at the end of this hour"
+                return outcome._replace(refused=outcome.refused or refused)
+        # A tally stands on its own signature, so it is kept even if the samples are refused.
+        signed = [(tally, machine.meter_key_at(hour_start)) for tally in upload.tallies]
+        return self._judge_samples(db, upload, machine, stored, now)._replace(tallies=signed)
+
+    def _judge_samples(
+        self, db: Connection, upload: Upload, machine: Machine, stored: Chain | None, now: float
+    ) -> _Outcome:
+        hour_start = upload.hour_start
         rules = SampleChain(self._domain, machine.machine_id, hour_start, machine.gpus)
         meter = machine.meter_key_at(hour_start)
         # What another key signed does not count: governance replaced it, and this custodian heard late.
@@ -230,7 +250,7 @@ def _follow(
     (head, last), added = steps[-1], [sent.sample for _, sent in steps]
     signature = held.signature if held.ended else last.signature
     return (
-        held._replace(head=head, signature=signature, tally=held.tally.plus(Readings.of(added))),
+        held._replace(head=head, signature=signature, sums=held.sums.plus(Readings.of(added))),
         added,
         refused,
     )

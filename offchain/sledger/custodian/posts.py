@@ -9,7 +9,6 @@ from sqlalchemy import Connection
 from sledger.audit.reading import read_post
 from sledger.bundles.layout import Batch, Bundle, Hour
 from sledger.chain.contracts import Contracts
-from sledger.chain.market import Bond
 from sledger.chain.registry import Site
 from sledger.custodian import frozen, metrics
 from sledger.custodian.archive import Archive, read_signed
@@ -43,16 +42,10 @@ class View:
     own_time: float
     # What has been read since the look.
     _posts: dict[str, PostedHour] = field(default_factory=dict)
-    _bonds: list[Bond] = field(default_factory=list)
 
     def later(self, own_time: float) -> "View":
         """The same look, to spare the endpoint while the custodian only waits."""
         return replace(self, now=self.now + own_time - self.own_time, own_time=own_time)
-
-    def has_bookings(self) -> bool:
-        if self.contracts.has_market and not self._bonds:
-            self._bonds.append(self.contracts.market.bond(self.site_id))
-        return any(bond.newest_booking for bond in self._bonds)
 
     def has_posted(self, bundle: Bundle) -> bool:
         return bundle.start < self.next_hour if isinstance(bundle, Hour) else bundle.number < self.next_batch
@@ -127,9 +120,11 @@ class Witness:
         """The database did not build this post. It may have been lost, or the key stolen."""
         held = self.archive.holds(bundle, posted.summary)
         if not held and posted.voided:
-            if isinstance(bundle, Batch):
-                with self.database.writing() as db:
+            with self.database.writing() as db:
+                if isinstance(bundle, Batch):
                     frozen.move_up(db, bundle)
+                else:
+                    frozen.release_tallies(db, bundle)
             return
         if not held and posted.posted_at >= self.archive.vouched_before:
             metrics.FOREIGN_ROOT.set(1)
@@ -162,8 +157,10 @@ class Witness:
 def _discard_from(db: Connection, hour: Hour) -> None:
     """Forget the hour's record hashes, and each later hour that was frozen on top of them."""
     db.execute(links.delete().where(links.c.hour_start == hour.start))
+    frozen.release_tallies(db, hour)
     while frozen.is_frozen(db, hour := Hour(hour.site, hour.start + HOUR)):
         frozen.discard(db, hour)
+        frozen.release_tallies(db, hour)
         db.execute(links.delete().where(links.c.hour_start == hour.start))
         # A signed post of it would now break the chain of prevHash, and must not be sent again.
         db.execute(transactions.delete())

@@ -91,6 +91,20 @@ samples = Table(
     sqlite_with_rowid=False,
 )
 
+# Each tally that `meter` signed at the end of the hour. `published_in` is the hour whose frozen content
+# dealt with it, and null while it waits.
+tallies = Table(
+    "tallies",
+    metadata,
+    _machine_key(),
+    _hour_key(),
+    Column("holder", LargeBinary, primary_key=True),
+    Column("meter", String(42), primary_key=True),
+    Column("signature", LargeBinary, nullable=False),
+    Column("body", LargeBinary, nullable=False),
+    Column("published_in", BigInteger, index=True),
+)
+
 # A bundle's content, written once and whole before anything is signed.
 frozen = Table("frozen", metadata, _bundle_key())
 entries = Table(
@@ -152,6 +166,7 @@ FORMAT = Format(
     title="a custodian's database",
     setting="`data` or `database`",
     create=_create,
+    migrations=(tallies.create,),
     version_in=(version.name, "version_num"),
     owner_in=identity.name,
 )
@@ -179,6 +194,13 @@ def is_late(next_hour: int) -> ColumnElement[bool]:
     """This chain of a posted hour may hold samples that nothing bills yet."""
     beyond_the_record = chains.c.billed.is_(None) | (chains.c.length > chains.c.billed)
     return (chains.c.hour_start < next_hour) & beyond_the_record & ~is_supplemented()
+
+
+def has_tallies() -> ColumnElement[bool]:
+    """No settled hour holds this chain's tallies yet."""
+    return exists().where(
+        tallies.c.machine_id == chains.c.machine_id, tallies.c.hour_start == chains.c.hour_start
+    )
 
 
 def has_chain() -> ColumnElement[bool]:

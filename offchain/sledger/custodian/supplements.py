@@ -79,7 +79,7 @@ class Supplements:
                 f"Late samples of {hour.name} cannot be billed: it is void, or a bundle is lost.",
                 hour=hour.name,
             )
-        holders = {holder for chain in late for holder in chain.tally.gpu_minutes}
+        holders = {holder for chain in late for holder in chain.sums.gpu_minutes}
         terms = terms_of(view, agreements, hour.start, holders)
         made, nothing_to_add = [], []
         for chain in late:

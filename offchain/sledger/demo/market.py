@@ -92,7 +92,7 @@ class MarketSite:
             replace(gpu, health="fault") if gpu.uuid in faulty else gpu
             for gpu in gpu_readings(number, self._next_minute // MINUTE, working)
         ]
-        return Observation(holders, gpus, sled_watts(gpus), bills_faults=False)
+        return Observation(holders, gpus, sled_watts(gpus), on_market=True)
 
 
 @contextmanager

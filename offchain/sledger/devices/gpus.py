@@ -76,8 +76,8 @@ def severity(health: Health | None) -> int:
 # A mean over more seconds than this says little about the present minute.
 _LONGEST_GAP = 300
 
-_UNSEEN = GpuSample(activity=None, watts=None, celsius=None, health=None, ecc_errors=None)
-_MISSING = _UNSEEN._replace(health="missing")
+UNSEEN = GpuSample(activity=None, watts=None, celsius=None, health=None, ecc_errors=None)
+_MISSING = UNSEEN._replace(health="missing")
 
 
 class GpuTracker:
@@ -103,7 +103,7 @@ class GpuTracker:
             if uuid in elsewhere:
                 # What the host's driver once said of a GPU does not describe it inside a VM.
                 return _History().sample(elsewhere[uuid], now)
-            return _UNSEEN if readings is None else _MISSING
+            return UNSEEN if readings is None else _MISSING
 
         return tuple(map(one, self.uuids))
 

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, func, select
 
 from sledger.audit import schema
 from sledger.audit.events import site_events
-from sledger.audit.findings import count_levels, in_range, of_machine, read_findings, read_tally
+from sledger.audit.findings import count_levels, in_range, of_machine, read_findings, read_overview
 from sledger.audit.index import (
     Indexed,
     SiteState,
@@ -51,7 +51,7 @@ def sites(db: Connection) -> Fields:
 def site(db: Connection, name: str, month: tuple[int, int] | None, after: str) -> Fields:
     state = require_site(db, name)
     since, until = month or _latest_month(db, state, YEAR_10000)
-    period, tally = Period(db, state, since, until), read_tally(db, name, since, until)
+    period, overview = Period(db, state, since, until), read_overview(db, name, since, until)
     listed = read_machines(
         db, schema.machines.c.site == name, schema.machines.c.machine_id > after, most=_MACHINES_ON_A_PAGE + 1
     )
@@ -64,11 +64,11 @@ def site(db: Connection, name: str, month: tuple[int, int] | None, after: str) -
     return {
         **_site_header(state),
         **_months(state.first_hour, state.next_hour, since),
-        "audit": _outcome(db, tally.outcome, unaudited, period),
+        "audit": _outcome(db, overview.outcome, unaudited, period),
         "hoursNotAudited": unaudited,
-        "records": tally.records,
-        "supplements": tally.supplements,
-        "levels": tally.levels,
+        "records": overview.records,
+        "supplements": overview.supplements,
+        "levels": overview.levels,
         "postedGrossUsd": dollars(sum(each.summary.gross_usdc for each in counted)),
         "postedGpuHours": gpu_hours(sum(each.summary.gpu_seconds for each in counted)),
         "receivedUsd": dollars(sum(day.received for day in days)) if days else None,

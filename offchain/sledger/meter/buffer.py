@@ -1,16 +1,19 @@
-"""The meter's SQLite file: signed samples, and how many of them the custodian has."""
+"""The meter's SQLite file: signed samples and tallies, and how much of them the custodian has."""
 
 import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from threading import Lock
 from typing import NamedTuple
 
-from sledger.errors import UnreachableError
+from sledger.errors import InputError, UnreachableError
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.samples import Head, Sample
 from sledger.protocol.signing import Domain
+from sledger.protocol.tallies import TALLY_HOURS, Tally
+from sledger.protocol.units import HOUR
 from sledger.system.formats import Format
 from sledger.wire.uplink import Receipt, SignedSample, Upload
 
@@ -46,6 +49,14 @@ CREATE TABLE forgotten (hour_start INTEGER PRIMARY KEY);
 CREATE TABLE last_receipt (run TEXT, oldest_held INTEGER, time REAL, skew REAL, custodian TEXT);
 INSERT INTO last_receipt DEFAULT VALUES;
 """
+# A row for each booking that held a GPU in the hour. It gets its tally as the hour ends.
+_BOOKINGS = """
+CREATE TABLE bookings (
+    hour_start INTEGER NOT NULL REFERENCES hours ON DELETE CASCADE,
+    holder BLOB NOT NULL,
+    tally BLOB,
+    PRIMARY KEY (hour_start, holder)
+)"""
 # The condition that an hour has something left to deliver.
 OWED = "(delivered < length OR (end_signature IS NOT NULL AND NOT end_delivered) OR in_doubt)"
 
@@ -55,9 +66,20 @@ def _create(db: sqlite3.Connection, owner: str) -> None:
     for statement in _SCHEMA.split(";"):
         db.execute(statement)
     db.execute("INSERT INTO identity VALUES (?)", (owner,))
+    _add_bookings(db)
 
 
-FORMAT = Format(title="a meter's buffer", setting="`data`", create=_create, owner_in="identity")
+def _add_bookings(db: sqlite3.Connection) -> None:
+    db.execute(_BOOKINGS)
+
+
+FORMAT = Format(
+    title="a meter's buffer",
+    setting="`data`",
+    create=_create,
+    migrations=(_add_bookings,),
+    owner_in="identity",
+)
 
 
 class BufferedHour(NamedTuple):
@@ -103,8 +125,11 @@ class Buffer:
             ).fetchone()
         return BufferedHour(Head(*head), bool(end or withheld))
 
-    def append(self, hour_start: int, signed: SignedSample, head: Head) -> None:
+    def append(self, hour_start: int, signed: SignedSample, head: Head, bookings: Collection[bytes]) -> None:
         with self._transaction() as db:
+            db.executemany(
+                "INSERT OR IGNORE INTO bookings VALUES (?, ?, NULL)", [(hour_start, ref) for ref in bookings]
+            )
             db.execute(
                 "INSERT INTO samples VALUES (?, ?, ?, ?)",
                 (hour_start, head.length - 1, encode(signed.sample), signed.signature),
@@ -122,8 +147,42 @@ class Buffer:
             )
             return {hour_start: Head(*head) for hour_start, *head in rows}
 
-    def end_hour(self, hour_start: int, signature: bytes) -> None:
+    def booked_minutes(self, hour_start: int) -> dict[bytes, int]:
+        """The GPU-minutes that the hour's samples give each of its bookings. A withheld hour has none."""
         with self._transaction() as db:
+            booked = db.execute(
+                "SELECT holder FROM bookings JOIN hours USING (hour_start)"
+                " WHERE hour_start = ? AND NOT withheld ORDER BY 1",
+                (hour_start,),
+            ).fetchall()
+            minutes, query = Counter[bytes](), "SELECT sample FROM samples WHERE hour_start = ?"
+            for (body,) in db.execute(query, (hour_start,)) if booked else ():
+                # A damaged sample counts for nothing, and must not keep the hour from ending.
+                with suppress(InputError):
+                    minutes.update({ref: len(gpus) for ref, gpus in decode(Sample, body, "").holders.items()})
+        return {ref: minutes[ref] for (ref,) in booked}
+
+    def reach(self, hour_start: int) -> int:
+        """How many hours a tally that ends with this one may cover: none that is gone or withheld."""
+        with self._transaction() as db:
+            rows = db.execute("SELECT hour_start FROM hours WHERE NOT withheld")
+            kept = {start for (start,) in rows}
+        return next((n for n in range(1, TALLY_HOURS) if hour_start - n * HOUR not in kept), TALLY_HOURS)
+
+    def tally(self, hour_start: int, holder: bytes) -> Tally | None:
+        """The one that ends with this hour, unless it is damaged."""
+        query = "SELECT tally FROM bookings WHERE hour_start = ? AND holder = ? AND tally NOTNULL"
+        with self._transaction() as db, suppress(InputError):
+            for (body,) in db.execute(query, (hour_start, holder)).fetchall():
+                return decode(Tally, body, "")
+        return None
+
+    def end_hour(self, hour_start: int, signature: bytes, tallies: Sequence[Tally]) -> None:
+        with self._transaction() as db:
+            db.executemany(
+                "UPDATE bookings SET tally = ? WHERE hour_start = ? AND holder = ?",
+                [(encode(tally), hour_start, tally.holder) for tally in tallies],
+            )
             db.execute("UPDATE hours SET end_signature = ? WHERE hour_start = ?", (signature, hour_start))
 
     def withhold(self, after: float) -> int:
@@ -155,8 +214,12 @@ class Buffer:
                 " WHERE hour_start = ? AND position >= ? ORDER BY position",
                 (hour_start, offset),
             ).fetchall()
+            query = "SELECT tally FROM bookings WHERE hour_start = ? AND tally NOTNULL ORDER BY holder"
+            tallies = tuple(
+                decode(Tally, body, str(self._path)) for (body,) in db.execute(query, (hour_start,))
+            )
         samples = tuple(SignedSample(decode(Sample, body, str(self._path)), signed) for body, signed in rows)
-        return Upload(1, self._machine_id, hour_start, offset, samples, end)
+        return Upload(1, self._machine_id, hour_start, offset, samples, end, tallies=tallies)
 
     def acknowledge(
         self, hour_start: int, receipt: Receipt, custodian: str | None = None, skew: float | None = None
@@ -214,12 +277,16 @@ class Buffer:
 
 
 @contextmanager
-def reading(path: Path, domain: Domain, machine_id: str) -> Iterator[sqlite3.Connection]:
-    """One moment of a buffer that a running meter may be writing."""
+def reading(
+    path: Path, domain: Domain, machine_id: str, *, any_version: bool = False
+) -> Iterator[sqlite3.Connection]:
+    """One moment of a buffer that a running meter may be writing. `any_version` is for version 1's tables."""
     uri = f"{path.resolve().as_uri()}?mode=ro"
     with _reporting(path), closing(sqlite3.connect(uri, uri=True)) as db:
         db.execute("BEGIN")
-        FORMAT.require_current(_version(db, path, _owner(domain, machine_id)), str(path))
+        stored = _version(db, path, _owner(domain, machine_id))
+        if not (stored and any_version):
+            FORMAT.require_current(stored, str(path))
         yield db
 
 

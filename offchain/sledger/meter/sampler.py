@@ -1,12 +1,14 @@
-"""Turns what was seen in a minute into a signed sample."""
+"""Turns what was seen in a minute into a signed sample, and a booking's hours into signed tallies."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from sledger.devices.gpus import GpuReading, GpuTracker
+from sledger.devices.gpus import UNSEEN, GpuReading, GpuTracker
 from sledger.meter.buffer import Buffer
-from sledger.protocol.samples import PowerSource, Sample, SampleChain
+from sledger.protocol.samples import GpuSample, PowerSource, Sample, SampleChain
 from sledger.protocol.signing import Domain, Key
+from sledger.protocol.tallies import Tally
 from sledger.protocol.units import HOUR, MAX_WATTS, MINUTE, format_time, hour_of
 from sledger.system import log
 from sledger.system.health import Complaint
@@ -23,8 +25,10 @@ class Observation(NamedTuple):
     intrusion: bool | None = None
     # One for each GPU that may be in a VM, with whatever the BMC says of it.
     passed_through: Sequence[GpuReading] = ()
-    # The market pays without a person's review, so there a GPU that is faulty or gone has no holder.
-    bills_faults: bool = True
+    # Whether the holders are bookings on the market, which are paid on tallies.
+    on_market: bool = False
+    # The passed-through GPUs that answered on the PCI bus.
+    on_bus: Collection[str] = ()
 
     def sample(self, now: float, tracker: GpuTracker) -> Sample | None:
         """None if the holders are unknown. Call it every minute, since `tracker` keeps the GPUs' past."""
@@ -33,13 +37,17 @@ class Observation(NamedTuple):
             return None
         watts = round(self.watts) if self.watts is not None and 0 <= self.watts <= MAX_WATTS else None
         source = None if watts is None else self.power_source
-        unfit = () if self.bills_faults else ("fault", "missing")
         held = [
-            None if gpu.health in unfit else self.holders.get(uuid)
+            self.holders.get(uuid) if self.counts(uuid, gpu) else None
             for uuid, gpu in zip(tracker.uuids, gpus, strict=True)
         ]
         holders = _positions(held)
         return Sample(int(now % HOUR // MINUTE), watts, source, self.intrusion, holders, gpus)
+
+    def counts(self, uuid: str, gpu: GpuSample) -> bool:
+        """The market pays without a person's review, so there a GPU counts only if it is seen, and is fit."""
+        is_seen = gpu != UNSEEN or uuid in self.on_bus
+        return not self.on_market or (is_seen and gpu.health not in ("fault", "missing"))
 
 
 def _positions(holders: Sequence[bytes | None]) -> dict[bytes, tuple[int, ...]]:
@@ -85,15 +93,26 @@ class Sampler:
         elif sample is not None:
             head = chain.extend(hour.head, sample)
             signature = self._key_at(hour_start).sign(chain.checkpoint(head, ended=False))
-            self._buffer.append(hour_start, SignedSample(sample, signature), head)
+            bookings = {*seen.holders.values()} if seen.on_market and seen.holders else ()
+            self._buffer.append(hour_start, SignedSample(sample, signature), head, bookings)
             self._repeat.settle("Minutes are signed again.")
         self.end_hours(now + MINUTE)
         return sample is not None and not taken
 
     def end_hours(self, now: float) -> None:
-        for hour_start, head in self._buffer.unended_hours(before=hour_of(now)).items():
-            checkpoint = self._chain(hour_start).checkpoint(head, ended=True)
-            self._buffer.end_hour(hour_start, self._key_at(hour_start).sign(checkpoint))
+        for hour_start, head in sorted(self._buffer.unended_hours(before=hour_of(now)).items()):
+            key, checkpoint = self._key_at(hour_start), self._chain(hour_start).checkpoint(head, ended=True)
+            self._buffer.end_hour(hour_start, key.sign(checkpoint), [*self._tallies(hour_start, key)])
+
+    def _tallies(self, hour_start: int, key: Key) -> Iterator[Tally]:
+        """Each goes on from what this key signed an hour before, so that no hour gets a second value."""
+        reach = self._buffer.reach(hour_start)
+        for holder, minutes in self._buffer.booked_minutes(hour_start).items():
+            before = self._buffer.tally(hour_start - HOUR, holder)
+            earlier = before.gpu_minutes if before and before.signer(self._domain) == key.address else ()
+            hours = (*earlier, minutes)[-reach:]
+            tally = Tally(self._machine_id, holder, hour_start - (len(hours) - 1) * HOUR, hours, b"")
+            yield replace(tally, signature=key.sign(tally.digest(self._domain)))
 
     def _chain(self, hour_start: int) -> SampleChain:
         return SampleChain(self._domain, self._machine_id, hour_start, len(self._uuids))

@@ -102,7 +102,7 @@ class Sources:
             power_source="pdu" if self._pdus else "bmc",
             intrusion=chassis.intrusion if chassis else None,
             passed_through=hidden,
-            bills_faults=self._config.holders.source != "market",
+            on_market=self._config.holders.source == "market",
         )
 
     def holders(self, now: float) -> Mapping[str, Holder]:

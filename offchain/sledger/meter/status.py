@@ -55,7 +55,7 @@ def read_status(config: MeterConfig, domain: Domain) -> Status:
             f"{config.database}: it does not exist, so this meter has never run. "
             "Start it with `sledger meter run`, or check `data`."
         )
-    with reading(config.database, domain, config.machine) as db:
+    with reading(config.database, domain, config.machine, any_version=True) as db:
         hours = db.execute(
             "SELECT max(hour_start + 60 * minute) FILTER (WHERE length > 0 AND NOT withheld),"
             " coalesce(sum(length - delivered) FILTER (WHERE waiting), 0),"

@@ -1,7 +1,7 @@
 """From a meter's samples to a record. The custodian and whoever checks it run the same code."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -12,6 +12,7 @@ from sledger.protocol.listings import Machine
 from sledger.protocol.records import LeaseLine, Record, Supplement, charge_down, combine, signed_values
 from sledger.protocol.samples import Head, InvalidSampleError, Readings, Sample, SampleChain
 from sledger.protocol.signing import Domain, recover
+from sledger.protocol.tallies import Tallies
 from sledger.protocol.units import MINUTE, SAMPLES_PER_HOUR
 
 
@@ -34,6 +35,8 @@ class Evidence:
     signature: Signature | None
     contracts: Mapping[Hash, Terms]
     samples: tuple[Sample, ...]
+    # Those that end with this hour, and any of earlier hours that came too late for their own.
+    tallies: Tallies = field(default=(), kw_only=True)
 
     @cached_property
     def readings(self) -> Readings:
@@ -51,20 +54,20 @@ class LateEvidence(Evidence):
     after_head: Hash
 
 
-class Tally(NamedTuple):
+class Sums(NamedTuple):
     """All that billing needs of some samples, so that an hour can be added up as it arrives."""
 
     samples: int = 0
     watt_minutes: int = 0
     gpu_minutes: Mapping[bytes, int] = {}
 
-    def plus(self, readings: Readings) -> "Tally":
+    def plus(self, readings: Readings) -> "Sums":
         gpu_minutes = dict(self.gpu_minutes)
         for holders, minutes in readings.holders:
             for holder, gpus in holders.items():
                 gpu_minutes[holder] = gpu_minutes.get(holder, 0) + minutes * len(gpus)
         watt_minutes = self.watt_minutes + sum(filter(None, readings.outlet_watts))
-        return Tally(self.samples + len(readings.minutes), watt_minutes, gpu_minutes)
+        return Sums(self.samples + len(readings.minutes), watt_minutes, gpu_minutes)
 
     def lines(self, contracts: Mapping[bytes, Terms]) -> tuple[LeaseLine, ...]:
         seconds: dict[tuple[bytes, int], int] = {}
@@ -76,7 +79,7 @@ class Tally(NamedTuple):
 
 
 def bill(
-    machine_id: str, site: str, hour_start: int, tally: Tally, lines: tuple[LeaseLine, ...], prev_hash: bytes
+    machine_id: str, site: str, hour_start: int, sums: Sums, lines: tuple[LeaseLine, ...], prev_hash: bytes
 ) -> Record:
     usage = combine(lines)
     return Record(
@@ -84,9 +87,9 @@ def bill(
         machine_id=machine_id,
         site=site,
         hour_start=hour_start,
-        samples=tally.samples,
+        samples=sums.samples,
         gpu_seconds=usage.gpu_seconds,
-        energy_wh=tally.watt_minutes // SAMPLES_PER_HOUR,
+        energy_wh=sums.watt_minutes // SAMPLES_PER_HOUR,
         rate_usdc_per_gpu_hour=usage.rate,
         gross_usdc=charge_down(usage.gpu_seconds, usage.rate),
         tenant_ref=usage.tenant_ref,
@@ -95,14 +98,14 @@ def bill(
 
 
 def lease_lines(evidence: Evidence) -> tuple[LeaseLine, ...]:
-    return Tally().plus(evidence.readings).lines(evidence.contracts)
+    return Sums().plus(evidence.readings).lines(evidence.contracts)
 
 
 def build_record(evidence: Evidence, site: str, prev_hash: bytes) -> Record:
     """A supplement, if the evidence is late."""
-    tally = Tally().plus(evidence.readings)
+    sums = Sums().plus(evidence.readings)
     record = bill(
-        evidence.machine_id, site, evidence.hour_start, tally, tally.lines(evidence.contracts), prev_hash
+        evidence.machine_id, site, evidence.hour_start, sums, sums.lines(evidence.contracts), prev_hash
     )
     return Supplement(*signed_values(record)) if isinstance(evidence, LateEvidence) else record
 

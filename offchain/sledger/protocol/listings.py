@@ -33,6 +33,10 @@ class Machine:
     def meter_key_at(self, hour_start: int) -> str:
         return next(key.address for key in reversed(self.meter_keys) if key.from_hour <= hour_start)
 
+    def meter_in(self, hour_start: int) -> str | None:
+        """Its meter's key, if it serves in that hour."""
+        return self.meter_key_at(hour_start) if self.serves(self.site, hour_start) else None
+
 
 class Summary(NamedTuple):
     """What a custodian posts for an hour. `cid` is the digest inside the bundle's CID."""

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from sledger.protocol.fields import Address, Hash, Id, Signature, Time, Uint64, json_object, keccak, pack_id
-from sledger.protocol.signing import Domain, abi_words
+from sledger.protocol.listings import Machine
+from sledger.protocol.signing import Domain, abi_words, recover
 from sledger.protocol.units import DAY, HOUR, MAX_GPUS, SAMPLES_PER_HOUR
 
 # How long after an hour's end the market takes a tally of it.
@@ -34,9 +35,26 @@ class Tally:
     def hours(self) -> range:
         return range(self.first_hour, self.first_hour + len(self.gpu_minutes) * HOUR, HOUR)
 
+    @property
+    def last_hour(self) -> int:
+        return self.hours[-1]
+
     def digest(self, domain: Domain) -> bytes:
         minutes = keccak(abi_words(*self.gpu_minutes))
         return domain.digest(_TYPEHASH, pack_id(self.machine_id), self.holder, self.first_hour, minutes)
+
+    def signer(self, domain: Domain) -> str | None:
+        return recover(self.digest(domain), self.signature)
+
+    def is_of(self, machine: Machine, domain: Domain) -> bool:
+        """Whether it is of whole hours, and the meter that is listed for the last of them signed it."""
+        meter = machine.meter_in(self.last_hour)
+        fits = self.machine_id == machine.machine_id and not self.first_hour % HOUR
+        return fits and meter is not None and self.signer(domain) == meter
+
+
+# The key is left out when there are none, so that a site off the market writes none.
+Tallies = Annotated[tuple[Tally, ...], Field(exclude_if=lambda tallies: not tallies)]
 
 
 @json_object

@@ -8,10 +8,12 @@ from pydantic.alias_generators import to_camel
 
 from sledger.protocol.fields import Id, Signature, Time, json_object
 from sledger.protocol.samples import Sample
+from sledger.protocol.tallies import Tallies
 from sledger.protocol.units import SAMPLES_PER_HOUR
 
 UPLOAD_PATH = "/v1/samples"
-MAX_UPLOAD_BYTES = 1024 * 1024
+# 64 GPUs that each change booking every minute need 1.7 MiB for an hour's samples and tallies.
+MAX_UPLOAD_BYTES = 2 * 1024 * 1024
 
 UnixTime = Annotated[float, Field(ge=0, lt=1e11)]
 Count = Annotated[int, Field(strict=True, ge=0, le=SAMPLES_PER_HOUR)]
@@ -48,6 +50,8 @@ class Upload:
     end: Signature | None
     # The meter's clock, in Unix seconds. It is not signed, and serves only to report skew.
     sent_at: UnixTime | None = None
+    # With `end`: one for each booking on the market that held a GPU in the hour.
+    tallies: Tallies = ()
 
 
 # A meter ignores keys that it does not know, so that the custodian can be upgraded first.

@@ -11,7 +11,7 @@ import pytest
 
 from sledger.audit import Outcome
 from sledger.audit.auditor import Auditor
-from sledger.audit.findings import read_tally
+from sledger.audit.findings import read_overview
 from sledger.audit.index import EDITION, Index, Sealer, read_audited, read_bundles, store
 from sledger.audit.report import Entry
 from sledger.bundles.sources import Folder
@@ -298,8 +298,8 @@ def test_catch_up__reorg_moves_a_retirement_and_keeps_the_revision__accuses_nobo
         auditor.catch_up(since, until)
 
         with index.reading() as db:
-            tally = read_tally(db, SITE, since, until)
-    assert (tally.outcome, tally.records) == (Outcome.VALID, 4)
+            overview = read_overview(db, SITE, since, until)
+    assert (overview.outcome, overview.records) == (Outcome.VALID, 4)
 
 
 @pytest.fixture

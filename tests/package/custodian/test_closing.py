@@ -20,7 +20,7 @@ def test_close__samples_come_while_rates_are_read__are_taken_and_billed(rig_on_e
             return {holder: contracts[holder] for holder in holders if holder in contracts}
 
         meters = rig.custodian.roster.meters_in(hour.start)
-        close_hour(rig.database, site.contracts.domain, hour, meters, terms_of, {})
+        close_hour(rig.database, site.contracts.domain, hour, meters, terms_of, {}, {}, set())
 
     records = frozen.read_records(rig.database, hour)
     assert [(each.samples, each.gross_usdc > 0) for each in records] == [(60, False), (60, True)]

@@ -16,7 +16,7 @@ from sledger.protocol.codec import encode
 from sledger.protocol.listings import Machine, MeterKey
 from sledger.protocol.samples import GpuSample, Sample, SampleChain
 from sledger.protocol.signing import Domain, Key
-from sledger.wire.uplink import SignedSample, Upload
+from sledger.wire.uplink import MAX_UPLOAD_BYTES, SignedSample, Upload
 from tests.support.sites import START
 from tests.support.vectors import DOMAIN
 

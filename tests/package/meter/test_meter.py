@@ -55,6 +55,6 @@ def test_buffer__of_another_machine_or_a_newer_format__is_refused(buffer, tmp_pa
     with pytest.raises(InputError, match="belongs to machine sled"):
         Buffer(tmp_path / "meter.db", DOMAIN, "other")
     with closing(sqlite3.connect(tmp_path / "meter.db")) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute("PRAGMA user_version = 3")
     with pytest.raises(InputError, match="Upgrade Sledger"):
         Buffer(tmp_path / "meter.db", DOMAIN, "sled")

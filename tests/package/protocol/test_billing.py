@@ -8,7 +8,7 @@ from eth_utils import keccak
 from sledger.protocol.billing import (
     Evidence,
     LateEvidence,
-    Tally,
+    Sums,
     Terms,
     build_record,
     lease_lines,
@@ -88,7 +88,7 @@ def test_build_record__the_vectors_samples__bills_only_the_holder_with_a_contrac
 
 
 def test_tally__added_in_parts__equals_the_whole_and_leaves_the_parts_alone():
-    first = Tally().plus(Readings.of(SIGNED.samples[:1]))
+    first = Sums().plus(Readings.of(SIGNED.samples[:1]))
 
     assert first.plus(Readings.of(SIGNED.samples[1:])) == (2, 1006, {LOW: 2, HIGH: 1})
     assert first == (1, 1006, {LOW: 1})
