@@ -118,3 +118,16 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: The meter's disk is nearly full. On a full disk it takes no samples.
+
+  - interval: 1m
+    input_series:
+      - series: sledger_meter_gpus_unseen
+        values: 0 1 0 1x5
+    alert_rule_test:
+      - {alertname: SledgerMeterGpusUnseen, eval_time: 4m}
+      - alertname: SledgerMeterGpusUnseen
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: A booked GPU is faulty or unseen, so the market does not pay for it. Run `sledger meter doctor`.

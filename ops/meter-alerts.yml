@@ -49,6 +49,13 @@ groups:
         annotations:
           summary: The meter cannot read its {{ $labels.source }}. Run `sledger meter doctor`.
 
+      - alert: SledgerMeterGpusUnseen
+        expr: sledger_meter_gpus_unseen == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A booked GPU is faulty or unseen, so the market does not pay for it. Run `sledger meter doctor`.
+
       - alert: SledgerMeterDiskLow
         expr: sledger_meter_disk_free_bytes < 500e6
         for: 15m

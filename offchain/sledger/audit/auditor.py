@@ -131,7 +131,9 @@ class Auditor:
 
             def begin(bundle: Bundle, posted: PostedHour) -> Callable[[], Audited]:
                 if isinstance(bundle, Hour):
-                    return begin_hour(bundle, posted)
+                    before, has_tallies = Hour(self.site, bundle.start - HOUR), self.contracts.has_market
+                    post = find_post(self.contracts, before) if has_tallies and self._models else None
+                    return begin_hour(bundle, posted, {before: post}.get)
                 # Only this process can ask the chain for the hours that a batch adds to.
                 return partial(
                     audit_bundle, setting, bundle, posted, cache(partial(find_post, self.contracts))

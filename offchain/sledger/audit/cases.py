@@ -89,7 +89,7 @@ class Case:
     ruling: Verdict = Verdict.Valid
     # The fault of the contract's checks, after which most others are not made.
     stop: Fault | None = None
-    results: dict[str, Said | Fault] = field(default_factory=dict)
+    results: dict[str, Said | Fault | None] = field(default_factory=dict)
     faults: dict[str, Fault] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -18,6 +18,7 @@ from sledger.protocol.fields import ZERO_HASH, to_hex
 from sledger.protocol.listings import Machine, PostedHour
 from sledger.protocol.records import SignedRecord, SignedSupplement, lines_match, record_hash, signed_values
 from sledger.protocol.samples import InvalidSampleError, SampleChain
+from sledger.protocol.tallies import Tally
 from sledger.protocol.units import HOUR, SAMPLES_PER_HOUR, count, hour_name
 from sledger.protocol.verdicts import (
     Verdict,
@@ -280,16 +281,73 @@ def _link_original(case: Case) -> Said:
     return lambda: f"its samples go on from the original's {count(record.samples, 'sample')}"
 
 
+def _tallies(case: Case) -> Said | None:
+    """15. The listed meter signed each tally, and gives no hour of a booking two values.
+
+    Each hour's tallies are held against the hour before, so a site's hours together check a whole range.
+    """
+    if not (case.evidence and (tallies := case.evidence.tallies)):
+        return None
+    assert case.machine
+    context, machine, hour_start = case.context, case.machine, case.record.hour_start
+    for number, tally in enumerate(tallies):
+        if tally.last_hour > hour_start or not tally.is_of(machine, context.domain):
+            detail = f"tally {number} is not one that the listed meter signed for this hour or an earlier one"
+            raise Fault(Known.BESIDE, "tallies", detail)
+
+    reaches_back = any(tally.first_hour < hour_start for tally in tallies)
+    before = _signed_samples(case, hour_start - HOUR) if reaches_back else None
+    # More samples of an unfinished hour may have come late, or been lost.
+    whole = {
+        each.hour_start: Sums().plus(each.readings).gpu_minutes
+        for each in (before, case.evidence)
+        if type(each) is Evidence and each.ended
+    }
+    said: dict[tuple[bytes, int], int] = {}
+    for tally in before.tallies if before else ():
+        if tally.is_of(machine, context.domain):
+            said |= _by_hour(tally)
+    for tally in tallies:
+        for (holder, hour), minutes in _by_hour(tally).items():
+            other = whole[hour].get(holder, 0) if hour in whole else said.setdefault((holder, hour), minutes)
+            if other != minutes:
+                claim = f"a tally gives {to_hex(holder)[:18]}... {minutes:,} GPU-minutes in {hour_name(hour)}"
+                witness = "the samples give" if hour in whole else "another tally gives"
+                raise Fault(Known.BESIDE, "tallies", f"{claim}, and {witness} {other:,}")
+    if reaches_back and before is None:
+        lacking = f"the samples of {hour_name(hour_start - HOUR)} are not at hand"
+        return Status.WARNING, f"the tallies' earlier hours are not compared: {lacking}"
+    return lambda: "the meter signed each, and none differs from the samples or from another"
+
+
+def _by_hour(tally: Tally) -> dict[tuple[bytes, int], int]:
+    return {(tally.holder, hour): n for hour, n in zip(tally.hours, tally.gpu_minutes, strict=True)}
+
+
+def _signed_samples(case: Case, hour_start: int) -> Evidence | None:
+    """The machine's file of another hour. Its signatures vouch for it, whichever source gave it."""
+    assert case.machine
+    assert case.context.other_hour
+    name = case.record.machine_id
+    try:
+        evidence = require(Evidence, case.context.other_hour(hour_start), samples_file(name), "tallies")
+        require_meter_signature(evidence, case.context.domain, case.machine)
+    except (Fault, InvalidSampleError):
+        return None
+    return evidence if (evidence.machine_id, evidence.hour_start) == (name, hour_start) else None
+
+
 class _Step(NamedTuple):
     name: str
-    run: Callable[[Case], Said]
+    # None if the check does not apply.
+    run: Callable[[Case], Said | None]
 
 
 _OF_A_SUPPLEMENT = tuple(
     _Step(run.__name__.lstrip("_"), run)
     for run in (
         *(_rules, _machine, _ceiling, _adds, _posted, _signature, _proof, _original, _together),
-        *(_contract, _custodian, _leases, _samples, _link),
+        *(_contract, _custodian, _leases, _samples, _link, _tallies),
     )
 )
 _OF_A_RECORD = tuple(step for step in _OF_A_SUPPLEMENT if step.name not in ("adds", "original", "together"))

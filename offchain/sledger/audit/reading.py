@@ -53,20 +53,9 @@ def open_bundle(
         read = (
             files_in(beside.resolve().parent / hour.name)
             if beside and not source
-            else _reader(source, hour, other)
+            else files_of(source, hour, other)
         )
-
-        def read_patiently_once(name: str) -> bytes:
-            # A gateway takes a minute to find that it lacks a bundle.
-            if failures:
-                raise failures[0]
-            try:
-                return read(name)
-            except UnreachableError as error:
-                failures.append(error)
-                raise
-
-        return Context(contracts.domain, hour, other, machines, read_patiently_once)
+        return Context(contracts.domain, hour, other, machines, patient_once(read, failures))
 
     def ask_contract(case: Case) -> Verdict:
         index, proof, original = case.claim()
@@ -75,7 +64,7 @@ def open_bundle(
             return contracts.ledger.check_supplement(case.record, index, proof, claim)
         return contracts.ledger.check_record(case.record, index, proof)
 
-    context = Context(contracts.domain, bundle, posted, machines, _reader(source, bundle, posted))
+    context = Context(contracts.domain, bundle, posted, machines, files_of(source, bundle, posted))
     return replace(context, other_hour=other_hour, ask_contract=ask_contract, has_source=source is not None)
 
 
@@ -125,11 +114,26 @@ def argument(parse: Callable[[V], T], value: V) -> T:
         raise InputError(f"An argument is wrong: {error}.") from None
 
 
+def patient_once(read: Reader, failures: list[UnreachableError]) -> Reader:
+    """Gives up after one failure, since a gateway takes a minute to find that it lacks a bundle."""
+
+    def read_unless_failed(name: str) -> bytes:
+        if failures:
+            raise failures[0]
+        try:
+            return read(name)
+        except UnreachableError as error:
+            failures.append(error)
+            raise
+
+    return read_unless_failed
+
+
 def files_in(folder: Path) -> Reader:
     return lambda name: read_bytes(folder / name, MAX_FILE_BYTES)
 
 
-def _reader(source: Source | None, bundle: Bundle, posted: PostedHour | None) -> Reader:
+def files_of(source: Source | None, bundle: Bundle, posted: PostedHour | None) -> Reader:
     def read(name: str) -> bytes:
         if posted is None:
             raise InputError(f"{bundle.name} is not posted, so it has no bundle.")

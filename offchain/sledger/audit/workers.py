@@ -17,10 +17,11 @@ from sledger.audit.cases import Case, Context
 from sledger.audit.checks import run_checks
 from sledger.audit.files import folder_reader, read_ahead
 from sledger.audit.flags import GpuModels, raise_flags
+from sledger.audit.reading import files_of, patient_once
 from sledger.audit.report import Audited, Entry, Finding, Level, Outcome, Standing, Status, place
 from sledger.bundles.layout import Bundle, Hour, bundle_folder
 from sledger.bundles.sources import Folder, Source
-from sledger.errors import SledgerError
+from sledger.errors import SledgerError, UnreachableError
 from sledger.protocol.fields import format_cid
 from sledger.protocol.listings import Machine, PostedHour
 from sledger.protocol.signing import Domain
@@ -28,6 +29,7 @@ from sledger.system.processes import collect_rarely
 
 # An audit links bundles in its index, and deals with a void or late post once for the whole bundle.
 _LEFT_OUT = frozenset({"posted", "contract", "link"})
+_OF_SAMPLES = frozenset({"samples", "tallies"})
 
 
 @dataclass(frozen=True)
@@ -40,21 +42,20 @@ class Setting:
     models: GpuModels | None
 
 
-def audit_bundle(
-    setting: Setting,
-    bundle: Bundle,
-    posted: PostedHour,
-    post_of: Callable[[Hour], PostedHour | None] | None = None,
-) -> Audited:
-    """A batch needs `post_of`, for the hours that it adds to."""
+PostOf = Callable[[Hour], PostedHour | None]
+
+
+def audit_bundle(setting: Setting, bundle: Bundle, posted: PostedHour, post_of: PostOf) -> Audited:
+    """`post_of` knows the hours that a batch adds to, and on the market the hour before an hour."""
+    failures: list[UnreachableError] = []
 
     def other_hour(start: int) -> Context:
-        assert post_of
         post = post_of(hour := Hour(bundle.site, start))
+        read = patient_once(files_of(setting.source, hour, post), failures)
         # What adds to a void hour is not counted, which the index sees to.
-        return replace(context, bundle=hour, posted=post and post._replace(voided=False))
+        return replace(context, bundle=hour, read=read, posted=post and post._replace(voided=False))
 
-    leave_out = _LEFT_OUT if setting.models else _LEFT_OUT | {"samples"}
+    leave_out = _LEFT_OUT if setting.models else _LEFT_OUT | _OF_SAMPLES
     context = Context(
         setting.domain,
         bundle,
@@ -119,7 +120,7 @@ def _check(whole: Whole, models: GpuModels | None) -> _Found:
         # The root shows all that the proofs would.
         context = replace(context, leave_out=context.leave_out | {"proof", "leases"})
     # Samples push all else out of the processor's caches, so the checks before them get a pass of their own.
-    before_samples = replace(context, leave_out=context.leave_out | {"samples"})
+    before_samples = replace(context, leave_out=context.leave_out | _OF_SAMPLES)
     for case in whole.cases if models else ():
         case.context = before_samples
         run_checks(case)
@@ -154,6 +155,8 @@ def _remarks(case: Case, models: GpuModels | None) -> Iterator[tuple[str, str, s
     elif models and case.evidence and case.machine:
         if isinstance(unfinished := case.results["samples"], tuple):
             yield Level.WARNING, "unfinished", unfinished[1]
+        if isinstance(uncompared := case.results["tallies"], tuple):
+            yield Level.WARNING, "uncompared", uncompared[1]
         for cause, detail in raise_flags(case.evidence, case.machine, models):
             yield Level.FLAG, cause, detail
 
@@ -165,13 +168,15 @@ _setting: Setting
 
 
 @contextmanager
-def workers(setting: Setting, jobs: int) -> Iterator[Begin]:
+def workers(
+    setting: Setting, jobs: int
+) -> Iterator[Callable[[Bundle, PostedHour, PostOf], Callable[[], Audited]]]:
     if jobs == 1:
-        yield lambda bundle, posted: partial(audit_bundle, setting, bundle, posted)
+        yield lambda *task: partial(audit_bundle, setting, *task)
         return
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start, (setting,))
     try:
-        yield lambda bundle, posted: pool.submit(_audit, bundle, posted).result
+        yield lambda *task: pool.submit(_audit, *task).result
     except BrokenProcessPool:
         raise SledgerError("A worker was killed, perhaps for memory. Try fewer --jobs.") from None
     finally:
@@ -192,5 +197,5 @@ def _end_with_the_parent() -> None:
         os._exit(1)
 
 
-def _audit(bundle: Bundle, posted: PostedHour) -> Audited:
-    return audit_bundle(_setting, bundle, posted)
+def _audit(bundle: Bundle, posted: PostedHour, post_of: PostOf) -> Audited:
+    return audit_bundle(_setting, bundle, posted, post_of)

@@ -116,7 +116,7 @@ def terms_of(
     if not (others and view.contracts.has_market):
         return terms
     market = view.contracts.market
-    rates = market.rates(others)
+    rates = market.rates(others, hour_start)
     # A line that is left out now can never be added, so the endpoint must have seen what the meters saw.
     is_behind = view.last_block_time < hour_start + HOUR - MINUTE
     if len(rates) < len(others) and is_behind and market.bond(view.site_id).since:

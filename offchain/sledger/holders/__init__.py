@@ -33,6 +33,8 @@ class Host(NamedTuple):
     bmc: BmcReader | None
     # For a dcgm-exporter's address, or None for the GPUs' own, what gives this minute's page.
     exporter: Callable[[str | None], Callable[[], Sequence[Sample]]]
+    # A file that the source may keep. Only the running meter has one.
+    memory: Path | None = None
 
 
 class Source(Section):
@@ -45,6 +47,10 @@ class Source(Section):
 
     @abstractmethod
     def reader(self, host: Host) -> Read: ...
+
+    def last_seen(self, host: Host, now: float) -> Mapping[str, Holder] | None:
+        """The holders to count while the source does not answer, if it said for how long they hold."""
+        return None
 
     def caution(self) -> str | None:
         """What `doctor` should warn of, although the source answers."""

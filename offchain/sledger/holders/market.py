@@ -1,8 +1,10 @@
 """Who holds which GPU by the market's table. It does without web3, which would double a meter."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
+from math import inf
 from typing import ClassVar
 
 from pydantic import Field
@@ -15,6 +17,7 @@ from sledger.protocol.fields import keccak, pack_id, parse_hex, to_hex
 from sledger.protocol.units import MINUTE
 from sledger.system.clock import DEVELOPMENT_CHAINS
 from sledger.system.config import RelativePath, Urls
+from sledger.system.files import read_bytes, write_atomically
 
 _ANSWER_SECONDS = 6
 # A block from a minute's last seconds may still be on its way, with a lease that it starts.
@@ -46,7 +49,32 @@ class MarketSource(Source):
         )
         delay = 0 if deployment.chain_id in DEVELOPMENT_CHAINS else turn_of(host.machine)
         table = MarketTable(self.rpc, market, host.machine, host.uuids, max_age, delay)
-        return lambda now: {uuid: Holder(ref) for uuid, ref in table.holders(now).items()}
+        owner, saved = _owner(host), None
+
+        def read(now: float) -> Mapping[str, Holder]:
+            nonlocal saved
+            held = table.holders(now)
+            # The first word is the block's time, which is not worth a write.
+            if host.memory and table.last and table.last[32:] != saved:
+                write_atomically(host.memory, owner + table.last)
+                saved = table.last[32:]
+            return {uuid: Holder(ref) for uuid, ref in held.items()}
+
+        return read
+
+    def last_seen(self, host: Host, now: float) -> Mapping[str, Holder] | None:
+        with suppress(SledgerError):
+            if host.memory and (kept := read_bytes(host.memory)).startswith(_owner(host)):
+                return {
+                    uuid: Holder(ref) for uuid, ref in held_in_minute(kept[32:], host.uuids, now, inf).items()
+                }
+        return None
+
+
+def _owner(host: Host) -> bytes:
+    """Heads the saved table, so that one of another market or machine is not believed."""
+    deployment = read_deployment(host.deployment)
+    return keccak(f"{deployment.chain_id} {deployment.contracts.get('Market')} {host.machine}".encode())
 
 
 def turn_of(machine_id: str) -> float:
@@ -58,7 +86,7 @@ def holders_call(machine_id: str) -> bytes:
     return keccak(b"holdersOf(bytes32)")[:4] + pack_id(machine_id)
 
 
-def held_in_minute(answer: bytes, uuids: Sequence[str], now: float, max_age: int) -> dict[str, bytes]:
+def held_in_minute(answer: bytes, uuids: Sequence[str], now: float, max_age: float) -> dict[str, bytes]:
     """The ref of each GPU whose booking covers the top of this minute, by UUID."""
     words = [answer[offset : offset + 32] for offset in range(0, len(answer), 32)]
     if len(words) < 3:
@@ -96,32 +124,26 @@ class MarketTable:
         self._rpc = Rpc([Endpoint(url, _ANSWER_SECONDS) for url in urls], patience=0)
         self._market, self._machine_id, self._uuids = market, machine_id, uuids
         self._max_age, self._delay = max_age, delay
-        self._last: bytes | None = None
+        self.last: bytes | None = None
 
     def holders(self, now: float) -> dict[str, bytes]:
         started, second = time.monotonic(), now % MINUTE
         # Not the first time, when a person may be waiting for `doctor`.
-        if self._last is not None:
+        if self.last is not None:
             time.sleep(max(0, self._delay - second))
         # The last round must end before the meter stops waiting.
         last_second = min(
             _LAST_SECOND, MarketSource.read_seconds - 1 - _ANSWER_SECONDS * len(self._rpc.endpoints)
         )
         patience = max(_LEAST_PATIENCE, last_second - second - (time.monotonic() - started))
-        try:
-            self._last, held = self._rpc.run(partial(self._read, now), patience)
-        except SledgerError:
-            # It is then no older than what an endpoint that lags may show.
-            if self._last is None or now - int.from_bytes(self._last[:32]) > self._max_age:
-                raise
-            return held_in_minute(self._last, self._uuids, now, self._max_age)
+        self.last, held = self._rpc.run(partial(self._read, now), patience)
         return held
 
     def _read(self, now: float, endpoint: Endpoint) -> tuple[bytes, dict[str, bytes]]:
         try:
             table = self._call(endpoint, holders_call(self._machine_id))
             held = held_in_minute(table, self._uuids, now, self._max_age)
-            before = held_in_minute(self._last, self._uuids, now, 2**32) if self._last else {}
+            before = held_in_minute(self.last, self._uuids, now, inf) if self.last else {}
             # A lease that was ended since the top of the minute has already left the table.
             for ref in {*before.values()} - {*held.values()}:
                 number = self._call(endpoint, keccak(b"idOf(bytes32)")[:4] + ref)

@@ -6,7 +6,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
 
-from sledger.devices.gpus import Uuids
+from sledger.devices.gpus import Uuid, Uuids
+from sledger.devices.pci import PciAddress
 from sledger.devices.pdu import Pdu, outlet_ids
 from sledger.devices.redfish import Bmc
 from sledger.holders import Source
@@ -28,6 +29,8 @@ class Gpus(Section):
     # Their order gives each GPU its position in a sample.
     uuids: Annotated[Uuids, Field(min_length=1)]
     passed_through: Annotated[Uuids, ONE_OR_MORE] = ()
+    # Where each of those is on the bus, so that one which falls off does not cast doubt on the others.
+    pci: dict[Uuid, PciAddress] = Field(default_factory=dict)
 
     @property
     def may_be_hidden(self) -> tuple[str, ...]:
@@ -87,6 +90,10 @@ class MeterConfig(Section):
         return self.data / "meter.db"
 
     @property
+    def on_market(self) -> bool:
+        return self.holders.source == "market"
+
+    @property
     def has_power_source(self) -> bool:
         return bool(self.pdu or self.bmc)
 
@@ -106,6 +113,12 @@ class MeterConfig(Section):
         for key, uuids in named.items():
             if not set(uuids) <= set(self.gpus.uuids):
                 raise ValueError(f"{key}: it names a GPU that is not in gpus.uuids; check its spelling")
+        if not self.gpus.pci.keys() <= set(self.gpus.may_be_hidden):
+            raise ValueError(
+                "gpus.pci: it names a GPU that is not in gpus.passed_through; check its spelling"
+            )
+        if len({*self.gpus.pci.values()}) < len(self.gpus.pci):
+            raise ValueError("gpus.pci: it gives two GPUs one address; look them up with `lspci -D`")
         if self.holders.source == "bmc" and not self.bmc:
             raise ValueError('holders.source: "bmc" needs a [bmc] table; add one')
         if self.holders.source == "kubernetes" and self.gpus.passed_through:

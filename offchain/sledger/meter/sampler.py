@@ -9,7 +9,7 @@ from sledger.meter.buffer import Buffer
 from sledger.protocol.samples import GpuSample, PowerSource, Sample, SampleChain
 from sledger.protocol.signing import Domain, Key
 from sledger.protocol.tallies import Tally
-from sledger.protocol.units import HOUR, MAX_WATTS, MINUTE, format_time, hour_of
+from sledger.protocol.units import HOUR, MAX_WATTS, MINUTE, count, format_time, hour_of
 from sledger.system import log
 from sledger.system.health import Complaint
 from sledger.wire.uplink import SignedSample
@@ -74,6 +74,7 @@ class Sampler:
         self._key_at = key_at
         self._tracker = GpuTracker(uuids)
         self._repeat = Complaint(log.warning, "minute_repeated")
+        self.unseen = Complaint(log.error, "gpus_unseen")
 
     def record(self, now: float, seen: Observation) -> bool:
         """Store the sample of the minute that `now` is in, and end every hour that has no minute left.
@@ -96,6 +97,13 @@ class Sampler:
             bookings = {*seen.holders.values()} if seen.on_market and seen.holders else ()
             self._buffer.append(hour_start, SignedSample(sample, signature), head, bookings)
             self._repeat.settle("Minutes are signed again.")
+            if lost := len({*self._tracker.uuids} & {*(seen.holders or ())}) - sum(
+                map(len, sample.holders.values())
+            ):
+                unpaid = f"It does not see {count(lost, 'booked GPU')} working, so that time is not paid."
+                self.unseen.make(f"{unpaid} Run `sledger meter doctor`.")
+            else:
+                self.unseen.settle("Every booked GPU is seen again.")
         self.end_hours(now + MINUTE)
         return sample is not None and not taken
 

@@ -44,7 +44,7 @@ def run_meter(config: MeterConfig, clock: Clock, stop: Event) -> None:
     key_at = read_keys(config)
     with ExitStack() as stack:
         stack.enter_context(exclusive(config.data))
-        sources = stack.enter_context(closing(Sources(config)))
+        sources = stack.enter_context(closing(Sources(config, config.data / "holders.last")))
         buffer = stack.enter_context(closing(Buffer(config.database, domain, config.machine)))
         meter = _Meter(config, domain, key_at, sources, buffer, clock, stop)
         stack.enter_context(monitoring(config.monitor, meter.metrics.registry, meter.problems))
@@ -80,6 +80,8 @@ class _Meter:
         self._last_unknown_minute = self._looked_at // MINUTE
         self.metrics = Metrics(config, domain)
         self.metrics.clock_doubted.set_function(lambda: self._timekeeper.doubt.standing is not None)
+        self.metrics.holders_stale.set_function(lambda: sources.stale.standing is not None)
+        self.metrics.gpus_unseen.set_function(lambda: self._sampler.unseen.standing is not None)
 
     def run(self) -> None:
         if not self._config.has_power_source:
@@ -100,7 +102,8 @@ class _Meter:
             thread.join(max(0, deadline - time.monotonic()))
 
     def problems(self) -> list[str]:
-        complaints = (self._unsampled, self._undelivered, self._timekeeper.doubt, self._timekeeper.skew)
+        complaints = [self._unsampled, self._undelivered, self._timekeeper.doubt, self._timekeeper.skew]
+        complaints += [self._sources.stale, self._sampler.unseen]
         found = [complaint.standing for complaint in complaints if complaint.standing]
         found += self._tasks.health.problems()
         if self._missed == "leases":
@@ -152,7 +155,7 @@ class _Meter:
         # Each reading of a PDU leaves megabytes in cycles.
         gc.collect()
         readings = {
-            "leases": (True, seen.holders),
+            "leases": (True, None if self._sources.stale.standing else seen.holders),
             "gpus": (self._config.gpus.source != "none", seen.gpus),
             "power": (self._config.has_power_source, seen.watts),
         }

@@ -4,14 +4,16 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 from threading import Thread
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from prometheus_client.samples import Sample
 
 from sledger.devices.bmc import BmcReader, ChassisReading
 from sledger.devices.dcgm import gpu_readings, metrics_url, scrape
-from sledger.devices.gpus import GpuReading, health_of
+from sledger.devices.gpus import GpuReading, GpuTracker, health_of
+from sledger.devices.pci import on_bus, read_bus
 from sledger.devices.pdu import Pdu, read_pdu
 from sledger.errors import SledgerError, UnreachableError
 from sledger.holders import Holder, Host
@@ -64,15 +66,10 @@ class Device(Generic[T]):
             )
 
 
-if TYPE_CHECKING:
-    from prometheus_client.samples import Sample
-
-    from sledger.devices.bmc import BmcReader, ChassisReading
-
-
 class Sources:
-    def __init__(self, config: MeterConfig) -> None:
-        self._config = config
+    def __init__(self, config: MeterConfig, memory: Path | None = None) -> None:
+        """`memory` is where the holder source may keep what it last saw."""
+        self._config, self.stale = config, Complaint(log.warning, "holders_stale")
         self._now, self._unbilled = 0.0, Complaint(log.error, "source_failed")
         self._exporters: dict[str, Device[list[Sample]]] = {}
         self._bmc: BmcReader | None = None
@@ -84,25 +81,22 @@ class Sources:
             if config.gpus.may_be_hidden:
                 self._bmc_gpus = Device("BMC GPUs", partial(self._bmc.gpus, config.gpus.may_be_hidden))
         self._gpus = self._gpu_source()
-        read = config.holders.reader(
-            Host(config.machine, config.deployment, config.gpus.uuids, self._bmc, self._exporter)
+        self._bus = Device("PCI bus", read_bus) if config.on_market and config.gpus.may_be_hidden else None
+        self._host = Host(
+            config.machine, config.deployment, config.gpus.uuids, self._bmc, self._exporter, memory
         )
+        read = config.holders.reader(self._host)
         self._holders = Device("Leases", lambda: read(self._now))
         self._pdus = [Device(f"PDU {n}", partial(_outlet_watts, pdu)) for n, pdu in enumerate(config.pdu, 1)]
 
     def observe(self, now: float) -> Observation:
-        self._ask(now, self._holders, self._gpus, self._chassis, self._bmc_gpus, *self._pdus)
-        holders, gpus, chassis = self._holder_ids(), _or_null(self._gpus), _or_null(self._chassis)
-        from_bmc = {gpu.uuid: gpu for gpu in _or_null(self._bmc_gpus) or ()}
-        hidden = [from_bmc.get(uuid, GpuReading(uuid)) for uuid in self._config.gpus.may_be_hidden]
-        return Observation(
-            holders,
-            gpus,
+        self._ask_all(now)
+        holders, chassis = self._holder_ids(), _or_null(self._chassis)
+        return self._observe_gpus()._replace(
+            holders=holders,
             watts=self._pdu_watts() if self._pdus else chassis.watts if chassis else None,
             power_source="pdu" if self._pdus else "bmc",
             intrusion=chassis.intrusion if chassis else None,
-            passed_through=hidden,
-            on_market=self._config.holders.source == "market",
         )
 
     def holders(self, now: float) -> Mapping[str, Holder]:
@@ -112,7 +106,7 @@ class Sources:
 
     def examine(self, now: float) -> Iterator[Finding]:
         """One finding for the holder source and for each device."""
-        self._ask(now, self._holders, self._gpus, self._chassis, self._bmc_gpus, *self._pdus)
+        self._ask_all(now)
         yield _finding(self._holders, self._judge_holders)
         if self._gpus:
             yield _finding(self._gpus, self._judge_gpus)
@@ -122,12 +116,30 @@ class Sources:
             yield _finding(self._chassis, self._judge_chassis)
         if self._bmc_gpus:
             yield _finding(self._bmc_gpus, self._judge_bmc_gpus)
+        if self._config.on_market:
+            yield examine("Earning", self._judge_earning)
         if not self._config.has_power_source:
             yield Finding("Power", "warning", "No energy is recorded. Add a [[pdu]] or a [bmc] table.")
 
     def close(self) -> None:
         if self._bmc:
             self._bmc.close()
+
+    def _ask_all(self, now: float) -> None:
+        self._ask(now, self._holders, self._gpus, self._bus, self._chassis, self._bmc_gpus, *self._pdus)
+
+    def _observe_gpus(self) -> Observation:
+        settings, gpus, bus = self._config.gpus, _or_null(self._gpus), _or_null(self._bus)
+        readings = {gpu.uuid: gpu for gpu in _or_null(self._bmc_gpus) or ()}
+        in_a_vm = {*settings.may_be_hidden} - {gpu.uuid.lower() for gpu in gpus or ()}
+        present = on_bus(in_a_vm, settings.pci, bus or ())
+        if bus is not None:
+            # The BMC may be slow to notice a GPU that has fallen off.
+            readings |= {uuid: GpuReading(uuid, health="missing") for uuid in settings.pci.keys() - present}
+        hidden = [readings.get(uuid, GpuReading(uuid)) for uuid in settings.may_be_hidden]
+        return Observation(
+            None, gpus, None, passed_through=hidden, on_market=self._config.on_market, on_bus=present
+        )
 
     def _ask(self, now: float, *devices: Device[Any] | None) -> None:
         self._now = now
@@ -140,11 +152,18 @@ class Sources:
         return sum(outlets) if len(outlets) == len(self._pdus) else None
 
     def _holder_ids(self) -> dict[str, bytes] | None:
+        holders: Mapping[str, Holder] | None
         try:
             holders = self._holders.answer()
+            self.stale.settle("The holder source answers again.")
         except SledgerError as error:
-            self._unbilled.make(f"No sample this minute, so nothing is billed. The holder source: {error}")
-            return None
+            holders = self._config.holders.last_seen(self._host, self._now)
+            if holders is None:
+                self._unbilled.make(
+                    f"No sample this minute, so nothing is billed. The holder source: {error}"
+                )
+                return None
+            self.stale.make(f"It counts the bookings that it last saw, and misses any new one. {error}")
         if warning := self._strangers(holders):
             self._holders.trouble.make(warning)
         return {uuid: holder.id for uuid, holder in holders.items()}
@@ -188,6 +207,22 @@ class Sources:
         if faulty := [uuid for uuid, gpu in seen.items() if health_of(gpu) == "fault"]:
             raise Caution(f"{', '.join(faulty)} reports a fault. Reset or replace it.")
         return f"{gpus.source} lists {len(seen)} of {len(gpus.uuids)} GPUs."
+
+    def _judge_earning(self) -> str:
+        seen, uuids = self._observe_gpus(), self._config.gpus.uuids
+        gpus = GpuTracker(uuids).sample(seen.gpus, self._now, seen.passed_through)
+        unseen = [uuid for uuid, gpu in zip(uuids, gpus, strict=True) if not seen.counts(uuid, gpu)]
+        if not unseen:
+            return f"It sees all {len(uuids)} GPUs, so their bookings are paid."
+        cure = (
+            "Mend a faulty GPU. Set gpus.source for one that the host's driver has. For one that is bound to "
+            "vfio, list it in gpus.passed_through, and give its address from `lspci -D` in gpus.pci."
+        )
+        if len(unseen) == len(uuids):
+            raise UnreachableError(f"It sees no working GPU, so it would earn nothing on the market. {cure}")
+        raise Caution(
+            f"It does not see {', '.join(unseen)} working, and the market pays only if it does. {cure}"
+        )
 
     def _judge_chassis(self, chassis: ChassisReading) -> str:
         if not self._pdus and chassis.watts is None:

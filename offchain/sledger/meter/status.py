@@ -49,12 +49,16 @@ class Status(NamedTuple):
         }
 
 
-def read_status(config: MeterConfig, domain: Domain) -> Status:
+def require_buffer(config: MeterConfig) -> None:
     if not config.database.exists():
         raise InputError(
             f"{config.database}: it does not exist, so this meter has never run. "
             "Start it with `sledger meter run`, or check `data`."
         )
+
+
+def read_status(config: MeterConfig, domain: Domain) -> Status:
+    require_buffer(config)
     with reading(config.database, domain, config.machine, any_version=True) as db:
         hours = db.execute(
             "SELECT max(hour_start + 60 * minute) FILTER (WHERE length > 0 AND NOT withheld),"
@@ -99,6 +103,12 @@ class Metrics:
         )
         self.clock_doubted = Gauge(
             "clock_doubted", "Whether the system's clock is disbelieved.", (), _NAMESPACE, registry=registry
+        )
+        self.holders_stale = Gauge(
+            "holders_stale", "Whether it counts the bookings last seen.", (), _NAMESPACE, registry=registry
+        )
+        self.gpus_unseen = Gauge(
+            "gpus_unseen", "Whether a booked GPU is unseen or unfit.", (), _NAMESPACE, registry=registry
         )
         for reason in get_args(Reason):
             self.missed.labels(reason)

@@ -24,6 +24,9 @@ uuids = ["GPU-00000000-0000-0000-0000-000000000000"]
 # Those that may be given to a VM. They are billed by their holder, and never reported missing.
 # passed_through = ["GPU-00000000-0000-0000-0000-000000000000"]
 
+# On the market, those count only while they are on the PCI bus. With their addresses, each is judged alone.
+# pci = { "GPU-00000000-0000-0000-0000-000000000000" = "0000:17:00.0" }
+
 # Who holds each GPU. Keep one source, and check it with `sledger probe holders`.
 [holders]
 # A copy of the custodian's.

@@ -6,19 +6,17 @@ from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, StringConstraints, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
+from sledger.devices.pci import PciAddress
 from sledger.errors import InputError
 from sledger.protocol.quotes import Image
 from sledger.protocol.units import MAX_GPUS
 from sledger.system.config import RelativePath, Section, read_toml
 
-_PciAddress = Annotated[
-    str, StringConstraints(to_lower=True, pattern=r"^[0-9a-fA-F]{4}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-7]$")
-]
 # A board's functions, of which the first is the GPU.
 Board = Annotated[
-    tuple[_PciAddress, ...],
+    tuple[PciAddress, ...],
     BeforeValidator(lambda board: [board] if isinstance(board, str) else board),
     Field(min_length=1, max_length=8),
 ]

@@ -25,12 +25,24 @@ from sledger.protocol.fields import ZERO_HASH, keccak, pack_id
 from sledger.protocol.listings import summarise
 from sledger.protocol.records import record_hash, sign_record
 from sledger.protocol.samples import GpuSample, Sample, SampleChain
+from sledger.protocol.tallies import Tally
 from sledger.protocol.tree import Tree
 
 HOUR, BATCH = "2026-09-27T12", "supplements-000001"
 ENTRY = f"SIM-0001@{HOUR}.json"
 HOLDER, SECOND_HOLDER = keccak(b"holder"), keccak(b"second holder")
 CONTRACTS = {HOLDER: Terms(keccak(b"tenant"), 900_000), SECOND_HOLDER: Terms(keccak(b"second"), 900_000)}
+
+
+def tally(first, *minutes, machine=0, key=None, holder=HOLDER):
+    """Given the books, a tally from that hour on, which the machine's meter signs unless `key` says who."""
+
+    def sign(books):
+        unsigned = Tally(machine_id(machine), holder, books.site.hour_start(first), minutes, b"")
+        signer = key(books) if key else books.site.meter_keys[machine]
+        return replace(unsigned, signature=signer.sign(unsigned.digest(books.domain)))
+
+    return sign
 
 
 def change_json(path, change):
@@ -80,10 +92,14 @@ class Books:
             *fields, taken[after:], after, reduce(chain.extend, taken[:after], chain.start()).hash
         )
 
-    def record(self, machine, hour, /, count=10, *, ended=True, forge=lambda samples: samples, **lies):
+    def record(
+        self, machine, hour, /, count=10, *, ended=True, forge=lambda samples: samples, tallies=(), **lies
+    ):
         """It is true to the samples that `forge` gives, but for the lies."""
         evidence = self.samples(machine, hour, count, ended=ended)
-        evidence = replace(evidence, samples=forge(evidence.samples))
+        evidence = replace(
+            evidence, samples=forge(evidence.samples), tallies=tuple(each(self) for each in tallies)
+        )
         before = self.originals.get((machine, hour - 1))
         prev_hash = record_hash(before.record, self.domain) if before else ZERO_HASH
         return replace(build_record(evidence, SITE, prev_hash), **lies), Companions.of(evidence)

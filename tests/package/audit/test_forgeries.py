@@ -17,7 +17,7 @@ from sledger.demo.site import SITE, new_key
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.fields import ZERO_HASH
 from sledger.protocol.records import SignedRecord, sign_record
-from tests.package.audit.books import ENTRY, HOUR, change_json
+from tests.package.audit.books import ENTRY, HOUR, SECOND_HOLDER, change_json, tally
 from tests.package.audit.entry_points import INVALID, UNKNOWN, VALID, Judged, branch, gateway, shared_site
 from tests.support.outside import outside
 from tests.support.sites import edit_json
@@ -127,6 +127,16 @@ def files_of_hour_1(b):
     return hour(swap)(b)
 
 
+def next_hour(*tallies):
+    """Hour 2 is honest, and gives the first holder 60 GPU-minutes. Hour 3 has these tallies, and as many."""
+
+    def post(b):
+        hour(tallies=[tally(1, 240, 60)])(b)
+        return b.post_records(3, b.record(0, 3, tallies=tallies), b.record(1, 3), b.record(2, 3))
+
+    return post
+
+
 class Cheat(NamedTuple):
     """`checks` fail in `verify` of the whole bundle, and `causes` in an audit."""
 
@@ -160,6 +170,10 @@ def not_in_its_file(post, checks, causes, slashed_for=None, contract=None, **but
     """A lone file is judged as the record that it holds, if it holds one."""
     but = {"file": UNKNOWN, "upload": UNKNOWN} | but
     return Cheat(post, {"machines", *checks}, {(VICTIM, "machines"), *causes}, contract, slashed_for, but)
+
+
+def of_a_tally(post):
+    return of_a_record(post, "tallies", "tallies", **UNSEEN)
 
 
 UNSEEN = {"quick": VALID}
@@ -233,6 +247,18 @@ CHEATS = {
     "false energy in the totals": of_the_bundle(hour(summary={"energy_wh": 1}), {"totals"}, ["totals"]),
     "a false gross in the totals": of_the_bundle(hour(summary={"gross_usdc": 1}), {"totals"}, ["totals"]),
     "a false hour file": of_the_bundle(hour(fields("_hour.json", recordCount=4)), {"hour file"}, ["cover"]),
+    # Tallies
+    "a tally of more minutes than the samples": of_a_tally(hour(tallies=[tally(2, 61)])),
+    "a tally of a booking that the samples lack": of_a_tally(hour(tallies=[tally(2, 60, holder=b"\1" * 32)])),
+    "a tally that the custodian signed": of_a_tally(hour(tallies=[tally(2, 60, key=lambda b: b.key)])),
+    "a tally of another machine": of_a_tally(hour(tallies=[tally(2, 60, machine=1)])),
+    "a tally of an hour to come": of_a_tally(hour(tallies=[tally(2, 60, 60)])),
+    "two tallies that differ on a late hour": of_a_tally(hour(tallies=[tally(1, 300), tally(1, 360, 60)])),
+    "a tally that inflates the hour before": of_a_tally(next_hour(tally(1, 240, 66, 60))),
+    "a tally that changes an earlier hour": of_a_tally(next_hour(tally(1, 246, 60, 60))),
+    "a key twice in a tally": of_a_record(
+        hour(twice(SAMPLES, "holder"), tallies=[tally(2, 60)]), "samples", "samples", file=UNKNOWN, **UNSEEN
+    ),
     # Supplements
     "another machine's record as the original": of_a_supplement(
         lambda b: batch(original=b.originals[1, 1])(b), "original", "original", "WrongOriginal"
@@ -292,6 +318,61 @@ def test_posted_cheat__is_invalid_everywhere(books, row):
     assert (judged.failed("site"), judged.failed("folder")) == (row.checks, row.checks)
     assert (judged.causes("failed"), judged.contract) == (row.causes, row.contract)
     assert judged.slashed_for == ([row.slashed_for] if row.slashed_for else [])
+
+
+@pytest.mark.parametrize(
+    "post",
+    [
+        next_hour(tally(1, 240, 60, 60), tally(3, 20, holder=SECOND_HOLDER)),
+        # Hour 1 was posted unfinished, with 240 GPU-minutes.
+        hour(tallies=[tally(1, 360), tally(1, 360, 60)]),
+        hour(ended=False, tallies=[tally(2, 360)]),
+    ],
+    ids=["on time", "late", "of an unfinished hour"],
+)
+def test_honest_tallies__are_valid_everywhere(books, post):
+    judged = Judged(books, post(books))
+
+    assert judged.outcomes == everywhere(VALID)
+    assert ("tallies", "passed") in [check[:2] for check in judged.reports["machine"].checks]
+    assert (VICTIM, "uncompared") not in judged.causes("warning")
+
+
+@pytest.mark.parametrize(
+    ("damage", "warns"),
+    [
+        (gone(SAMPLES), True),
+        (inside(SAMPLES, lambda it: it["samples"].pop()), True),
+        (copied("samples/SIM-0002.json", SAMPLES), True),
+        (inside(SAMPLES, lambda it: it["tallies"][0].update(gpuMinutes=[1, 60])), False),
+    ],
+    ids=["left out", "a sample dropped", "another machine's", "a tally changed"],
+)
+def test_source_damages_the_hour_before__that_is_not_held_against_a_tally(books, damage, warns):
+    folder = next_hour(tally(1, 240, 60, 60))(books)
+    damage(books.folder(Hour(SITE, books.site.hour_start(2))))
+
+    judged = Judged(books, folder)
+
+    assert judged.outcomes == everywhere(VALID, audit=UNKNOWN)
+    assert ((VICTIM, "uncompared") in judged.causes("warning")) == warns
+
+
+def test_changed_tally_in_a_copy__is_invalid_itself_and_says_nothing_of_the_site(books):
+    row = beside(SAMPLES, lambda it: it["tallies"][0].update(gpuMinutes=[61]), "tallies")
+    row.change(folder := hour(tallies=[tally(2, 60)])(books))
+
+    judge_damage(books, row, folder, VICTIM)
+
+
+def test_audit__in_several_processes__compares_tallies_with_the_hour_before(books, monkeypatch):
+    next_hour(tally(1, 246, 60, 60))(books)
+    monkeypatch.setattr("sledger.audit.auditor._WORTH_WORKERS", 0)
+
+    with audit_site(SITE, books.site.deployment, books.site.rpc, bundles=books.bundles, jobs=2) as audit:
+        (failed,) = [each for each in audit.findings() if each.level == "failed"]
+
+    assert failed.detail.endswith("246 GPU-minutes in 2026-09-27T13, and another tally gives 240")
 
 
 def test_first_hour_with_a_prev_hash__is_invalid_everywhere_and_slashed(books):

@@ -184,7 +184,13 @@ def test_server__reading_out_of_range__keeps_the_samples_before_it(url):
 
 @pytest.mark.parametrize(
     ("body", "status"),
-    [(b"", 400), (b"\xff", 400), (b"[" * 50_000, 400), (b'{"version": 2}', 400), (b" " * 1_100_000, 413)],
+    [
+        (b"", 400),
+        (b"\xff", 400),
+        (b"[" * 50_000, 400),
+        (b'{"version": 2}', 400),
+        (b" " * (MAX_UPLOAD_BYTES + 1), 413),
+    ],
     ids=["empty", "binary", "nested", "version", "large"],
 )
 def test_server__malformed_request__is_refused_and_it_goes_on(url, body, status):

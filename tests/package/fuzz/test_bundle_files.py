@@ -23,6 +23,7 @@ from tests.support.vectors import CUSTODIAN, DOMAIN, HOUR, RECORDS
 
 RECORD, VECTOR = RECORDS[1], HOUR["records"][1]
 SAMPLES = json.loads((ROOT / "tests/vectors/samples.json").read_text())
+TALLY = json.loads((ROOT / "tests/vectors/tally.json").read_text())["tally"]
 SUMMARY = summarise(RECORDS, parse_hash(HOUR["root"]), ZERO_HASH)
 POSTED = PostedHour(SUMMARY, RECORD.hour_start + 3700, CUSTODIAN.address, late=False, voided=False)
 PROOF = {key: VECTOR[key] for key in ("index", "proof", "leases")}
@@ -32,7 +33,7 @@ FILES = {
     SignedSupplement: VECTOR["record"] | {"batch": 1},
     ProofFile: PROOF,
     SupplementProofFile: PROOF | {"original": ORIGINAL},
-    Evidence: SAMPLES["file"],
+    Evidence: SAMPLES["file"] | {"tallies": [TALLY, TALLY]},
     LateEvidence: SAMPLES["file"] | {"afterCount": 3, "afterHead": to_hex(ZERO_HASH)},
     HourFile: json.loads(encode(Hour(RECORD.site, RECORD.hour_start).cover(DOMAIN, SUMMARY))),
     BatchFile: json.loads(encode(Batch(RECORD.site, 1).cover(DOMAIN, SUMMARY))),

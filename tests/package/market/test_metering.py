@@ -1,5 +1,6 @@
 """The meter and the custodian, on the market."""
 
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -16,7 +17,8 @@ from sledger.custodian.posts import View
 from sledger.demo.site import SITE
 from sledger.demo.workload import gpu_uuids
 from sledger.devices.gpus import GpuReading, GpuTracker
-from sledger.holders.market import MarketTable, turn_of
+from sledger.errors import InputError
+from sledger.holders.market import MarketSource, MarketTable, turn_of
 from sledger.meter.config import MeterConfig
 from sledger.meter.sources import Sources
 from sledger.protocol.fields import keccak
@@ -24,18 +26,22 @@ from sledger.protocol.signing import abi_words
 from sledger.protocol.units import HOUR, MINUTE
 from sledger.system.config import read_toml
 from sledger.system.files import read_json
-from tests.support.market import FIRST, FUNDS, RATE
+from tests.package.meter.installed import Installed
+from tests.package.meter.test_service import monitored
+from tests.support.market import FIRST, FUNDS, RATE, SECOND
 from tests.support.outside import outside
 from tests.support.programs import closed_port
 from tests.support.sites import edit_json
 
 UUIDS = gpu_uuids(0)
+ADDRESSES = [f"0000:1{number}:00.0" for number in range(8)]
 
 
 @pytest.fixture
 def configure(shop, tmp_path):
-    def configure(*urls, machine=FIRST, uuids=UUIDS):
+    def configure(*urls, machine=FIRST, uuids=UUIDS, rpc=None, pci=None):
         path = tmp_path / "meter.toml"
+        addresses = ", ".join(f'{uuid} = "{address}"' for uuid, address in (pci or {}).items())
         path.write_text(
             f"""version = 1
             machine = "{machine}"
@@ -43,8 +49,8 @@ def configure(shop, tmp_path):
             custodian = "{shop.site.rpc}"
             key_file = "meter.key"
             data = "data"
-            gpus = {{ source = "none", uuids = {uuids} }}
-            holders = {{ source = "Market", rpc = {[*urls, shop.site.rpc]} }}"""
+            gpus = {{ source = "none", uuids = {uuids}, pci = {{ {addresses} }} }}
+            holders = {{ source = "Market", rpc = {rpc or [*urls, shop.site.rpc]} }}"""
         )
         return path
 
@@ -85,7 +91,7 @@ def test_sample__a_gpu_is_faulty_or_gone__has_no_holder_there(shop, sources):
     readings = [
         GpuReading(UUIDS[0], health="fault"),
         GpuReading(UUIDS[1], health="warning"),
-        GpuReading(UUIDS[2]),
+        GpuReading(UUIDS[2], watts=70),
     ]
 
     seen = sources().observe(now)._replace(gpus=readings, passed_through=())
@@ -192,34 +198,132 @@ def test_holders__forty_meters_at_once_on_fifteen_calls_a_second__none_loses_its
     assert ([len(each) for each in held], proxy.troubles["limit"] > 0) == ([1] * 40, True)
 
 
-def test_holders__asked_to_pause_past_the_minute__uses_the_last_table_while_that_is_fresh(shop):
-    shop.lease(600)
+@pytest.mark.parametrize(
+    ("outage", "why"), [("paused", "a pause"), ("stalled", "catch up"), ("hung", "is up")]
+)
+def test_observe__the_chain_is_out_of_reach__counts_the_last_bookings_until_their_end(
+    shop, configure, outage, why, monkeypatch
+):
+    lease, top = shop.lease(600), shop.site.first_hour + MINUTE
+    held, memory = {UUIDS[0]: ref_of(shop, shop.market.leases, lease)}, shop.folder / "holders.last"
     with outside(shop.site.rpc) as proxy:
-        table, top = table_of(shop, proxy.url), shop.site.first_hour + MINUTE
-        seen = table.holders(top)
-        proxy.limit_every, proxy.retry_after = 1, "600"
+        config = read_toml(MeterConfig, configure(rpc=[proxy.url]))
+        meter = Sources(config, memory)
+        assert (meter.observe(top).holders, meter.stale.standing) == (held, None)
+        if outage == "paused":
+            proxy.limit_every, proxy.retry_after = 1, "600"
+        elif outage == "hung":
+            monkeypatch.setattr(MarketSource, "read_seconds", 0)
 
-        assert table.holders(top + MINUTE) == seen != {}
-        with pytest.raises(NodeError, match="asks for a pause"):
-            table.holders(top + 3 * MINUTE)
-    assert proxy.calls.total() == 2
+        # The chain has had no block since.
+        assert [meter.observe(top + n * MINUTE).holders for n in (4, 9, 10)] == [held, held, {}]
+        assert why in meter.stale.standing.removeprefix("It counts the bookings that it last saw")
+        assert Sources(config, memory).observe(top + 5 * MINUTE).holders == held
+        other_machine = read_toml(MeterConfig, configure(rpc=[proxy.url], machine=SECOND))
+        assert Sources(other_machine, memory).observe(top + 5 * MINUTE).holders is None
+
+
+def test_run__restarts_while_the_chain_is_stalled__goes_on_sampling_and_says_so(shop, sledger):
+    shop.lease(HOUR)
+    meter, top = (
+        Installed(
+            sledger,
+            shop.folder,
+            "--monitor",
+            "127.0.0.1:0",
+            "--custodian",
+            shop.site.rpc,
+            machine=FIRST,
+            uuids=UUIDS,
+        ),
+        shop.site.first_hour,
+    )
+    meter.edit('source = "file"\nfile = "holders.json"', f'source = "market"\nrpc = "{shop.site.rpc}"')
+    meter.set_clock(top + MINUTE)
+    with monitored(meter) as process:
+        process.wait_for("samples_total", 1)
+        assert process.metrics()["sledger_meter_holders_stale"] == 0
+
+    meter.set_clock(top + 10 * MINUTE)
+    with monitored(meter) as process:
+        process.wait_for("samples_total", 1)
+        process.wait_for("gpus_unseen", 1)
+        metrics, health = process.metrics(), process.health().text
+        assert (metrics["sledger_meter_holders_stale"], metrics["sledger_meter_source_up leases"]) == (1, 0)
+        assert ("that it last saw" in health, "does not see 1 booked GPU" in health) == (True, True)
+
+        shop.site.advance_to(top + 11 * MINUTE)
+        meter.set_clock(top + 11 * MINUTE)
+        process.wait_for("samples_total", 2)
+        assert process.metrics()["sledger_meter_holders_stale"] == 0
+
+
+@pytest.fixture
+def bus(tmp_path, monkeypatch):
+    """A simulated sysfs, with the machine's GPUs bound to vfio among other devices."""
+    monkeypatch.setattr("sledger.devices.pci.DEVICES", devices := tmp_path / "devices")
+    others = {
+        "0000:10:00.1": ("0x040300", "vfio-pci"),
+        "0000:02:00.0": ("0x030000", "ast"),
+        "0000:03:00.0": ("0x030200", None),
+        "0000:04:00.0": ("0x068000", "vfio-pci"),
+    }
+    for address, (kind, driver) in (dict.fromkeys(ADDRESSES, ("0x030200", "vfio-pci")) | others).items():
+        (device := devices / address).mkdir(parents=True)
+        (device / "class").write_text(f"{kind}\n")
+        (device / "config").write_bytes(b"\xde\x10" + bytes(62))
+        if driver:
+            (device / "driver").symlink_to(f"../../../bus/pci/drivers/{driver}")
+    return devices
+
+
+def fall_off(device):
+    (device / "config").write_bytes(b"\xff" * 64)
+
+
+@pytest.mark.parametrize(
+    ("named", "befall", "counted", "said"),
+    [
+        (0, lambda _: None, range(8), "passed"),
+        (8, lambda _: None, range(8), "passed"),
+        (0, fall_off, (), "failed: It sees no working GPU, so it would earn nothing"),
+        (0, lambda gpu: shutil.copytree(gpu, gpu.with_name("0000:99:00.0"), symlinks=True), (), "failed"),
+        (8, fall_off, range(1, 8), f"warning: It does not see {UUIDS[0]} working"),
+        (1, shutil.rmtree, range(1, 8), "warning"),
+        (8, lambda gpu: (gpu / "driver").unlink(), range(1, 8), "warning"),
+    ],
+    ids=["default", "named", "one of the unnamed falls off", "a stranger", "falls off", "removed", "unbound"],
+)
+def test_sample__passed_through_gpus__count_while_they_are_surely_on_the_bus(
+    shop, sources, bus, named, befall, counted, said
+):
+    shop.lease(600, gpus=8)
+    shop.site.advance_to(now := shop.site.first_hour + MINUTE)
+    meter = sources(pci=dict(zip(UUIDS[:named], ADDRESSES, strict=False)))
+    befall(bus / ADDRESSES[0])
+
+    sample = meter.observe(now).sample(now, GpuTracker(UUIDS))
+
+    assert [gpu for gpus in sample.holders.values() for gpu in gpus] == [*counted]
+    assert next(f"{it.status}: {it.detail}" for it in meter.examine(now) if it.name == "Earning").startswith(
+        said
+    )
+
+
+@pytest.mark.parametrize(
+    ("pci", "said"),
+    [
+        ({"gpu-other": ADDRESSES[0]}, "not in gpus.passed_through"),
+        (dict.fromkeys(UUIDS[:2], ADDRESSES[0]), "two GPUs one address"),
+        ({UUIDS[0]: "17:00.0"}, "gpus.pci.gpu-simulated-0-0"),
+    ],
+)
+def test_config__wrong_pci_addresses__are_refused(sources, pci, said):
+    with pytest.raises(InputError, match=said):
+        sources(pci=pci)
 
 
 def test_turn_of__a_site_of_three_hundred__has_at_most_twenty_calls_in_any_second():
     seconds = Counter(int(turn_of(f"CR-IAD4-{number:03}")) for number in range(300))
 
     assert (min(seconds), max(seconds), max(seconds.values()) <= 20) == (5, 34, True)
-
-
-def test_close__a_meter_is_cut_off_before_the_hour_ends__waits_the_grace_for_it(shop):
-    shop.lease(HOUR)
-    shop.metering.run_until(0, 3)
-    other_meter, _ = shop.metering.meters[1]
-    other_meter.end_hours(shop.site.hour_start(1))
-
-    def next_hour_at(seconds):
-        shop.site.advance_to(shop.site.hour_start(1) + seconds)
-        shop.metering.post()
-        return shop.contracts.ledger.next_hour(SITE)
-
-    assert (next_hour_at(60), next_hour_at(120)) == (shop.site.hour_start(0), shop.site.hour_start(1))

@@ -7,10 +7,14 @@ import pytest
 
 from sledger.devices.gpus import GpuReading
 from sledger.meter.buffer import Buffer
+from sledger.meter.config import MeterConfig, read_keys
 from sledger.meter.sampler import Observation, Sampler
 from sledger.protocol.codec import encode
 from sledger.protocol.signing import Key
+from sledger.protocol.tallies import TallyFile
 from sledger.protocol.units import HOUR, MAX_GPUS, MINUTE
+from sledger.system.config import read_toml
+from sledger.system.files import exclusive, read_json
 from sledger.wire.uplink import MAX_UPLOAD_BYTES
 from tests.package.meter.scripted import HOLDER, KEY, SEEN
 from tests.support.sites import START
@@ -158,3 +162,78 @@ def test_upload__every_gpu_changes_booking_every_minute__is_within_the_limit(tmp
         upload = buffer.undelivered(START)
 
     assert (len(upload.tallies), len(encode(upload)) < 0.9 * MAX_UPLOAD_BYTES) == (3840, True)
+
+
+@pytest.fixture
+def installed(sledger, install):
+    """A stopped meter, with a sampler on its buffer. No custodian and no chain is there."""
+    installed = install()
+    config, out = read_toml(MeterConfig, installed.config), installed.folder / "tallies.json"
+
+    def export(now):
+        installed.set_clock(now)
+        out.unlink(missing_ok=True)
+        options = ("--out", out, "--clock-file", installed.folder / "clock", "--json")
+        installed.result = sledger("meter", "tallies", "--config", installed.config, *options)
+        tallies = read_json(TallyFile, out).tallies if out.exists() else ()
+        assert {each.signer(DOMAIN) for each in tallies} <= {read_keys(config)(0).address}
+        return [((each.first_hour - START) // HOUR, each.gpu_minutes) for each in tallies]
+
+    assert (export(START), "has never run" in installed.result.err) == ([], True)
+    config.data.mkdir()
+    with closing(Buffer(config.database, DOMAIN, "sled")) as installed.buffer:
+        installed.sampler = Sampler(installed.buffer, DOMAIN, "sled", config.gpus.uuids, read_keys(config))
+        installed.export, installed.data = export, config.data
+        yield installed
+
+
+def test_export__nine_days_of_a_rental__covers_the_last_seven_with_a_tally_a_day(installed):
+    for hour in range(9 * 24):
+        meter(installed.sampler, hour, 1)
+
+    assert installed.export(START + 9 * 24 * HOUR + 1) == [(day * 24, (1,) * 24) for day in range(2, 9)]
+    assert installed.result.json == {
+        "machineId": "sled",
+        "bookings": 1,
+        "tallies": 7,
+        "lastHour": "2026-10-06T09:00:00Z",
+        "hoursLeftOut": 0,
+    }
+
+
+def test_export__stopped_in_mid_hour__ends_that_hour_for_good_once_it_is_over(installed):
+    for minute in range(3):
+        installed.sampler.record(START + minute * MINUTE, BOOKED)
+
+    assert (installed.export(START + HOUR - 1), installed.export(START + HOUR)) == ([], [(0, (3,))])
+    assert not installed.sampler.record(START + 10 * MINUTE, BOOKED)
+    assert signed(installed.buffer, 0) == {HOLDER: (0, (3,))}
+
+
+def test_export__the_meter_runs__only_reads_and_says_what_is_not_signed_yet(installed):
+    meter(installed.sampler, 0, 2)
+    installed.sampler.record(START + HOUR, BOOKED)
+
+    with exclusive(installed.data):
+        assert installed.export(START + 2 * HOUR) == [(0, (2,))]
+    assert (installed.result.json["hoursLeftOut"], signed(installed.buffer, 1)) == (1, {})
+
+
+def test_export__an_hour_is_withheld__leaves_it_out(installed):
+    meter(installed.sampler, 0, 2)
+    meter(installed.sampler, 3, 5)
+    installed.buffer.withhold(after=START + HOUR)
+
+    assert installed.export(START + 9 * HOUR) == [(0, (2,))]
+
+
+def test_commands__version_1_under_a_running_meter__read_it_as_it_is_or_say_to_restart(installed):
+    installed.sampler.record(START, SEEN)
+    in_the_file(installed.data, "DROP TABLE bookings; PRAGMA user_version = 1")
+
+    with exclusive(installed.data):
+        assert installed.status()["backlogSamples"] == 1
+        assert installed.doctor()[1]["data"].startswith("passed")
+        installed.export(START + HOUR)
+        assert (installed.result.code, "Start or restart" in installed.result.err) == (2, True)
+    assert (installed.export(START + HOUR), installed.result.code) == ([], 0)

@@ -8,12 +8,13 @@ from eth_account import Account
 
 from sledger.audit.words import arithmetic
 from sledger.protocol.codec import decode, encode
-from sledger.protocol.fields import parse_hash
+from sledger.protocol.fields import pack_id, parse_hash
 from sledger.protocol.records import LeaseLine, charge_down, lines_match, record_hash, sign_record
 from sledger.protocol.signing import CURVE_ORDER, recover
+from sledger.protocol.tallies import Tally
 from sledger.protocol.tree import Tree, includes
 from tests.support.shared import ROOT, shared
-from tests.support.vectors import CUSTODIAN, DOMAIN, HOUR, RECORDS, published_example
+from tests.support.vectors import CUSTODIAN, DOMAIN, HOUR, RECORDS, development_key, published_example
 
 
 @pytest.mark.parametrize("index", range(3))
@@ -36,10 +37,28 @@ def test_hour_vector__tree__has_its_root_and_proofs():
     ]
 
 
+def documented_type(name):
+    text = re.search(rf"    {name}\((.*)\)", (ROOT / "docs/formats.md").read_text())[1]
+    return [dict(zip(("type", "name"), field.split(), strict=True)) for field in text.split(",")]
+
+
+def test_tally_vector__has_the_digest_and_the_signature_that_eth_account_gives():
+    vector, key = json.loads((ROOT / "tests/vectors/tally.json").read_text()), development_key(2)
+    tally = decode(Tally, json.dumps(vector["tally"]), "vector")
+    message = vector["tally"] | {"machineId": pack_id(tally.machine_id), "firstHour": tally.first_hour}
+
+    signed = Account.sign_typed_data(
+        key.secret, vector["domain"], {"Tally": documented_type("Tally")}, message
+    )
+
+    assert tally.digest(DOMAIN) == signed.message_hash == parse_hash(vector["digest"])
+    assert key.sign(tally.digest(DOMAIN)) == signed.signature == tally.signature
+    assert (tally.signer(DOMAIN), json.loads(encode(tally))) == (vector["meter"], vector["tally"])
+
+
 def test_sign_record__agrees_with_eth_account():
     record = HOUR["records"][0]["record"]
-    type_text = re.search(r"    Record\((.*)\)", (ROOT / "docs/formats.md").read_text())[1]
-    types = [dict(zip(("type", "name"), field.split(), strict=True)) for field in type_text.split(",")]
+    types = documented_type("Record")
     message = {field["name"]: record[field["name"]] for field in types} | {"hourStart": RECORDS[0].hour_start}
 
     signed = Account.sign_typed_data(CUSTODIAN.secret, HOUR["domain"], {"Record": types}, message)
