@@ -65,7 +65,9 @@ def site_status(config: CustodianConfig, now: float) -> tuple[dict[str, object],
 
     in_service = roster.meters_in(hour_of(now))
     with closing(Database(config.database_url)) as database:
-        FORMAT.require_current(database.site_version(deployment.domain, config.site), database.name)
+        # Every version has the tables that are read here, so only an empty database is refused.
+        if not (stored := database.site_version(deployment.domain, config.site)):
+            FORMAT.require_current(stored, database.name)
         pending = Transactions(database).last(site.key or "", nonce)
         with database.reading() as db:
             states = meter_states(db, in_service, now)
