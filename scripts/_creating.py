@@ -82,7 +82,7 @@ class Creator:
         return self._node.web3.eth.contract(to_checksum_address(address), abi=abi)
 
     def plan_market(self) -> dict[str, str]:
-        """The addresses that its parts will have. They need four nonces in a row, or else start again."""
+        """The addresses that its parts will have. They need five nonces in a row, or else start again."""
         nonces, unused = self.journal.nonces, self._nonce()
         first = min(nonces.get(PARTS[0], unused), unused)
         if not all(

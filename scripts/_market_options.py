@@ -37,7 +37,20 @@ _TERMS = {
         "57",
     ),
     "max_misses": _Term(
-        "--max-misses", click.INT, 1, 255, "The missed hours in a row that close a rental, from 1 to 255", "3"
+        "--max-misses",
+        click.INT,
+        1,
+        255,
+        "The missed hours in a row after which a renter needs no notice, from 1 to 255",
+        "3",
+    ),
+    "penalty_bps": _Term(
+        "--penalty",
+        PERCENT,
+        0,
+        10_000,
+        "The percentage of a missed hour's price that the bond pays the renter",
+        "10",
     ),
     "cool_down": _Term(
         "--cool-down",
@@ -48,7 +61,12 @@ _TERMS = {
         "8d",
     ),
     "slash_bps": _Term(
-        "--slash", PERCENT, 1, 10_000, "The percentage of the bond that a faulty hour costs, above zero", "10"
+        "--slash",
+        PERCENT,
+        1,
+        10_000,
+        "The percentage of the bond that a day of faulty posts costs, above zero",
+        "10",
     ),
     "reward_bps": _Term(
         "--reward", PERCENT, 0, 9999, "The challenger's percentage of a slash, below 100", "20"

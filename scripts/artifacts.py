@@ -5,8 +5,10 @@ import json
 import click
 from ape import project
 
+from sledger.chain.market import PARTS
+
 _FOLDER = project.path / "offchain" / "sledger" / "chain" / "artifacts"
-_SHIPPED = ("Registry", "Ledger", "Settlement", "Market", "Leases", "Rentals", "Challenges", "TestDollar")
+_SHIPPED = ("Registry", "Ledger", "Settlement", *PARTS, "TestDollar")
 
 
 @click.command()

@@ -1,6 +1,6 @@
 """`ape run deploy`: deploy the contracts to any Ape network."""
 
-from dataclasses import astuple
+import dataclasses
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, cast
@@ -17,7 +17,7 @@ from scripts._market_options import changed_terms, term_options
 from scripts._verification import write_verification
 from sledger.chain.deployment import MAX_BLOCK_AGE, Deployment, read_deployment, write_deployment
 from sledger.chain.fees import MAX_FEE_GWEI
-from sledger.chain.market import MarketTerms
+from sledger.chain.market import PARTS, MarketTerms
 from sledger.chain.node import Node
 from sledger.chain.wallet import Wallet
 from sledger.cli import refuse_repeated_options
@@ -99,7 +99,8 @@ def cli(
 ) -> None:
     """Deploy the contracts, check them, and write the deployment file.
 
-    A deployment that exists gets the Settlement or the market, if it lacks them.
+    A deployment that exists gets the Settlement or the market, if it lacks them. A market of release 0.1.0
+    is replaced.
     If it is interrupted, run it again: it goes on from where it stopped.
     """
     # Ape calls every network that is given by its URL "custom".
@@ -220,13 +221,18 @@ def _create_market(node: Node, creator: Creator, terms: MarketTerms, core: dict[
         for value in node.call(parts[name].functions.terms())
     ]
     wired = [core["Settlement"], *(parts[name].address for name in ("Leases", "Rentals", "Challenges"))]
-    if fixed != list(astuple(terms)) or node.call(parts["Market"].functions.parts()) != wired:
+    fixed.append(node.call(parts["Rentals"].functions.penaltyBps()))
+    if fixed != list(dataclasses.astuple(terms)) or node.call(parts["Market"].functions.parts()) != wired:
         raise creator.mismatch("The market was begun with other terms or contracts")
     return {name: part.address for name, part in parts.items()}
 
 
 def _to_extend(path: Path, wanted: str | None, governance: str | None) -> Deployment:
-    if wanted is None or wanted in (kept := read_deployment(path)).contracts:
+    kept = read_deployment(path) if wanted else None
+    if kept and wanted == "Market" and "Admissions" not in kept.contracts:
+        # The market of release 0.1.0 makes way. The file's backup still leads to it.
+        kept = dataclasses.replace(kept, contracts={name: at for name, at in kept.contracts.items() if name not in PARTS})
+    if kept is None or wanted in kept.contracts:
         raise DeployError(
             f"{path} exists. Pass --replace to deploy new contracts, or --out for another file."
         )

@@ -4,15 +4,15 @@ pragma solidity ^0.8.24;
 import {IBillingRule} from "./IBillingRule.sol";
 
 /// @title Leases: GPUs by the second
-/// @notice A lease escrows its greatest cost, and is charged only for the seconds that records confirm.
-/// @dev Of its part of an hour, a record confirms every second, less 60 for each top of a minute in that part
-/// that its line lacks. The line's GPU-minutes are pooled, and shared evenly among its GPUs. With no line it
-/// confirms nothing, so a lease that holds no top of a minute is free. The charge and the fee are rounded down on
-/// the lease's running total.
+/// @notice A lease escrows its greatest cost, and is charged only for the seconds that its meter confirms.
+/// @dev Of its part of an hour, a tally confirms every second, less 60 for each top of a minute in that part
+/// that it lacks. The GPU-minutes are pooled, and shared evenly among the lease's GPUs. With none it confirms
+/// nothing, so a part that holds no top of a minute is free. A part that has two rates pays their mean by time.
+/// The charge and the fee are rounded down on the lease's running total.
 interface ILeases is IBillingRule {
     /// @notice What was fixed at deployment. Times are in seconds.
-    /// @param maxEscrow The most that one lease can lock.
-    /// @param maxDuration The longest lease. At most a day.
+    /// @param maxEscrow The most that one quote can lock.
+    /// @param maxDuration The longest that one quote can run. With its extensions, a lease runs a day at most.
     /// @param quoteLife How long a quote lasts.
     /// @param readyTimeout How long the provider has to report readiness.
     /// @param feeBps The treasury's part of a charge.
@@ -60,10 +60,10 @@ interface ILeases is IBillingRule {
     }
 
     /// @param state Where it stands.
-    /// @param duration As quoted.
+    /// @param duration As quoted, with its extensions.
     /// @param confirmedSeconds So far.
     /// @param hoursProved Bit n is set if the nth hour that it touches has its evidence.
-    /// @param escrow What was locked at first.
+    /// @param escrow What was locked at first, and for its extensions.
     /// @param charged So far, with the fee.
     /// @param fee The treasury's part of that.
     struct Lease {
@@ -78,7 +78,9 @@ interface ILeases is IBillingRule {
 
     /// @notice The quote with this digest was funded.
     event LeaseOpened(uint256 indexed id, bytes32 indexed quote, uint256 escrow, uint40 readyBy);
-    /// @notice A record confirmed this many seconds of the hour.
+    /// @notice The quote with this digest extended the lease, and locked `escrow` more.
+    event LeaseExtended(uint256 indexed id, bytes32 indexed quote, uint256 escrow, uint40 end);
+    /// @notice A tally confirmed this many seconds of the hour.
     event HourConfirmed(uint256 indexed id, uint64 hourStart, uint256 confirmedSeconds);
     /// @notice The lease is finished. This is its public receipt, and `charged` includes `fee`.
     event Receipt(
@@ -95,7 +97,7 @@ interface ILeases is IBillingRule {
     error NotQuotedRenter(address renter, address caller);
     /// @notice The quote has run out, or is dated ahead.
     error QuoteNotCurrent(uint40 issuedAt, uint40 expiresAt);
-    /// @notice The quote has opened a lease already.
+    /// @notice The quote has opened or extended a lease already.
     error QuoteUsed(uint256 id);
     /// @notice Neither the machine's provider nor its agent signed this quote.
     error QuoteNotSigned();
@@ -103,12 +105,12 @@ interface ILeases is IBillingRule {
     error InvalidDuration(uint256 duration, uint256 limit);
     /// @notice The escrow is zero, or above the quote's maximum or the limit.
     error InvalidEscrow(uint256 escrowUsdc, uint256 limitUsdc);
-    /// @notice The caller is not the side that may do this.
-    error NotParty(uint256 id, address caller);
+    /// @notice The rate is above 10^10.
+    error InvalidRate(uint256 rateUsdc);
+    /// @notice The quote is not for the lease's machine and GPUs.
+    error QuoteForOtherGpus(uint256 id);
     /// @notice The lease has been reported ready.
     error AlreadyReady(uint256 id);
-    /// @notice The lease has not been reported ready, so there is nothing to prove.
-    error NotReady(uint256 id);
     /// @notice The time for readiness has passed.
     error ReadyTooLate(uint256 id, uint40 readyBy);
     /// @notice The provider still has time to report readiness.
@@ -123,6 +125,10 @@ interface ILeases is IBillingRule {
     /// The provider or its agent only.
     function reportReady(uint256 id) external;
 
+    /// @notice Adds a quote's duration to a running lease, at the quote's rate. Its renter only.
+    /// @dev The quote is checked as `open` checks it, and must be for the lease's machine and GPUs.
+    function extend(uint256 id, Quote calldata quote, bytes calldata signature) external;
+
     /// @notice Refunds a lease that was not ready in time, and frees its GPUs. Anyone may.
     function expire(uint256 id) external;
 
@@ -135,7 +141,7 @@ interface ILeases is IBillingRule {
     /// @notice The digest that the provider signs.
     function quoteHash(Quote calldata quote) external view returns (bytes32);
 
-    /// @notice The lease that the quote with this digest opened, or zero.
+    /// @notice The lease that the quote with this digest opened or extended, or zero.
     function leaseOf(bytes32 quote) external view returns (uint256);
 
     /// @notice What was fixed at deployment.

@@ -28,17 +28,19 @@ library Pricing {
         internal
         pure
     {
-        uint256 inUse = price.inUse;
-        uint256 steps = time / 1 hours - price.updatedAt / 1 hours;
-        if (steps != 0 && policy.floor != policy.ceiling && policy.capacity != 0) {
-            _step(price, policy, stepBps, price.gpuSeconds + inUse * (1 hours - price.updatedAt % 1 hours));
-            for (uint256 i = 1; i < Math.min(steps, MAX_STEPS); ++i) {
-                _step(price, policy, stepBps, inUse * 1 hours);
+        (uint256 inUse, uint256 since) = (price.inUse, price.updatedAt);
+        // GPUs are counted in 32 bits, and `time` is never before `since`.
+        unchecked {
+            uint256 steps = time / 1 hours - since / 1 hours;
+            if (steps != 0 && policy.floor != policy.ceiling && policy.capacity != 0) {
+                _steps(price, policy, stepBps, 1, price.gpuSeconds + inUse * (1 hours - since % 1 hours));
+                if (steps > 1) {
+                    _steps(price, policy, stepBps, Math.min(steps, MAX_STEPS) - 1, inUse * 1 hours);
+                }
             }
+            price.gpuSeconds =
+                uint48(steps == 0 ? price.gpuSeconds + inUse * (time - since) : inUse * (time % 1 hours));
         }
-        price.gpuSeconds = uint48(
-            steps == 0 ? price.gpuSeconds + inUse * (time - price.updatedAt) : inUse * (time % 1 hours)
-        );
         price.updatedAt = uint40(time);
     }
 
@@ -60,17 +62,27 @@ library Pricing {
         return uint64(rate * (BPS - discount) / BPS);
     }
 
-    function _step(
+    /// @dev For `count` hours, each with this use.
+    function _steps(
         IMarket.Price memory price,
         IMarket.Policy memory policy,
         uint256 stepBps,
+        uint256 count,
         uint256 gpuSeconds
     ) private pure {
-        uint256 utilisation = Math.min(FULL, FULL * gpuSeconds / (uint256(policy.capacity) * 1 hours));
-        uint256 signal = (3 * uint256(price.signal) + utilisation) / 4;
-        (uint256 rate, uint256 goal) = (price.rate, target(policy));
-        if (signal > goal) rate += rate * stepBps * (signal - goal) / (BPS * (FULL - goal));
-        else rate -= rate * stepBps * (goal - signal) / (BPS * goal);
-        (price.rate, price.signal) = (bounded(policy, rate), uint64(signal));
+        (uint256 rate, uint256 signal, uint256 goal) = (price.rate, price.signal, target(policy));
+        (uint256 floor, uint256 ceiling) = (policy.floor, policy.ceiling);
+        // Each factor has at most 64 bits, and a step is at most the whole rate.
+        unchecked {
+            uint256 utilisation = Math.min(FULL, FULL * gpuSeconds / (uint256(policy.capacity) * 1 hours));
+            for (; count != 0; --count) {
+                signal = (3 * signal + utilisation) / 4;
+                if (signal > goal) rate += rate * stepBps * (signal - goal) / (BPS * (FULL - goal));
+                else rate -= rate * stepBps * (goal - signal) / (BPS * goal);
+                if (rate > ceiling) rate = ceiling;
+                else if (rate < floor) rate = floor;
+            }
+        }
+        (price.rate, price.signal) = (uint64(rate), uint64(signal));
     }
 }

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.39;
 
+import {IAdmissions} from "../interfaces/IAdmissions.sol";
 import {IChallenges} from "../interfaces/IChallenges.sol";
 import {ILedger} from "../interfaces/ILedger.sol";
 import {IMarket} from "../interfaces/IMarket.sol";
-import {IRegistry} from "../interfaces/IRegistry.sol";
 import {Record, Verdict} from "../interfaces/Types.sol";
 import {Ids} from "../libraries/Ids.sol";
 import {FINALITY} from "../libraries/Limits.sol";
@@ -15,20 +15,25 @@ import {MarketPart} from "./MarketPart.sol";
 /// @title Sledger's challenges
 /// @notice See `IChallenges`. It has no owner, holds no money, and cannot be upgraded.
 contract Challenges is IChallenges, MarketPart {
-    IRegistry private immutable REGISTRY;
+    IAdmissions private immutable ADMISSIONS;
 
     /// @inheritdoc IChallenges
     mapping(bytes32 site => mapping(uint64 hourStart => bool)) public isSlashed;
+    /// @dev By the day of a post that a bond was slashed for, when that post was made.
+    mapping(bytes32 site => mapping(address provider => mapping(uint256 day => uint256 postedAt))) private
+        _slashedPosts;
 
-    constructor(IMarket market_, ILedger ledger_) MarketPart(market_, ledger_) {
-        REGISTRY = IRegistry(ledger_.registry());
+    constructor(IAdmissions admissions)
+        MarketPart(IMarket(admissions.market()), ILedger(admissions.ledger()))
+    {
+        ADMISSIONS = admissions;
     }
 
     /// @inheritdoc IChallenges
     function challengeRecord(bytes32 site, uint64 hourStart, Leaf calldata leaf) external {
         ILedger.PostedHour memory hour = _holding(site, hourStart, leaf);
         if (_obeysRules(site, hourStart, leaf.record)) revert NoFault();
-        _slash(site, hourStart, hour.postedAt, Fault.BrokenRule);
+        _slash(site, hourStart, hour, Fault.BrokenRule);
     }
 
     /// @inheritdoc IChallenges
@@ -38,7 +43,7 @@ contract Challenges is IChallenges, MarketPart {
         ILedger.PostedHour memory hour = _holding(site, hourStart, one);
         _holding(site, hourStart, other);
         if (one.index == other.index || !_sameMachine(one.record, other.record)) revert NoFault();
-        _slash(site, hourStart, hour.postedAt, Fault.Duplicate);
+        _slash(site, hourStart, hour, Fault.Duplicate);
     }
 
     /// @inheritdoc IChallenges
@@ -47,23 +52,40 @@ contract Challenges is IChallenges, MarketPart {
     {
         ILedger.PostedHour memory hour = _holding(site, hourStart, leaf);
         ILedger.PostedHour memory before = _holding(site, hourStart - 1 hours, previous);
-        bool excused = hour.voided || before.voided || hour.postedAt > before.postedAt + FINALITY;
+        // Another's key can post an hour that no honest record follows, such as one with two of a machine.
+        bool excused = hour.voided || before.voided || hour.postedAt > before.postedAt + FINALITY
+            || _answering(site, before) != _answering(site, hour);
         if (
             excused || !_sameMachine(leaf.record, previous.record)
                 || leaf.record.prevHash == LEDGER.recordHash(previous.record)
         ) {
             revert NoFault();
         }
-        _slash(site, hourStart, hour.postedAt, Fault.BrokenChain);
+        _slash(site, hourStart, hour, Fault.BrokenChain);
     }
 
-    function _slash(bytes32 site, uint64 hourStart, uint64 postedAt, Fault fault) private {
-        uint64 deadline = postedAt + uint64(FINALITY);
+    function _slash(bytes32 site, uint64 hourStart, ILedger.PostedHour memory hour, Fault fault) private {
+        uint64 deadline = hour.postedAt + uint64(FINALITY);
         if (block.timestamp > deadline) revert ChallengeTooLate(hourStart, deadline);
         if (isSlashed[site][hourStart]) revert AlreadySlashed(site, hourStart);
+        address provider = _answering(site, hour);
+        if (provider == address(0)) revert NothingToSlash(site);
+
+        mapping(uint256 => uint256) storage slashed = _slashedPosts[site][provider];
+        uint256 day = hour.postedAt / 1 days;
+        for (uint256 near = day - 1; near <= day + 1; ++near) {
+            if (slashed[near] + 1 days > hour.postedAt && slashed[near] < hour.postedAt + 1 days) {
+                revert SlashedThatDay(site, uint64(slashed[near]));
+            }
+        }
+        slashed[day] = hour.postedAt;
         isSlashed[site][hourStart] = true;
         emit Challenged(site, hourStart, msg.sender, fault);
-        MARKET.slash(site, postedAt, msg.sender);
+        MARKET.slash(site, provider, msg.sender);
+    }
+
+    function _answering(bytes32 site, ILedger.PostedHour memory hour) private view returns (address) {
+        return ADMISSIONS.answerFor(site, hour.key, hour.postedAt);
     }
 
     /// @dev An hour that is not posted has no leaves, so nothing is in it.

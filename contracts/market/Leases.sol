@@ -5,23 +5,38 @@ import {ECDSA} from "@openzeppelin/contracts/utils/cryptography/ECDSA.sol";
 import {EIP712} from "@openzeppelin/contracts/utils/cryptography/EIP712.sol";
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 
+import {IAdmissions} from "../interfaces/IAdmissions.sol";
 import {IBillingRule} from "../interfaces/IBillingRule.sol";
 import {ILeases} from "../interfaces/ILeases.sol";
-import {ILedger} from "../interfaces/ILedger.sol";
 import {IMarket} from "../interfaces/IMarket.sol";
-import {Claim, LeaseLine} from "../interfaces/Types.sol";
+import {Extensions} from "../libraries/Extensions.sol";
 import {Gpus} from "../libraries/Gpus.sol";
 import {LeaseTime} from "../libraries/LeaseTime.sol";
-import {BPS} from "../libraries/Limits.sol";
+import {BPS, MAX_RATE} from "../libraries/Limits.sol";
 import {Quotes} from "../libraries/Quotes.sol";
 import {Records} from "../libraries/Records.sol";
 import {BillingRule} from "./BillingRule.sol";
-import {MarketPart} from "./MarketPart.sol";
 
 /// @title Sledger's leases
 /// @notice See `ILeases`. It has no owner, holds no money, and cannot be upgraded.
 contract Leases is ILeases, BillingRule, EIP712 {
-    using Gpus for uint64;
+    using Extensions for Extensions.Term[255];
+
+    /// @dev A `Lease` in one slot. It is found by the ref, so that `idOf` needs no other.
+    struct Progress {
+        uint32 id;
+        State state;
+        uint24 duration;
+        uint24 confirmedSeconds;
+        uint32 hoursProved;
+        // The worth of the confirmed seconds.
+        uint64 earned;
+        uint32 revision;
+        uint8 extensions;
+    }
+
+    // With its extensions. `hoursProved` has a bit for each hour that this touches.
+    uint256 private constant LONGEST = 1 days;
 
     uint48 private immutable MAX_ESCROW;
     uint24 private immutable MAX_DURATION;
@@ -31,14 +46,14 @@ contract Leases is ILeases, BillingRule, EIP712 {
 
     /// @inheritdoc ILeases
     mapping(bytes32 quote => uint256 id) public leaseOf;
-    mapping(uint256 id => Lease) private _leases;
+    mapping(bytes32 ref => Progress) private _leases;
 
-    constructor(IMarket market_, ILedger ledger_, Terms memory terms_)
-        MarketPart(market_, ledger_)
+    constructor(IAdmissions admissions, Terms memory terms_)
+        BillingRule(admissions)
         EIP712("Sledger Leases", "1")
     {
         if (
-            terms_.maxEscrow == 0 || terms_.maxDuration == 0 || terms_.maxDuration > 1 days
+            terms_.maxEscrow == 0 || terms_.maxDuration == 0 || terms_.maxDuration > LONGEST
                 || terms_.quoteLife == 0 || terms_.readyTimeout == 0 || terms_.feeBps > BPS
         ) revert InvalidTerms();
         MAX_ESCROW = terms_.maxEscrow;
@@ -50,76 +65,89 @@ contract Leases is ILeases, BillingRule, EIP712 {
 
     /// @inheritdoc ILeases
     function open(Quote calldata quote, bytes calldata signature) external returns (uint256 id) {
-        bytes32 digest = quoteHash(quote);
+        (bytes32 digest, uint48 escrow) = _checked(quote);
         uint40 readyBy = uint40(block.timestamp) + READY_TIMEOUT;
-        if (leaseOf[digest] != 0) revert QuoteUsed(leaseOf[digest]);
-        uint48 escrow = _checkedEscrow(quote);
-        (uint32 offerId,,) = MARKET.availability(quote.machineId, readyBy + quote.duration);
-        (address signer,,) = ECDSA.tryRecoverCalldata(digest, signature);
-        if (!MARKET.speaksFor(offerId, signer)) revert QuoteNotSigned();
+        IMarket.Admission memory admission = ADMISSIONS.admit(quote.machineId, readyBy + quote.duration);
+        _requireSigned(digest, signature, admission.offerId);
 
         // Until it is ready it ends at the deadline, so a silent provider ties up no GPU.
         id = MARKET.open(
-            IMarket.Request(msg.sender, quote.machineId, quote.gpus, quote.rate, escrow, 0, readyBy)
+            IMarket.Request(msg.sender, quote.machineId, quote.gpus, quote.rate, escrow, 0, readyBy),
+            admission
         );
         leaseOf[digest] = id;
-        _leases[id] = Lease(State.Waiting, uint24(quote.duration), 0, 0, escrow, 0, 0);
+        _leases[_ref(id)] =
+            Progress(uint32(id), State.Waiting, uint24(quote.duration), 0, 0, 0, admission.revision, 0);
         emit LeaseOpened(id, digest, escrow, readyBy);
     }
 
     /// @inheritdoc ILeases
     function reportReady(uint256 id) external {
-        IMarket.Booking memory booking = _waiting(id);
+        IMarket.Standing memory booking = _waiting(id);
         if (!MARKET.speaksFor(booking.offerId, msg.sender)) revert NotParty(id, msg.sender);
-        if (block.timestamp >= booking.end) revert ReadyTooLate(id, booking.end);
-        Lease storage lease = _leases[id];
+        if (block.timestamp >= booking.end) revert ReadyTooLate(id, uint40(booking.end));
+        Progress storage lease = _leases[_ref(id)];
         lease.state = State.Started;
-        MARKET.reschedule(id, uint40(block.timestamp), uint40(block.timestamp) + lease.duration);
+        MARKET.reschedule(id, block.timestamp, block.timestamp + lease.duration, 0);
+    }
+
+    /// @inheritdoc ILeases
+    function extend(uint256 id, Quote calldata quote, bytes calldata signature) external {
+        IMarket.Standing memory booking = _openBooking(id);
+        Progress storage lease = _leases[_ref(id)];
+        (bytes32 digest,) = _checked(quote);
+        uint256 until = booking.end + quote.duration;
+        bytes32 machineId;
+        (machineId, lease.revision) = _readmit(booking, until, lease.extensions);
+        if (until - booking.start > LONGEST) revert NotExtendable(id);
+        if (quote.machineId != machineId || quote.gpus != MARKET.getBooking(id).gpus) {
+            revert QuoteForOtherGpus(id);
+        }
+        _requireSigned(digest, signature, booking.offerId);
+
+        uint256 escrowBefore = _escrow(booking, lease);
+        _extensions[id].add(_schedule(booking, lease), lease.duration, quote.rate, 0);
+        ++lease.extensions;
+        lease.duration += uint24(quote.duration);
+        leaseOf[digest] = id;
+        uint256 added = _escrow(booking, lease) - escrowBefore;
+        emit LeaseExtended(id, digest, added, uint40(until));
+        MARKET.reschedule(id, booking.start, until, added);
     }
 
     /// @inheritdoc ILeases
     function end(uint256 id) external {
-        IMarket.Booking memory booking = _openBooking(id);
+        IMarket.Standing memory booking = _openBooking(id);
         if (msg.sender != booking.renter && !MARKET.speaksFor(booking.offerId, msg.sender)) {
             revert NotParty(id, msg.sender);
         }
-        if (_leases[id].state == State.Waiting) return _finish(id, booking, State.Cancelled);
-        if (block.timestamp < booking.end) {
-            booking.end = uint40(block.timestamp);
-            MARKET.reschedule(id, booking.start, booking.end);
-        }
-        _settle(id, booking);
+        Progress memory lease = _leases[_ref(id)];
+        if (lease.state == State.Waiting) return _refund(booking, State.Cancelled);
+        _endBy(booking, block.timestamp);
+        _pay(booking, lease, lease.earned);
     }
 
-    /// @inheritdoc IBillingRule
-    function prove(uint256 id, Claim calldata claim, LeaseLine[] calldata lines) external {
-        IMarket.Booking memory booking = _openBooking(id);
-        Lease storage lease = _leases[id];
-        if (lease.state != State.Started) revert NotReady(id);
-        uint256 gpuSeconds = _provedGpuSeconds(id, booking.machineId, claim, lines);
-        // The hour is posted and so is over: the lease's part of it can no longer change.
-        uint64 hourStart = claim.record.hourStart;
-        (uint256 from, uint256 to) = LeaseTime.partIn(booking.start, booking.end, hourStart);
-        if (from == to) revert HourNotBooked(id, hourStart);
-
-        uint32 bit = _bitOf(booking, hourStart);
-        if (lease.hoursProved & bit != 0) revert AlreadyProved(id, hourStart);
-        uint256 confirmed = LeaseTime.confirmed(from, to, gpuSeconds, booking.gpus.count());
-        lease.hoursProved |= bit;
-        lease.confirmedSeconds += uint24(confirmed);
-        emit HourConfirmed(id, hourStart, confirmed);
-        _settle(id, booking);
-    }
-
-    /// @inheritdoc IBillingRule
-    function settle(uint256 id) external {
-        if (_leases[id].state == State.Waiting) expire(id);
-        else _settle(id, _openBooking(id));
+    /// @inheritdoc ILeases
+    function expire(uint256 id) external {
+        IMarket.Standing memory booking = _waiting(id);
+        if (block.timestamp < booking.end) revert NotExpired(id, uint40(booking.end));
+        _refund(booking, State.Expired);
     }
 
     /// @inheritdoc ILeases
     function getLease(uint256 id) external view returns (Lease memory) {
-        return _leases[id];
+        Progress memory lease = _leases[_ref(id)];
+        IMarket.Standing memory booking = MARKET.standingOf(id);
+        uint256 charged = _costDown(booking, lease.earned);
+        return Lease({
+            state: lease.state,
+            duration: lease.duration,
+            confirmedSeconds: lease.confirmedSeconds,
+            hoursProved: lease.hoursProved,
+            escrow: uint48(_escrow(booking, lease)),
+            charged: uint48(charged),
+            fee: uint48(_feeDown(charged))
+        });
     }
 
     /// @inheritdoc ILeases
@@ -127,11 +155,9 @@ contract Leases is ILeases, BillingRule, EIP712 {
         return Terms(MAX_ESCROW, MAX_DURATION, QUOTE_LIFE, READY_TIMEOUT, FEE_BPS);
     }
 
-    /// @inheritdoc ILeases
-    function expire(uint256 id) public {
-        IMarket.Booking memory booking = _waiting(id);
-        if (block.timestamp < booking.end) revert NotExpired(id, booking.end);
-        _finish(id, booking, State.Expired);
+    /// @inheritdoc IBillingRule
+    function idOf(bytes32 ref) public view override(BillingRule, IBillingRule) returns (uint256) {
+        return _leases[ref].id;
     }
 
     /// @inheritdoc ILeases
@@ -139,29 +165,104 @@ contract Leases is ILeases, BillingRule, EIP712 {
         return _hashTypedDataV4(Quotes.structHash(quote));
     }
 
+    function _judge(
+        IMarket.Standing memory booking,
+        IMarket.Backing memory backing,
+        uint256 firstHour,
+        uint16[] calldata gpuMinutes
+    ) internal override {
+        Progress memory lease = _leases[_ref(booking.id)];
+        if (lease.state == State.Waiting) return;
+        (uint256 forcedEnd,) = _applyForcedEnd(backing, lease.revision);
+        _endBy(booking, forcedEnd);
+
+        uint256 earnedBefore = lease.earned;
+        for (uint256 i; i < gpuMinutes.length; ++i) {
+            // The hour is over, so the lease's part of it can no longer change.
+            uint256 hour = firstHour + i * 1 hours;
+            (uint256 from, uint256 to) = _undecidedPart(booking, lease, hour);
+            if (from == to) continue;
+            uint256 confirmed = LeaseTime.confirmed(from, to, gpuMinutes[i], booking.gpuCount);
+            lease.hoursProved |= uint32(1) << uint8(hour / 1 hours - booking.start / 1 hours);
+            lease.confirmedSeconds += uint24(confirmed);
+            lease.earned += uint64(_worth(booking, lease, from, to) * confirmed / (to - from));
+            emit HourConfirmed(booking.id, uint64(hour), confirmed);
+        }
+        _pay(booking, lease, earnedBefore);
+    }
+
+    function _settle(IMarket.Standing memory booking) internal override {
+        Progress memory lease = _leases[_ref(booking.id)];
+        (uint256 forcedEnd,) = _applyForcedEnd(MARKET.backingOf(booking.id), lease.revision);
+        _endBy(booking, forcedEnd);
+        if (lease.state == State.Started) _pay(booking, lease, lease.earned);
+        else if (block.timestamp >= booking.end) _refund(booking, State.Expired);
+    }
+
+    function _due(IMarket.Standing memory booking, IMarket.Backing memory backing)
+        internal
+        view
+        override
+        returns (Due memory due)
+    {
+        Progress memory lease = _leases[_ref(booking.id)];
+        (uint256 forcedEnd,,) = _forcedEnd(backing, lease.revision);
+        due.needsSettling = _endBy(booking, forcedEnd);
+        if (lease.state == State.Waiting) {
+            due.needsSettling = block.timestamp >= booking.end;
+            return due;
+        }
+        due.firstHour = uint40(booking.start - booking.start % 1 hours);
+        uint256 until = Math.min(booking.end, _thisHour());
+        for (uint256 n; due.firstHour + n * 1 hours < until; ++n) {
+            (uint256 from, uint256 to) = _undecidedPart(booking, lease, due.firstHour + n * 1 hours);
+            if (from != to) due.unproved |= 1 << n;
+        }
+        uint256 undecided = _undecidedWorth(booking, lease);
+        if (undecided == 0 || _kept(booking, lease, undecided) < booking.locked) due.needsSettling = true;
+    }
+
+    function _extensionCount(uint256 id) internal view override returns (uint256) {
+        return _leases[_ref(id)].extensions;
+    }
+
     /// @dev Pays up to the running total, and keeps locked only what the undecided seconds could add to it.
-    function _settle(uint256 id, IMarket.Booking memory booking) private {
-        Lease storage lease = _leases[id];
-        uint256 undecided = _undecidedSeconds(booking, lease.hoursProved);
-        uint48 charged = _costDown(booking, lease.confirmedSeconds);
-        uint48 fee = uint48(uint256(charged) * FEE_BPS / BPS);
-        (uint48 newCharge, uint48 newFee) = (charged - lease.charged, fee - lease.fee);
-        uint48 kept = _costDown(booking, lease.confirmedSeconds + undecided) - charged;
-
-        (lease.charged, lease.fee) = (charged, fee);
-        MARKET.unlock(id, newCharge - newFee, newFee, booking.locked - newCharge - kept);
-        if (undecided == 0) _finish(id, booking, State.Settled);
+    function _pay(IMarket.Standing memory booking, Progress memory lease, uint256 earnedBefore) private {
+        (uint256 chargedBefore, uint256 charged) =
+            (_costDown(booking, earnedBefore), _costDown(booking, lease.earned));
+        uint256 undecided = _undecidedWorth(booking, lease);
+        IMarket.Update memory update;
+        update.end = booking.end;
+        if (charged != chargedBefore) {
+            update.fee = _feeDown(charged) - _feeDown(chargedBefore);
+            update.paid = charged - chargedBefore - update.fee;
+        }
+        update.kept = _kept(booking, lease, undecided);
+        update.closes = undecided == 0;
+        if (update.closes) {
+            lease.state = State.Settled;
+            _receipt(booking, State.Settled, lease.confirmedSeconds, charged);
+        }
+        _leases[_ref(booking.id)] = lease;
+        MARKET.update(booking.id, update);
     }
 
-    function _finish(uint256 id, IMarket.Booking memory booking, State state) private {
-        Lease storage lease = _leases[id];
-        lease.state = state;
-        string memory model = MARKET.getOffer(booking.offerId).model;
-        emit Receipt(id, state, model, booking.gpus.count(), lease.confirmedSeconds, lease.charged, lease.fee);
-        MARKET.close(id);
+    function _refund(IMarket.Standing memory booking, State state) private {
+        _leases[_ref(booking.id)].state = state;
+        _receipt(booking, state, 0, 0);
+        MARKET.update(booking.id, IMarket.Update(booking.end, 0, 0, 0, 0, true));
     }
 
-    function _checkedEscrow(Quote calldata quote) private view returns (uint48) {
+    function _receipt(IMarket.Standing memory booking, State state, uint256 runtime, uint256 charged)
+        private
+    {
+        string memory model = MARKET.modelOf(booking.offerId);
+        emit Receipt(booking.id, state, model, booking.gpuCount, runtime, charged, _feeDown(charged));
+    }
+
+    function _checked(Quote calldata quote) private view returns (bytes32 digest, uint48) {
+        digest = quoteHash(quote);
+        if (leaseOf[digest] != 0) revert QuoteUsed(leaseOf[digest]);
         if (msg.sender != quote.renter) revert NotQuotedRenter(quote.renter, msg.sender);
         uint256 expiresAt = uint256(quote.issuedAt) + QUOTE_LIFE;
         if (block.timestamp < quote.issuedAt || block.timestamp >= expiresAt) {
@@ -170,36 +271,92 @@ contract Leases is ILeases, BillingRule, EIP712 {
         if (quote.duration == 0 || quote.duration > MAX_DURATION) {
             revert InvalidDuration(quote.duration, MAX_DURATION);
         }
-        uint256 escrow = Records.chargeDown(uint256(quote.duration) * quote.gpus.count(), quote.rate);
+        uint256 escrow = Records.chargeDown(quote.duration * Gpus.count(quote.gpus), quote.rate);
         uint256 limit = Math.min(quote.maxCost, MAX_ESCROW);
         if (escrow == 0 || escrow > limit) revert InvalidEscrow(escrow, limit);
-        return uint48(escrow);
+        if (quote.rate > MAX_RATE) revert InvalidRate(quote.rate);
+        return (digest, uint48(escrow));
     }
 
-    /// @dev Those in hours that have no evidence, and could still get it.
-    function _undecidedSeconds(IMarket.Booking memory booking, uint32 hoursProved)
+    function _requireSigned(bytes32 digest, bytes calldata signature, uint32 offerId) private view {
+        (address signer,,) = ECDSA.tryRecoverCalldata(digest, signature);
+        if (!MARKET.speaksFor(offerId, signer)) revert QuoteNotSigned();
+    }
+
+    /// @dev The lease's part of the hour, if a tally could still confirm any of it. Otherwise an empty one.
+    function _undecidedPart(IMarket.Standing memory booking, Progress memory lease, uint256 hour)
+        private
+        view
+        returns (uint256 from, uint256 to)
+    {
+        (from, to) = LeaseTime.partIn(booking.start, booking.end, hour);
+        if (
+            LeaseTime.instants(from, to) == 0 || hour < _oldestOpenHour()
+                || lease.hoursProved >> (hour / 1 hours - booking.start / 1 hours) & 1 == 1
+        ) to = from;
+    }
+
+    function _undecidedWorth(IMarket.Standing memory booking, Progress memory lease)
         private
         view
         returns (uint256 total)
     {
         for (uint256 hour = booking.start - booking.start % 1 hours; hour < booking.end; hour += 1 hours) {
-            if (hoursProved & _bitOf(booking, hour) != 0 || _isOverdue(hour)) continue;
-            (uint256 from, uint256 to) = LeaseTime.partIn(booking.start, booking.end, hour);
-            total += to - from;
+            (uint256 from, uint256 to) = _undecidedPart(booking, lease, hour);
+            if (from != to) total += _worth(booking, lease, from, to);
         }
     }
 
-    function _waiting(uint256 id) private view returns (IMarket.Booking memory booking) {
+    function _worth(IMarket.Standing memory booking, Progress memory lease, uint256 from, uint256 to)
+        private
+        view
+        returns (uint256)
+    {
+        if (lease.extensions == 0) return booking.rate * (to - from);
+        Extensions.Term[255] storage later = _extensions[booking.id];
+        Extensions.Schedule memory schedule = _schedule(booking, lease);
+        return later.worth(schedule, to - booking.start) - later.worth(schedule, from - booking.start);
+    }
+
+    function _escrow(IMarket.Standing memory booking, Progress memory lease) private view returns (uint256) {
+        return _costDown(booking, _worth(booking, lease, booking.start, booking.start + lease.duration));
+    }
+
+    function _waiting(uint256 id) private view returns (IMarket.Standing memory booking) {
         booking = _openBooking(id);
-        if (_leases[id].state != State.Waiting) revert AlreadyReady(id);
+        if (booking.start != 0) revert AlreadyReady(id);
     }
 
-    /// @dev It fits, since no more seconds are ever asked about than were escrowed.
-    function _costDown(IMarket.Booking memory booking, uint256 runtime) private pure returns (uint48) {
-        return uint48(Records.chargeDown(runtime * booking.gpus.count(), booking.rate));
+    function _feeDown(uint256 charged) private view returns (uint256) {
+        return charged * FEE_BPS / BPS;
     }
 
-    function _bitOf(IMarket.Booking memory booking, uint256 hourStart) private pure returns (uint32) {
-        return uint32(1) << uint8(hourStart / 1 hours - booking.start / 1 hours);
+    function _kept(IMarket.Standing memory booking, Progress memory lease, uint256 undecided)
+        private
+        pure
+        returns (uint256)
+    {
+        return _costDown(booking, lease.earned + undecided) - _costDown(booking, lease.earned);
+    }
+
+    function _endBy(IMarket.Standing memory booking, uint256 time) private pure returns (bool isSooner) {
+        time = Math.max(time, booking.start);
+        isSooner = time < booking.end;
+        if (isSooner) booking.end = time;
+    }
+
+    function _costDown(IMarket.Standing memory booking, uint256 worth) private pure returns (uint256) {
+        // Worth has 64 bits, and there are at most 64 GPUs.
+        unchecked {
+            return worth * booking.gpuCount / 1 hours;
+        }
+    }
+
+    function _schedule(IMarket.Standing memory booking, Progress memory lease)
+        private
+        pure
+        returns (Extensions.Schedule memory)
+    {
+        return Extensions.Schedule(booking.rate, lease.extensions);
     }
 }

@@ -2,14 +2,14 @@
 pragma solidity 0.8.39;
 
 import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
+import {SafeCast} from "@openzeppelin/contracts/utils/math/SafeCast.sol";
 
-import {ILedger} from "../interfaces/ILedger.sol";
+import {IBillingRule} from "../interfaces/IBillingRule.sol";
 import {IMarket} from "../interfaces/IMarket.sol";
 import {IMarketPart} from "../interfaces/IMarketPart.sol";
-import {IRegistry} from "../interfaces/IRegistry.sol";
 import {ISettlement} from "../interfaces/ISettlement.sol";
 import {Gpus} from "../libraries/Gpus.sol";
-import {BPS, MAX_GPUS, MAX_RATE} from "../libraries/Limits.sol";
+import {BPS, MAX_GPUS} from "../libraries/Limits.sol";
 import {Pricing} from "../libraries/Pricing.sol";
 import {Bonds} from "./Bonds.sol";
 import {Vault} from "./Vault.sol";
@@ -17,153 +17,213 @@ import {Vault} from "./Vault.sol";
 /// @title Sledger's market
 /// @notice See `IMarket`. It has no owner and cannot be upgraded.
 contract Market is IMarket, Bonds {
-    using Gpus for uint64;
+    using Gpus for uint256;
     using Pricing for Policy;
     using Pricing for Price;
 
-    uint256 private constant MOST_SHED = 16;
+    /// @dev A `Booking` in two slots. The widths hold until the year 2106, and for the longest rental at the top rate.
+    struct Held {
+        address renter;
+        uint32 start;
+        uint32 end;
+        bool isOpen;
+        bool isLease;
+        bool inTable;
+        bool shed;
+        uint64 gpus;
+        uint32 listing;
+        uint40 rate;
+        uint56 locked;
+        uint32 older;
+        uint32 newer;
+    }
 
-    ISettlement private immutable SETTLEMENT;
+    /// @dev What a machine's bookings share, until its meter key or its provider changes.
+    struct Listing {
+        bytes32 machineId;
+        address meter;
+        uint32 keyIndex;
+        uint32 offerId;
+    }
+
+    /// @dev A GPU's last booking stays in its place, which makes the next one cheaper. It counts while `inTable`.
+    struct Table {
+        uint32 listing;
+        uint8 gpuCount;
+        uint32[MAX_GPUS] ids;
+    }
+
+    /// @dev An `Offer` without its model.
+    struct Pledge {
+        bytes32 site;
+        address provider;
+        uint8 noticeHours;
+        Policy policy;
+        Price price;
+    }
+
+    uint256 private constant MOST_SHED = 16;
+    uint256 private constant MAX_NOTICE_HOURS = 72;
+    uint256 private constant MAX_URL_BYTES = 200;
+
     address private immutable LEASES;
     address private immutable RENTALS;
     address private immutable CHALLENGES;
     uint16 private immutable MAX_STEP_BPS;
+    uint256 private immutable CHAIN_ID;
 
     /// @inheritdoc IMarket
     uint32 public offerCount;
     /// @inheritdoc IMarket
     uint64 public bookingCount;
-    /// @inheritdoc IMarket
-    mapping(bytes32 ref => uint256 id) public idOf;
 
-    mapping(uint256 offerId => Offer) private _offers;
+    mapping(uint256 offerId => Pledge) private _offers;
+    /// @dev The model and the node's URL. As a pair they share their code, which the size limit needs.
+    mapping(uint256 offerId => string[2]) private _texts;
     mapping(bytes32 class => uint32 offerId) private _offerIds;
-    mapping(uint256 id => Booking) private _bookings;
-    mapping(bytes32 machineId => uint64[MAX_GPUS] ids) private _table;
+    mapping(uint256 id => Held) private _bookings;
+    /// @dev A listing is known by the id of its first booking.
+    mapping(uint256 id => Listing) private _listings;
+    mapping(bytes32 machineId => Table) private _tables;
 
-    /// @dev The three parts are deployed first, with the address that this contract will have.
+    /// @dev The four parts are deployed first, with the address that this contract will have.
     constructor(
         ISettlement settlement,
+        address admissions,
         address leases,
         address rentals,
         address challenges,
         Terms memory terms_
-    ) Vault(settlement.token()) Bonds(ILedger(settlement.ledger()).registry(), terms_) {
+    ) Vault(settlement.token()) Bonds(settlement, admissions, terms_) {
         if (terms_.maxStepBps > BPS) revert InvalidTerms();
-        SETTLEMENT = settlement;
+        _wired(admissions, settlement);
         LEASES = _wired(leases, settlement);
         RENTALS = _wired(rentals, settlement);
         CHALLENGES = _wired(challenges, settlement);
         MAX_STEP_BPS = terms_.maxStepBps;
+        CHAIN_ID = block.chainid;
     }
 
     /// @inheritdoc IMarket
-    function setOffer(bytes32 site, string calldata model, uint64 rate, Policy calldata policy)
-        external
-        returns (uint32 offerId)
-    {
+    function setOffer(
+        bytes32 site,
+        string memory model,
+        uint64 rate,
+        Policy memory policy,
+        uint8 noticeHours,
+        string memory nodeUrl
+    ) external returns (uint32 offerId) {
+        _requireNotInvoiced(site);
         _ownBond(site);
-        Policy memory wanted = policy;
-        if (!wanted.isValid()) revert InvalidPolicy();
+        if (!policy.isValid() || noticeHours > MAX_NOTICE_HOURS || bytes(nodeUrl).length > MAX_URL_BYTES) {
+            revert InvalidPolicy();
+        }
         bytes32 class = _class(site, msg.sender, model);
         offerId = _offerIds[class];
         if (offerId == 0) {
             offerId = _offerIds[class] = ++offerCount;
-            Offer storage added = _offers[offerId];
-            (added.site, added.provider, added.model) = (site, msg.sender, model);
+            Pledge storage added = _offers[offerId];
+            (added.site, added.provider) = (site, msg.sender);
         }
 
-        Offer storage offer = _offers[offerId];
+        Pledge storage offer = _offers[offerId];
         Price memory price = _priceNow(offer);
         // The signal rests while the rate cannot move, and so starts from where the rate would rest.
-        if (offer.policy.floor == offer.policy.ceiling) price.signal = wanted.target();
-        price.rate = wanted.bounded(rate == 0 ? price.rate : rate);
-        (offer.policy, offer.price) = (wanted, price);
-        emit OfferSet(site, offerId, model, price.rate, wanted);
+        if (offer.policy.floor == offer.policy.ceiling) price.signal = policy.target();
+        price.rate = policy.bounded(rate == 0 ? price.rate : rate);
+        (offer.policy, offer.price) = (policy, price);
+        offer.noticeHours = noticeHours;
+        _texts[offerId] = [model, nodeUrl];
+        emit OfferSet(site, offerId, model, price.rate, policy);
     }
 
     /// @inheritdoc IMarket
-    function vacate(uint256 id) external {
-        Booking storage booking = _bookings[id];
-        if (block.timestamp < booking.end) revert NotOver(id, booking.end);
-        _vacate(id, booking);
-    }
-
-    /// @inheritdoc IMarket
-    function open(Request calldata request) external returns (uint256 id) {
+    function open(Request calldata request, Admission calldata admission) external returns (uint256 id) {
         if (msg.sender != LEASES && msg.sender != RENTALS) revert NotMarketContract(msg.sender);
-        if (request.rate == 0 || request.rate > MAX_RATE) revert InvalidRate(request.rate);
-        id = ++bookingCount;
-        uint32 offerId = _takeGpus(uint64(id), request);
-        bytes32 site = _offers[offerId].site;
-        _lock(request.renter, request.locked);
-        _reserve(site, request.locked);
+        id = SafeCast.toUint32(++bookingCount);
+        Table storage table = _tables[request.machineId];
+        Listing storage listing = _listings[table.listing];
+        if (listing.offerId != admission.offerId || listing.keyIndex != admission.keyIndex) {
+            (table.listing, table.gpuCount) = (uint32(id), admission.gpuCount);
+            _listings[id] = Listing(request.machineId, admission.meter, admission.keyIndex, admission.offerId);
+        }
+        _takeGpus(id, table, request.machineId, request.gpus, admission.offerId);
 
-        uint64 older = _bonds[site].newestBooking;
-        if (older != 0) _bookings[older].newer = uint64(id);
-        _bonds[site].newestBooking = uint64(id);
-        _bookings[id] = Booking({
-            renter: request.renter,
-            start: request.start,
-            end: request.end,
-            isOpen: true,
-            shed: false,
-            site: site,
-            machineId: request.machineId,
-            rule: msg.sender,
-            gpus: request.gpus,
-            offerId: offerId,
-            rate: request.rate,
-            locked: request.locked,
-            older: older,
-            newer: 0
-        });
-        bytes32 ref = _ref(msg.sender, id);
-        idOf[ref] = id;
-        emit Booked(site, id, msg.sender, ref, request);
+        Held storage booking = _bookings[id];
+        (booking.renter, booking.start, booking.end) =
+        (request.renter, uint32(request.start), SafeCast.toUint32(request.end));
+        (booking.isOpen, booking.isLease, booking.inTable) = (true, msg.sender == LEASES, true);
+        (booking.gpus, booking.listing, booking.rate) = (request.gpus, table.listing, uint40(request.rate));
+        Pledge storage offer = _offers[admission.offerId];
+        _cover(id, booking, offer, request.locked);
+        emit Booked(offer.site, id, msg.sender, _ref(msg.sender, id), request);
     }
 
     /// @inheritdoc IMarket
-    function reschedule(uint256 id, uint40 start, uint40 end) external {
-        Booking storage booking = _callersBooking(id);
+    function reschedule(uint256 id, uint256 start, uint256 end, uint256 added) external {
+        (Held storage booking, Pledge storage offer) = _callersBooking(id);
         // Its GPUs may be another's by now.
-        if (block.timestamp >= booking.end) revert NotOpen(id);
-        (booking.start, booking.end) = (start, end);
-        emit Rescheduled(booking.site, id, start, end);
+        if (block.timestamp >= booking.end || !booking.inTable) revert NotOpen(id);
+        (booking.start, booking.end) = (uint32(start), SafeCast.toUint32(end));
+        if (added != 0) {
+            if (offer.price.inUse > offer.policy.capacity) {
+                revert CapacityReached(_listings[booking.listing].machineId, 0);
+            }
+            _uncover(booking, _bondOf(offer));
+            _cover(id, booking, offer, added);
+        }
+        emit Rescheduled(offer.site, id, uint40(start), uint40(end));
     }
 
     /// @inheritdoc IMarket
-    function unlock(uint256 id, uint64 paid, uint64 fee, uint64 released) external {
-        Booking storage booking = _callersBooking(id);
-        _move(id, booking, paid, fee, released);
-        if (block.timestamp >= booking.end) _vacate(id, booking);
+    function update(uint256 id, Update calldata change) external returns (uint256 penalty) {
+        (Held storage booking, Pledge storage offer) = _callersBooking(id);
+        (bytes32 site, address provider, address renter) = (offer.site, offer.provider, booking.renter);
+        Stake storage bond = _bonds[site][provider];
+        _endBy(id, booking, offer, change.closes ? Math.min(change.end, block.timestamp) : change.end);
+
+        uint256 freed = booking.locked - change.kept;
+        if (freed != 0) {
+            // Each of these amounts is a part of what was locked.
+            uint256 released = freed - change.paid - change.fee;
+            booking.locked = uint56(change.kept);
+            if (!booking.shed) bond.reserved -= uint72(freed);
+            _unlock(renter, provider, uint128(change.paid));
+            _unlock(renter, TREASURY, uint128(change.fee));
+            _unlock(renter, renter, uint128(released));
+            emit Unlocked(site, id, change.paid, change.fee, released);
+        }
+        if (change.penalty != 0) {
+            // It never takes the cover of other bookings.
+            penalty = Math.min(change.penalty, bond.leaving + _free(bond));
+            _take(bond, uint128(penalty));
+            _unlock(provider, renter, uint128(penalty));
+            emit Penalised(site, id, penalty);
+        }
+        if (change.closes) {
+            if (!booking.shed) _uncover(booking, bond);
+            booking.isOpen = false;
+            emit BookingClosed(site, id);
+        }
     }
 
     /// @inheritdoc IMarket
-    function close(uint256 id) external {
-        Booking storage booking = _callersBooking(id);
-        _move(id, booking, 0, 0, booking.locked);
-        if (!booking.shed) _uncover(booking);
-        _endNow(id, booking);
-        booking.isOpen = false;
-        emit BookingClosed(booking.site, id);
-    }
-
-    /// @inheritdoc IMarket
-    function slash(bytes32 site, uint256 postedAt, address challenger) external {
+    function slash(bytes32 site, address provider, address challenger) external {
         if (msg.sender != CHALLENGES) revert NotMarketContract(msg.sender);
-        _slash(site, postedAt, challenger);
-        shed(site);
+        _slash(site, provider, challenger);
+        shed(site, provider);
     }
 
     /// @inheritdoc IMarket
     function holdersOf(bytes32 machineId) external view returns (uint256 time, Holder[] memory holders) {
-        holders = new Holder[](REGISTRY.getMachine(machineId).gpus);
+        Table storage table = _tables[machineId];
+        // Once the machine has been booked, nothing that governance does can keep this from its meter.
+        holders = new Holder[](table.gpuCount != 0 ? table.gpuCount : ADMISSIONS.gpusOf(machineId));
         for (uint256 position; position < holders.length; ++position) {
-            uint256 id = _table[machineId][position];
-            Booking storage booking = _bookings[id];
-            if (booking.start != 0) {
-                holders[position] = Holder(_ref(booking.rule, id), booking.start, booking.end);
+            uint256 id = table.ids[position];
+            Held storage booking = _bookings[id];
+            if (booking.inTable && booking.start != 0) {
+                holders[position] = Holder(_ref(_ruleOf(booking), id), booking.start, booking.end);
             }
         }
         return (block.timestamp, holders);
@@ -173,35 +233,81 @@ contract Market is IMarket, Bonds {
     function ratesOf(bytes32[] calldata refs) external view returns (uint64[] memory rates) {
         rates = new uint64[](refs.length);
         for (uint256 i; i < refs.length; ++i) {
-            rates[i] = _bookings[idOf[refs[i]]].rate;
+            rates[i] = _bookings[idOf(refs[i])].rate;
         }
     }
 
     /// @inheritdoc IMarket
     function speaksFor(uint32 offerId, address account) external view returns (bool) {
-        Offer storage offer = _offers[offerId];
-        Bond storage bond = _bonds[offer.site];
-        if (account == address(0)) return false;
-        return account == offer.provider || (account == bond.agent && bond.provider == offer.provider);
+        Pledge storage offer = _offers[offerId];
+        return account != address(0) && (account == offer.provider || account == _bondOf(offer).agent);
     }
 
     /// @inheritdoc IMarket
-    function getOffer(uint32 offerId) external view returns (Offer memory offer) {
-        offer = _offers[offerId];
-        offer.price = _priceNow(_offers[offerId]);
+    function offerFor(bytes32 machineId, bytes32 site, address operator, string memory model)
+        external
+        view
+        returns (uint32 offerId)
+    {
+        _requireNotInvoiced(site);
+        offerId = _offerIds[_class(site, operator, model)];
+        if (offerId == 0 || _bonds[site][operator].until != 0) revert NotOffered(machineId);
     }
 
     /// @inheritdoc IMarket
-    function getBooking(uint256 id) external view returns (Booking memory) {
-        return _bookings[id];
+    function availability(bytes32 machineId, uint40 until)
+        external
+        view
+        returns (uint32 offerId, uint64 freeGpus, uint32 freeSlots)
+    {
+        Admission memory admission = ADMISSIONS.admit(machineId, until);
+        offerId = admission.offerId;
+        (uint256 gpus, uint256 slots,) = _room(_tables[machineId], admission.gpuCount, offerId);
+        (freeGpus, freeSlots) = (uint64(gpus), uint32(slots));
+    }
+
+    /// @inheritdoc IMarket
+    function getOffer(uint32 offerId) external view returns (Offer memory shown) {
+        Pledge storage offer = _offers[offerId];
+        (shown.site, shown.provider, shown.model) = (offer.site, offer.provider, _texts[offerId][0]);
+        (shown.policy, shown.price) = (offer.policy, _priceNow(offer));
+    }
+
+    /// @inheritdoc IMarket
+    function modelOf(uint32 offerId) external view returns (string memory) {
+        return _texts[offerId][0];
+    }
+
+    /// @inheritdoc IMarket
+    function detailsOf(uint32 offerId) external view returns (uint8 noticeHours, string memory nodeUrl) {
+        return (_offers[offerId].noticeHours, _texts[offerId][1]);
     }
 
     /// @inheritdoc IMarket
     function getBookings(uint256[] calldata ids) external view returns (Booking[] memory bookings) {
         bookings = new Booking[](ids.length);
         for (uint256 i; i < ids.length; ++i) {
-            bookings[i] = _bookings[ids[i]];
+            bookings[i] = getBooking(ids[i]);
         }
+    }
+
+    /// @inheritdoc IMarket
+    function standingOf(uint256 id) external view returns (Standing memory shown) {
+        Held storage booking = _bookings[id];
+        shown.id = id;
+        if (booking.isOpen) shown.rule = _ruleOf(booking);
+        (shown.renter, shown.start, shown.end) = (booking.renter, booking.start, booking.end);
+        (shown.inTable, shown.gpuCount) = (booking.inTable, Gpus.count(booking.gpus));
+        (shown.rate, shown.locked) = (booking.rate, booking.locked);
+        shown.offerId = _listings[booking.listing].offerId;
+    }
+
+    /// @inheritdoc IMarket
+    function backingOf(uint256 id) external view returns (Backing memory shown) {
+        Listing storage listing = _listings[_bookings[id].listing];
+        Pledge storage offer = _offers[listing.offerId];
+        (shown.machineId, shown.meter, shown.keyIndex) = (listing.machineId, listing.meter, listing.keyIndex);
+        (shown.site, shown.provider, shown.evictedAt) = (offer.site, offer.provider, _bondOf(offer).until);
     }
 
     /// @inheritdoc IMarket
@@ -215,87 +321,91 @@ contract Market is IMarket, Bonds {
     }
 
     /// @inheritdoc IMarket
-    function shed(bytes32 site) public {
-        Bond storage bond = _bonds[site];
+    function shed(bytes32 site, address provider) public {
+        Stake storage bond = _bonds[site][provider];
         for (uint256 i; i < MOST_SHED && bond.reserved > bond.amount; ++i) {
             uint256 id = bond.newestBooking;
-            Booking storage booking = _bookings[id];
+            Held storage booking = _bookings[id];
             booking.shed = true;
-            _uncover(booking);
-            _endNow(id, booking);
+            _uncover(booking, bond);
+            _endBy(id, booking, _offerOf(booking), bond.until == 0 ? block.timestamp : bond.until);
             emit Shed(site, id);
         }
     }
 
     /// @inheritdoc IMarket
-    function availability(bytes32 machineId, uint40 until)
-        external
-        view
-        returns (uint32 offerId, uint64 freeGpus, uint32 freeSlots)
+    function idOf(bytes32 ref) public view returns (uint256 id) {
+        for (uint256 i; id == 0 && i < 2; ++i) {
+            id = IBillingRule(i == 0 ? LEASES : RENTALS).idOf(ref);
+        }
+    }
+
+    /// @inheritdoc IMarket
+    function getBooking(uint256 id) public view returns (Booking memory shown) {
+        Held storage booking = _bookings[id];
+        Listing storage listing = _listings[booking.listing];
+        if (booking.gpus != 0) shown.rule = _ruleOf(booking);
+        (shown.renter, shown.start, shown.end) = (booking.renter, booking.start, booking.end);
+        (shown.isOpen, shown.shed, shown.gpus) = (booking.isOpen, booking.shed, booking.gpus);
+        (shown.rate, shown.locked) = (booking.rate, booking.locked);
+        (shown.older, shown.newer) = (booking.older, booking.newer);
+        (shown.machineId, shown.offerId) = (listing.machineId, listing.offerId);
+        shown.site = _offers[listing.offerId].site;
+    }
+
+    function _takeGpus(uint256 id, Table storage table, bytes32 machineId, uint256 gpus, uint32 offerId)
+        private
     {
-        uint256 gpuCount;
-        (offerId, gpuCount) = _offerOf(machineId, until);
-        (freeGpus, freeSlots) = _room(machineId, gpuCount, offerId);
-    }
-
-    function _takeGpus(uint64 id, Request calldata request) private returns (uint32) {
-        (bytes32 machineId, uint64 gpus) = (request.machineId, request.gpus);
-        (uint32 offerId, uint256 gpuCount) = _offerOf(machineId, request.end);
-        (uint64 freeGpus, uint32 freeSlots) = _room(machineId, gpuCount, offerId);
+        (uint256 freeGpus, uint256 freeSlots, uint256 ended) = _room(table, table.gpuCount, offerId);
         if (gpus == 0 || gpus & ~freeGpus != 0) revert GpusNotFree(machineId, freeGpus, gpus);
-        if (gpus.count() > freeSlots) revert CapacityReached(machineId, freeSlots);
+        uint256 wanted = gpus.count();
+        if (wanted > freeSlots) revert CapacityReached(machineId, freeSlots);
 
-        uint64[MAX_GPUS] storage holders = _table[machineId];
-        for (uint256 position; position < gpuCount; ++position) {
-            uint256 ended = freeGpus.has(position) ? holders[position] : 0;
-            if (ended != 0) _vacate(ended, _bookings[ended]);
-            if (gpus.has(position)) holders[position] = id;
+        for (uint256 position; (gpus | ended) >> position != 0; ++position) {
+            if (ended.has(position)) {
+                uint256 last = table.ids[position];
+                if (_bookings[last].inTable) _vacate(last, _bookings[last], _offerOf(_bookings[last]));
+            }
+            if (gpus.has(position)) table.ids[position] = uint32(id);
         }
-        _countUse(_offers[offerId], gpus.count(), 0);
-        return offerId;
+        _countUse(_offers[offerId], wanted, 0);
     }
 
-    function _endNow(uint256 id, Booking storage booking) private {
-        if (block.timestamp < booking.end) {
-            booking.end = uint40(block.timestamp);
-            emit Rescheduled(booking.site, id, booking.start, booking.end);
+    /// @dev A lease that is not ready has no start, and a rental may end before its start.
+    function _endBy(uint256 id, Held storage booking, Pledge storage offer, uint256 time) private {
+        if (time < booking.end) {
+            booking.end = uint32(time);
+            emit Rescheduled(offer.site, id, booking.start, uint40(time));
         }
-        _vacate(id, booking);
+        if (booking.inTable && block.timestamp >= booking.end) _vacate(id, booking, offer);
     }
 
-    /// @dev A booking has all of its GPUs in the table, or none.
-    function _vacate(uint256 id, Booking storage booking) private {
-        uint64[MAX_GPUS] storage holders = _table[booking.machineId];
-        uint64 gpus = booking.gpus;
-        if (gpus == 0 || holders[Math.log2(gpus)] != id) return;
-        for (uint256 position; gpus >> position != 0; ++position) {
-            if (gpus.has(position)) holders[position] = 0;
-        }
-        _countUse(_offers[booking.offerId], 0, gpus.count());
-        emit Vacated(booking.site, id);
+    function _vacate(uint256 id, Held storage booking, Pledge storage offer) private {
+        booking.inTable = false;
+        _countUse(offer, 0, Gpus.count(booking.gpus));
+        emit Vacated(offer.site, id);
     }
 
-    function _countUse(Offer storage offer, uint32 taken, uint32 freed) private {
+    function _countUse(Pledge storage offer, uint256 taken, uint256 freed) private {
         Price memory price = _priceNow(offer);
-        price.inUse = price.inUse + taken - freed;
+        price.inUse = uint32(price.inUse + taken - freed);
         offer.price = price;
     }
 
-    function _move(uint256 id, Booking storage booking, uint64 paid, uint64 fee, uint64 released) private {
-        uint64 total = paid + fee + released;
-        if (total == 0) return;
-        booking.locked -= total;
-        if (!booking.shed) _bonds[booking.site].reserved -= total;
-        address renter = booking.renter;
-        _unlock(renter, _offers[booking.offerId].provider, paid);
-        _unlock(renter, TREASURY, fee);
-        _unlock(renter, renter, released);
-        emit Unlocked(booking.site, id, paid, fee, released);
+    /// @dev Locks `added` more for a booking that has no cover, and makes it the newest that the bond covers.
+    function _cover(uint256 id, Held storage booking, Pledge storage offer, uint256 added) private {
+        Stake storage bond = _bondOf(offer);
+        _lock(booking.renter, uint128(added));
+        uint256 locked = booking.locked + added;
+        _requireFree(offer.site, bond, uint128(locked));
+        uint32 older = bond.newestBooking;
+        if (older != 0) _bookings[older].newer = uint32(id);
+        (booking.locked, booking.older) = (uint56(locked), older);
+        (bond.reserved, bond.newestBooking) = (uint72(bond.reserved + locked), uint32(id));
     }
 
-    function _uncover(Booking storage booking) private {
-        Bond storage bond = _bonds[booking.site];
-        (uint64 older, uint64 newer) = (booking.older, booking.newer);
+    function _uncover(Held storage booking, Stake storage bond) private {
+        (uint32 older, uint32 newer) = (booking.older, booking.newer);
         if (older != 0) _bookings[older].newer = newer;
         if (newer != 0) _bookings[newer].older = older;
         else bond.newestBooking = older;
@@ -303,56 +413,58 @@ contract Market is IMarket, Bonds {
         bond.reserved -= booking.locked;
     }
 
-    function _offerOf(bytes32 machineId, uint256 until)
-        private
-        view
-        returns (uint32 offerId, uint256 gpuCount)
-    {
-        IRegistry.Machine memory machine = REGISTRY.getMachine(machineId);
-        IRegistry.Site memory site = REGISTRY.getSite(machine.site);
-        if (SETTLEMENT.firstDayOf(machine.site) != 0) revert SiteInvoiced(machine.site);
-        offerId = _offerIds[_class(machine.site, site.operator, machine.model)];
-        Bond storage bond = _bonds[machine.site];
-        if (offerId == 0 || bond.provider != site.operator || bond.until != 0) revert NotOffered(machineId);
-        if (site.key == address(0) || site.suspended) revert SiteNotPosting(machine.site);
-        if (
-            machine.status != IRegistry.Status.InService || block.timestamp < machine.firstHour
-                || until > uint256(machine.lastHour) + 1 hours
-        ) revert NotInService(machineId);
-        return (offerId, machine.gpus);
-    }
-
     /// @dev An ended booking of this machine makes room at once. One of another machine does once it is vacated.
-    function _room(bytes32 machineId, uint256 gpuCount, uint32 offerId)
+    /// `ended` is those of the free GPUs that have yet to be vacated.
+    function _room(Table storage table, uint256 gpuCount, uint32 offerId)
         private
         view
-        returns (uint64 freeGpus, uint32 freeSlots)
+        returns (uint256 freeGpus, uint256 freeSlots, uint256 ended)
     {
-        Offer storage offer = _offers[offerId];
+        Pledge storage offer = _offers[offerId];
         uint256 inUse = offer.price.inUse;
         for (uint256 position; position < gpuCount; ++position) {
-            uint256 id = _table[machineId][position];
-            if (id != 0) {
-                if (block.timestamp < _bookings[id].end) continue;
-                --inUse;
+            uint256 id = table.ids[position];
+            if (id != 0 && _bookings[id].inTable) {
+                // A booking under another offer is an evicted provider's, and so has ended.
+                if (_listings[_bookings[id].listing].offerId == offerId) {
+                    if (block.timestamp < _bookings[id].end) continue;
+                    --inUse;
+                }
+                ended |= 1 << position;
             }
-            freeGpus |= uint64(1) << uint8(position);
+            freeGpus |= 1 << position;
         }
-        freeSlots = uint32(Math.min(freeGpus.count(), Math.saturatingSub(offer.policy.capacity, inUse)));
+        freeSlots = Math.min(freeGpus.count(), Math.saturatingSub(offer.policy.capacity, inUse));
     }
 
-    function _priceNow(Offer storage offer) private view returns (Price memory price) {
+    function _priceNow(Pledge storage offer) private view returns (Price memory price) {
         price = offer.price;
-        price.advance(offer.policy, MAX_STEP_BPS, block.timestamp);
+        // Within an hour the policy plays no part, so it is not read.
+        Policy memory policy;
+        if (price.updatedAt / 1 hours != block.timestamp / 1 hours) policy = offer.policy;
+        price.advance(policy, MAX_STEP_BPS, block.timestamp);
     }
 
-    function _callersBooking(uint256 id) private view returns (Booking storage booking) {
+    function _callersBooking(uint256 id) private view returns (Held storage booking, Pledge storage offer) {
         booking = _bookings[id];
-        if (!booking.isOpen || booking.rule != msg.sender) revert NotOpen(id);
+        if (!booking.isOpen || _ruleOf(booking) != msg.sender) revert NotOpen(id);
+        offer = _offerOf(booking);
+    }
+
+    function _offerOf(Held storage booking) private view returns (Pledge storage) {
+        return _offers[_listings[booking.listing].offerId];
+    }
+
+    function _bondOf(Pledge storage offer) private view returns (Stake storage) {
+        return _bonds[offer.site][offer.provider];
+    }
+
+    function _ruleOf(Held storage booking) private view returns (address) {
+        return booking.isLease ? LEASES : RENTALS;
     }
 
     function _ref(address rule, uint256 id) private view returns (bytes32) {
-        return keccak256(abi.encode(block.chainid, rule, id));
+        return keccak256(abi.encode(CHAIN_ID, rule, id));
     }
 
     function _wired(address part, ISettlement settlement) private view returns (address) {

@@ -61,14 +61,14 @@ class Contracts:
 
     @property
     def has_market(self) -> bool:
-        return self.deployment.contracts.keys() >= {*PARTS}
+        return self.deployment.contracts.keys() >= {*PARTS[1:]}
 
     @cached_property
     def market(self) -> Market:
         if not self.has_market:
             raise InputError("The deployment has no market. `ape run deploy --market` adds one.")
-        parts = {name: self._contract(name) for name in PARTS}
-        wired = [self.settlement.contract.address, *(parts[name].address for name in PARTS[:3])]
+        parts = {name: self._contract(name) for name in PARTS if name in self.deployment.contracts}
+        wired = [self.settlement.contract.address, *(parts[name].address for name in PARTS[1:-1])]
         if self.node.call(parts["Market"].functions.parts()) != wired:
             raise self._elsewhere("its Market works with other contracts")
         return Market(self.node, parts)

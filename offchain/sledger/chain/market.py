@@ -1,10 +1,10 @@
-"""The market's four contracts, read as Python values. Money is in base units."""
+"""The market's contracts, read as Python values. Money is in base units."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
-from itertools import groupby
+from functools import cache, cached_property, partial
+from itertools import cycle, groupby
 from typing import Any, NamedTuple
 
 from web3.contract.contract import Contract, ContractFunction
@@ -13,12 +13,13 @@ from web3.types import TxReceipt
 
 from sledger.chain.node import Node
 from sledger.errors import InputError
-from sledger.protocol.fields import pack_id, unpack_id
+from sledger.protocol.fields import keccak, pack_id, unpack_id
 from sledger.protocol.quotes import positions_of
+from sledger.protocol.signing import abi_words
 from sledger.protocol.units import DAY, HOUR, MINUTE, format_time, micro_dollars, percent
 
-# In the order of their deployment. The first three are given the address that the last will have.
-PARTS = ("Leases", "Rentals", "Challenges", "Market")
+# In the order of their deployment. The first is given the address that the last will have.
+PARTS = ("Admissions", "Leases", "Rentals", "Challenges", "Market")
 
 
 @dataclass(frozen=True)
@@ -39,23 +40,34 @@ class MarketTerms:
 
     sla_minutes: int = 57
     max_misses: int = 3
+    penalty_bps: int = 1000
 
     def constructors(self, addresses: dict[str, str]) -> dict[str, tuple[object, ...]]:
         """Each part's arguments, given the addresses of the Ledger, the Settlement and the parts."""
-        wiring = addresses["Market"], addresses["Ledger"]
+        admissions = addresses["Admissions"]
         leases = (self.max_escrow, self.max_duration, self.quote_life, self.ready_timeout, self.fee_bps)
         market = (self.treasury, self.cool_down, self.slash_bps, self.reward_bps, self.max_step_bps)
         return {
-            "Leases": (*wiring, leases),
-            "Rentals": (*wiring, (self.sla_minutes, self.max_misses)),
-            "Challenges": wiring,
-            "Market": (*(addresses[name] for name in ("Settlement", *PARTS[:3])), market),
+            "Admissions": (addresses["Market"], addresses["Ledger"]),
+            "Leases": (admissions, leases),
+            "Rentals": (admissions, (self.sla_minutes, self.max_misses), self.penalty_bps),
+            "Challenges": (admissions,),
+            "Market": (*(addresses[name] for name in ("Settlement", *PARTS[:-1])), market),
         }
 
 
 LEASE_STATES = ("none", "waiting", "started", "settled", "expired", "cancelled")
 EPOCH_STATES = ("pending", "met", "short", "settled", "missed", "closed")
-CLOSURES = (None, "term over", "cover lost", "too many misses")
+CLOSURES = (
+    None,
+    "term over",
+    "cover lost",
+    "too many misses",
+    "cancelled",
+    "ended by the provider",
+    "listing changed",
+)
+NOTICE_HOURS, MAX_NOTICE_HOURS = 24, 72
 
 Fields = dict[str, object]
 
@@ -179,6 +191,8 @@ class Lease(NamedTuple):
 
 
 class Rental(NamedTuple):
+    """`ending` is why it ends early, and is known before `closure` is."""
+
     booking: Booking
     epochs: int
     judged: int
@@ -186,6 +200,12 @@ class Rental(NamedTuple):
     misses_in_a_row: int
     closure: str | None
     epoch_price: int
+    total: int
+    paid: int
+    penalty: int = 0
+    held_discount: int = 0
+    notice_hours: int | None = None
+    ending: str | None = None
 
     def hour(self, epoch: int) -> int:
         return self.booking.start + epoch * HOUR
@@ -197,19 +217,17 @@ class Rental(NamedTuple):
             yield self.hour(epochs[0]), len(epochs), verdict
 
     def fields(self) -> Fields:
-        locked, paid, held = (
-            self.epochs * self.epoch_price,
-            self.settled * self.epoch_price,
-            self.booking.locked,
-        )
+        held = self.booking.locked
         return {
             **self.booking.fields(),
             "hours": self.epochs,
             "settled": self.settled,
             "missed": self.judged - self.settled,
             "closure": self.closure,
-            **_money(total=locked, epochPrice=self.epoch_price, paid=paid),
-            **_money(refunded=locked - paid - held, held=held),
+            "ending": self.ending,
+            "noticeHours": self.notice_hours,
+            **_money(total=self.total, epochPrice=self.epoch_price, paid=self.paid),
+            **_money(refunded=self.total - self.paid - held, penalty=self.penalty, held=held),
         }
 
 
@@ -233,11 +251,20 @@ class RentalQuote(NamedTuple):
         }
 
 
+class Due(NamedTuple):
+    """`hours` have ended, and can still get their tally."""
+
+    hours: list[int]
+    needs_settling: bool
+
+
 def _money(**amounts: int) -> Fields:
     return {f"{name}Usd": micro_dollars(amount) for name, amount in amounts.items()}
 
 
 _PAGE = 200
+# A booking with a week of hours to claim takes up to 200,000 gas to look at.
+_DUE_PAGE = 50
 
 
 class Market:
@@ -245,25 +272,79 @@ class Market:
         self.node, self.contract = node, parts["Market"]
         self.functions = self.contract.functions
         self.leases, self.rentals, self.challenges = parts["Leases"], parts["Rentals"], parts["Challenges"]
+        # A market that release 0.1.0 deployed has none. Its bookings can be read, and its money withdrawn.
+        self._admissions = parts.get("Admissions")
         # With text as bytes, since the contract does not check that a provider's model is UTF-8.
         abi = json.loads(json.dumps(self.contract.abi).replace('"type": "string"', '"type": "bytes"'))
         self._raw = node.web3.eth.contract(self.contract.address, abi=abi).functions
 
+    def require_current(self) -> Contract:
+        """Gives the Admissions."""
+        if self._admissions is None:
+            raise InputError(
+                "This market was deployed by release 0.1.0, so it can only be read and withdrawn from. "
+                "The changelog says how to deploy a new one."
+            )
+        return self._admissions
+
+    @property
+    def is_current(self) -> bool:
+        return self._admissions is not None
+
     @cached_property
     def terms(self) -> MarketTerms:
-        parts = (self.contract, self.leases, self.rentals)
-        return MarketTerms(*(value for part in parts for value in self.node.call(part.functions.terms())))
+        fixed = self.node.call_all(
+            [part.functions.terms() for part in (self.contract, self.leases, self.rentals)]
+        )
+        penalty_bps = self.node.call(self.rentals.functions.penaltyBps()) if self.is_current else 0
+        return MarketTerms(*(value for part in fixed for value in part), penalty_bps=penalty_bps)  # type: ignore[misc]
 
     def balance(self, account: str) -> Balance:
         return Balance(*self.node.call(self.functions.getBalance(account)))
 
-    def bond(self, site: str) -> Bond:
-        return Bond(*self.node.call(self.functions.getBond(pack_id(site))))
+    def bond(self, site: str, provider: str | None = None) -> Bond:
+        """By default that of the site's latest provider."""
+        name = pack_id(site)
+        return Bond(
+            *self.node.call(
+                self.functions.bondOf(name, provider) if provider else self.functions.getBond(name)
+            )
+        )
+
+    def collecting(self, site: str, bond: Bond) -> ContractFunction:
+        if self.is_current:
+            return self.functions.collectBond(pack_id(site), bond.provider)
+        abi = [{"type": "function", "name": "collectBond", "inputs": [{"name": "site", "type": "bytes32"}]}]
+        return self.node.web3.eth.contract(self.contract.address, abi=abi).functions.collectBond(
+            pack_id(site)
+        )
+
+    def providers(self, site: str) -> list[str]:
+        return list(self.node.call(self.require_current().functions.providersOf(pack_id(site))))
 
     def offer(self, offer_id: int) -> Offer:
         site, provider, model, policy, (rate, _, in_use, *_) = self._now(self._raw.getOffer(offer_id))
         names = unpack_id(site), provider, model.decode(errors="replace")
         return Offer(offer_id, *names, Policy(*policy), rate, in_use)
+
+    def details(self, offer: Offer) -> tuple[int, str]:
+        """Its notice in hours, and its node's URL, which is whatever its provider typed."""
+        self.require_current()
+        notice_hours, url = self.node.call(self._raw.detailsOf(offer.id))
+        return notice_hours, url.decode(errors="replace")
+
+    def offer_fields(self, offer: Offer) -> Fields:
+        values: tuple[object, ...] = (None,) * 4
+        if self.is_current:
+            notice_hours, url = self.details(offer)
+            values = (
+                notice_hours,
+                *self.node.call(self.rentals.functions.recordOf(offer.provider)),
+                url or None,
+            )
+        return offer.fields() | dict(
+            zip(("noticeHours", "settledHours", "missedHours", "nodeUrl"), values, strict=True)
+        )
 
     def offers(self) -> Iterator[Offer]:
         return map(self.offer, range(1, self.node.call(self.functions.offerCount()) + 1))
@@ -332,10 +413,15 @@ class Market:
         epochs, judged, settled, misses, closure, price = self.node.call(
             self.rentals.functions.getRental(booking.id)
         )
-        return Rental(booking, epochs, judged, settled, misses, CLOSURES[closure], price)
+        rental = partial(Rental, booking, epochs, judged, settled, misses, CLOSURES[closure], price)
+        if not self.is_current:
+            return rental(epochs * price, settled * price)
+        total, paid, penalty, held, notice_hours, ending = self.node.call(
+            self.rentals.functions.getAccount(booking.id)
+        )
+        return rental(total, paid, penalty, held, notice_hours, CLOSURES[ending])
 
     def epochs(self, rental_id: int, first: int, count: int) -> list[str]:
-        """`met` and `short` are evidence that waits for an earlier epoch's verdict."""
         return [
             EPOCH_STATES[state]
             for start in range(first, first + count, 10 * _PAGE)
@@ -346,19 +432,46 @@ class Market:
 
     def verdicts(self, rental: Rental) -> list[str]:
         """One for each epoch: settled, missed, closed, or pending if it has none yet."""
-        rest = ["closed" if rental.closure else "pending"] * (rental.epochs - rental.judged)
-        return self.epochs(rental.booking.id, 0, rental.judged) + rest
+        return self.epochs(rental.booking.id, 0, rental.epochs)
 
-    def rates(self, refs: Sequence[bytes]) -> dict[bytes, int]:
-        """Of those refs that name a booking."""
-        pages = (list(refs[offset : offset + _PAGE]) for offset in range(0, len(refs), _PAGE))
-        rates = (rate for page in pages for rate in self.node.call(self.functions.ratesOf(page)))
-        return {ref: rate for ref, rate in zip(refs, rates, strict=True) if rate}
+    def rates(self, refs: Sequence[bytes], hour_start: int) -> dict[bytes, int]:
+        """Of those refs that name a booking, each at the start of its part of the hour."""
+        calls = [
+            call(list(refs[offset : offset + _PAGE]))
+            for call in (
+                [
+                    lambda page, rule=rule: rule.functions.ratesAt(page, hour_start)
+                    for rule in (self.leases, self.rentals)
+                ]
+                if self.is_current
+                else [self.functions.ratesOf]
+            )
+            for offset in range(0, len(refs), _PAGE)
+        ]
+        rates = (rate for page in self.node.call_all(calls) for rate in page)
+        return {ref: rate for ref, rate in zip(cycle(refs), rates, strict=False) if rate}
 
-    def is_in_table(self, booking: Booking) -> bool:
-        _, holders = self.node.call(self.functions.holdersOf(pack_id(booking.machine_id)))
-        ref, *_ = holders[booking.gpus.bit_length() - 1]
-        return bool(self.node.call(self.functions.idOf(ref)) == booking.id)
+    def ref(self, booking: Booking) -> bytes:
+        """What stands for it in samples, tallies and records."""
+        rule = self.leases if booking.is_lease else self.rentals
+        return keccak(abi_words(self.node.chain_id, int(rule.address, 16), booking.id))
+
+    def meters(self, bookings: Sequence[Booking]) -> list[str]:
+        """The key that must sign each one's tallies."""
+        backings = self.node.call_all([self.functions.backingOf(each.id) for each in bookings])
+        return [meter for _, meter, *_ in backings]
+
+    def due(self, bookings: Sequence[Booking]) -> list[Due]:
+        found: dict[int, Due] = {}
+        for rule, is_lease in ((self.leases, True), (self.rentals, False)):
+            ids = [each.id for each in bookings if each.is_lease == is_lease]
+            for page in (ids[offset : offset + _DUE_PAGE] for offset in range(0, len(ids), _DUE_PAGE)):
+                for number, (first, bits, needs_settling) in zip(
+                    page, self._now(rule.functions.dueOf(page)), strict=True
+                ):
+                    hours = [first + bit * HOUR for bit in range(bits.bit_length()) if bits >> bit & 1]
+                    found[number] = Due(hours, needs_settling)
+        return [found[each.id] for each in bookings]
 
     def _booking(self, booking: Booking | int, *, is_lease: bool) -> Booking:
         if isinstance(booking, int):

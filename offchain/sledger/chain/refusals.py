@@ -11,11 +11,10 @@ from sledger.errors import RefusedError
 from sledger.protocol.fields import keccak
 from sledger.protocol.quotes import positions_of
 from sledger.protocol.units import money
-from sledger.protocol.verdicts import Verdict
 
-_CONTRACTS = ("Registry", "Ledger", "Settlement", "Market", "Leases", "Rentals", "Challenges")
+_CONTRACTS = ("Registry", "Ledger", "Settlement", "Market", "Admissions", "Leases", "Rentals", "Challenges")
 _WORDS = {
-    "AlreadyProved": "Booking {id} already has its evidence for the hour from {hourStart}.",
+    "AgentLimitReached": "The agent may pay no more penalties for {site} until {resetsAt}. Use the provider's key.",
     "AlreadyReady": "Lease {id} has been reported ready. Either side can end it.",
     "AlreadyRetired": "Machine {machineId} ended with the hour from {lastHour}, which cannot be changed now.",
     "AlreadyRevoked": "{key} is already revoked from {voidSince}. Only an earlier time changes anything.",
@@ -29,8 +28,8 @@ _WORDS = {
     "DayNotBegun": "The day from {day} has not begun, so it cannot be paid for yet.",
     "DayNotPosted": "The day from {day} still lacks hours. It can be closed without them from {timeout}.",
     "EmptyBatch": "Batch {batch} has no supplements, and a batch needs at least one.",
-    "EvidenceTooLate": "Evidence for the hour from {hourStart} was taken until {deadline}.",
-    "FormerBondRemains": "The bond of {provider} has not left {site} yet. See `sledger bond evict --help`.",
+    "EndsAnyway": "Rental {id} ends at {end}, which is no later than its notice would.",
+    "FormerBookingsRemain": "Your earlier bond of {site} still covers booking {id}. Let a keeper close it.",
     "GpusNotFree": "Of {machineId}, GPUs {wantedGpus} are wanted and {freeGpus} are free. Get a new quote.",
     "HourNotOver": "The hour from {hourStart} has not ended by the chain's clock. Wait for it.",
     "HourOutOfOrder": "The next hour to post starts at {expected}, not {given}.",
@@ -38,42 +37,50 @@ _WORDS = {
     "InvalidDuration": "A lease lasts from 1 to {limit} seconds, not {duration}. For longer, book a rental.",
     "InvalidEscrow": "The escrow is {escrowUsdc}. It must be above zero and at most {limitUsdc}.",
     "InvalidPayee": "Money for {payee} would be lost. Give another address.",
+    "InvalidTally": "A tally of booking {id} must cover from 1 to 168 whole hours that have all ended.",
     "InvalidTerm": "This provider lets for at most {limit} hours, not {epochs}. Choose another term.",
     "KeyAlreadyUsed": "{key} has served as a custodian key before. Make a new key.",
+    "KeyNotVouched": "The provider of {site} does not vouch for the key {key}. See `sledger bond vouch`.",
+    "ListingChanged": "The machines or meter keys of {site} have just changed. Check them, and try again.",
+    "MeterNotVouched": "The provider does not vouch for the meter of {machineId}. See `sledger bond vouch`.",
     "NoFormerBond": "{site} has no bond of a former operator.",
     "NoKeyToSuspend": "Site {site} has no key, or it is already suspended.",
     "NoTerms": "{site} has no terms for the day from {day}. `sledger settlement show` lists its days.",
     "NotExpired": "The provider has until {readyBy} to report lease {id} ready. Either side can end it now.",
+    "NotExtendable": "Booking {id} is not running, is cancelled, or cannot be made that much longer now.",
     "NotGovernance": "{caller} is not governance. Use that account.",
-    "NotInService": "{machineId} is not in service for all of that time. See `sledger machine list`.",
+    "NotInService": "{machineId} is not in service with one meter key for all that time. Try a shorter one.",
     "NotNamedKey": "Governance has not named {caller} as the next key of {site}.",
     "NotOffered": "{machineId} is not on the market. `sledger offer list` shows what is.",
     "NotOpen": "Booking {id} is finished, is of the other kind, or never was.",
     "NotOperator": "{caller} is not the operator of {site}. Send this from the operator's account.",
-    "NotParty": "{caller} may not do this to lease {id}. Use the account of the side that may.",
+    "NotParty": "{caller} may not do this to booking {id}. Use the account of the side that may.",
     "NotPostingKey": "{caller} is not the key of {site}, or it is suspended.",
     "NotProvider": "{caller} has not bonded {site}. Its operator does so with `sledger bond add`.",
     "NotQuotedRenter": "The quote is for {renter}, not {caller}. Use that account, or get a new quote.",
     "NotSuspended": "{key} is not the suspended key of {site}. See `sledger key list`.",
-    "NothingToSlash": "{site} has no bond that answers for that hour.",
+    "NothingToSlash": "{site} has no bond that answers for the key that posted that hour.",
+    "NoticeChanged": "The offer's notice is now {offeredHours} hours, not {expectedHours}. Get a new quote.",
     "OwnableUnauthorizedAccount": "{account} is not governance, or was not offered it. Use that account.",
     "PriceAboveMaximum": "The total is now {totalUsdc}, above your maximum of {maximumUsdc}.",
+    "QuoteForOtherGpus": "The quote is not for the GPUs of lease {id}. Ask for one with `--extend {id}`.",
     "QuoteNotCurrent": "The quote is good from {issuedAt} until {expiresAt}. Get a new one.",
     "QuoteNotSigned": "The quote was changed, or not signed by the provider or its agent. Get a new one.",
-    "QuoteUsed": "The quote has opened lease {id}, and works only once. Get a new one.",
+    "QuoteUsed": "The quote has been used for lease {id}, and works only once. Get a new one.",
     "ReadyTooLate": "Lease {id} had to be ready by {readyBy}. `sledger lease expire` refunds it.",
-    "RecordInvalid": "The Ledger does not verify the record: {verdict}. Check it with `sledger verify`.",
     "RoleConflict": "{account} cannot be a custodian key and also governance or an operator. Use another.",
     "SiteInvoiced": "{site} is invoiced through the Settlement, so it cannot be on the market.",
-    "SiteNotPosting": "{site} has no custodian key that may post, so it takes no bookings.",
+    "SiteNotPosting": "{site} has no key that may post, or is over a day behind, so it takes no bookings.",
+    "SlashedThatDay": "{site} was slashed for a post of {postedAt}, and is not for two within a day.",
     "StartTooLate": "The term would now start at {start}, not by {latestStart}. Get a new quote.",
+    "TallyNotSigned": "The meter of booking {id}, {meter}, did not sign that tally.",
     "TermsAboveLimit": "The tariff can be $100 at most, the cap 100,000 Wh and the fee 100%.",
     "UnknownKey": "{key} never served as a custodian key. `sledger key list` shows those that did.",
     "UnknownMachine": "The Registry lists no machine {machineId}. Ids are case-sensitive.",
     "UnknownSite": "The Registry lists no site {site}. Ids are case-sensitive, and governance adds sites.",
     "WrongCount": "The hour has {given} records and the Registry lists {expected} machines.",
-    "ZeroAmount": "The amount must be above zero.",
     "ZeroAddress": "The zero address cannot be an operator or a meter key.",
+    "ZeroAmount": "The amount must be above zero.",
 }
 _ERROR_STRING = keccak(b"Error(string)")[:4]
 
@@ -106,4 +113,4 @@ def _spell(name: str, abi_type: str, value: Any) -> Any:
         return money(value)
     if name.endswith("Gpus"):
         return list(positions_of(value))
-    return Verdict(value).name if name == "verdict" else spell(abi_type, value)
+    return spell(abi_type, value)

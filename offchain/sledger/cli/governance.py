@@ -49,7 +49,7 @@ def add(contracts: Contracts, site: str, operator: str, key: str, first_hour: in
 @sends
 def set_operator(contracts: Contracts, site: str, operator: str) -> Plan:
     """Replace a site's operator. For governance."""
-    return sites.set_operator(contracts.registry, site, operator)
+    return sites.set_operator(contracts, site, operator)
 
 
 @site.command(epilog=example("sledger site show IAD-4 --json"))

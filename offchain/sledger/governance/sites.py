@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from sledger.chain.abi import Action
+from sledger.chain.contracts import Contracts
 from sledger.chain.deployment import read_deployment
 from sledger.chain.registry import CustodianKey, Registry, Site
 from sledger.chain.signers import create_keystore, open_keystore
@@ -22,9 +24,16 @@ def add_site(registry: Registry, site: str, operator: str, key: str, first_hour:
     return plan_one(f"Add the site {site}, with operator {operator} and key {key}", call, registry.owner())
 
 
-def set_operator(registry: Registry, site: str, operator: str) -> Plan:
+def set_operator(contracts: Contracts, site: str, operator: str) -> Plan:
+    registry = contracts.registry
     call = registry.functions.setOperator(pack_id(site), operator)
-    return plan_one(f"Make {operator} the operator of {site}", call, registry.owner())
+    actions = [Action(f"Make {operator} the operator of {site}", call)]
+    # The Registry does not keep the time of the change, so the market must be told of it now.
+    bond = contracts.market.bond(site) if contracts.has_market and contracts.market.is_current else None
+    if bond and bond.since and not bond.until and bond.provider != operator:
+        evict = contracts.market.functions.evictBond(pack_id(site), bond.provider)
+        actions.append(Action(f"End the bookings of {bond.provider}", evict, builds_on_the_last=True))
+    return Plan(actions, registry.owner())
 
 
 def key_state(key: CustodianKey, site: Site) -> str:

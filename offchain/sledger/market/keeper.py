@@ -1,204 +1,252 @@
-"""Submits a site's evidence and triggers its timeouts. It needs no right but gas."""
+"""Claims a site's bookings and triggers their timeouts. It needs no right but gas."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
-from http import HTTPStatus
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
-from web3.contract.contract import Contract, ContractFunction
+from prometheus_client import CollectorRegistry, Gauge
+from web3.contract.contract import ContractFunction
 
-from sledger.audit.files import load
-from sledger.bundles.layout import Hour, ProofFile, proof_file, record_file
-from sledger.bundles.sources import Location, Source
+from sledger.bundles.sources import Source
 from sledger.chain.contracts import Contracts
 from sledger.chain.fees import KEEPER_MAX_FEE_GWEI
-from sledger.chain.market import Bond, Booking, Lease, Rental
+from sledger.chain.market import Bond, Booking, Due
 from sledger.chain.wallet import Wallet, hash_of
-from sledger.errors import RefusedError, SledgerError, UnreachableError
+from sledger.errors import RefusedError, SledgerError
+from sledger.market.evidence import Tallies
 from sledger.market.parties import Step
 from sledger.protocol.fields import pack_id
-from sledger.protocol.records import SignedRecord, charge_down, signed_values
 from sledger.protocol.signing import Key
-from sledger.protocol.units import DAY, EVIDENCE_WINDOW, HOUR, hour_name, hour_of
-from sledger.system.http import StatusError
+from sledger.protocol.tallies import TALLY_HOURS, TALLY_WINDOW, Tally
+from sledger.protocol.units import DAY, HOUR, count, format_time, hour_name, hour_of
 
-# Another keeper was first, or a deadline passed between the look and the call.
-_OVERTAKEN = (
-    "NotOpen",
-    "AlreadyProved",
-    "EvidenceTooLate",
-    "NotExpired",
-    "NotOver",
-    "CoolingDown",
-    "ZeroAmount",
-)
+T = TypeVar("T")
+
+# Another keeper was first.
+_OVERTAKEN = ("CoolingDown", "ZeroAmount", "NoFormerBond")
 _NEWEST = _SWEPT_IN_A_ROUND = 100
+# A day's claims of this many rentals take about four million gas.
+_BATCH = 50
+# An hour that has not been posted by then is claimed without waiting for it.
+_POSTING_HOURS = 2
+_CLOSE_TO_DEADLINE = 2 * DAY
+
+
+class _Claim(NamedTuple):
+    booking: Booking
+    tally: Tally
+
+    def struct(self) -> tuple[object, ...]:
+        return self.booking.id, self.tally.first_hour, list(self.tally.gpu_minutes), self.tally.signature
 
 
 class Keeper:
-    """With `renter`, it looks after only that account's bookings."""
+    """With `renter`, it looks after only that account's bookings. `files` are tallies that meters exported."""
 
     def __init__(
-        self, contracts: Contracts, key: Key | Wallet, site: str, source: Source, renter: str | None = None
+        self,
+        contracts: Contracts,
+        key: Key | Wallet,
+        site: str,
+        source: Source | None,
+        renter: str | None = None,
+        files: Sequence[Path] = (),
     ) -> None:
         self._contracts, self._market, self._node = contracts, contracts.market, contracts.node
+        self._market.require_current()
         self._wallet = (
             key if isinstance(key, Wallet) else Wallet(self._node, key, max_fee_gwei=KEEPER_MAX_FEE_GWEI)
         )
-        self._site, self._source, self._renter = site, source, renter
-        self._watched: set[int] = set()
+        self._site, self._renter, self._tallies = site, renter, Tallies(contracts, site, source, files)
+        self._watched: dict[int, Booking] = {}
         # The ids that are still to be searched for shed bookings, and the highest that has been read.
         self._unswept, self._counted = range(0), -1
-        # The bookings that had nothing to do, with all that this rested on.
-        self._at_rest: set[tuple[object, ...]] = set()
-        self._unreachable: dict[Location, UnreachableError] = {}
-        self._now = self._next_hour = 0
+        # All that the last look at every booking rested on.
+        self._grounds: object = None
+        self._former: list[str] = []
+        # Of each booking that has one, the oldest hour that has ended and has not been claimed.
+        self._unproved: dict[int, int] = {}
+        self._now = 0
 
-    def round(self, *, thorough: bool = True) -> Iterator[Step]:
-        """Does all that can be done now. A record that cannot be fetched or proved holds up no other.
+    def round(self, *, thorough: bool = True, at_once: bool = False) -> Iterator[Step]:
+        """Does all that is due. With `at_once`, that is every hour that has ended, and not only whole days.
 
         Unless it is `thorough`, it searches only a page of the bookings from before its first round.
         """
         self._wallet.resume()
-        self._unreachable.clear()
-        head = self._node.head()
-        _, self._now = self._node.present(head)
-        self._next_hour, bond = self._contracts.ledger.next_hour(self._site), self._market.bond(self._site)
-        if not self._renter:
-            yield from self._keep_bond(bond)
-        at_rest: set[tuple[object, ...]] = set()
-        for booking in self._open_bookings(bond, thorough):
-            # Every deadline but a booking's own end is on the hour.
-            grounds = booking, self._next_hour, hour_of(self._now), self._now >= booking.end
-            steps = 0
-            for step in () if grounds in self._at_rest else self._keep(booking):
-                steps += 1
-                yield step
-            if not steps:
-                at_rest.add(grounds)
-        self._at_rest = at_rest
-
-    def _open_bookings(self, bond: Bond, thorough: bool) -> list[Booking]:
-        count = self._market.booking_count()
-        if self._counted < 0:
-            self._watched = {each.id for each in self._market.covered(bond)}
-            self._unswept, self._counted = range(count, 0, -1), count
-        swept = self._unswept if thorough else self._unswept[:_SWEPT_IN_A_ROUND]
-        seen = list(
-            self._market.bookings(sorted({*self._watched, *swept, *range(self._counted + 1, count + 1)}))
+        looked_at, (_, self._now) = self._now, self._node.present(self._node.head())
+        next_hour, listed = (
+            self._contracts.ledger.next_hour(self._site),
+            self._contracts.registry.site(self._site),
         )
+        bond = self._market.bond(self._site)
+        # While these stand, only a lease or a booking that has just ended can have anything to do.
+        grounds = (
+            hour_of(self._now),
+            next_hour,
+            listed.operator,
+            listed.revision,
+            bond.provider,
+            bond.amount,
+            bond.until,
+        )
+        everything = thorough or at_once or grounds != self._grounds
+        if everything:
+            self._former = [each for each in self._market.providers(self._site) if each != bond.provider]
+        bonds = [bond, *(self._market.bond(self._site, each) for each in self._former if everything)]
+        self._grounds = None
+        steps = [] if self._renter else [self._keep_bond(each, listed.operator) for each in bonds]
+        failed = False
+        for part in (*steps, self._keep_bookings(bonds, looked_at, next_hour, everything, thorough, at_once)):
+            for step in part:
+                failed |= bool(step.error)
+                yield step
+        self._grounds = None if failed else grounds
+
+    @property
+    def deadline(self) -> int | None:
+        """The soonest time at which an hour that has ended can no longer be claimed."""
+        oldest = min(list(self._unproved.values()), default=None)
+        return oldest and oldest + HOUR + TALLY_WINDOW
+
+    def problems(self) -> list[str]:
+        limit = self._now + _CLOSE_TO_DEADLINE - TALLY_WINDOW - HOUR
+        if not (late := sorted((hour, id_) for id_, hour in list(self._unproved.items()) if hour <= limit)):
+            return []
+        hour, number = late[0]
+        return [
+            f"{count(len(late), 'booking')} will soon lose an hour for lack of a tally. The first is "
+            f"{hour_name(hour)} of booking {number}, which can be claimed until "
+            f"{format_time(hour + HOUR + TALLY_WINDOW)}. Export its meter's tallies with `sledger meter tallies`."
+        ]
+
+    def _keep_bookings(
+        self,
+        bonds: Sequence[Bond],
+        looked_at: int,
+        next_hour: int,
+        everything: bool,
+        thorough: bool,
+        at_once: bool,
+    ) -> Iterator[Step]:
+        bookings = self._open_bookings(bonds, looked_at, everything, thorough)
+        due = dict(zip(bookings, self._market.due(bookings), strict=True))
+        self._tallies.begin_round(next_hour)
+        # The hours before this are as published as they are going to be.
+        horizon = max(next_hour, hour_of(self._now) - _POSTING_HOURS * HOUR)
+        waiting = [
+            each for each in bookings if due[each].hours and (at_once or _is_ripe(each, due[each], horizon))
+        ]
+        claims = []
+        for booking, meter in zip(waiting, self._market.meters(waiting), strict=True):
+            found, trouble = self._tallies.covering(booking, meter, due[booking].hours)
+            provable = Due(
+                [hour for hour in due[booking].hours if any(hour in each.hours for each in found)], False
+            )
+            if found and (at_once or _is_ripe(booking, provable, horizon)):
+                claims += [_Claim(booking, tally) for tally in found]
+            if trouble:
+                yield Step(f"Claim {_named([booking])}", error=str(trouble))
+
+        claimed = {each.booking for each in claims}
+        unsettled = [each for each in bookings if due[each].needs_settling and each not in claimed]
+        for rule, is_lease in ((self._market.leases, True), (self._market.rentals, False)):
+            yield from self._send_all(
+                [each for each in claims if each.booking.is_lease == is_lease],
+                lambda batch: f"Claim {_named([each.booking for each in batch])}",
+                lambda batch, rule=rule: rule.functions.claim([each.struct() for each in batch]),
+            )
+            for verb, started in (("Expire", False), ("Settle", True)):
+                yield from self._send_all(
+                    [each for each in unsettled if (each.is_lease, bool(each.start)) == (is_lease, started)],
+                    lambda batch, verb=verb: f"{verb} {_named(batch)}",
+                    lambda batch, rule=rule: rule.functions.settleMany([each.id for each in batch]),
+                )
+        sent = [*claimed, *unsettled]
+        due |= zip(sent, self._market.due(sent), strict=True)
+        kept = {} if everything else self._unproved
+        self._unproved = {number: hour for number, hour in kept.items() if number in self._watched}
+        for booking, (hours, _) in due.items():
+            self._unproved.pop(booking.id, None)
+            if hours:
+                self._unproved[booking.id] = hours[0]
+
+    def _open_bookings(
+        self, bonds: Sequence[Bond], looked_at: int, everything: bool, thorough: bool
+    ) -> list[Booking]:
+        total = self._market.booking_count()
+        if self._counted < 0:
+            self._watched = {each.id: each for bond in bonds for each in self._market.covered(bond)}
+            self._unswept, self._counted = range(total, 0, -1), total
+        swept = self._unswept if thorough else self._unswept[:_SWEPT_IN_A_ROUND]
+        stirring = (
+            number
+            for number, each in self._watched.items()
+            if everything
+            or not each.end
+            or (each.is_lease and each.is_open)
+            or looked_at < each.end <= self._now
+        )
+        seen = list(self._market.bookings(sorted({*stirring, *swept, *range(self._counted + 1, total + 1)})))
         # What ended lately is read again, since a reorg can reopen it or give its id to another.
         self._watched = {
-            each.id
-            for each in seen
+            number: each
+            for number, each in (self._watched | {each.id: each for each in seen}).items()
             if not each.end
-            or each.id > count - _NEWEST
+            or number > total - _NEWEST
             or (each.site == self._site and (each.is_open or self._now < each.end + 2 * DAY))
         }
-        self._unswept, self._counted = self._unswept[len(swept) :], max(count, self._counted)
+        self._unswept, self._counted = self._unswept[len(swept) :], max(total, self._counted)
         return [
             each
             for each in seen
             if each.is_open and each.site == self._site and self._renter in (None, each.renter)
         ]
 
-    def _keep(self, booking: Booking) -> Iterator[Step]:
-        market = self._market
-        rule, name = (market.leases, "lease") if booking.is_lease else (market.rentals, "rental")
-        if not booking.start:
-            if self._now >= booking.end:
-                yield from self._send(f"Expire lease {booking.id}", lambda: rule.functions.expire(booking.id))
-            return
-        for hour in self._unproved(booking):
-            description = f"Prove {hour_name(hour)} of {name} {booking.id}"
-            yield from self._send(description, partial(self._proof, rule, booking, hour))
-
-        (booking,) = market.bookings([booking.id])
-        if booking.is_open and self._needs_settling(booking):
-            yield from self._send(f"Settle {name} {booking.id}", lambda: rule.functions.settle(booking.id))
-        if self._now >= booking.end and market.is_in_table(booking):
-            yield from self._send(
-                f"Free the GPUs of {name} {booking.id}", lambda: market.functions.vacate(booking.id)
-            )
-
-    def _unproved(self, booking: Booking) -> list[int]:
-        """Its hours that are posted, and can still get their evidence."""
-        first = max(hour_of(booking.start), hour_of(self._now - EVIDENCE_WINDOW))
-        if booking.is_lease:
-            return [hour for hour in _lacking(self._market.lease(booking)) if first <= hour < self._next_hour]
-        served = range(first, min(hour_of(booking.end), self._next_hour), HOUR)
-        states = self._market.epochs(booking.id, (first - booking.start) // HOUR, len(served))
-        return [hour for hour, state in zip(served, states, strict=True) if state == "pending"]
-
-    def _proof(self, rule: Contract, booking: Booking, hour: int) -> ContractFunction | None:
-        posted = self._contracts.ledger.hour(self._site, hour)
-        if posted is None or posted.voided:
-            return None
-        read = partial(self._read, Location(Hour(self._site, hour), posted.summary.cid))
-        record = load(SignedRecord, read, record_file(booking.machine_id))
-        proof = load(ProofFile, read, proof_file(booking.machine_id))
-        claim = signed_values(record), record.signature, proof.index, list(proof.proof)
-        lines = [(line.tenant_ref, line.gpu_seconds, line.rate_usdc_per_gpu_hour) for line in proof.leases]
-        return rule.functions.prove(booking.id, claim, lines)
-
-    def _read(self, location: Location, name: str) -> bytes:
-        # A gateway takes a minute to find that it lacks a bundle.
-        if location in self._unreachable:
-            raise self._unreachable[location]
-        try:
-            return self._source.read(location, name)
-        except UnreachableError as error:
-            if not (isinstance(error, StatusError) and error.status == HTTPStatus.NOT_FOUND):
-                self._unreachable[location] = error
-            raise
-
-    def _needs_settling(self, booking: Booking) -> bool:
-        if booking.is_lease:
-            return self._can_release(self._market.lease(booking))
-        return self._can_judge(self._market.rental(booking))
-
-    def _can_release(self, lease: Lease) -> bool:
-        booking = lease.booking
-        undecided = sum(
-            min(booking.end, hour + HOUR) - max(booking.start, hour)
-            for hour in _lacking(lease)
-            if not self._is_overdue(hour)
-        )
-        most = charge_down((lease.seconds + undecided) * booking.gpus.bit_count(), booking.rate)
-        return not undecided or booking.locked > most - lease.charged
-
-    def _can_judge(self, rental: Rental) -> bool:
-        hour = rental.hour(rental.judged)
-        has_evidence = self._market.epochs(rental.booking.id, rental.judged, 1) != ["pending"]
-        return has_evidence or self._is_overdue(hour) or hour + HOUR > rental.booking.end
-
-    def _is_overdue(self, hour: int) -> bool:
-        return self._now >= hour + HOUR + EVIDENCE_WINDOW
-
-    def _keep_bond(self, bond: Bond) -> Iterator[Step]:
-        functions, site = self._market.functions, pack_id(self._site)
-        if bond.reserved > bond.amount:
-            yield from self._send("Shed bookings that have lost their cover", lambda: functions.shed(site))
+    def _keep_bond(self, bond: Bond, operator: str) -> Iterator[Step]:
+        functions, whose = self._market.functions, (pack_id(self._site), bond.provider)
         if bond.leaving and self._now >= bond.leaves_at:
-            yield from self._send("Free what has left the bond", lambda: functions.collectBond(site))
-        is_former = bond.since and bond.provider != self._contracts.registry.site(self._site).operator
+            yield from self._send("Free what has left the bond", functions.collectBond(*whose))
+        is_former = bond.since and bond.provider != operator
         if is_former and (not bond.until or (bond.amount > bond.reserved and not bond.leaving)):
-            yield from self._send("Evict the former operator's bond", lambda: functions.evictBond(site))
+            yield from self._send("Evict the former operator's bond", functions.evictBond(*whose))
+        if bond.reserved > bond.amount:
+            yield from self._send("Shed bookings that have lost their cover", functions.shed(*whose))
 
-    def _send(self, description: str, make_call: Callable[[], ContractFunction | None]) -> Iterator[Step]:
+    def _send_all(
+        self,
+        items: Sequence[T],
+        describe: Callable[[Sequence[T]], str],
+        call: Callable[[Sequence[T]], ContractFunction],
+        size: int = _BATCH,
+    ) -> Iterator[Step]:
+        for offset in range(0, len(items), size):
+            batch = items[offset : offset + size]
+            for step in self._send(describe(batch), call(batch)):
+                # One that is refused, or that takes too much gas, must hold up no other.
+                yield from (
+                    self._send_all(batch, describe, call, 1) if step.error and len(batch) > 1 else [step]
+                )
+
+    def _send(self, description: str, call: ContractFunction) -> Iterator[Step]:
         try:
-            call = make_call()
-        except SledgerError as error:
-            yield Step(description, error=str(error))
-            return
-        try:
-            if call is not None:
-                yield Step(description, hash_of(self._wallet.send(call, description)))
+            yield Step(description, hash_of(self._wallet.send(call, description)))
         except RefusedError as error:
             if error.reason not in _OVERTAKEN:
                 yield Step(description, error=str(error))
 
 
-def _lacking(lease: Lease) -> Iterator[int]:
-    start, end = lease.booking.start, lease.booking.end
-    hours = range(hour_of(start), end, HOUR) if start < end else ()
-    return (hour for bit, hour in enumerate(hours) if not lease.hours_proved >> bit & 1)
+def watch_deadline(registry: CollectorRegistry, keeper: Callable[[], Keeper | None]) -> None:
+    text = "When the oldest unclaimed hour stops being claimable, or +Inf if there is none"
+    gauge = Gauge("sledger_keeper_deadline_timestamp_seconds", text, registry=registry)
+    gauge.set_function(lambda: ((running := keeper()) and running.deadline) or float("inf"))
+
+
+def _is_ripe(booking: Booking, due: Due, horizon: int) -> bool:
+    return booking.end <= horizon or due.hours[0] + TALLY_HOURS * HOUR <= horizon
+
+
+def _named(bookings: Sequence[Booking]) -> str:
+    ids = list(dict.fromkeys(each.id for each in bookings))
+    kind = ("lease" if bookings[0].is_lease else "rental") + "s" * (len(ids) > 1)
+    return f"{kind} {', '.join(map(str, ids))}"

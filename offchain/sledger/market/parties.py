@@ -12,12 +12,13 @@ from web3.types import TxReceipt
 from sledger.chain.abi import Action, calldata
 from sledger.chain.contracts import Contracts
 from sledger.chain.fees import MAX_FEE_GWEI
-from sledger.chain.market import Policy
+from sledger.chain.market import MAX_NOTICE_HOURS, NOTICE_HOURS, Policy
 from sledger.chain.settlement import approvals, require_balance
 from sledger.chain.wallet import Wallet
 from sledger.errors import InputError, RefusedError, SledgerError
 from sledger.governance.sending import Plan, plan_one
 from sledger.market.quotes import require_genuine
+from sledger.market.vouching import Unvouched, unvouched
 from sledger.protocol.fields import keccak, pack_id
 from sledger.protocol.quotes import MAX_IMAGE_LENGTH, Quote, mask_of, positions_of
 from sledger.protocol.signing import Key, typed_digest
@@ -28,7 +29,7 @@ _PERMIT_TYPEHASH = keccak(
     b"Permit(address owner,address spender,uint256 value,uint256 nonce,uint256 deadline)"
 )
 _NOBODY = "0x" + "00" * 20
-_LOWEST_FLOOR, _MOST_DISCOUNT_BPS = 1000, 9000
+_LOWEST_FLOOR, _MOST_DISCOUNT_BPS, _MAX_URL_BYTES = 1000, 9000, 200
 
 
 class Party:
@@ -56,6 +57,7 @@ class Party:
         """With `permit`, in one transaction if the token takes it. Otherwise it first approves the amount."""
         node, token = self.contracts.node, self.contracts.settlement.token()
         _require_some(amount)
+        self.market.require_current()
         description = f"Deposit {money(amount)}"
         if self._done_before(description):
             return
@@ -147,21 +149,37 @@ class Party:
 
 
 class Provider(Party):
-    """Its agent can quote, report readiness and end leases."""
+    """Its agent can quote, report readiness and end bookings."""
 
     def add_bond(self, site: str, amount: int) -> None:
-        """From the free balance in the vault."""
-        self._do(
-            f"Add {money(amount)} to the bond of {site}", self.market.functions.addBond(pack_id(site), amount)
+        """From the free balance in the vault. The first also vouches for the site's keys."""
+        self.market.require_current()
+        if self._done_before(purpose := f"Add {amount} to the bond of {site}"):
+            return
+        listed, description = self.contracts.registry.site(site), f"Add {money(amount)} to the bond of {site}"
+        key = listed.key or listed.next_key or _NOBODY
+        if not self.market.bond(site, self.address).since:
+            description += f", and vouch for its custodian key {key} and its meter keys"
+        call = self.market.functions.addBond(pack_id(site), amount, key, listed.revision)
+        self._do(description, call, purpose=purpose)
+
+    def vouch(self, site: str, keys: Unvouched | None = None) -> None:
+        """For the keys that `unvouched` gave, or for whichever the Registry lists now."""
+        keys = keys or unvouched(self.contracts, site, self.address)
+        call = self.market.require_current().functions.vouch(
+            pack_id(site), self.address, keys.custodian_key or _NOBODY, keys.revision
         )
+        self._do(f"Vouch for the keys of {site}", call)
+
+    def disown(self, site: str, key: str) -> None:
+        call = self.market.require_current().functions.disown(pack_id(site), key)
+        self._do(f"Stop answering for new posts of {key}", call)
 
     def unbond(self, site: str, amount: int | None = None) -> None:
         """By default all that no booking reserves."""
         if self._done_before(purpose := f"Unbond {amount} of {site}"):
             return
-        bond = self.market.bond(site)
-        if bond.until and bond.provider != self.contracts.registry.site(site).operator:
-            raise InputError(f"The bond of {site} is evicted, and leaves by `sledger bond evict`.")
+        bond = self.market.bond(site, self.address if self.market.is_current else None)
         amount = bond.amount - bond.reserved if amount is None else amount
         if amount <= 0:
             raise InputError(f"There is nothing to unbond. See `sledger bond show {site}`.")
@@ -169,27 +187,52 @@ class Provider(Party):
         self._do(f"Start the cool-down of {money(amount)} of the bond of {site}", call, purpose=purpose)
 
     def collect_bond(self, site: str) -> None:
+        """The party's own, or else that of the site's latest provider."""
         if self._done_before(purpose := f"Collect the bond of {site}"):
             return
-        if not (leaving := self.market.bond(site).leaving):
+        market = self.market
+        bonds = [market.bond(site, each) for each in ([self.address, None] if market.is_current else [None])]
+        if not (bond := next((each for each in bonds if each.leaving), None)):
             raise InputError(f"Nothing is leaving the bond of {site}. `sledger bond unbond` starts that.")
         self._do(
-            f"Free {money(leaving)} of the bond of {site}",
-            self.market.functions.collectBond(pack_id(site)),
+            f"Free {money(bond.leaving)} of the bond of {site}",
+            market.collecting(site, bond),
             purpose=purpose,
         )
 
     def evict_bond(self, site: str) -> None:
-        self._do(
-            f"Evict the former operator's bond from {site}", self.market.functions.evictBond(pack_id(site))
-        )
+        """That of the latest provider that no longer operates the site."""
+        operator = self.contracts.registry.site(site).operator
+        former = [each for each in self.market.providers(site) if each != operator]
+        call = self.market.functions.evictBond(pack_id(site), former[-1] if former else _NOBODY)
+        self._do(f"Evict the former operator's bond from {site}", call)
 
     def set_agent(self, site: str, agent: str | None) -> None:
         call = self.market.functions.setAgent(pack_id(site), agent or _NOBODY)
         self._do(f"Make {agent or 'nobody'} the agent of {site}", call)
 
-    def set_offer(self, site: str, model: str, policy: Policy, rate: int = 0) -> None:
-        """`rate` is where a moving rate starts. Zero keeps the present one, or starts from the floor."""
+    def set_offer(
+        self,
+        site: str,
+        model: str,
+        policy: Policy,
+        rate: int = 0,
+        *,
+        notice_hours: int = NOTICE_HOURS,
+        node_url: str | None = None,
+    ) -> None:
+        """`rate` is where a moving rate starts. Zero keeps the present one, or starts from the floor.
+
+        With no `node_url`, the offer keeps the one that it has.
+        """
+        self.market.require_current()
+        if node_url is None:
+            this = (each for each in self.market.offers() if each[1:4] == (site, self.address, model))
+            node_url = next((self.market.details(each)[1] for each in this), "")
+        if not 0 <= notice_hours <= MAX_NOTICE_HOURS or len(node_url.encode()) > _MAX_URL_BYTES:
+            raise InputError(
+                f"The notice can be {MAX_NOTICE_HOURS} hours at most, and the node's URL {_MAX_URL_BYTES} bytes."
+            )
         models = {machine.model for machine in self.contracts.registry.machines(site).values()}
         if model not in models:
             raise InputError(f"{site} has no machine of the model {model!r}. It has {sorted(models)[:20]}.")
@@ -199,7 +242,7 @@ class Provider(Party):
             raise InputError("The rate must lie between the floor and the ceiling.")
         if not policy.day_discount_bps <= policy.week_discount_bps <= _MOST_DISCOUNT_BPS:
             raise InputError("The week's discount must be at least the day's, and at most 90%.")
-        call = self.market.functions.setOffer(pack_id(site), model, rate, policy)
+        call = self.market.functions.setOffer(pack_id(site), model, rate, policy, notice_hours, node_url)
         self._do(f"Offer {count(policy.capacity, 'GPU')} of {site}", call)
 
     def quote_lease(
@@ -210,8 +253,13 @@ class Provider(Party):
         image: str,
         seconds: int,
         rate: int | None = None,
+        *,
+        extending: int | None = None,
     ) -> Quote:
-        """By default at the offer's rate. It sends nothing, and reserves nothing."""
+        """By default at the offer's rate. It sends nothing, and reserves nothing.
+
+        If it is `extending` a lease, it is for that lease's GPUs, whatever `gpus` says.
+        """
         market, node, key = self.market, self.contracts.node, self._wallet().key
         terms, (_, now) = market.terms, node.present()
         if not 0 < seconds <= terms.max_duration:
@@ -220,13 +268,22 @@ class Provider(Party):
             )
         if len(image) > MAX_IMAGE_LENGTH or not image.isprintable():
             raise InputError(f"An image's name is one line of at most {MAX_IMAGE_LENGTH:,} characters.")
-        offer, free, slots = market.availability(machine_id, now + terms.ready_timeout + seconds)
+        market.require_current()
+        held = None if extending is None else market.lease(extending).booking
+        if held and (held.renter, held.machine_id) != (renter, machine_id):
+            raise InputError(
+                f"Lease {held.id} is of {held.machine_id}, and is rented by {held.renter}. Give those."
+            )
+        offer, free, slots = market.availability(
+            machine_id, (held.end if held else now + terms.ready_timeout) + seconds
+        )
         if not node.call(market.functions.speaksFor(offer.id, key.address)):
             raise InputError(
                 f"{key.address} is not the provider of {offer.site} or its agent. Use one of those keys."
             )
 
-        rate, positions = offer.rate if rate is None else rate, _choose_gpus(machine_id, gpus, free, slots)
+        rate = offer.rate if rate is None else rate
+        positions = positions_of(held.gpus) if held else _choose_gpus(machine_id, gpus, free, slots)
         where = self.contracts.deployment.chain_id, market.leases.address
         quote = Quote(
             1,
@@ -254,17 +311,33 @@ class Provider(Party):
         """Says that the GPUs, the price and the access path have been checked, and starts the billing."""
         self._do(f"Report lease {lease_id} ready", self.market.leases.functions.reportReady(lease_id))
 
+    def end_rental(self, rental_id: int) -> None:
+        """At once. The bond pays the renter the penalty for the notice period."""
+        self.market.require_current()
+        self._do(f"End rental {rental_id}", self.market.rentals.functions.end(rental_id))
+
 
 class Renter(Party):
     def open_lease(self, quote: Quote, *, purpose: str = "") -> int:
         """Escrows the quote's greatest cost, and gives the lease's id."""
         if earlier := self._done_before(purpose := purpose or f"Open {quote.digest().hex()}"):
             return self._booked(earlier)
+        self.market.require_current()
         require_genuine(self.contracts, quote)
         call = self.market.leases.functions.open((quote.renter, *quote.signed_values()), quote.signature)
         return self._booked(
             self._do(f"Lease {quote.machine_id}, with {money(quote.escrow)} in escrow", call, purpose=purpose)
         )
+
+    def extend_lease(self, lease_id: int, quote: Quote) -> None:
+        """Adds the quote's time to the running lease, at the quote's rate."""
+        self.market.require_current()
+        if self._done_before(purpose := f"Extend with {quote.digest().hex()}"):
+            return
+        require_genuine(self.contracts, quote)
+        signed = (quote.renter, *quote.signed_values()), quote.signature
+        description = f"Extend lease {lease_id}, with {money(quote.escrow)} more in escrow"
+        self._do(description, self.market.leases.functions.extend(lease_id, *signed), purpose=purpose)
 
     def book(self, machine_id: str, gpus: int | Sequence[int], hours: int, max_total: int) -> int:
         """Locks the price of a term from the next whole hour, and gives the rental's id."""
@@ -273,12 +346,24 @@ class Renter(Party):
             return self._booked(earlier)
         quote = self.market.quote_rental(machine_id, 1, hours)
         chosen = _choose_gpus(machine_id, gpus, quote.free_gpus, quote.free_slots)
+        notice_hours, _ = self.market.details(self.market.availability(machine_id, quote.end)[0])
         call = self.market.rentals.functions.book(
-            pack_id(machine_id), mask_of(chosen), hours, max_total, quote.start
+            pack_id(machine_id), mask_of(chosen), hours, max_total, quote.start, notice_hours
         )
         what = f"{count(len(chosen), 'GPU')} of {machine_id} for {count(hours, 'hour')}"
-        what += f" from {format_time(quote.start)}"
+        what += f" from {format_time(quote.start)}, with {count(notice_hours, 'hour')} of notice"
         return self._booked(self._do(f"Book {what}, at up to {money(max_total)}", call, purpose=purpose))
+
+    def extend_rental(self, rental_id: int, hours: int, max_total: int) -> None:
+        """Adds a term at today's rate, and locks its price."""
+        self.market.require_current()
+        description = f"Extend rental {rental_id} by {count(hours, 'hour')}, at up to {money(max_total)}"
+        self._do(description, self.market.rentals.functions.extend(rental_id, hours, max_total))
+
+    def cancel_rental(self, rental_id: int) -> None:
+        """It ends once its notice has run, and the price of the rest is released at once."""
+        self.market.require_current()
+        self._do(f"Cancel rental {rental_id}", self.market.rentals.functions.cancel(rental_id))
 
     def _booked(self, receipt: TxReceipt | None) -> int:
         return self.market.booked_in(receipt) if receipt else 0

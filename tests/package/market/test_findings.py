@@ -91,7 +91,7 @@ class Yard:
             for minute in minutes:
                 now = self.site.hour_start(hour) + minute * MINUTE
                 holders = held_in_minute(table, UUIDS, now, HOUR)
-                self.sampler.record(now, Observation(holders, gpus, sled_watts(gpus), bills_faults=False))
+                self.sampler.record(now, Observation(holders, gpus, sled_watts(gpus), on_market=True))
             self.go_to(hour, minutes[-1])
 
     def deliver(self):
