@@ -366,11 +366,11 @@ class Market:
     def quote_rental(self, machine_id: str, gpus: int, hours: int) -> RentalQuote:
         return RentalQuote(*self._now(self.rentals.functions.quote(pack_id(machine_id), gpus, hours)))
 
-    def booking_count(self) -> int:
-        return int(self.node.call(self.functions.bookingCount()))
+    def booking_count(self, block: int | None = None) -> int:
+        return int(self.node.call(self.functions.bookingCount(), block=block))
 
-    def bookings(self, ids: Sequence[int]) -> Iterator[Booking]:
-        return (booking for booking, _ in self._linked(ids))
+    def bookings(self, ids: Sequence[int], block: int | None = None) -> Iterator[Booking]:
+        return (booking for booking, _ in self._linked(ids, block))
 
     def covered(self, bond: Bond) -> Iterator[Booking]:
         """A site's open bookings, but for those that were shed. Finished ones are not read."""
@@ -382,11 +382,12 @@ class Market:
             booking, following = page[following]
             yield booking
 
-    def _linked(self, ids: Sequence[int]) -> Iterator[tuple[Booking, int]]:
+    def _linked(self, ids: Sequence[int], block: int | None = None) -> Iterator[tuple[Booking, int]]:
         """Each with the id of the next older booking that its site's bond covers."""
         for offset in range(0, len(ids), _PAGE):
             page = list(ids[offset : offset + _PAGE])
-            for number, fields in zip(page, self.node.call(self.functions.getBookings(page)), strict=True):
+            found = self.node.call(self.functions.getBookings(page), block=block)
+            for number, fields in zip(page, found, strict=True):
                 renter, start, end, is_open, shed, site, machine_id, rule, *rest, older, _ = fields
                 is_lease, names = rule == self.leases.address, (unpack_id(site), unpack_id(machine_id))
                 yield Booking(number, is_lease, renter, start, end, is_open, shed, *names, *rest), older
@@ -462,15 +463,19 @@ class Market:
         return [meter for _, meter, *_ in backings]
 
     def due(self, bookings: Sequence[Booking]) -> list[Due]:
-        found: dict[int, Due] = {}
-        for rule, is_lease in ((self.leases, True), (self.rentals, False)):
-            ids = [each.id for each in bookings if each.is_lease == is_lease]
-            for page in (ids[offset : offset + _DUE_PAGE] for offset in range(0, len(ids), _DUE_PAGE)):
-                for number, (first, bits, needs_settling) in zip(
-                    page, self._now(rule.functions.dueOf(page)), strict=True
-                ):
-                    hours = [first + bit * HOUR for bit in range(bits.bit_length()) if bits >> bit & 1]
-                    found[number] = Due(hours, needs_settling)
+        pages = [
+            (rule, ids[offset : offset + _DUE_PAGE])
+            for rule, is_lease in ((self.leases, True), (self.rentals, False))
+            for ids in [[each.id for each in bookings if each.is_lease == is_lease]]
+            for offset in range(0, len(ids), _DUE_PAGE)
+        ]
+        calls = [rule.functions.dueOf(ids) for rule, ids in pages]
+        answers = self.node.call_all(calls, block=self.node.present()[0]) if calls else []
+        found = {
+            number: Due([first + n * HOUR for n in range(bits.bit_length()) if bits >> n & 1], needs_settling)
+            for (_, ids), answer in zip(pages, answers, strict=True)
+            for number, (first, bits, needs_settling) in zip(ids, answer, strict=True)
+        }
         return [found[each.id] for each in bookings]
 
     def _booking(self, booking: Booking | int, *, is_lease: bool) -> Booking:

@@ -329,10 +329,10 @@ class Renter(Party):
             self._do(f"Lease {quote.machine_id}, with {money(quote.escrow)} in escrow", call, purpose=purpose)
         )
 
-    def extend_lease(self, lease_id: int, quote: Quote) -> None:
+    def extend_lease(self, lease_id: int, quote: Quote, *, purpose: str = "") -> None:
         """Adds the quote's time to the running lease, at the quote's rate."""
         self.market.require_current()
-        if self._done_before(purpose := f"Extend with {quote.digest().hex()}"):
+        if self._done_before(purpose := purpose or f"Extend with {quote.digest().hex()}"):
             return
         require_genuine(self.contracts, quote)
         signed = (quote.renter, *quote.signed_values()), quote.signature
