@@ -44,7 +44,7 @@ _LEASE_COLUMNS = (
     "feeUsd",
     "refundedUsd",
 )
-_RENTAL_COLUMNS = ("id", "gpus", "totalUsd", "epochPriceUsd", "paidUsd", "refundedUsd", "closure")
+_RENTAL_COLUMNS = ("id", "gpus", "totalUsd", "paidUsd", "refundedUsd", "penaltyUsd", "closure")
 
 
 @click.command(
@@ -88,8 +88,8 @@ def demo(
     if market and {source_of("machines"), source_of("hours")} != {ParameterSource.DEFAULT}:
         raise click.UsageError("--market has a site of its own size. Leave out --machines and --hours.")
     workload = WORKLOAD if market else Workload(machines, hours)
-    # The custodian's warning about the offline machine is told as part of the story instead.
-    logging.getLogger("sledger").setLevel(logging.ERROR)
+    # What the services log about an offline machine or a faulty GPU is told as part of the story instead.
+    logging.getLogger("sledger").setLevel(logging.CRITICAL if market else logging.ERROR)
     with ExitStack() as stack:
         chain, chain_name = stack.enter_context(open_chain(rpc, out, workload.hours))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -208,7 +208,7 @@ def _spelled(program: str) -> str:
 
 
 def _show_market(site: SimulatedSite, auditor: Auditor, paths: dict[str, str], as_json: bool) -> bool:
-    """False unless the cheat was slashed and every booking finished."""
+    """False unless the broken rule was slashed, the invented hour went unpaid and every booking finished."""
     story, market = MarketStory(site, auditor), site.contracts.market
     for happened in story.play():
         if not as_json:
@@ -224,6 +224,7 @@ def _show_market(site: SimulatedSite, auditor: Auditor, paths: dict[str, str], a
             "leases": leases,
             "rentals": [each.fields() | {"verdicts": market.verdicts(each)} for each in rentals],
             "slashes": [_in_dollars(slash) for slash in story.slashes],
+            "invented": _in_dollars(story.invented),
             "withdrawn": _in_dollars(story.withdrawn),
             "bond": market.bond(SITE).fields(),
             "prices": prices,
@@ -246,7 +247,7 @@ def _show_market(site: SimulatedSite, auditor: Auditor, paths: dict[str, str], a
         )
         _heading("\nThe price index")
         print_table(prices)
-    return bool(story.slashes) and not any(each.is_open for each in bookings)
+    return bool(story.slashes) and not story.invented["paid"] and not any(each.is_open for each in bookings)
 
 
 def _in_dollars(amounts: dict[str, int]) -> dict[str, object]:

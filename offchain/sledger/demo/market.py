@@ -7,6 +7,7 @@ from dataclasses import replace
 from hexbytes import HexBytes
 
 from sledger.audit.auditor import Auditor
+from sledger.audit.reading import read_post
 from sledger.bundles.layout import Hour, samples_file
 from sledger.bundles.sources import Folder
 from sledger.bundles.writing import Companions, write_bundle
@@ -14,7 +15,7 @@ from sledger.custodian.archive import load, read_signed
 from sledger.custodian.custodian import Custodian
 from sledger.demo.site import SITE, SimulatedSite
 from sledger.demo.workload import GPUS, MODEL, Workload, gpu_readings, gpu_uuids, machine_id, sled_watts
-from sledger.errors import SledgerError
+from sledger.errors import RefusedError, SledgerError
 from sledger.holders.market import held_in_minute, holders_call
 from sledger.market import Policy, Provider, Renter
 from sledger.market.challenger import Challenger
@@ -24,8 +25,9 @@ from sledger.meter.courier import Courier
 from sledger.meter.sampler import Observation, Sampler
 from sledger.protocol.billing import Evidence
 from sledger.protocol.fields import to_hex
-from sledger.protocol.records import charge_down, sign_record
-from sledger.protocol.units import HOUR, MINUTE, YEAR_10000, count, money
+from sledger.protocol.records import LeaseLine, charge_down, sign_record
+from sledger.protocol.tallies import Tally
+from sledger.protocol.units import HOUR, MINUTE, SAMPLES_PER_HOUR, YEAR_10000, count, money
 
 # Within a minute, the meters sample at its top, and people act later.
 _ACTING_SECOND = 20
@@ -53,25 +55,27 @@ class MarketSite:
         self._deliver()
         self._site.post(self._custodian)
 
-    def post_a_cheat(self) -> None:
-        """In the next hour to be posted, the site's own key bills one GPU more than the last machine has."""
+    def post_by_hand(self, forged: LeaseLine | None = None) -> None:
+        """The next hour, with `forged` in place of the last machine's use. `post` fails after a forgery."""
         site, contracts, key = self._site, self._site.contracts, self._site.keys[0]
         hour = Hour(SITE, contracts.ledger.next_hour(SITE))
         self._deliver()
         # Its first step closes the hour and writes the bundle, and does not post it.
         self._custodian.post(self._custodian.look(contracts, site.now))
         folder = self._custodian.archive.folder(hour)
-        *others, last = records = read_signed(folder, hour, contracts.domain)
+        records = read_signed(folder, hour, contracts.domain)
         companions = [
             Companions.of(load(Evidence, folder / samples_file(each.machine_id))) for each in records
         ]
-        seconds, rate = (GPUS + 1) * HOUR, next(contracts.market.offers()).rate
-        inflated = replace(
-            last, gpu_seconds=seconds, rate_usdc_per_gpu_hour=rate, gross_usdc=charge_down(seconds, rate)
-        )
-        forged = [*others, sign_record(inflated, contracts.domain, key)]
+        if forged:
+            ref, seconds, rate = forged.tenant_ref, forged.gpu_seconds, forged.rate_usdc_per_gpu_hour
+            record = replace(records[-1], tenant_ref=ref, gpu_seconds=seconds, rate_usdc_per_gpu_hour=rate)
+            records[-1] = sign_record(
+                replace(record, gross_usdc=charge_down(seconds, rate)), contracts.domain, key
+            )
+            companions[-1] = companions[-1]._replace(leases=(forged,))
         contracts.ledger.post_hour(
-            *hour, write_bundle(folder, hour, contracts.domain, forged, companions), site.chain.wallet(key)
+            *hour, write_bundle(folder, hour, contracts.domain, records, companions), site.chain.wallet(key)
         )
 
     def _deliver(self) -> None:
@@ -103,12 +107,12 @@ def running(site: SimulatedSite) -> Iterator[MarketSite]:
         yield MarketSite(site, custodian, meters)
 
 
-WORKLOAD = Workload(machines=2, hours=5)
+WORKLOAD = Workload(machines=2, hours=6)
 
 _RATE = 799_200
 _DEPOSIT = 300 * 10**6
 # Barely more than the bookings need, so that one slash leaves too little.
-_BOND = 242 * 10**6
+_BOND = 252 * 10**6
 _FIRST, _SECOND = machine_id(0), machine_id(1)
 
 
@@ -127,16 +131,21 @@ class MarketStory:
             site.contracts, site.chain.wallet(site.funded_key()), SITE, Folder(site.bundles)
         )
         self.slashes: list[dict[str, int]] = []
+        self.invented: dict[str, int] = {}
         self.withdrawn: dict[str, int] = {}
+        self._served = 0
 
     def play(self) -> Iterator[str]:
         """Yields each thing once it has happened."""
         with running(self._site) as site:
             yield from self._set_up()
-            yield from self._book(site)
+            site.run_until(0, 2)
+            self._served = yield from self._book(_SECOND, 4, 2)
+            yield from self._book(_FIRST, 4, 72)
             yield from self._lease(site)
             yield from self._rent(site)
-            yield from self._cheat(site)
+            yield from self._break_a_rule(site)
+            yield from self._invent(site)
         yield from self._withdraw()
 
     def _set_up(self) -> Iterator[str]:
@@ -145,16 +154,17 @@ class MarketStory:
             self._site.chain.send(mint(party.address, amount), self._site.governance)
             party.deposit(amount, permit=party is self._renter)
         self._provider.add_bond(SITE, _BOND)
-        self._provider.set_offer(SITE, MODEL, Policy(16, _RATE, _RATE))
+        self._provider.set_offer(SITE, MODEL, Policy(16, _RATE, _RATE), notice_hours=1)
         yield f"The provider bonds {money(_BOND)}, and offers 16 GPUs at {money(_RATE)} an hour"
+        yield "Its offer lets a renter cancel with one hour of notice"
         yield f"The renter deposits {money(_DEPOSIT)}"
 
-    def _book(self, site: MarketSite) -> Iterator[str]:
-        site.run_until(0, 2)
-        for machine, hours in ((_SECOND, 3), (_FIRST, 72)):
-            total = self._contracts.market.quote_rental(machine, 4, hours).total
-            number = self._renter.book(machine, 4, hours, total)
-            yield f"Rental {number} locks {money(total)} for 4 GPUs of {machine} and {hours} hours"
+    def _book(self, machine: str, gpus: int, hours: int) -> Generator[str, None, int]:
+        total = self._contracts.market.quote_rental(machine, gpus, hours).total
+        number = self._renter.book(machine, gpus, hours, total)
+        what = f"{count(gpus, 'GPU')} of {machine} and {count(hours, 'hour')}"
+        yield f"Rental {number} locks {money(total)} for {what}"
+        return number
 
     def _lease(self, site: MarketSite) -> Iterator[str]:
         site.run_until(0, 9)
@@ -176,18 +186,29 @@ class MarketStory:
         yield f"The renter ends lease {early} early, in its second hour"
 
     def _rent(self, site: MarketSite) -> Iterator[str]:
+        market = self._contracts.market
+        self._renter.extend_rental(self._served, 1, _DEPOSIT)
+        total = market.rental(self._served).total
+        yield f"The renter extends rental {self._served} by an hour, which brings it to {money(total)}"
+        unwanted = yield from self._book(_FIRST, 1, 12)
         yield from self._post(site, 1)
         site.run_until(2, 19)
         site.run_until(2, 39, faulty=gpu_uuids(1)[:1])
         yield f"A GPU of {_SECOND} was faulty for 20 minutes, so its meter did not count it"
+        before = market.balance(self._renter.address).free
+        self._renter.cancel_rental(unwanted)
+        returned = market.balance(self._renter.address).free - before
+        yield f"The renter cancels rental {unwanted}, and gets {money(returned)} back. The notice runs on"
         yield from self._post(site, 2)
-        yield from self._post(site, 3)
 
-    def _cheat(self, site: MarketSite) -> Iterator[str]:
+    def _break_a_rule(self, site: MarketSite) -> Iterator[str]:
         market, challenger = self._contracts.market, self._keys["challenger"]
-        site.run_until(5, 2)
-        site.post_a_cheat()
-        yield f"The provider posts a record of 9 GPU-hours on the 8 GPUs of {_SECOND}"
+        site.run_until(4, 2)
+        ref = market.ref(market.rental(self._served).booking)
+        site.post_by_hand(LeaseLine(ref, (GPUS + 1) * HOUR, _RATE))
+        yield f"The custodian posts a record of 9 GPU-hours on the 8 GPUs of {_SECOND}"
+        yield from self._keep()
+        yield from self._outcome(self._served)
         self._auditor.audit(0, YEAR_10000)
         before = market.bond(SITE).amount
         steps = Challenger(self._contracts, challenger, SITE, self._auditor.source).round(
@@ -196,8 +217,45 @@ class MarketStory:
         yield from _told("audit", steps)
         if slashed := before - market.bond(SITE).amount:
             self.slashes.append({"amount": slashed, "reward": market.balance(challenger.address).free})
-            yield f"The bond loses {money(slashed)}, and no longer covers the newest booking"
+            yield f"The bond loses {money(slashed)}, and no longer covers the last open booking"
+
+    def _invent(self, site: MarketSite) -> Iterator[str]:
+        """Nothing else is booked in that hour, so all that the Ledger holds for it is invented."""
+        market = self._contracts.market
+        number = yield from self._book(_SECOND, GPUS, 1)
+        booking = market.rental(number).booking
+        site.run_until(4, 59)
+        site.run_until(5, 2, faulty=gpu_uuids(1))
+        site.post_by_hand()
         yield from self._keep()
+        site.run_until(6, 2, faulty=gpu_uuids(1))
+        site.post_by_hand(LeaseLine(ref := market.ref(booking), GPUS * HOUR, _RATE))
+        recorded = read_post(self._contracts, Hour(SITE, booking.start)).summary.gross_usdc
+        yield f"No GPU of {_SECOND} worked. The custodian invents every minute, and bills {money(recorded)}"
+
+        tally, key = Tally(_SECOND, ref, booking.start, (GPUS * SAMPLES_PER_HOUR,), b""), self._site.keys[0]
+        claim = (
+            number,
+            tally.first_hour,
+            list(tally.gpu_minutes),
+            key.sign(tally.digest(self._contracts.domain)),
+        )
+        try:
+            self._site.chain.send(market.rentals.functions.claim([claim]), key)
+        except RefusedError as error:
+            yield f"It claims them with a tally that it signed itself, and is refused: {error.reason}"
+        yield from self._keep()
+        yield from self._outcome(number)
+        self.invented = {"recorded": recorded, "paid": market.rental(number).paid}
+        self._auditor.audit(0, YEAR_10000)
+
+    def _outcome(self, number: int) -> Iterator[str]:
+        rental = self._contracts.market.rental(number)
+        missed = count(rental.judged - rental.settled, "missed hour")
+        yield (
+            f"Rental {number} pays the provider {money(rental.paid)}. For {missed}, "
+            f"the bond pays the renter {money(rental.penalty)}"
+        )
 
     def _withdraw(self) -> Iterator[str]:
         token, node = self._contracts.settlement.token(), self._contracts.node

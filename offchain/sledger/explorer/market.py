@@ -53,7 +53,9 @@ def rental(contracts: Contracts, rental_id: int) -> Fields:
 
 
 def offers(contracts: Contracts) -> list[Fields]:
-    return [each.fields() for each in contracts.market.standing_offers()] if contracts.has_market else []
+    if not contracts.has_market:
+        return []
+    return [contracts.market.offer_fields(each) for each in contracts.market.standing_offers()]
 
 
 def _page(

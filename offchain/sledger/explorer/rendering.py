@@ -84,6 +84,8 @@ _TEMPLATES.filters |= {
     "exact": lambda base_units: money(int(base_units)),
     "unrounded": lambda amount: money(int(amount.scaleb(6))),
     "runtime": lambda seconds: f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}",
+    # No letter of a stranger's URL can then pass for another, or reverse the text around it.
+    "ascii": lambda text: ascii(text)[1:-1],
     "by_day": by_day,
     "chart": chart,
 }

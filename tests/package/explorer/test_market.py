@@ -1,14 +1,23 @@
 """The market's demo, and the explorer on what it leaves."""
 
 import json
+from contextlib import closing
+from datetime import datetime
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 import requests
 from playwright.sync_api import expect
 
+from sledger.audit.index import Index
+from sledger.bundles.sources import Folder
 from sledger.demo.chain import anvil
+from sledger.demo.site import SITE
 from sledger.demo.workload import MODEL
+from sledger.explorer.app import Explorer
+from sledger.market import Policy
+from tests.support.market import FIRST, FUNDS, RATE
 from tests.support.programs import BIN, finished, running
 from tests.support.sites import START
 
@@ -72,17 +81,37 @@ def test_demo__market__has_each_ending_and_every_dollar_is_accounted_for(demo):
     ]
     assert (stalled["state"], stalled["refundedUsd"]) == ("expired", stalled["escrowUsd"])
     assert Decimal(early["chargedUsd"]) == Decimal("0.7992") * 2 * early["confirmedSeconds"] / 3600
-    assert [rental["verdicts"] for rental in demo["rentals"]] == [
-        ["settled", "missed", "settled"],
-        ["settled"] * 4 + ["closed"] * 68,
+    assert [(rental["closure"], rental["verdicts"]) for rental in demo["rentals"]] == [
+        ("term over", ["settled", "missed", "settled"]),
+        ("cover lost", ["settled"] * 4 + ["closed"] * 68),
+        ("cancelled", ["settled"] * 2 + ["closed"] * 10),
+        ("term over", ["missed"]),
     ]
     for rental in demo["rentals"]:
-        assert Decimal(rental["paidUsd"]) == Decimal(rental["epochPriceUsd"]) * rental["verdicts"].count(
-            "settled"
-        )
+        start, end = (datetime.fromisoformat(rental[name]) for name in ("start", "end"))
+        price, served = Decimal(rental["epochPriceUsd"]), (end - start).seconds - 3600 * rental["missed"]
+        assert Decimal(rental["paidUsd"]) == price * served / 3600
         assert Decimal(rental["paidUsd"]) + Decimal(rental["refundedUsd"]) == Decimal(rental["totalUsd"])
-    assert demo["slashes"] == [{"amountUsd": "24.200000", "rewardUsd": "4.840000"}]
-    assert sum(map(Decimal, demo["withdrawn"].values())) + Decimal(demo["bond"]["amountUsd"]) == 300 + 242
+    assert [each["penaltyUsd"] for each in demo["rentals"]] == [
+        "0.319680",
+        "0.000000",
+        "0.000000",
+        "0.639360",
+    ]
+    # A tenth of what the first penalty left of the bond.
+    assert demo["slashes"] == [{"amountUsd": "25.168032", "rewardUsd": "5.033606"}]
+    assert sum(map(Decimal, demo["withdrawn"].values())) + Decimal(demo["bond"]["amountUsd"]) == 300 + 252
+
+
+def test_demo__invented_hour__is_in_the_ledger_and_unpaid_and_fails_verification(sledger, demo):
+    rental = demo["rentals"][-1]
+    record = Path(demo["bundles"], SITE, rental["start"][:13], "SIM-0002.json")
+
+    verified = sledger("verify", record, *demo["options"][:4], "--json").json
+
+    assert demo["invented"] == {"recordedUsd": "6.393600", "paidUsd": "0.000000"}
+    assert (json.loads(record.read_text())["grossUsdc"], verified["verdict"]) == ("6393600", "Valid")
+    assert [check["name"] for check in verified["checks"] if check["status"] == "failed"] == ["samples"]
 
 
 def test_quote__with_an_index__shows_the_price_index_beside_it(sledger, demo):
@@ -139,3 +168,40 @@ def test_pages__from_a_rental__lead_to_the_record_of_its_missed_hour(page):
 
     expect(page.get_by_role("status")).to_contain_text("This record is valid")
     expect(page.locator("main")).to_contain_text("GPU 0 in 20 samples")
+
+
+def test_pages__of_the_demo__show_the_penalty_the_cancelling_and_the_providers_record(page):
+    page.goto("/rentals")
+    expect(page.get_by_role("row").filter(has_text="7, on")).to_contain_text("$0.00$6.39 $0.64")
+    page.goto("/rentals/1")
+    expect(page.locator("main")).to_contain_text("3 × $3.1968 an hour")  # noqa: RUF001
+    expect(page.locator("main")).to_contain_text("a penalty of $0.31968")
+    page.goto("/rentals/6")
+    expect(page.locator("main")).to_contain_text("The renter cancelled it")
+    expect(page.locator("main")).to_contain_text("The last hour is cut short")
+    page.goto("/prices")
+
+    cells = page.get_by_role("region", name="On offer").get_by_role("cell").all_inner_texts()
+
+    assert cells[-4:] == ["1 h", "8", "2", MODEL]
+
+
+def test_pages__hostile_node_url_and_a_dearer_extension__stay_text_and_add_up(browser, shop, tmp_path):
+    node_url = 'javascript:alert(1)//"><img src=x>\N{RIGHT-TO-LEFT OVERRIDE}\N{CYRILLIC SMALL LETTER A}'
+    rental = shop.renter.book(FIRST, 1, 2, FUNDS)
+    shop.provider.set_offer(SITE, MODEL, Policy(16, 2 * RATE, 2 * RATE), node_url=node_url)
+    shop.renter.extend_rental(rental, 1, FUNDS)
+    with (
+        closing(Index.open(str(tmp_path / "index.db"), shop.contracts.domain, create=True)) as index,
+        Explorer(index, shop.contracts, Folder(shop.site.bundles)).serving("127.0.0.1", 0) as port,
+        browser.new_page(base_url=f"http://127.0.0.1:{port}") as page,
+    ):
+        page.goto("/prices")
+        offers = page.get_by_role("region", name="On offer")
+        expect(offers).to_contain_text(r'javascript:alert(1)//"><img src=x>\u202e\u0430')
+        assert offers.locator("a, img").count() == 0
+        assert page.request.get("/api/v1/prices").json()["offers"][0]["nodeUrl"] == node_url
+
+        page.goto(f"/rentals/{rental}")
+        expect(page.locator(".figures")).to_contain_text("$3.1968for 3 hours, first at $0.7992 an hour and")
+        expect(page.locator("main")).to_contain_text("cancel it with 24 hours of notice")
