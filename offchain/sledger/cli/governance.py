@@ -48,7 +48,10 @@ def add(contracts: Contracts, site: str, operator: str, key: str, first_hour: in
 @click.argument("operator", type=ADDRESS)
 @sends
 def set_operator(contracts: Contracts, site: str, operator: str) -> Plan:
-    """Replace a site's operator. For governance."""
+    """Replace a site's operator. For governance.
+
+    On the market, this also ends the former operator's bookings, and starts returning its bond.
+    """
     return sites.set_operator(contracts, site, operator)
 
 

@@ -7,6 +7,7 @@ from sledger.errors import RefusedError
 from sledger.governance.sending import _checksum_text
 from sledger.protocol.fields import keccak, to_hex
 from sledger.protocol.units import format_time
+from tests.support.market import FIRST, FUNDS
 from tests.support.safe import Safe
 from tests.support.sites import execute_safe_file, write_keystore
 
@@ -268,3 +269,27 @@ def test_command__that_cannot_succeed__exits_2_with_the_cause(run, site, tmp_pat
         said: result.err for said, result in results.items() if result.code != 2 or said not in result.err
     } == {}
     assert not (tmp_path / "x").exists()
+
+
+@pytest.mark.parametrize("from_a_safe", [False, True])
+def test_set_operator__site_on_the_market__evicts_the_bond_and_so_ends_its_rental(
+    sledger, shop, tmp_path, from_a_safe
+):
+    rental, command = shop.renter.book(FIRST, 1, 3, FUNDS), ("site", "set-operator", SITE)
+    sending = (
+        [*shop.site.options, "--safe-file", tmp_path / "safe.json"]
+        if from_a_safe
+        else shop.signing("governance")
+    )
+    assert sledger(*command, shop.provider.address, *shop.signing("governance")).code == 0
+    assert shop.market.bond(SITE).until == 0
+
+    assert sledger(*command, new_key().address, *sending).code == 0
+    for path in sorted(tmp_path.glob("safe-*.json")):
+        execute_safe_file(shop.site, path)
+
+    assert shop.market.bond(SITE).until > 0
+    shop.site.advance_to(shop.site.hour_start(3))
+    shop.keep()
+    assert shop.market.rental(rental).closure == "listing changed"
+    assert shop.market.balance(shop.renter.address) == (FUNDS, 0)
