@@ -146,6 +146,11 @@ def hour_folder(bundles: Path, site: str, hour_start: int) -> Path:
     return bundle_folder(bundles, Hour(site, hour_start))
 
 
+def tallies_file(bundles: Path, site: str) -> Path:
+    """Where a custodian leaves the tallies that it could not publish."""
+    return bundles / site / "tallies.json"
+
+
 def bundle_of(record: SignedRecord) -> Bundle:
     if isinstance(record, SignedSupplement):
         return Batch(record.site, record.batch)

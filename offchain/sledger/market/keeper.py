@@ -1,8 +1,10 @@
 """Claims a site's bookings and triggers their timeouts. It needs no right but gas."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from math import inf, nan
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Gauge
 from web3.contract.contract import ContractFunction
@@ -11,8 +13,10 @@ from sledger.bundles.sources import Source
 from sledger.chain.contracts import Contracts
 from sledger.chain.fees import KEEPER_MAX_FEE_GWEI
 from sledger.chain.market import Bond, Booking, Due
+from sledger.chain.rpc import DeclinedError
+from sledger.chain.sending import Request
 from sledger.chain.wallet import Wallet, hash_of
-from sledger.errors import RefusedError, SledgerError
+from sledger.errors import RefusedError
 from sledger.market.evidence import Tallies
 from sledger.market.parties import Step
 from sledger.protocol.fields import pack_id
@@ -20,28 +24,24 @@ from sledger.protocol.signing import Key
 from sledger.protocol.tallies import TALLY_HOURS, TALLY_WINDOW, Tally
 from sledger.protocol.units import DAY, HOUR, count, format_time, hour_name, hour_of
 
-T = TypeVar("T")
-
 # Another keeper was first.
 _OVERTAKEN = ("CoolingDown", "ZeroAmount", "NoFormerBond")
 _NEWEST = _SWEPT_IN_A_ROUND = 100
-# A day's claims of this many rentals take about four million gas.
 _BATCH = 50
-# An hour that has not been posted by then is claimed without waiting for it.
-_POSTING_HOURS = 2
+# Enough for a day of each of those rentals, and under half of what one transaction may use on Ethereum.
+_MOST_GAS = 8_000_000
 _CLOSE_TO_DEADLINE = 2 * DAY
 
 
-class _Claim(NamedTuple):
-    booking: Booking
-    tally: Tally
+class _Job(NamedTuple):
+    """A booking to claim with this tally, or with none to settle."""
 
-    def struct(self) -> tuple[object, ...]:
-        return self.booking.id, self.tally.first_hour, list(self.tally.gpu_minutes), self.tally.signature
+    booking: Booking
+    tally: Tally | None = None
 
 
 class Keeper:
-    """With `renter`, it looks after only that account's bookings. `files` are tallies that meters exported."""
+    """With `renter`, it looks after only that account's bookings. `files` hold exported tallies."""
 
     def __init__(
         self,
@@ -63,9 +63,9 @@ class Keeper:
         self._unswept, self._counted = range(0), -1
         # All that the last look at every booking rested on.
         self._grounds: object = None
-        self._former: list[str] = []
+        self._failed: set[int] = set()
         # Of each booking that has one, the oldest hour that has ended and has not been claimed.
-        self._unproved: dict[int, int] = {}
+        self._unproved: dict[int, int] | None = None
         self._now = 0
 
     def round(self, *, thorough: bool = True, at_once: bool = False) -> Iterator[Step]:
@@ -74,102 +74,100 @@ class Keeper:
         Unless it is `thorough`, it searches only a page of the bookings from before its first round.
         """
         self._wallet.resume()
-        looked_at, (_, self._now) = self._now, self._node.present(self._node.head())
-        next_hour, listed = (
-            self._contracts.ledger.next_hour(self._site),
-            self._contracts.registry.site(self._site),
+        contracts, market, site = self._contracts, self._market, self._site
+        looked_at, (_, self._now) = self._now, self._node.present()
+        next_hour, listed, bond = (
+            contracts.ledger.next_hour(site),
+            contracts.registry.site(site),
+            market.bond(site),
         )
-        bond = self._market.bond(self._site)
-        # While these stand, only a lease or a booking that has just ended can have anything to do.
+        for error in self._tallies.begin_round(next_hour, self._now):
+            yield Step("Read tallies", error=str(error))
+        # While these stand, only a lease, or a booking that has just ended or failed, has anything to do.
         grounds = (
-            hour_of(self._now),
-            next_hour,
-            listed.operator,
-            listed.revision,
-            bond.provider,
-            bond.amount,
-            bond.until,
+            (hour_of(self._now), next_hour, self._tallies.stamps, at_once),
+            (listed.operator, listed.revision, bond.provider, bond.amount, bond.until),
         )
-        everything = thorough or at_once or grounds != self._grounds
+        everything, self._grounds, bonds = thorough or grounds != self._grounds, None, [bond]
         if everything:
-            self._former = [each for each in self._market.providers(self._site) if each != bond.provider]
-        bonds = [bond, *(self._market.bond(self._site, each) for each in self._former if everything)]
-        self._grounds = None
-        steps = [] if self._renter else [self._keep_bond(each, listed.operator) for each in bonds]
-        failed = False
-        for part in (*steps, self._keep_bookings(bonds, looked_at, next_hour, everything, thorough, at_once)):
-            for step in part:
-                failed |= bool(step.error)
-                yield step
-        self._grounds = None if failed else grounds
+            bonds += [market.bond(site, each) for each in market.providers(site) if each != bond.provider]
+        for each in [] if self._renter else bonds:
+            yield from self._keep_bond(each, listed.operator)
+        yield from self._keep_bookings(self._open_bookings(bonds, looked_at, everything, thorough), at_once)
+        self._grounds = grounds
 
     @property
-    def deadline(self) -> int | None:
-        """The soonest time at which an hour that has ended can no longer be claimed."""
-        oldest = min(list(self._unproved.values()), default=None)
-        return oldest and oldest + HOUR + TALLY_WINDOW
+    def deadline(self) -> float:
+        """When the oldest unclaimed hour is lost: never if there is none, and NaN before the first look."""
+        if self._unproved is None:
+            return nan
+        return min(self._unproved.values(), default=inf) + HOUR + TALLY_WINDOW
 
     def problems(self) -> list[str]:
         limit = self._now + _CLOSE_TO_DEADLINE - TALLY_WINDOW - HOUR
-        if not (late := sorted((hour, id_) for id_, hour in list(self._unproved.items()) if hour <= limit)):
+        late = [(hour, number) for number, hour in (self._unproved or {}).items() if hour < limit]
+        if not late:
             return []
-        hour, number = late[0]
+        hour, number = min(late)
         return [
-            f"{count(len(late), 'booking')} will soon lose an hour for lack of a tally. The first is "
-            f"{hour_name(hour)} of booking {number}, which can be claimed until "
-            f"{format_time(hour + HOUR + TALLY_WINDOW)}. Export its meter's tallies with `sledger meter tallies`."
+            f"{count(len(late), 'booking')} will soon lose an unclaimed hour. The first is {hour_name(hour)} "
+            f"of booking {number}, which can be claimed until {format_time(hour + HOUR + TALLY_WINDOW)}. "
+            "If its tally is missing, export it with `sledger meter tallies`."
         ]
 
-    def _keep_bookings(
-        self,
-        bonds: Sequence[Bond],
-        looked_at: int,
-        next_hour: int,
-        everything: bool,
-        thorough: bool,
-        at_once: bool,
-    ) -> Iterator[Step]:
-        bookings = self._open_bookings(bonds, looked_at, everything, thorough)
-        due = dict(zip(bookings, self._market.due(bookings), strict=True))
-        self._tallies.begin_round(next_hour)
-        # The hours before this are as published as they are going to be.
-        horizon = max(next_hour, hour_of(self._now) - _POSTING_HOURS * HOUR)
-        waiting = [
-            each for each in bookings if due[each].hours and (at_once or _is_ripe(each, due[each], horizon))
-        ]
-        claims = []
-        for booking, meter in zip(waiting, self._market.meters(waiting), strict=True):
-            found, trouble = self._tallies.covering(booking, meter, due[booking].hours)
-            provable = Due(
-                [hour for hour in due[booking].hours if any(hour in each.hours for each in found)], False
-            )
-            if found and (at_once or _is_ripe(booking, provable, horizon)):
-                claims += [_Claim(booking, tally) for tally in found]
-            if trouble:
-                yield Step(f"Claim {_named([booking])}", error=str(trouble))
+    def _keep_bookings(self, bookings: Sequence[Booking], at_once: bool) -> Iterator[Step]:
+        # Before anything is sent, since sending may be what fails.
+        due = self._read_due(bookings)
+        self._failed.clear()
+        claims, troubles = self._gather(due, at_once)
+        for trouble, held_up in troubles.items():
+            self._failed.update(each.id for each in held_up)
+            yield Step(f"Claim {_named(held_up)}", error=trouble)
 
         claimed = {each.booking for each in claims}
-        unsettled = [each for each in bookings if due[each].needs_settling and each not in claimed]
-        for rule, is_lease in ((self._market.leases, True), (self._market.rentals, False)):
-            yield from self._send_all(
-                [each for each in claims if each.booking.is_lease == is_lease],
-                lambda batch: f"Claim {_named([each.booking for each in batch])}",
-                lambda batch, rule=rule: rule.functions.claim([each.struct() for each in batch]),
+        unsettled = [_Job(each) for each in bookings if due[each].needs_settling and each not in claimed]
+        # Those that wait for nothing but this go first.
+        for verb, jobs in (
+            ("Expire", [each for each in unsettled if not each.booking.start]),
+            ("Settle", [each for each in unsettled if each.booking.start]),
+            ("Claim", claims),
+        ):
+            for is_lease in (True, False):
+                alike = [each for each in jobs if each.booking.is_lease == is_lease]
+                for offset in range(0, len(alike), _BATCH):
+                    yield from self._send_batch(verb, alike[offset : offset + _BATCH])
+        self._read_due([*claimed, *(each.booking for each in unsettled)])
+
+    def _read_due(self, bookings: Sequence[Booking]) -> dict[Booking, Due]:
+        due = dict(zip(bookings, self._market.due(bookings), strict=True))
+        oldest = (self._unproved or {}) | {each.id: min(due[each].hours, default=0) for each in due}
+        # As a whole, since another thread reads it.
+        self._unproved = {
+            number: hour
+            for number, hour in oldest.items()
+            if hour and (booking := self._watched.get(number)) and booking.is_open
+        }
+        return due
+
+    def _gather(self, due: dict[Booking, Due], at_once: bool) -> tuple[list[_Job], dict[str, list[Booking]]]:
+        """The claims to send, and for each trouble the bookings that it holds up."""
+
+        def is_ripe(booking: Booking, first_hour: int) -> bool:
+            return at_once or min(booking.end, first_hour + TALLY_HOURS * HOUR) <= self._tallies.horizon(
+                booking
             )
-            for verb, started in (("Expire", False), ("Settle", True)):
-                yield from self._send_all(
-                    [each for each in unsettled if (each.is_lease, bool(each.start)) == (is_lease, started)],
-                    lambda batch, verb=verb: f"{verb} {_named(batch)}",
-                    lambda batch, rule=rule: rule.functions.settleMany([each.id for each in batch]),
-                )
-        sent = [*claimed, *unsettled]
-        due |= zip(sent, self._market.due(sent), strict=True)
-        kept = {} if everything else self._unproved
-        self._unproved = {number: hour for number, hour in kept.items() if number in self._watched}
-        for booking, (hours, _) in due.items():
-            self._unproved.pop(booking.id, None)
-            if hours:
-                self._unproved[booking.id] = hours[0]
+
+        ripe = [each for each in due if due[each].hours and is_ripe(each, due[each].hours[0])]
+        claims, troubles = list[_Job](), defaultdict[str, list[Booking]](list)
+        for booking, meter in zip(ripe, self._market.meters(ripe), strict=True):
+            hours = due[booking].hours
+            found, trouble = self._tallies.covering(booking, meter, hours)
+            # An hour that has no tally must not have the later ones claimed one at a time.
+            if found and is_ripe(booking, next(hour for hour in hours if hour in found[0].hours)):
+                claims += [_Job(booking, tally) for tally in found]
+            if trouble:
+                troubles[str(trouble)].append(booking)
+        return claims, troubles
 
     def _open_bookings(
         self, bonds: Sequence[Bond], looked_at: int, everything: bool, thorough: bool
@@ -183,6 +181,7 @@ class Keeper:
             number
             for number, each in self._watched.items()
             if everything
+            or number in self._failed
             or not each.end
             or (each.is_lease and each.is_open)
             or looked_at < each.end <= self._now
@@ -213,20 +212,30 @@ class Keeper:
         if bond.reserved > bond.amount:
             yield from self._send("Shed bookings that have lost their cover", functions.shed(*whose))
 
-    def _send_all(
-        self,
-        items: Sequence[T],
-        describe: Callable[[Sequence[T]], str],
-        call: Callable[[Sequence[T]], ContractFunction],
-        size: int = _BATCH,
-    ) -> Iterator[Step]:
-        for offset in range(0, len(items), size):
-            batch = items[offset : offset + size]
-            for step in self._send(describe(batch), call(batch)):
-                # One that is refused, or that takes too much gas, must hold up no other.
-                yield from (
-                    self._send_all(batch, describe, call, 1) if step.error and len(batch) > 1 else [step]
-                )
+    def _send_batch(self, verb: str, jobs: Sequence[_Job]) -> Iterator[Step]:
+        """One that is refused must hold up no other, and long timeouts may not fit in a block together."""
+        bookings = [each.booking for each in jobs]
+        functions = (self._market.leases if bookings[0].is_lease else self._market.rentals).functions
+        call = (
+            functions.claim([_struct(booking, tally) for booking, tally in jobs if tally])
+            if jobs[0].tally
+            else functions.settleMany([each.id for each in bookings])
+        )
+        if len(jobs) > 1 and not self._fits(call):
+            yield from self._send_batch(verb, jobs[: len(jobs) // 2])
+            yield from self._send_batch(verb, jobs[len(jobs) // 2 :])
+            return
+        for step in self._send(f"{verb} {_named(bookings)}", call):
+            self._failed.update(each.id for each in bookings if step.error)
+            yield step
+
+    def _fits(self, call: ContractFunction) -> bool:
+        trial = {"from": self._wallet.address, **Request.of(call).fields, "gas": hex(_MOST_GAS)}
+        try:
+            self._node.read("eth_call", trial, self._node.present()[0])
+        except (RefusedError, DeclinedError):
+            return False
+        return True
 
     def _send(self, description: str, call: ContractFunction) -> Iterator[Step]:
         try:
@@ -239,14 +248,15 @@ class Keeper:
 def watch_deadline(registry: CollectorRegistry, keeper: Callable[[], Keeper | None]) -> None:
     text = "When the oldest unclaimed hour stops being claimable, or +Inf if there is none"
     gauge = Gauge("sledger_keeper_deadline_timestamp_seconds", text, registry=registry)
-    gauge.set_function(lambda: ((running := keeper()) and running.deadline) or float("inf"))
+    gauge.set_function(lambda: running.deadline if (running := keeper()) else nan)
 
 
-def _is_ripe(booking: Booking, due: Due, horizon: int) -> bool:
-    return booking.end <= horizon or due.hours[0] + TALLY_HOURS * HOUR <= horizon
+def _struct(booking: Booking, tally: Tally) -> tuple[object, ...]:
+    return booking.id, tally.first_hour, list(tally.gpu_minutes), tally.signature
 
 
 def _named(bookings: Sequence[Booking]) -> str:
-    ids = list(dict.fromkeys(each.id for each in bookings))
-    kind = ("lease" if bookings[0].is_lease else "rental") + "s" * (len(ids) > 1)
-    return f"{kind} {', '.join(map(str, ids))}"
+    ids, kinds = list(dict.fromkeys(each.id for each in bookings)), {each.is_lease for each in bookings}
+    kind = "booking" if len(kinds) > 1 else "lease" if True in kinds else "rental"
+    more = f" and {len(ids) - _BATCH:,} more" if len(ids) > _BATCH else ""
+    return f"{kind}{'s' * (len(ids) > 1)} {', '.join(map(str, ids[:_BATCH]))}{more}"
