@@ -99,9 +99,8 @@ def cli(
 ) -> None:
     """Deploy the contracts, check them, and write the deployment file.
 
-    A deployment that exists gets the Settlement or the market, if it lacks them. A market of release 0.1.0
-    is replaced.
-    If it is interrupted, run it again: it goes on from where it stopped.
+    A deployment that exists gets the Settlement or the market, if it lacks them. --market also replaces a
+    market of release 0.1.0. If the command is interrupted, run it again: it goes on from where it stopped.
     """
     # Ape calls every network that is given by its URL "custom".
     name = chain.chain_id if network.name == "custom" else network.name
@@ -188,7 +187,8 @@ def deploy(
 
     if path.exists():
         previous = path.read_bytes()
-        write_atomically(path.with_suffix(f".{keccak(previous).hex()[:8]}.bak"), previous)
+        write_atomically(backup := path.with_suffix(f".{keccak(previous).hex()[:8]}.bak"), previous)
+        click.echo(f"The former deployment file is now {backup}.")
     max_block_age = max(max_block_age, kept.max_block_age_seconds) if kept else max_block_age
     block = kept.block if kept else creator.journal.block
     write_deployment(
@@ -231,7 +231,9 @@ def _to_extend(path: Path, wanted: str | None, governance: str | None) -> Deploy
     kept = read_deployment(path) if wanted else None
     if kept and wanted == "Market" and "Admissions" not in kept.contracts:
         # The market of release 0.1.0 makes way. The file's backup still leads to it.
-        kept = dataclasses.replace(kept, contracts={name: at for name, at in kept.contracts.items() if name not in PARTS})
+        kept = dataclasses.replace(
+            kept, contracts={name: at for name, at in kept.contracts.items() if name not in PARTS}
+        )
     if kept is None or wanted in kept.contracts:
         raise DeployError(
             f"{path} exists. Pass --replace to deploy new contracts, or --out for another file."

@@ -150,7 +150,7 @@ def test_deploy__existing_deployment__gets_only_the_settlement_and_then_only_the
     assert (added.domain, added.settlement.token().address) == (contracts.domain, token)
     assert (added.market.terms, chain.node.web3.eth.get_transaction_count(DEPLOYER)) == (
         MarketTerms(DEPLOYER),
-        5,
+        6,
     )
 
 
@@ -158,7 +158,7 @@ def test_deploy__market_interrupted_and_its_nonces_spoilt__starts_its_parts_agai
     web3 = Node.at(rpc).web3
     web3.manager.request_blocking("evm_setAutomine", [False])
     with running([*command, "--market", "--fee", "5"], out.with_name("ape.log"), cwd=ROOT) as ape:
-        # The Registry, the Ledger, the token, the Settlement and the Leases.
+        # The Registry, the Ledger, the token, the Settlement and the Admissions.
         for sent in range(5):
             wait_for(
                 lambda sent=sent: (
@@ -173,12 +173,15 @@ def test_deploy__market_interrupted_and_its_nonces_spoilt__starts_its_parts_agai
     web3.manager.request_blocking("evm_setAutomine", [True])
     web3.eth.send_transaction({"from": DEPLOYER, "to": SAFE})
 
-    code, said = run(command, "--market", "--fee", "5")
+    code, said = run(command, "--market", "--fee", "5", "--penalty", "2.5")
 
     assert code == 0, said
     contracts = Contracts.open(out, rpc)
-    assert (contracts.domain, contracts.market.terms) == (DOMAIN, MarketTerms(DEPLOYER, fee_bps=500))
-    assert (contracts.registry.pending_owner(), web3.eth.get_transaction_count(DEPLOYER)) == (SAFE, 11)
+    assert (contracts.domain, contracts.market.terms) == (
+        DOMAIN,
+        MarketTerms(DEPLOYER, fee_bps=500, penalty_bps=250),
+    )
+    assert (contracts.registry.pending_owner(), web3.eth.get_transaction_count(DEPLOYER)) == (SAFE, 12)
 
 
 def test_deploy__market_on_a_chain_that_is_not_local__takes_no_test_token(out):
@@ -215,13 +218,13 @@ def test_deploy__through_a_provider_to_a_delegated_account__warns_and_writes_sou
         command = [BIN / "ape", "run", "deploy", "--network", proxy.url, "--out", out, "--account", "payer"]
         options = "--governance", SAFE, "--market", "--treasury", SAFE, "--stablecoin", token
         environment = os.environ | {"APE_DATA_FOLDER": str(home)}
-        (answers := out.with_name("answers")).write_text(f"y\n{PASSWORD}\nn\n" * 8)
+        (answers := out.with_name("answers")).write_text(f"y\n{PASSWORD}\nn\n" * 9)
         with answers.open() as typed:
             result = finished([*command, *options], cwd=ROOT, env=environment, stdin=typed)
 
         said = result.stdout + result.stderr
         assert (result.returncode, "is not a multisig" in said, KEY in said) == (0, True, False), said
-        assert node.web3.eth.get_transaction_count(DEPLOYER) == 8
+        assert node.web3.eth.get_transaction_count(DEPLOYER) == 9
 
     # In an empty folder, so that the compiler has only what the file holds.
     (empty := out.with_name("empty")).mkdir()
