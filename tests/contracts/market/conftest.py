@@ -14,7 +14,6 @@ from tests.contracts.helpers import (
     SITE,
     Enrolment,
     Summary,
-    line_structs,
     make_record,
     mine_at,
     next_block_at,
@@ -22,7 +21,24 @@ from tests.contracts.helpers import (
     seal,
     undone_afterwards,
 )
-from tests.contracts.market.helpers import FUNDS, NO_LIMIT, Quote, deploy_market, fund, now, provide
+from tests.contracts.market.helpers import (
+    BOND,
+    FUNDS,
+    METER,
+    MODEL,
+    NO_LIMIT,
+    NOTICE,
+    RATE,
+    Money,
+    Policy,
+    Quote,
+    deploy_market,
+    fund,
+    leaf,
+    now,
+    provide,
+    signed_tally,
+)
 
 
 class Core(NamedTuple):
@@ -69,7 +85,8 @@ def core(stopped_clock, project, governance, operator, custodian):
     registry = governance.deploy(project.Registry, governance)
     registry.addSite(SITE, hour, operator, custodian, sender=governance)
     registry.acceptKey(SITE, sender=custodian)
-    registry.enrolMachines(SITE, [Enrolment(pack(name)) for name in MACHINE_IDS], sender=governance)
+    machines = [Enrolment(pack(name), meter_key=METER.address) for name in MACHINE_IDS]
+    registry.enrolMachines(SITE, machines, sender=governance)
     mine_at(hour)
     ledger, dollar = governance.deploy(project.Ledger, registry), governance.deploy(project.TestDollar, 6)
     return Core(hour, registry, ledger, dollar, governance.deploy(project.Settlement, ledger, dollar))
@@ -79,7 +96,7 @@ def core(stopped_clock, project, governance, operator, custodian):
 def deployment(core, governance, treasury, renter, operator, agent):
     deployment = deploy_market(governance, core.ledger, core.settlement, treasury)
     fund(deployment.market, core.dollar, renter, FUNDS)
-    provide(deployment.market, core.dollar, operator)
+    provide(deployment.market, core, operator)
     deployment.market.setAgent(SITE, agent, sender=operator)
     return deployment
 
@@ -88,6 +105,12 @@ def deployment(core, governance, treasury, renter, operator, agent):
 def hour(core):
     """The site's first."""
     return core.hour
+
+
+@pytest.fixture
+def start(hour):
+    """When a rental starts that is booked at once."""
+    return hour + HOUR
 
 
 @pytest.fixture
@@ -116,6 +139,11 @@ def market(deployment):
 
 
 @pytest.fixture
+def admissions(deployment):
+    return deployment.admissions
+
+
+@pytest.fixture
 def leases(deployment):
     return deployment.leases
 
@@ -128,6 +156,27 @@ def rentals(deployment):
 @pytest.fixture
 def challenges(deployment):
     return deployment.challenges
+
+
+@pytest.fixture
+def vouch(admissions, registry, operator, custodian):
+    """Vouches for a custodian key, and for the meter keys that are listed now."""
+
+    def vouch(key=custodian, provider=operator):
+        return admissions.vouch(SITE, provider, key, registry.getSite(SITE).revision, sender=provider)
+
+    return vouch
+
+
+@pytest.fixture
+def offer(market, operator):
+    """Changes the offer, by default to a fixed rate."""
+
+    def offer(rate=RATE, notice=NOTICE, **changes):
+        policy = Policy(floor=rate, ceiling=rate)._replace(**changes)
+        return market.setOffer(SITE, MODEL, rate, policy, notice, "", sender=operator)
+
+    return offer
 
 
 @pytest.fixture
@@ -159,10 +208,34 @@ def start_lease(market, leases, open_lease, operator):
 
 @pytest.fixture
 def book(rentals, renter):
-    def book(epochs, gpus=1, machine=MACHINE):
-        return rentals.book(machine, gpus, epochs, FUNDS, NO_LIMIT, sender=renter)
+    def book(epochs, gpus=1, machine=MACHINE, notice=NOTICE):
+        return rentals.book(machine, gpus, epochs, FUNDS, NO_LIMIT, notice, sender=renter)
 
     return book
+
+
+@pytest.fixture(params=["leases", "rentals"])
+def rule(request, leases, rentals, start_lease, book, start):
+    """Each rule in turn. Booking 1 is its own, for one GPU and three hours from `start`, which is now."""
+    if request.param == "leases":
+        start_lease(start, duration=3 * HOUR)
+        return leases
+    book(3)
+    mine_at(start)
+    return rentals
+
+
+@pytest.fixture
+def claim(ledger, stranger):
+    """Claims the meter's count for each hour from `first_hour`, once those hours are over."""
+
+    def claim(rule, first_hour, *gpu_minutes, number=1, **signing):
+        next_block_at(max(now(), first_hour + len(gpu_minutes) * HOUR))
+        return rule.claim(
+            [signed_tally(ledger, rule, number, first_hour, gpu_minutes, **signing)], sender=stranger
+        )
+
+    return claim
 
 
 @pytest.fixture
@@ -181,38 +254,36 @@ def post_records(ledger, custodian):
 
 
 @pytest.fixture
-def post(post_records):
-    """Posts hours in which the first machine has these lines. Gives each one's arguments for `prove`."""
+def cheat(post_records):
+    """Posts an hour that breaks a rule, and gives the arguments that prove it."""
 
-    def post(hour_start, *usages, **options):
-        usages = [sorted(lines, key=lambda line: line.tenant_ref) for lines in usages]
-        hours = [
-            [
-                make_record(hour_start + n * HOUR, name, lines if name == MACHINE_IDS[0] else ())
-                for name in MACHINE_IDS
-            ]
-            for n, lines in enumerate(usages)
-        ]
-        posted = post_records(hour_start, *hours, **options)
-        return [
-            (first.arguments, line_structs(lines)) for (first, *_), lines in zip(posted, usages, strict=True)
-        ]
+    def cheat(hour_start, at=None, **options):
+        if at:
+            mine_at(at)
+        records = [make_record(hour_start, name, version=2) for name in MACHINE_IDS]
+        [(bad, *_)] = post_records(hour_start, records, **options)
+        return SITE, hour_start, leaf(bad)
 
-    return post
+    return cheat
 
 
 @pytest.fixture
 def money(market, renter, operator, treasury):
-    """What the provider was paid, the fees, and what is still locked. The rest must be the renter's again."""
+    """Where the money is, if nothing has been slashed. The rest must be the renter's again."""
 
     def money():
-        free, locked = market.getBalance(renter)
-        paid, fees = market.getBalance(operator).free, market.getBalance(treasury).free
-        assert free == FUNDS - paid - fees - locked
-        assert market.getBond(SITE).reserved == locked
-        return paid, fees, locked
+        (free, locked), (paid, bonded) = market.getBalance(renter), market.getBalance(operator)
+        fees, penalty, bond = market.getBalance(treasury).free, BOND - bonded, market.bondOf(SITE, operator)
+        assert free == FUNDS - paid - fees - locked + penalty
+        assert (bond.reserved, bond.amount + bond.leaving) == (locked, bonded)
+        return Money(paid, fees, locked, penalty)
 
     return money
+
+
+@pytest.fixture
+def epochs(rentals):
+    return lambda number=1: rentals.getEpochs(number, 0, 999)
 
 
 @pytest.fixture
@@ -224,6 +295,12 @@ def cover(market):
         return bond.amount, bond.reserved, bond.leaving
 
     return cover
+
+
+@pytest.fixture
+def holders(market):
+    """The ref that each of the first machine's GPUs is metered for, or None."""
+    return lambda: [ref if any(ref) else None for ref, _, _ in market.holdersOf(MACHINE).holders]
 
 
 @pytest.fixture

@@ -10,9 +10,10 @@ from eth_account import Account
 from eth_account.messages import encode_typed_data
 
 from sledger.protocol.fields import ZERO_HASH, keccak, to_address
-from sledger.protocol.records import LeaseLine
+from sledger.protocol.signing import Key
+from sledger.protocol.tallies import Tally
 from sledger.protocol.units import DAY, HOUR
-from tests.contracts.helpers import MACHINE, SITE, logged
+from tests.contracts.helpers import MACHINE, MACHINE_IDS, SITE, domain_of, logged, pack
 
 # This is 222 a second, so that nothing is rounded unless a test means it to be.
 RATE = 799_200
@@ -21,10 +22,14 @@ COOL_DOWN = 8 * DAY
 MODEL = "H100"
 ALL_GPUS = 0xFF
 NO_LIMIT = 2**40 - 1
+# The offer's notice in hours, and the penalty for one GPU's hour.
+NOTICE, PENALTY = 24, RATE // 10
+SECOND_MACHINE = pack(MACHINE_IDS[1])
+METER, NEXT_METER = Key(keccak(b"meter")), Key(keccak(b"next meter"))
 
 WAITING, STARTED, SETTLED, EXPIRED, CANCELLED = range(1, 6)
-PENDING, MET, SHORT, PAID, MISSED, CLOSED = range(6)
-TERM_OVER, COVER_LOST, TOO_MANY_MISSES = range(1, 4)
+PENDING, PAID, MISSED, CLOSED = 0, 3, 4, 5
+TERM_OVER, COVER_LOST, TOO_MANY_MISSES, RENTER_CANCELLED, PROVIDER_ENDED, LISTING_CHANGED = range(1, 7)
 
 QUOTE_TYPE = (
     "address renter,bytes32 machineId,uint64 gpus,string image,uint64 rate,uint32 duration,"
@@ -79,11 +84,19 @@ class Quote(NamedTuple):
         return tuple(self._replace(image=keccak(self.image.encode())))
 
     def signed_by(self, signer, leases, chain_id=None):
-        return sign_typed(signer, "Sledger Leases", leases, "Quote", QUOTE_TYPE, self, chain_id)
+        return sign_typed(signer.private_key, "Sledger Leases", leases, "Quote", QUOTE_TYPE, self, chain_id)
+
+
+class Money(NamedTuple):
+    paid: int = 0
+    fees: int = 0
+    locked: int = 0
+    penalty: int = 0
 
 
 class Deployment(NamedTuple):
     market: object
+    admissions: object
     leases: object
     rentals: object
     challenges: object
@@ -93,18 +106,19 @@ def next_address(account, ahead=0):
     return account.get_deployment_address(account.nonce + ahead)
 
 
-def deploy_parts(governance, ledger, max_misses=3):
+def deploy_parts(governance, ledger):
     """The Market must be what `governance` deploys next."""
-    market = next_address(governance, 3)
+    admissions = governance.deploy(project.Admissions, next_address(governance, 4), ledger)
     return (
-        governance.deploy(project.Leases, market, ledger, LeaseTerms()),
-        governance.deploy(project.Rentals, market, ledger, RentalTerms(max_misses=max_misses)),
-        governance.deploy(project.Challenges, market, ledger),
+        admissions,
+        governance.deploy(project.Leases, admissions, LeaseTerms()),
+        governance.deploy(project.Rentals, admissions, RentalTerms(), 1000),
+        governance.deploy(project.Challenges, admissions),
     )
 
 
-def deploy_market(governance, ledger, settlement, treasury, max_misses=3):
-    parts = deploy_parts(governance, ledger, max_misses)
+def deploy_market(governance, ledger, settlement, treasury):
+    parts = deploy_parts(governance, ledger)
     market = governance.deploy(project.Market, settlement, *parts, MarketTerms(treasury.address))
     return Deployment(market, *parts)
 
@@ -115,13 +129,15 @@ def fund(market, dollar, account, amount):
     market.deposit(amount, sender=account)
 
 
-def provide(market, dollar, operator, bond=BOND):
-    fund(market, dollar, operator, bond)
-    market.addBond(SITE, bond, sender=operator)
-    market.setOffer(SITE, MODEL, RATE, Policy(), sender=operator)
+def provide(market, core, operator):
+    """Bonds, vouches for the keys that are listed now, and offers every GPU."""
+    site = core.registry.getSite(SITE)
+    fund(market, core.dollar, operator, BOND)
+    market.addBond(SITE, BOND, site.key, site.revision, sender=operator)
+    market.setOffer(SITE, MODEL, RATE, Policy(), NOTICE, "", sender=operator)
 
 
-def sign_typed(signer, domain_name, contract, type_name, fields, values, chain_id=None):
+def sign_typed(secret, domain_name, contract, type_name, fields, values, chain_id=None):
     domain = {
         "name": domain_name,
         "version": "1",
@@ -130,15 +146,17 @@ def sign_typed(signer, domain_name, contract, type_name, fields, values, chain_i
     }
     members = [dict(zip(("type", "name"), field.split(), strict=True)) for field in fields.split(",")]
     message = {member["name"]: value for member, value in zip(members, values, strict=True)}
-    return Account.sign_message(encode_typed_data(domain, {type_name: members}, message), signer.private_key)
+    return Account.sign_message(encode_typed_data(domain, {type_name: members}, message), secret)
 
 
 def ref_of(rule, number):
     return keccak(encode(["uint256", "address", "uint256"], [chain.chain_id, rule.address, number]))
 
 
-def line(rule, number, gpu_minutes, rate=RATE):
-    return LeaseLine(ref_of(rule, number), 60 * gpu_minutes, rate)
+def signed_tally(ledger, rule, number, first_hour, gpu_minutes, meter=METER, machine_id=MACHINE_IDS[0]):
+    """As `claim` takes it."""
+    tally = Tally(machine_id, ref_of(rule, number), first_hour, tuple(gpu_minutes), b"")
+    return number, first_hour, list(gpu_minutes), meter.sign(tally.digest(domain_of(ledger)))
 
 
 def leaf(evidence):
@@ -148,6 +166,13 @@ def leaf(evidence):
 
 def now():
     return int(chain.provider.make_request("eth_getBlockByNumber", ["latest", False])["timestamp"], 16)
+
+
+def send_quickly(method, *arguments, sender):
+    """Sends with no signature and reads no receipt, for a test that needs hundreds of transactions."""
+    data = "0x" + bytes(method.encode_input(*arguments)).hex()
+    call = {"from": sender.address, "to": method.contract.address, "data": data, "gas": hex(10**7)}
+    chain.provider.make_request("eth_sendTransactionSync", [call])
 
 
 def events(receipt, name):
@@ -161,12 +186,14 @@ def plain(value):
     return tuple(map(plain, value)) if isinstance(value, list | tuple) else value
 
 
-def refusal(method, *arguments, sender=None):
+def refusal(method, *arguments, sender=None, gas=None):
     """The name and inputs of the error that a call or a deployment would revert with now, or None.
 
     Ape traces each failed transaction, which is slow, and does not decode the errors of a view.
     """
     call = {"from": sender.address} if sender else {}
+    if gas:
+        call["gas"] = hex(gas)
     if isinstance(method, ContractContainer):
         data = method.contract_type.get_deployment_bytecode() + method.constructor.encode_input(*arguments)
     else:
@@ -184,6 +211,6 @@ def refusal(method, *arguments, sender=None):
 
 @cache
 def _errors():
-    names = ("Market", "Leases", "Rentals", "Challenges", "Registry", "TestDollar")
+    names = ("Market", "Admissions", "Leases", "Rentals", "Challenges", "Registry", "TestDollar")
     errors = (error for name in names for error in project.get_contract(name).contract_type.errors)
     return {keccak(error.selector.encode())[:4]: error for error in errors}

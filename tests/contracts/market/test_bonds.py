@@ -1,23 +1,62 @@
 import pytest
 
-from sledger.protocol.units import DAY
+from sledger.protocol.units import DAY, HOUR
 from tests.contracts.helpers import MACHINE, OTHER_SITE, SITE, ZERO_ADDRESS, logged, mine_at
-from tests.contracts.market.helpers import BOND, COOL_DOWN, MODEL, RATE, Policy, fund, line, plain, refusal
+from tests.contracts.market.helpers import (
+    BOND,
+    COOL_DOWN,
+    MODEL,
+    RATE,
+    Policy,
+    events,
+    fund,
+    plain,
+    provide,
+    refusal,
+)
+
+# Only a provider's first bond vouches for anything.
+NO_KEYS = ZERO_ADDRESS, 0
+
+
+@pytest.fixture
+def appoint(registry, governance):
+    return lambda operator: registry.setOperator(SITE, operator, sender=governance)
 
 
 def test_add_bond__by_the_operator__locks_its_free_balance(market, dollar, operator, renter, agent, hour):
+    def adding(site, amount, sender=operator):
+        return refusal(market.addBond, site, amount, *NO_KEYS, sender=sender)
+
     fund(market, dollar, operator, 700)
-    assert refusal(market.addBond, SITE, 1, sender=renter) == ("NotOperator", SITE, renter)
-    assert refusal(market.addBond, OTHER_SITE, 1, sender=operator) == ("UnknownSite", OTHER_SITE)
-    assert refusal(market.addBond, SITE, 0, sender=operator) == ("ZeroAmount",)
-    assert refusal(market.addBond, SITE, 701, sender=operator) == ("BalanceTooLow", operator, 700, 701)
+    assert adding(SITE, 1, renter) == ("NotOperator", SITE, renter)
+    assert adding(OTHER_SITE, 1) == ("UnknownSite", OTHER_SITE)
+    assert [adding(SITE, 0), adding(SITE, 701)] == [("ZeroAmount",), ("BalanceTooLow", operator, 700, 701)]
     mine_at(hour + 60)
 
-    assert logged(market.addBond(SITE, 500, sender=operator)) == [("Bonded", SITE, operator, 500)]
+    assert logged(market.addBond(SITE, 500, *NO_KEYS, sender=operator)) == [("Bonded", SITE, operator, 500)]
 
     assert plain(market.getBond(SITE)) == (operator, hour, 0, agent, 0, BOND + 500, 0, 0, 0)
     assert plain(market.getBalance(operator)) == (200, BOND + 500)
     assert plain(market.getBond(OTHER_SITE)) == (ZERO_ADDRESS, 0, 0, ZERO_ADDRESS, 0, 0, 0, 0, 0)
+    assert plain(market.bondOf(SITE, renter)) == (renter, 0, 0, ZERO_ADDRESS, 0, 0, 0, 0, 0)
+
+
+def test_add_bond__first_at_another_site__vouches_and_is_a_bond_apart(
+    market, registry, dollar, governance, operator, successor
+):
+    registry.addSite(OTHER_SITE, 0, operator, successor, sender=governance)
+    fund(market, dollar, operator, 1)
+    assert refusal(market.addBond, OTHER_SITE, 1, successor, 1, sender=operator) == (
+        "ListingChanged",
+        OTHER_SITE,
+    )
+
+    assert logged(market.addBond(OTHER_SITE, 1, successor, 0, sender=operator)) == [
+        ("Vouched", OTHER_SITE, operator, successor, 0),
+        ("Bonded", OTHER_SITE, operator, 1),
+    ]
+    assert [market.getBond(site).amount for site in (SITE, OTHER_SITE)] == [BOND, 1]
 
 
 def test_unbond__with_bookings__takes_only_the_free_part_which_then_covers_nothing(
@@ -30,8 +69,9 @@ def test_unbond__with_bookings__takes_only_the_free_part_which_then_covers_nothi
     assert refusal(market.unbond, SITE, 0, sender=operator) == ("ZeroAmount",)
     assert refusal(market.unbond, SITE, 1, sender=agent) == ("NotProvider", SITE, agent)
 
-    assert logged(market.unbond(SITE, free, sender=operator)) == [("Unbonding", SITE, free, hour + COOL_DOWN)]
+    receipt = market.unbond(SITE, free, sender=operator)
 
+    assert logged(receipt) == [("Unbonding", SITE, operator, free, hour + COOL_DOWN)]
     assert cover() == (3 * RATE, 3 * RATE, free)
     assert refusal(leases.open, *quoted(gpus=4), sender=renter) == ("BondTooLow", SITE, 0, RATE)
 
@@ -39,16 +79,16 @@ def test_unbond__with_bookings__takes_only_the_free_part_which_then_covers_nothi
 def test_collect_bond__unbonded_twice__waits_for_the_second_cool_down(market, operator, stranger, hour):
     market.unbond(SITE, 300, sender=operator)
     mine_at(hour + DAY)
-    market.unbond(SITE, 200, sender=operator)
+    market.unbond(SITE, 1, sender=operator)
     leaves_at = hour + DAY + COOL_DOWN
     mine_at(leaves_at - 1)
-    assert refusal(market.collectBond, SITE, sender=operator) == ("CoolingDown", SITE, leaves_at)
+    assert refusal(market.collectBond, SITE, operator, sender=operator) == ("CoolingDown", SITE, leaves_at)
     mine_at(leaves_at)
 
-    assert logged(market.collectBond(SITE, sender=stranger)) == [("Unbonded", SITE, operator, 500)]
+    assert logged(market.collectBond(SITE, operator, sender=stranger)) == [("Unbonded", SITE, operator, 301)]
 
-    assert plain(market.getBalance(operator)) == (500, BOND - 500)
-    assert refusal(market.collectBond, SITE, sender=operator) == ("ZeroAmount",)
+    assert plain(market.getBalance(operator)) == (301, BOND - 301)
+    assert refusal(market.collectBond, SITE, operator, sender=operator) == ("ZeroAmount",)
 
 
 def test_set_agent__dismissed__no_longer_speaks_and_its_quotes_lapse(
@@ -65,152 +105,106 @@ def test_set_agent__dismissed__no_longer_speaks_and_its_quotes_lapse(
         assert refusal(leases.open, *arguments, sender=renter) == ("QuoteNotSigned",)
 
 
-def test_evict_bond__no_bond_or_its_provider_still_operates__reverts(
-    market, registry, governance, operator, newcomer, stranger
+def test_evict_bond__no_bond_or_its_provider_still_operates__reverts(market, governance, operator, newcomer):
+    for provider in (operator, newcomer):
+        assert refusal(market.evictBond, SITE, provider, sender=governance) == ("NoFormerBond", SITE)
+
+
+def test_evict_bond__operator_changed_after_a_lease__leaves_the_former_its_pay_and_its_bond(
+    market, leases, appoint, start_lease, claim, operator, newcomer, stranger, hour
 ):
-    registry.addSite(OTHER_SITE, 0, newcomer, stranger, sender=governance)
+    def evict():
+        return logged(market.evictBond(SITE, operator, sender=stranger))
 
-    for caller in (operator, governance, stranger):
-        for site in (SITE, OTHER_SITE):
-            assert refusal(market.evictBond, site, sender=caller) == ("NoFormerBond", site)
-
-
-def test_evict_bond__operator_changed_mid_lease__leaves_the_former_its_pay_and_its_bond(
-    market, leases, registry, start_lease, post, governance, operator, newcomer, stranger, hour
-):
     start_lease()
-    registry.setOperator(SITE, newcomer, sender=governance)
+    time = hour + HOUR
+    mine_at(time)
+    appoint(newcomer)
     assert refusal(leases.end, 1, sender=newcomer) == ("NotParty", 1, newcomer)
 
-    assert logged(market.evictBond(SITE, sender=stranger)) == [
+    assert evict() == [
         ("Evicted", SITE, operator),
-        ("Unbonding", SITE, BOND - RATE, hour + COOL_DOWN),
+        ("Unbonding", SITE, operator, BOND - RATE, time + COOL_DOWN),
     ]
 
-    leases.prove(1, *post(hour, [line(leases, 1, 60)])[0], sender=operator)
+    claim(leases, hour, 60)
     # The lease's part is free now, but unbonding it would put off the rest.
-    assert logged(market.evictBond(SITE, sender=stranger)) == []
-    mine_at(hour + COOL_DOWN)
-    market.collectBond(SITE, sender=stranger)
-    assert logged(market.evictBond(SITE, sender=stranger)) == [
-        ("Unbonding", SITE, RATE, hour + 2 * COOL_DOWN)
-    ]
-    mine_at(hour + 2 * COOL_DOWN)
-    market.collectBond(SITE, sender=stranger)
+    assert evict() == []
+    mine_at(time + COOL_DOWN)
+    market.collectBond(SITE, operator, sender=stranger)
+    assert evict() == [("Unbonding", SITE, operator, RATE, time + 2 * COOL_DOWN)]
+    mine_at(time + 2 * COOL_DOWN)
+    market.collectBond(SITE, operator, sender=stranger)
     assert plain(market.getBalance(operator)) == (BOND + 719_280, 0)
-    assert market.getBond(SITE).until == hour
-
-
-def test_unbond__evicted__cannot_put_off_the_leaving_until_it_is_operator_again(
-    market, registry, governance, operator, newcomer
-):
-    market.unbond(SITE, 1, sender=operator)
-    registry.setOperator(SITE, newcomer, sender=governance)
-    market.evictBond(SITE, sender=newcomer)
-
-    assert refusal(market.unbond, SITE, 1, sender=operator) == ("NotOperator", SITE, operator)
-
-    registry.setOperator(SITE, operator, sender=governance)
-    market.unbond(SITE, 1, sender=operator)
-    assert market.getBond(SITE).leaving == 2
-
-
-def test_add_bond__new_operator__waits_for_the_former_bond_and_inherits_nothing(
-    market, leases, registry, dollar, quoted, governance, operator, newcomer, renter, agent, hour
-):
-    fund(market, dollar, newcomer, BOND)
-    registry.setOperator(SITE, newcomer, sender=governance)
-    remains, left_at = ("FormerBondRemains", SITE, operator), hour + COOL_DOWN
-    assert refusal(market.availability, MACHINE, 0) == ("NotOffered", MACHINE)
-    assert refusal(market.addBond, SITE, BOND, sender=newcomer) == remains
-    offering = refusal(market.setOffer, SITE, MODEL, 0, Policy(), sender=newcomer)
-    assert offering == ("NotProvider", SITE, newcomer)
-    market.evictBond(SITE, sender=newcomer)
-    mine_at(left_at)
-    assert refusal(market.addBond, SITE, BOND, sender=newcomer) == remains
-    market.collectBond(SITE, sender=newcomer)
-
-    market.addBond(SITE, BOND, sender=newcomer)
-
-    bond = market.getBond(SITE)
-    assert (bond.provider, bond.since, bond.until, bond.agent) == (newcomer, left_at, 0, ZERO_ADDRESS)
-    assert refusal(market.availability, MACHINE, 0) == ("NotOffered", MACHINE)
-    market.setOffer(SITE, MODEL, 0, Policy(), sender=newcomer)
-    opening = [
-        refusal(leases.open, *quoted(signer=who), sender=renter) for who in (newcomer, operator, agent)
-    ]
-    assert opening == [None, ("QuoteNotSigned",), ("QuoteNotSigned",)]
-
-
-def test_availability__evicted_operator_returns__is_offered_only_once_it_bonds_again(
-    market, registry, dollar, governance, operator, newcomer
-):
-    registry.setOperator(SITE, newcomer, sender=governance)
-    market.evictBond(SITE, sender=newcomer)
-    registry.setOperator(SITE, operator, sender=governance)
-    assert refusal(market.availability, MACHINE, 0) == ("NotOffered", MACHINE)
-    fund(market, dollar, operator, RATE)
-
-    market.addBond(SITE, RATE, sender=operator)
-
-    assert (market.getBond(SITE).until, market.availability(MACHINE, 0).offerId) == (0, 1)
-
-
-def test_availability__operator_returns_after_another_bonded__is_not_offered_on_that_bond(
-    market, registry, dollar, governance, operator, newcomer, agent, hour
-):
-    market.unbond(SITE, BOND, sender=operator)
-    mine_at(hour + COOL_DOWN)
-    market.collectBond(SITE, sender=operator)
-    registry.setOperator(SITE, newcomer, sender=governance)
-    fund(market, dollar, newcomer, BOND)
-    market.addBond(SITE, BOND, sender=newcomer)
-    market.setAgent(SITE, agent, sender=newcomer)
-
-    registry.setOperator(SITE, operator, sender=governance)
-
-    assert refusal(market.availability, MACHINE, 0) == ("NotOffered", MACHINE)
-    assert not market.speaksFor(1, agent)
-
-
-def test_add_bond__former_provider_has_only_a_booking_left__reverts(
-    market, leases, registry, start_lease, cover, governance, operator, newcomer, renter, hour
-):
-    start_lease(rate=1000)
-    mine_at(hour + 1)
-    # Its one second costs nothing, so it stays open with nothing locked.
-    leases.end(1, sender=renter)
-    market.unbond(SITE, BOND, sender=operator)
-    mine_at(hour + 1 + COOL_DOWN)
-    market.collectBond(SITE, sender=operator)
-    registry.setOperator(SITE, newcomer, sender=governance)
-
-    assert cover() == (0, 0, 0)
-    assert refusal(market.addBond, SITE, 1, sender=newcomer) == ("FormerBondRemains", SITE, operator)
+    assert market.getBond(SITE).until == time
 
 
 @pytest.mark.parametrize("free", [0, 1])
 def test_evict_bond__little_or_nothing_free__unbonds_just_that(
-    market, registry, open_lease, cover, governance, operator, newcomer, hour, free
+    market, appoint, offer, book, cover, operator, newcomer, free
 ):
-    market.unbond(SITE, BOND - RATE - free, sender=operator)
-    mine_at(hour + COOL_DOWN)
-    market.collectBond(SITE, sender=operator)
-    open_lease()
-    registry.setOperator(SITE, newcomer, sender=governance)
+    offer(BOND - free)
+    book(1)
+    appoint(newcomer)
 
-    market.evictBond(SITE, sender=newcomer)
+    market.evictBond(SITE, operator, sender=newcomer)
 
-    assert cover() == (RATE, RATE, free)
+    assert cover() == (BOND - free, BOND - free, free)
 
 
-def test_unbond__no_longer_operator_but_not_evicted__takes_even_one_unit(
-    market, registry, governance, operator, newcomer, hour
-):
-    registry.setOperator(SITE, newcomer, sender=governance)
+def test_unbond__no_longer_operator__takes_even_one_unit(market, appoint, operator, newcomer, hour):
+    appoint(newcomer)
 
     market.unbond(SITE, 1, sender=operator)
 
     mine_at(hour + COOL_DOWN)
-    market.collectBond(SITE, sender=operator)
+    market.collectBond(SITE, operator, sender=operator)
     assert plain(market.getBalance(operator)) == (1, BOND - 1)
+
+
+def test_add_bond__new_operator__evicts_the_former_at_once_and_inherits_nothing(
+    market, leases, registry, dollar, appoint, quoted, operator, newcomer, custodian, renter, agent, hour
+):
+    fund(market, dollar, newcomer, 2 * RATE)
+    mine_at(hour + 60)
+    appoint(newcomer)
+    offering = SITE, MODEL, 0, Policy(), 0, ""
+    assert refusal(market.setOffer, *offering, sender=newcomer) == ("NotProvider", SITE, newcomer)
+
+    receipt = market.addBond(SITE, RATE, custodian, registry.getSite(SITE).revision, sender=newcomer)
+
+    assert events(receipt, "Evicted") == [(SITE, operator)]
+    assert plain(market.getBond(SITE)) == (newcomer, hour + 60, 0, ZERO_ADDRESS, 0, RATE, 0, 0, 0)
+    assert plain(market.bondOf(SITE, operator)) == (operator, hour, 0, agent, 0, BOND, 0, 0, hour + 60)
+    assert refusal(market.availability, MACHINE, 0) == ("NotOffered", MACHINE)
+    market.setOffer(*offering, sender=newcomer)
+    opening = [
+        refusal(leases.open, *quoted(signer=who), sender=renter) for who in (newcomer, operator, agent)
+    ]
+    assert opening == [None, ("QuoteNotSigned",), ("QuoteNotSigned",)]
+    assert refusal(leases.open, *quoted(signer=newcomer, gpus=0b11), sender=renter) == (
+        "BondTooLow",
+        SITE,
+        RATE,
+        2 * RATE,
+    )
+
+
+def test_add_bond__evicted_operator_returns__waits_for_its_bookings_and_evicts_its_successor(
+    market, leases, core, dollar, appoint, open_lease, operator, newcomer
+):
+    open_lease()
+    fund(market, dollar, operator, 2)
+    market.addBond(SITE, 1, *NO_KEYS, sender=operator)
+    appoint(newcomer)
+    provide(market, core, newcomer)
+    appoint(operator)
+    assert refusal(market.availability, MACHINE, 0) == ("NotOffered", MACHINE)
+    assert refusal(market.addBond, SITE, 1, *NO_KEYS, sender=operator) == ("FormerBookingsRemain", SITE, 1)
+    leases.settle(1, sender=operator)
+
+    assert events(market.addBond(SITE, 1, *NO_KEYS, sender=operator), "Evicted") == [(SITE, newcomer)]
+
+    bond = market.getBond(SITE)
+    assert (bond.provider, bond.amount, bond.until) == (operator, BOND + 2, 0)
+    assert market.availability(MACHINE, 0).offerId == 1

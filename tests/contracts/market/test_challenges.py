@@ -189,8 +189,22 @@ def test_challenge_chain__any_prev_hash__is_excused_only_after_a_final_hour(
     assert found == [expected, expected]
 
 
+def test_challenge_chain__hour_before_is_of_a_key_that_was_not_vouched_for__is_no_fault(
+    challenges, registry, vouch, post_leaves, following, governance, successor, hour
+):
+    records = make_records(hour)
+    rotate(registry, governance, successor)
+    [before] = post_leaves(hour, records, key=successor)
+    mine_at(hour + HOUR + 1)
+    vouch(successor)
+
+    [after] = post_leaves(hour + HOUR, following(records, WRONG_HASH), key=successor)
+
+    assert refusal(challenges.challengeChain, SITE, hour + HOUR, after[0], before[0]) == NO_FAULT
+
+
 def test_challenge__hour_made_void__excuses_its_links_and_nothing_else(
-    challenges, registry, post_leaves, following, governance, custodian, successor, stranger, hour
+    challenges, registry, vouch, post_leaves, following, governance, custodian, successor, stranger, hour
 ):
     records = make_records(hour)
     [sound] = post_leaves(hour, records)
@@ -199,6 +213,7 @@ def test_challenge__hour_made_void__excuses_its_links_and_nothing_else(
     [void] = post_leaves(stolen, forged)
     registry.revokeKey(custodian, stolen + HOUR, sender=governance)
     rotate(registry, governance, successor)
+    vouch(successor)
     [resumed] = post_leaves(stolen + HOUR, following(following(records)), key=successor)
 
     assert refusal(challenges.challengeChain, SITE, stolen, void[0], sound[0]) == NO_FAULT

@@ -2,8 +2,8 @@
 
 import pytest
 
-from sledger.protocol.units import DAY, HOUR
-from tests.contracts.helpers import SITE, logged, mine_at
+from sledger.protocol.units import HOUR
+from tests.contracts.helpers import SITE, WEEK, logged, mine_at
 from tests.contracts.market.helpers import (
     ALL_GPUS,
     CANCELLED,
@@ -12,8 +12,8 @@ from tests.contracts.market.helpers import (
     RATE,
     SETTLED,
     STARTED,
+    Money,
     events,
-    line,
     refusal,
 )
 
@@ -41,28 +41,29 @@ def test_time_out__never_ready__refunds_all_after_ten_minutes(
     time_out = getattr(leases, action)
     open_lease(gpus=0b11)
     mine_at(hour + 599)
-    assert refusal(time_out, 1) == ("NotExpired", 1, hour + 600)
+    assert refusal(leases.expire, 1) == ("NotExpired", 1, hour + 600)
+    assert logged(leases.settle(1, sender=stranger)) == []
     mine_at(hour + 600)
     assert refusal(leases.reportReady, 1, sender=operator) == ("ReadyTooLate", 1, hour + 600)
     assert free_gpus() == ALL_GPUS
 
     assert logged(time_out(1, sender=stranger)) == [
         ("Receipt", 1, EXPIRED, MODEL, 2, 0, 0, 0),
-        ("Unlocked", SITE, 1, 0, 0, 2 * RATE),
         ("Vacated", SITE, 1),
+        ("Unlocked", SITE, 1, 0, 0, 2 * RATE),
         ("BookingClosed", SITE, 1),
     ]
 
-    assert (leases.getLease(1).state, money()) == (EXPIRED, (0, 0, 0))
+    assert (leases.getLease(1).state, money()) == (EXPIRED, Money())
     for method in (leases.expire, leases.reportReady, leases.end, leases.settle):
         assert refusal(method, 1, sender=operator) == ("NotOpen", 1)
 
 
-def test_prove__never_ready_but_metered__reverts(leases, open_lease, post, hour):
+def test_claim__never_ready_but_metered__pays_nothing(leases, open_lease, claim, money, hour):
     open_lease()
-    [evidence] = post(hour, [line(leases, 1, 60)])
 
-    assert refusal(leases.prove, 1, *evidence) == ("NotReady", 1)
+    assert logged(claim(leases, hour, 60)) == []
+    assert money() == Money(locked=RATE)
 
 
 @pytest.mark.parametrize("side", ["renter", "operator"])
@@ -72,7 +73,7 @@ def test_end__before_readiness__cancels_and_refunds_all(request, leases, open_le
     receipt = leases.end(1, sender=request.getfixturevalue(side))
 
     assert events(receipt, "Receipt") == [(1, CANCELLED, MODEL, 1, 0, 0, 0)]
-    assert (money(), free_gpus()) == ((0, 0, 0), ALL_GPUS)
+    assert (money(), free_gpus()) == (Money(), ALL_GPUS)
 
 
 @pytest.mark.parametrize("side", ["renter", "operator", "agent"])
@@ -85,65 +86,57 @@ def test_end__twenty_minutes_in__frees_the_gpu_and_the_other_forty_at_once(
 
     assert logged(leases.end(1, sender=request.getfixturevalue(side))) == [
         ("Rescheduled", SITE, 1, hour, hour + 1200),
-        ("Unlocked", SITE, 1, 0, 0, 532_800),
         ("Vacated", SITE, 1),
+        ("Unlocked", SITE, 1, 0, 0, 532_800),
     ]
-    assert money() == (0, 0, 266_400)
+    assert money() == Money(locked=266_400)
 
 
-def test_end__again_later__adds_no_time(market, leases, start_lease, operator, renter, hour):
+def test_end__again_later__adds_no_time(leases, start_lease, operator, renter, hour):
     start_lease()
     mine_at(hour + 1200)
     leases.end(1, sender=renter)
     mine_at(hour + 2400)
 
     assert logged(leases.end(1, sender=operator)) == []
-    assert refusal(market.reschedule, 1, hour, hour + HOUR, sender=leases) == ("NotOpen", 1)
 
 
 def test_end__the_second_that_it_started__settles_for_nothing(leases, start_lease, money, renter, hour):
     start_lease(hour + 90)
 
     assert events(leases.end(1, sender=renter), "Receipt") == [(1, SETTLED, MODEL, 1, 0, 0, 0)]
-    assert money() == (0, 0, 0)
+    assert money() == Money()
 
 
-def test_settle__no_evidence__releases_each_hour_a_day_after_its_end(
+def test_settle__no_evidence__releases_each_hour_a_week_after_its_end(
     leases, start_lease, money, stranger, hour
 ):
     start_lease(hour + 2400)
-    mine_at(hour + HOUR + DAY - 1)
+    mine_at(hour + HOUR + WEEK - 1)
     assert logged(leases.settle(1, sender=stranger)) == [("Vacated", SITE, 1)]
 
-    mine_at(hour + HOUR + DAY)
+    mine_at(hour + HOUR + WEEK)
     assert events(leases.settle(1, sender=stranger), "Unlocked") == [(SITE, 1, 0, 0, 266_400)]
-    mine_at(hour + 2 * HOUR + DAY)
+    mine_at(hour + 2 * HOUR + WEEK)
     assert events(leases.settle(1, sender=stranger), "Receipt") == [(1, SETTLED, MODEL, 1, 0, 0, 0)]
-    assert money() == (0, 0, 0)
+    assert money() == Money()
 
 
-def test_leases__id_of_a_rental_or_of_nothing__revert(leases, rentals, book, open_lease, operator):
+def test_rules__id_of_the_other_rule_or_of_nothing__revert(leases, rentals, book, open_lease, operator):
     book(1, gpus=2)
     open_lease()
 
     for method in (leases.reportReady, leases.expire, leases.end, leases.settle):
         assert [refusal(method, each, sender=operator) for each in (1, 3)] == [("NotOpen", 1), ("NotOpen", 3)]
-    assert refusal(rentals.settle, 2) == ("NotOpen", 2)
+    for method in (rentals.settle, rentals.cancel, rentals.end):
+        assert [refusal(method, each, sender=operator) for each in (2, 3)] == [("NotOpen", 2), ("NotOpen", 3)]
 
 
-def test_end__the_second_that_it_runs_out__only_frees_the_gpu(market, leases, start_lease, renter, hour):
+def test_end__the_second_that_it_runs_out__only_frees_the_gpu(leases, start_lease, renter, hour):
     start_lease()
     mine_at(hour + HOUR)
-    assert refusal(market.reschedule, 1, hour, hour + DAY, sender=leases) == ("NotOpen", 1)
 
     assert logged(leases.end(1, sender=renter)) == [("Vacated", SITE, 1)]
-
-
-def test_close__booking_already_closed__reverts_even_for_its_rule(market, leases, open_lease, renter):
-    open_lease()
-    leases.end(1, sender=renter)
-
-    assert refusal(market.close, 1, sender=leases) == ("NotOpen", 1)
 
 
 @pytest.mark.parametrize("order", [(2, 1, 3), (2, 3, 1)])

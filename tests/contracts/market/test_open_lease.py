@@ -8,6 +8,7 @@ from tests.contracts.market.helpers import (
     RATE,
     WAITING,
     LeaseTerms,
+    Money,
     Quote,
     plain,
     ref_of,
@@ -36,7 +37,7 @@ def test_open__quote_signed_by_a_wallet__escrows_its_cost_and_takes_the_gpus(
     assert plain(leases.getLease(2)) == (0,) * 7
     booking = renter, 0, ready_by, True, False, SITE, MACHINE, leases, 0b101, 1, 900_000, 900_000, 0, 0
     assert plain(market.getBooking(1)) == booking
-    assert (leases.leaseOf(digest), money(), free_gpus()) == (1, (0, 0, 900_000), 0b1111_1010)
+    assert (leases.leaseOf(digest), money(), free_gpus()) == (1, Money(locked=900_000), 0b1111_1010)
 
 
 def test_open__quote_replayed__reverts_even_once_its_gpus_are_free(leases, quoted, renter, agent):
@@ -89,9 +90,9 @@ def test_open__signature_in_another_encoding__reverts(leases, quoted, renter):
 
 
 def test_open__quote_for_another_deployment_or_chain__reverts(
-    project, chain, market, leases, ledger, renter, operator, hour
+    project, chain, admissions, leases, renter, operator, hour
 ):
-    other = operator.deploy(project.Leases, market, ledger, LeaseTerms())
+    other = operator.deploy(project.Leases, admissions, LeaseTerms())
     quote = Quote(renter.address, issued_at=hour)
 
     for signed in (quote.signed_by(operator, other), quote.signed_by(operator, leases, chain.chain_id + 1)):
@@ -111,6 +112,7 @@ def test_open__at_and_over_each_cap__reverts_only_over_it(leases, quoted, renter
         ({"max_cost": RATE}, None),
         ({"max_cost": RATE - 1}, ("InvalidEscrow", RATE, RATE - 1)),
         ({"rate": 3599, "duration": 1}, ("InvalidEscrow", 0, 50_000_000)),
+        ({"rate": 3600, "duration": 1}, None),
         ({"gpus": 0}, ("InvalidEscrow", 0, 50_000_000)),
         ({"rate": MAX_RATE, "duration": 1}, None),
         ({"rate": MAX_RATE + 1, "duration": 1}, ("InvalidRate", MAX_RATE + 1)),

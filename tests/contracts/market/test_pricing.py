@@ -10,7 +10,7 @@ import pytest
 
 from sledger.protocol.units import DAY, HOUR, MAX_RATE
 from tests.contracts.helpers import MACHINE, SITE, mine_at
-from tests.contracts.market.helpers import ALL_GPUS, MODEL, RATE, Policy, plain
+from tests.contracts.market.helpers import ALL_GPUS, MODEL, NOTICE, RATE, Policy, plain
 
 DOLLAR, FLOOR, CEILING = 1_000_000, 250_000, 4_000_000
 POLICY = Policy(capacity=8, floor=FLOOR, ceiling=CEILING)
@@ -18,7 +18,7 @@ POLICY = Policy(capacity=8, floor=FLOOR, ceiling=CEILING)
 
 @pytest.fixture(scope="module", autouse=True)
 def floating(deployment, operator):
-    deployment.market.setOffer(SITE, MODEL, DOLLAR, POLICY, sender=operator)
+    deployment.market.setOffer(SITE, MODEL, DOLLAR, POLICY, NOTICE, "", sender=operator)
 
 
 @pytest.fixture
@@ -42,11 +42,11 @@ def test_price__one_slot_from_the_target__moves_at_the_top_of_the_hour(book, rat
 
 
 def test_price__full_and_then_empty__climbs_to_the_ceiling_and_falls_to_the_floor(
-    market, book, rate_at, stranger, hour
+    rentals, book, rate_at, stranger, hour
 ):
     book(17, ALL_GPUS)
     rising = [DOLLAR, *(rate_at(hour + n * HOUR) for n in range(1, 19))]
-    market.vacate(1, sender=stranger)
+    rentals.settle(1, sender=stranger)
     falling = [CEILING, *(rate_at(hour + n * HOUR) for n in range(19, 49))]
 
     # The signal is 62.5% and then 71.875%, for steps of 3.125% and 5.46875%.
@@ -76,16 +76,16 @@ def test_price__burst_across_the_top_of_an_hour__counts_for_its_seconds_only(
 
 def test_price__pledge_cut_below_its_use__counts_as_full(market, book, rate_at, operator, hour):
     book(2, ALL_GPUS)
-    market.setOffer(SITE, MODEL, 0, POLICY._replace(capacity=1), sender=operator)
+    market.setOffer(SITE, MODEL, 0, POLICY._replace(capacity=1), NOTICE, "", sender=operator)
 
     assert rate_at(hour + HOUR) == 1_031_250
 
 
 def test_price__fixed_or_nothing_pledged__stays(market, book, rate_at, operator, hour):
     book(30, ALL_GPUS)
-    market.setOffer(SITE, MODEL, 0, POLICY._replace(capacity=0), sender=operator)
+    market.setOffer(SITE, MODEL, 0, POLICY._replace(capacity=0), NOTICE, "", sender=operator)
     assert rate_at(hour + 5 * HOUR) == DOLLAR
-    market.setOffer(SITE, MODEL, 0, Policy(capacity=8), sender=operator)
+    market.setOffer(SITE, MODEL, 0, Policy(capacity=8), NOTICE, "", sender=operator)
     assert rate_at(hour + DAY) == RATE
 
 
@@ -104,7 +104,9 @@ def test_price__use_changes_within_an_hour__adds_up_its_gpu_seconds(market, book
 
 
 def test_price__untouched_for_over_a_week__moves_for_168_hours_only(market, book, rate_at, operator, hour):
-    market.setOffer(SITE, MODEL, 1000, POLICY._replace(floor=1000, ceiling=MAX_RATE), sender=operator)
+    market.setOffer(
+        SITE, MODEL, 1000, POLICY._replace(floor=1000, ceiling=MAX_RATE), NOTICE, "", sender=operator
+    )
     book(200, 0b1_1111)
 
     before, last, after = (rate_at(hour + n * HOUR) for n in (167, 168, 169))
@@ -114,7 +116,7 @@ def test_price__untouched_for_over_a_week__moves_for_168_hours_only(market, book
 
 def test_set_offer__rate_was_floating_or_fixed__keeps_or_resets_the_signal(market, operator, hour):
     def signal_after(policy):
-        market.setOffer(SITE, MODEL, 0, policy, sender=operator)
+        market.setOffer(SITE, MODEL, 0, policy, NOTICE, "", sender=operator)
         return market.getOffer(1).price.signal
 
     mine_at(hour + HOUR)
@@ -127,7 +129,7 @@ def test_set_offer__rate_was_floating_or_fixed__keeps_or_resets_the_signal(marke
 @pytest.mark.parametrize("capacity", [4, 7])
 def test_price__steady_use__moves_the_signal_to_the_last_digit(market, book, operator, hour, capacity):
     book(30, 0b1_1111)
-    market.setOffer(SITE, MODEL, 0, POLICY._replace(capacity=capacity), sender=operator)
+    market.setOffer(SITE, MODEL, 0, POLICY._replace(capacity=capacity), NOTICE, "", sender=operator)
     signal, utilisation = 5 * 10**17, min(10**18, 5 * 10**18 // capacity)
 
     for n in range(1, 16):

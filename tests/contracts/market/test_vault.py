@@ -5,10 +5,10 @@ from tests.contracts.market.helpers import (
     BOND,
     FUNDS,
     RATE,
+    Money,
     deploy_market,
     events,
     fund,
-    line,
     plain,
     refusal,
     sign_typed,
@@ -22,7 +22,7 @@ def permit(market, dollar, stranger, hour):
     """The stranger's, for the 500 that it holds: the arguments of `depositWithPermit`."""
     dollar.mint(stranger, 500, sender=stranger)
     values = stranger.address, market.address, 500, 0, hour + 60
-    signed = sign_typed(stranger, "Simulated dollar", dollar, "Permit", PERMIT_TYPE, values)
+    signed = sign_typed(stranger.private_key, "Simulated dollar", dollar, "Permit", PERMIT_TYPE, values)
     return 500, hour + 60, signed.v, signed.r.to_bytes(32), signed.s.to_bytes(32)
 
 
@@ -82,11 +82,11 @@ def test_withdraw__with_money_in_a_lease__takes_only_the_rest(market, dollar, op
 
 
 def test_withdraw__provider_blacklisted__blocks_nobody_else(
-    market, leases, dollar, start_lease, post, operator, treasury, renter, stranger, hour
+    market, leases, dollar, start_lease, claim, operator, treasury, renter, stranger, hour
 ):
     dollar.setFrozen(operator, True, sender=stranger)
     start_lease()
-    leases.prove(1, *post(hour, [line(leases, 1, 60)])[0], sender=stranger)
+    claim(leases, hour, 60)
 
     market.withdraw(79_920, treasury, sender=treasury)
     market.withdraw(FUNDS - RATE, renter, sender=renter)
@@ -98,17 +98,16 @@ def test_withdraw__provider_blacklisted__blocks_nobody_else(
 
 
 def test_market__token_paused__stops_only_deposits_and_withdrawals(
-    market, leases, rentals, dollar, permit, start_lease, book, post, money, operator, stranger, hour
+    market, leases, rentals, dollar, permit, start_lease, book, claim, money, operator, stranger, hour, start
 ):
     dollar.setPaused(True, sender=stranger)
     assert refusal(market.depositWithPermit, *permit, sender=stranger) == ("Paused",)
     start_lease()
     book(1, gpus=2)
-    lease_hour, epoch = post(hour, [line(leases, 1, 60)], [line(rentals, 2, 60)])
-    leases.prove(1, *lease_hour, sender=stranger)
-    rentals.prove(2, *epoch, sender=stranger)
+    claim(leases, hour, 60)
+    claim(rentals, start, 60, number=2)
 
-    assert money() == (719_280 + RATE, 79_920, 0)
+    assert money() == Money(719_280 + RATE, 79_920)
     assert refusal(market.withdraw, RATE, operator, sender=operator) == ("Paused",)
     dollar.setPaused(False, sender=stranger)
     market.withdraw(RATE, operator, sender=operator)
