@@ -25,25 +25,27 @@ contract MarketInvariants is MarketExits, MarketReach {
             dollar.approve(address(market), type(uint256).max);
             if (who < TREASURY) _deposit(who, 200e6);
         }
+        for (uint256 machine; machine < 4; ++machine) {
+            meters[machine].push(MeterKey(FIRST_METER + machine, FIRST_HOUR));
+        }
         for (uint256 site; site < 2; ++site) {
             _rotate(site);
             _addBond(site, operators[site], 1e6);
             _setOffer(site, operators[site]);
         }
 
-        _weigh(this.wait.selector, 10);
-        _weigh(this.prove.selector, 10);
-        _weigh(this.openLease.selector, 5);
-        _weigh(this.bookRental.selector, 4);
-        _weigh(this.settle.selector, 4);
-        _weigh(this.post.selector, 3);
-        _weigh(this.challengeCheat.selector, 3);
-        _weigh(this.challengeHonest.selector, 2);
-        _weigh(this.reportReady.selector, 2);
-        _weigh(this.endLease.selector, 2);
-        _weigh(this.changeKey.selector, 2);
-        _weigh(this.exitOne.selector, 2);
-        bytes4[13] memory rest = [
+        _weigh(this.wait.selector, 12);
+        _weigh(this.claim.selector, 9);
+        _weigh(this.openLease.selector, 4);
+        _weigh(this.bookRental.selector, 5);
+        _weigh(this.extend.selector, 4);
+        _weigh(this.cancel.selector, 3);
+        _weigh(this.settle.selector, 3);
+        _weigh(this.challenge.selector, 4);
+        _weigh(this.end.selector, 2);
+        _weigh(this.forge.selector, 2);
+        _weigh(this.post.selector, 2);
+        bytes4[19] memory rest = [
             this.deposit.selector,
             this.withdraw.selector,
             this.upsetToken.selector,
@@ -52,11 +54,17 @@ contract MarketInvariants is MarketExits, MarketReach {
             this.collectBond.selector,
             this.setAgent.selector,
             this.replaceOperator.selector,
-            this.evictBond.selector,
             this.setOffer.selector,
-            this.vacate.selector,
+            this.changeKey.selector,
+            this.takeOver.selector,
+            this.changeMeter.selector,
+            this.retire.selector,
+            this.vouch.selector,
+            this.disown.selector,
+            this.reportReady.selector,
             this.shed.selector,
-            this.poseAsRule.selector
+            this.poseAsRule.selector,
+            this.exitOne.selector
         ];
         for (uint256 i; i < rest.length; ++i) {
             _weigh(rest[i], 1);
@@ -81,13 +89,14 @@ contract MarketInvariants is MarketExits, MarketReach {
     /// forge-config: default.invariant.include-storage = false
     /// forge-config: default.invariant.include-push-bytes = false
     /// forge-config: long.invariant.runs = 5000
-    function invariant_M1_to_M10_theMarketMatchesItsModel() external view {
+    function invariant_M1_to_M14_theMarketMatchesItsModel() external view {
         uint256[] memory ids = openIds;
         IMarket.Booking[] memory bookings = market.getBookings(ids);
         uint256[HOLDERS] memory locked;
         _checkBookings(ids, bookings, locked);
-        _checkBond(HONEST, ids, bookings, locked);
-        _checkBond(CHEAT, ids, bookings, locked);
+        for (uint256 provider = 2; provider < TREASURY; ++provider) {
+            _checkBond(provider, ids, bookings, locked);
+        }
         _checkBalances(locked);
         _checkTable(ids, bookings);
         _checkRates();
@@ -97,7 +106,7 @@ contract MarketInvariants is MarketExits, MarketReach {
         for (uint256 who; who < HOLDERS; ++who) {
             _rehearse(who);
         }
-        _tally();
+        _countReach();
     }
 
     function _checkBookings(
@@ -117,30 +126,30 @@ contract MarketInvariants is MarketExits, MarketReach {
     }
 
     function _checkBond(
-        uint256 site,
+        uint256 provider,
         uint256[] memory ids,
         IMarket.Booking[] memory bookings,
         uint256[HOLDERS] memory locked
     ) private view {
-        bytes32 siteId = _siteId(site);
-        IBonds.Bond memory bond = market.getBond(siteId);
+        Stake storage stake = stakes[provider];
+        if (stake.since == 0) return;
+        IBonds.Bond memory bond = market.bondOf(_siteId(_siteOf(provider)), accounts[provider]);
         (uint256 reserved, uint256 older) = (0, 0);
         for (uint256 i; i < ids.length; ++i) {
             IMarket.Booking memory booking = bookings[i];
-            if (booking.site != siteId || booking.shed) continue;
+            if (deals[ids[i]].provider != provider || booking.shed) continue;
             require(booking.older == older, "M8: covered bookings are out of order");
             (reserved, older) = (reserved + booking.locked, ids[i]);
         }
         require(bond.newestBooking == older, "M8: the newest covered booking is another");
         require(bond.reserved == reserved, "M8: reserved is not what covered bookings lock");
-        Stake storage stake = stakes[site];
-        if (bond.amount != stake.amount || bond.leaving != stake.leaving) {
-            revert(site == HONEST ? "M6: the honest bond changed" : "M9: the cheat's bond has the wrong sum");
-        }
-        locked[stake.provider] += bond.amount + bond.leaving;
+        require(bond.amount == stake.amount && bond.leaving == stake.leaving, "M9: a bond has the wrong sum");
+        require(bond.until == stake.until, "M10: a bond has the wrong time of eviction");
+        locked[provider] += bond.amount + bond.leaving;
     }
 
     function _checkBalances(uint256[HOLDERS] memory locked) private view {
+        require(_free(GOVERNANCE) + dollar.balanceOf(address(this)) == 0, "M11: governance got money");
         uint256 claims;
         for (uint256 who; who < HOLDERS; ++who) {
             IVault.Balance memory balance = market.getBalance(accounts[who]);
@@ -156,7 +165,7 @@ contract MarketInvariants is MarketExits, MarketReach {
     function _checkTable(uint256[] memory ids, IMarket.Booking[] memory bookings) private view {
         bytes32[GPUS][4] memory refs;
         for (uint256 i; i < ids.length; ++i) {
-            if (bookings[i].end <= block.timestamp || bookings[i].start == 0) continue;
+            if (bookings[i].start == 0 || _hasEnded(deals[ids[i]])) continue;
             (bytes32[GPUS] memory row, bytes32 ref) = (refs[deals[ids[i]].machine], _ref(ids[i]));
             for (uint256 gpu; gpu < GPUS; ++gpu) {
                 if (bookings[i].gpus >> gpu & 1 == 0) continue;
@@ -168,14 +177,17 @@ contract MarketInvariants is MarketExits, MarketReach {
         uint256 machine = reached["calls"] % 4;
         (, IMarket.Holder[] memory holders) = market.holdersOf(_machineId(machine));
         for (uint256 gpu; gpu < GPUS; ++gpu) {
-            bytes32 ref = holders[gpu].end > block.timestamp ? holders[gpu].ref : bytes32(0);
+            bytes32 ref = holders[gpu].ref;
+            if (ref != refs[machine][gpu] && holders[gpu].end <= block.timestamp) ref = 0;
+            // An ending that came from governance shows only once the booking is settled.
+            if (ref != refs[machine][gpu] && _hasEnded(deals[market.idOf(ref)])) ref = 0;
             require(ref == refs[machine][gpu], "M3: the table shows the wrong holder");
         }
     }
 
     function _checkRates() private view {
         for (uint256 site; site < 2; ++site) {
-            Listing storage listing = listings[site];
+            Listing storage listing = listings[operators[site]];
             uint256 rate = _rateOf(listing.offerId);
             require(listing.floor <= rate && rate <= listing.ceiling, "M7: a rate is out of bounds");
             require(rate == listing.rate, "M7: a rate moved within an hour");

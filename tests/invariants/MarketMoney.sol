@@ -1,11 +1,10 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.39;
 
-import {MarketModel} from "./MarketModel.sol";
+import {MarketBilling} from "./MarketBilling.sol";
 
 /// @dev Plays the holders of balances and bonds, the token's issuer, and governance as it replaces operators.
-abstract contract MarketMoney is MarketModel {
-    uint256[2] internal operators = [2, 4];
+abstract contract MarketMoney is MarketBilling {
     bool internal paused;
     uint256 internal frozen = NOBODY;
 
@@ -36,31 +35,34 @@ abstract contract MarketMoney is MarketModel {
     }
 
     function unbond(uint256 seed) external step(seed) {
-        uint256 site = _roll(2);
-        uint256 free = _freeBond(site);
-        _unbond(site, _mostly(stakes[site].provider), _oneIn(3) ? free + _roll(2) : _roll(free / 8 + 1));
+        uint256 provider = _anyProvider();
+        uint256 free = _freeBond(provider);
+        _unbond(_siteOf(provider), _mostly(provider), _oneIn(3) ? free + _roll(2) : _roll(free / 8 + 1));
     }
 
     function collectBond(uint256 seed) external step(seed) {
-        _collect(_roll(2), _roll(ACCOUNTS));
+        _collect(_anyProvider(), _roll(ACCOUNTS));
     }
 
     function setAgent(uint256 seed) external step(seed) {
-        uint256 site = _roll(2);
-        _setAgent(site, _mostly(stakes[site].provider), HOLDERS + _roll(3));
+        uint256 provider = _anyProvider();
+        (uint256 site, uint256 who) = (_siteOf(provider), _mostly(provider));
+        uint256 agent = NOBODY - _roll(3);
+        bool done =
+            _try(who, address(market), abi.encodeCall(market.setAgent, (_siteId(site), accounts[agent])));
+        require(done == _isProvider(site, who), "M10: setAgent");
+        if (done) stakes[who].agent = agent;
     }
 
-    /// @dev A site takes no bookings between two providers, so the old one is often put back.
     function replaceOperator(uint256 seed) external step(seed) {
         uint256 site = _roll(2);
-        if (operators[site] != stakes[site].provider || _oneIn(3)) {
-            registry.setOperator(_siteId(site), accounts[operators[site] ^= 1]);
-        }
-        if (_oneIn(2)) _evict(site, _roll(ACCOUNTS));
-    }
-
-    function evictBond(uint256 seed) external step(seed) {
-        _evict(_roll(2), _roll(ACCOUNTS));
+        if (_oneIn(2)) registry.setOperator(_siteId(site), accounts[operators[site] ^= 1]);
+        if (_oneIn(2)) return;
+        uint256 provider = _oneIn(4) ? operators[site] : operators[site] ^ 1;
+        bytes memory data = abi.encodeCall(market.evictBond, (_siteId(site), accounts[provider]));
+        bool done = _try(_roll(ACCOUNTS), address(market), data);
+        require(done == (provider != operators[site] && _isProvider(site, provider)), "M10: evictBond");
+        if (done) _takeEviction(provider);
     }
 
     function _deposit(uint256 who, uint256 amount) internal {
@@ -74,70 +76,60 @@ abstract contract MarketMoney is MarketModel {
         if (_free(who) < amount) _deposit(who, amount + 100e6);
     }
 
-    function _addBond(uint256 site, uint256 who, uint256 amount) internal returns (bool done) {
-        Stake storage stake = stakes[site];
+    function _addBond(uint256 site, uint256 who, uint256 amount) internal {
+        Stake storage stake = stakes[who];
         if (who < HOLDERS) _fund(who, amount);
-        bool allowed = who == operators[site] && _free(who) >= amount;
-        if (who != stake.provider) allowed = allowed && stake.amount + stake.leaving == 0 && !_covers(site);
-        done = _try(who, address(market), abi.encodeCall(market.addBond, (_siteId(site), uint128(amount))));
-        require(done == allowed, "M10: addBond");
-        if (!done) return false;
-        if (who != stake.provider) {
-            if (stake.since != 0) _note("bonds taken over");
-            (stake.provider, stake.agent, stake.since) = (who, NOBODY, block.timestamp);
-        }
-        stake.amount += amount;
-        stake.until = 0;
-    }
+        bool allowed = who == operators[site] && _free(who) >= amount && (stake.until == 0 || !_covers(who));
+        bytes memory data =
+            abi.encodeCall(market.addBond, (_siteId(site), uint128(amount), ownKeys[site], _revision(site)));
+        require(_try(who, address(market), data) == allowed, "M10: addBond");
+        if (!allowed) return;
 
-    function _setAgent(uint256 site, uint256 who, uint256 agent) internal {
-        bool done =
-            _try(who, address(market), abi.encodeCall(market.setAgent, (_siteId(site), accounts[agent])));
-        require(done == (who == stakes[site].provider), "M10: setAgent");
-        if (done) stakes[site].agent = agent;
+        if (stake.since == 0) {
+            (stake.agent, stake.since) = (NOBODY, block.timestamp);
+            _takeVouch(who);
+        }
+        if (stake.until != 0) _note("returns of an evicted provider");
+        (stake.amount, stake.until) = (stake.amount + amount, 0);
+        Stake storage former = stakes[who ^ 1];
+        if (former.since == 0 || former.until != 0) return;
+        former.until = block.timestamp;
+        _note("evictions by a successor");
     }
 
     function _unbond(uint256 site, uint256 who, uint256 amount) internal {
         bool done =
             _try(who, address(market), abi.encodeCall(market.unbond, (_siteId(site), uint128(amount))));
-        bool allowed = who == stakes[site].provider && (stakes[site].until == 0 || who == operators[site]);
-        require(!done || allowed, "M10: unbond");
-        require(done == (allowed && amount != 0 && amount <= _freeBond(site)), "M8: unbond");
-        if (done) _leave(stakes[site], amount);
+        require(!done || _isProvider(site, who), "M10: unbond");
+        require(done == (_isProvider(site, who) && amount != 0 && amount <= _freeBond(who)), "M8: unbond");
+        if (done) _leave(stakes[who], amount);
     }
 
-    function _collect(uint256 site, uint256 who) internal {
-        Stake storage stake = stakes[site];
-        bool done = _try(who, address(market), abi.encodeCall(market.collectBond, (_siteId(site))));
+    function _collect(uint256 provider, uint256 who) internal {
+        Stake storage stake = stakes[provider];
+        bytes memory data =
+            abi.encodeCall(market.collectBond, (_siteId(_siteOf(provider)), accounts[provider]));
+        bool done = _try(who, address(market), data);
         require(done == (stake.leaving != 0 && block.timestamp >= stake.leavesAt), "M9: the cool-down");
         if (done) stake.leaving = 0;
     }
 
-    function _evict(uint256 site, uint256 who) internal {
-        Stake storage stake = stakes[site];
-        bool done = _try(who, address(market), abi.encodeCall(market.evictBond, (_siteId(site))));
-        require(done == (operators[site] != stake.provider), "M10: evictBond");
-        if (!done) return;
-        if (stake.until == 0) {
-            stake.until = block.timestamp;
-            _note("evictions");
-        }
-        if (stake.leaving == 0 && _freeBond(site) != 0) _leave(stake, _freeBond(site));
+    /// @dev Mostly one that operates its site now.
+    function _anyProvider() internal returns (uint256) {
+        return operators[_roll(2)] ^ (_oneIn(4) ? 1 : 0);
     }
 
     function _free(uint256 who) internal view returns (uint256) {
         return market.getBalance(accounts[who]).free;
     }
 
-    function _leave(Stake storage stake, uint256 amount) private {
-        stake.amount -= amount;
-        stake.leaving += amount;
-        stake.leavesAt = block.timestamp + 8 days;
+    function _revision(uint256 site) internal view returns (uint64) {
+        return registry.getSite(_siteId(site)).revision;
     }
 
-    function _covers(uint256 site) private view returns (bool) {
+    function _covers(uint256 provider) private view returns (bool) {
         for (uint256 i; i < openIds.length; ++i) {
-            if (deals[openIds[i]].machine / 2 == site && !deals[openIds[i]].shed) return true;
+            if (deals[openIds[i]].provider == provider && !deals[openIds[i]].shed) return true;
         }
         return false;
     }

@@ -8,38 +8,57 @@ import {VM} from "./Vm.sol";
 abstract contract MarketReach is MarketWorld {
     event log_named_uint(string key, uint256 val);
 
-    function _tally() internal {
+    function _countReach() internal {
         // Forge plays the last run again for its logs, and it must not count twice.
         bool fresh = _swap("last run", _roll(type(uint256).max));
         uint256 calls = _sum("calls", fresh);
-        bytes32[20] memory common = [
+        bytes32[36] memory common = [
             bytes32("bookings"),
             "quotes of an agent",
+            "bookings refused for a key",
             "leases never ready",
+            "leases extended",
+            "rentals extended",
             "lease hours paid",
-            "epochs settled",
-            "epochs missed",
-            "rentals closed by misses",
-            "replays refused",
-            "late evidence refused",
-            "void evidence refused",
+            "rental hours paid",
+            "part hours of rentals paid",
+            "rental hours under the SLA",
+            "rental hours timed out",
+            "penalties",
+            "cancels",
+            "discounts repaid",
+            "rentals ended by the provider",
+            "hours proved twice",
+            "hours proved out of order",
+            "hours proved too late",
+            "forged tallies",
+            "tallies of a later meter key",
             "payments past a blocked token",
+            "endings by a new meter key",
+            "endings by retirement",
+            "endings by eviction",
+            "evictions by a successor",
+            "returns of an evicted provider",
             "honest hours challenged",
-            "excused restarts challenged",
+            "faults of governance's key",
+            "faults of a disowned key",
+            "second faults in a day",
             "slashes",
             "slashes of a leaving bond",
             "bookings shed",
-            "evictions",
             "rates up",
             "rates down",
             "exits"
         ];
-        bytes32[5] memory rare = [
-            bytes32("slashes of a void hour"),
+        bytes32[8] memory rare = [
+            bytes32("cancels without notice"),
+            "discounts forgiven",
+            "excused restarts challenged",
+            "slashes of a void hour",
+            "slashes of an evicted bond",
             "payments after shedding",
             "sheddings left unfinished",
-            "bonds taken over",
-            "epochs voided while waiting"
+            "penalties cut short"
         ];
         for (uint256 i; i < common.length + rare.length; ++i) {
             (bytes32 state, uint256 dueBy) =

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.39;
 
+import {IAdmissions} from "../../contracts/interfaces/IAdmissions.sol";
 import {IChallenges} from "../../contracts/interfaces/IChallenges.sol";
 import {ILeases} from "../../contracts/interfaces/ILeases.sol";
 import {ILedger} from "../../contracts/interfaces/ILedger.sol";
@@ -23,30 +24,36 @@ interface MarketVm is Vm {
 abstract contract MarketWorld {
     MarketVm internal constant CHEATS = MarketVm(address(VM));
 
-    // Accounts go by number: two renters, two operators for each site, these two, and two agents.
+    // Accounts go by number: two renters, two operators for each site, these three, and two agents.
+    // Only those below `HOLDERS` ever deposit.
     uint256 internal constant TREASURY = 6;
     uint256 internal constant WATCHER = 7;
+    uint256 internal constant GOVERNANCE = 8;
     uint256 internal constant HOLDERS = 8;
-    uint256 internal constant ACCOUNTS = 10;
+    uint256 internal constant ACCOUNTS = 11;
     uint256 internal constant NOBODY = ACCOUNTS;
 
-    // Site s has the machines 2s and 2s + 1.
+    // Site s has the machines 2s and 2s + 1, and the operators 2s + 2 and 2s + 3.
     uint256 internal constant HONEST = 0;
     uint256 internal constant CHEAT = 1;
     uint256 internal constant GPUS = 4;
     uint256 internal constant FIRST_HOUR = 1_790_002_800;
+    uint256 internal constant FIRST_METER = 100;
     string internal constant MODEL = "H100";
 
     IRegistry internal registry;
     ILedger internal ledger;
     ITestDollar internal dollar;
     IMarket internal market;
+    IAdmissions internal admissions;
     ILeases internal leases;
     IRentals internal rentals;
     IChallenges internal challenges;
     address[ACCOUNTS + 1] internal accounts;
 
     mapping(bytes32 state => uint256) internal reached;
+    /// @dev The error of the latest `_try`.
+    bytes4 internal refusal;
     uint256 private _dice;
 
     /// @dev The fuzzer repeats its favourite numbers, so the clock is mixed in.
@@ -60,24 +67,28 @@ abstract contract MarketWorld {
         for (uint256 who; who < ACCOUNTS; ++who) {
             accounts[who] = CHEATS.addr(who + 1);
         }
+        accounts[GOVERNANCE] = address(this);
         registry = IRegistry(deploy("Registry", abi.encode(this)));
         ledger = ILedger(deploy("Ledger", abi.encode(registry)));
         dollar = ITestDollar(deploy("TestDollar", abi.encode(6)));
         address settlement = deploy("Settlement", abi.encode(ledger, dollar));
 
-        address next = CHEATS.computeCreateAddress(address(this), CHEATS.getNonce(address(this)) + 3);
-        leases = ILeases(deploy("Leases", abi.encode(next, ledger, 50e6, 21_600, 300, 600, 1000)));
-        rentals = IRentals(deploy("Rentals", abi.encode(next, ledger, 57, 3)));
-        challenges = IChallenges(deploy("Challenges", abi.encode(next, ledger)));
+        address next = CHEATS.computeCreateAddress(address(this), CHEATS.getNonce(address(this)) + 4);
+        admissions = IAdmissions(deploy("Admissions", abi.encode(next, ledger)));
+        leases = ILeases(deploy("Leases", abi.encode(admissions, 50e6, 21_600, 300, 600, 1000)));
+        rentals = IRentals(deploy("Rentals", abi.encode(admissions, 57, 3, 1000)));
+        challenges = IChallenges(deploy("Challenges", abi.encode(admissions)));
         IMarket.Terms memory terms = IMarket.Terms(accounts[TREASURY], 8 days, 1000, 2000, 1250);
-        market = IMarket(deploy("Market", abi.encode(settlement, leases, rentals, challenges, terms)));
+        market =
+            IMarket(deploy("Market", abi.encode(settlement, admissions, leases, rentals, challenges, terms)));
 
         for (uint256 site; site < 2; ++site) {
             registry.addSite(_siteId(site), 0, accounts[2 + 2 * site], address(0));
             IRegistry.Enrolment[] memory machines = new IRegistry.Enrolment[](2);
             for (uint256 i; i < 2; ++i) {
                 machines[i].machineId = _machineId(2 * site + i);
-                (machines[i].gpus, machines[i].meterKey, machines[i].model) = (uint8(GPUS), address(1), MODEL);
+                (machines[i].gpus, machines[i].model) = (uint8(GPUS), MODEL);
+                machines[i].meterKey = CHEATS.addr(FIRST_METER + 2 * site + i);
             }
             registry.enrolMachines(_siteId(site), machines);
         }
@@ -89,7 +100,9 @@ abstract contract MarketWorld {
         VM.prank(accounts[who]);
         bytes memory reason;
         (done, reason) = target.call(data);
-        require(done || (reason.length >= 4 && bytes4(reason) != 0x4e487b71), "a contract panicked");
+        if (done) return true;
+        refusal = bytes4(reason);
+        require(reason.length >= 4 && refusal != 0x4e487b71, "a contract panicked");
     }
 
     /// @dev A number below `sides`.
@@ -120,12 +133,24 @@ abstract contract MarketWorld {
         return site == HONEST ? bytes32("IAD-4") : bytes32("FRA-1");
     }
 
+    function _siteOf(uint256 provider) internal pure returns (uint256) {
+        return provider / 2 - 1;
+    }
+
     function _machineId(uint256 machine) internal pure returns (bytes32) {
         return bytes32(bytes1(uint8(0x61 + machine)));
     }
 
     function _min(uint256 a, uint256 b) internal pure returns (uint256) {
         return a < b ? a : b;
+    }
+
+    function _max(uint256 a, uint256 b) internal pure returns (uint256) {
+        return a > b ? a : b;
+    }
+
+    function _hourOf(uint256 time) internal pure returns (uint256) {
+        return time - time % 1 hours;
     }
 
     function _begin(uint256 seed) private {
