@@ -44,11 +44,14 @@ class Shop:
             self.provider.report_ready(number)
         return number
 
-    def meter(self, hour, until_minute):
+    def meter(self, hour, until_minute, post=True):
         """The rest of the hour is not metered, which spares the time. The hour is then posted."""
         self.metering.run_until(hour, until_minute)
         self.site.advance_to(self.site.hour_start(hour + 1) + 120)
-        self.metering.post()
+        for sampler, _ in self.metering.meters:
+            sampler.end_hours(self.site.now)
+        if post:
+            self.metering.post()
 
     def keep(self):
         steps = list(self.keeper.round())

@@ -251,6 +251,15 @@ class RentalQuote(NamedTuple):
         }
 
 
+class Cancellation(NamedTuple):
+    """Of what is locked, `held` stays for the hours up to `end` that have no verdict yet."""
+
+    end: int
+    released: int
+    held: int
+    discount: int
+
+
 class Due(NamedTuple):
     """`hours` have ended, and can still get their tally."""
 
@@ -349,6 +358,10 @@ class Market:
     def offers(self) -> Iterator[Offer]:
         return map(self.offer, range(1, self.node.call(self.functions.offerCount()) + 1))
 
+    def offer_of(self, site: str, provider: str, model: str) -> Offer | None:
+        this = site, provider, model
+        return next((each for each in self.offers() if (each.site, each.provider, each.model) == this), None)
+
     def standing_offers(self) -> Iterator[Offer]:
         """Without those of former providers."""
         bonds = cache(self.bond)
@@ -365,6 +378,13 @@ class Market:
 
     def quote_rental(self, machine_id: str, gpus: int, hours: int) -> RentalQuote:
         return RentalQuote(*self._now(self.rentals.functions.quote(pack_id(machine_id), gpus, hours)))
+
+    def quote_cancel(self, rental_id: int, renter: str) -> Cancellation:
+        """What cancelling now would do. It is refused as the cancellation itself would be."""
+        self.require_current()
+        locked, call = self.rental(rental_id).booking.locked, self.rentals.functions.cancel(rental_id)
+        end, released, discount = self.node.call(call, renter, self.node.present()[0])
+        return Cancellation(end, released, locked - released - discount, discount)
 
     def booking_count(self, block: int | None = None) -> int:
         return int(self.node.call(self.functions.bookingCount(), block=block))

@@ -44,6 +44,7 @@ SECTIONS = {
     "Rent GPUs": {
         "gpus": ("access", "Show the free GPUs that a provider's node reports."),
         "rent": ("rent", "Lease GPUs from a provider, and open a shell on them."),
+        "extend": ("rent", "Add time to a running lease, and keep its workspace."),
         "shell": ("access", "Open a shell in a booking's workspace."),
         "passkey": ("access", "Manage the passkeys that a wallet signs in with."),
         "access": ("access", "Choose who may open a shell in a booking's workspace."),
@@ -52,7 +53,7 @@ SECTIONS = {
         "rental": ("bookings", "Rent GPUs for a term, and pay hour by hour."),
     },
     "Offer GPUs for rent": {
-        "bond": ("market", "Put up or take back the bond for a site's bookings."),
+        "bond": ("market", "Manage the bond for a site's bookings, and vouch for its keys."),
         "offer": ("market", "Offer GPUs at a price, and see what is on offer."),
         "node": ("node", "Run the service that sells a provider's GPUs."),
         "qemu": ("qemu", "Start and stop workspaces, as QEMU virtual machines."),

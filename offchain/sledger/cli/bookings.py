@@ -1,8 +1,9 @@
 """`sledger lease` and `sledger rental`."""
 
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
+from functools import partial, wraps
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -35,14 +36,18 @@ from sledger.market import Provider, Renter
 from sledger.market.parties import Party
 from sledger.market.quotes import expiry, quote_state, read_quote, write_quote
 from sledger.protocol.quotes import Quote
-from sledger.protocol.units import MAX_GPUS, format_time, hour_name, micro_dollars
+from sledger.protocol.units import MAX_GPUS, format_time, hour_name, micro_dollars, money, percent
 
 _WAIT_SECONDS = 2
 
 _quote_file = click.argument("quote_file", metavar="QUOTE", type=PATH)
 _machine = click.argument("machine", type=ID)
 _term = click.option("--term", type=TERM, required=True, help="Whole hours, like 12h, 3d or 2w.")
-_id_argument = click.argument("booking_id", metavar="ID", type=click.IntRange(1, 2**64 - 1))
+_max_total = click.option(
+    "--max-total", type=DOLLARS, required=True, help="The most dollars that you will pay for the term."
+)
+_BOOKING_ID = click.IntRange(1, 2**64 - 1)
+_id_argument = click.argument("booking_id", metavar="ID", type=_BOOKING_ID)
 
 
 def _gpu_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -105,8 +110,8 @@ def _lease(party: Party, receipt: TxReceipt, options: Mapping[str, Any]) -> Fiel
     return party.market.lease(options.get("booking_id") or party.market.booked_in(receipt)).fields()
 
 
-def _rental(party: Party, receipt: TxReceipt, _: object) -> Fields:
-    return party.market.rental(party.market.booked_in(receipt)).fields()
+def _rental(party: Party, receipt: TxReceipt, options: Mapping[str, Any]) -> Fields:
+    return party.market.rental(options.get("booking_id") or party.market.booked_in(receipt)).fields()
 
 
 _LEASE_COLUMNS = (
@@ -141,6 +146,12 @@ def lease() -> None:
 @click.option("--image", required=True, help="The image to run. Only its hash goes on the chain.")
 @click.option("--for", "seconds", type=DURATION, required=True, help="The lease's time limit, like 20m.")
 @click.option("--rate", type=RATE, help="Dollars per GPU-hour. By default, the offer's rate.")
+@click.option(
+    "--extend",
+    type=_BOOKING_ID,
+    metavar="ID",
+    help="Quote more time for this running lease, on its own GPUs.",
+)
 @click.option("--out", type=PATH, required=True, help="The file to hand to the renter.")
 @click.option("--keystore", type=PATH, required=True, help="The key of the provider or its agent.")
 @password_option
@@ -154,6 +165,7 @@ def quote_lease(
     image: str,
     seconds: int,
     rate: int | None,
+    extend: int | None,
     out: Path,
     keystore: Path,
     password_file: Path | None,
@@ -165,7 +177,7 @@ def quote_lease(
     It sends no transaction, and does not reserve the GPUs.
     """
     provider = Provider(contracts, unlock(keystore, password_file))
-    signed = provider.quote_lease(renter, machine, gpus, image, seconds, rate)
+    signed = provider.quote_lease(renter, machine, gpus, image, seconds, rate, extending=extend)
     shown = _quote_fields(contracts, signed, index)
     write_quote(out, signed)
     print_fields(shown, as_json)
@@ -197,6 +209,18 @@ def ready(provider: Provider, booking_id: int) -> None:
     Send it once you have checked the GPUs, the price and the renter's access.
     """
     provider.report_ready(booking_id)
+
+
+@lease.command("extend", epilog=example("sledger lease extend 7 quote.json --keystore renter.json"))
+@_id_argument
+@_quote_file
+@acts_as(Renter, _lease)
+def extend_lease(renter: Renter, booking_id: int, quote_file: Path) -> None:
+    """Add a quote's time to a running lease, and lock its highest possible cost.
+
+    The provider makes the quote with `sledger lease quote --extend`. A lease can run for a day in all.
+    """
+    renter.extend_lease(booking_id, read_quote(renter.contracts, quote_file))
 
 
 @lease.command(epilog=example("sledger lease end 7 --keystore renter.json"))
@@ -261,6 +285,7 @@ _RENTAL_COLUMNS = (
     "closure",
     "paidUsd",
     "refundedUsd",
+    "penaltyUsd",
     "heldUsd",
 )
 
@@ -288,13 +313,19 @@ def quote_rental(
 ) -> None:
     """Show what a rental would cost, and which GPUs are free.
 
-    A rental starts at the next whole hour.
+    A rental starts at the next whole hour. If you cancel it, it runs on for the notice. For each hour that is
+    missed, you get back its price and the penalty.
     """
     number = gpus if isinstance(gpus, int) else len(gpus)
     if number > (listed := contracts.registry.machine(machine).gpus):
         raise click.UsageError(f"{machine} has only {listed} GPUs.")
-    price = contracts.market.quote_rental(machine, number, term)
-    print_fields({"gpus": number, **price.fields(), **_beside_the_index(contracts, machine, index)}, as_json)
+    market = contracts.market
+    market.require_current()
+    price = market.quote_rental(machine, number, term)
+    notice_hours, _ = market.details(market.availability(machine, price.end)[0])
+    promises = {"noticeHours": notice_hours, "penaltyPercent": percent(market.terms.penalty_bps)}
+    fields = {"gpus": number, **price.fields(), **promises, **_beside_the_index(contracts, machine, index)}
+    print_fields(fields, as_json)
 
 
 @rental.command(
@@ -305,16 +336,62 @@ def quote_rental(
 @_machine
 @_gpu_options
 @_term
-@click.option(
-    "--max-total", type=DOLLARS, required=True, help="The most dollars that you will pay for the term."
-)
+@_max_total
 @acts_as(Renter, _rental)
 def book(renter: Renter, machine: str, gpus: int | tuple[int, ...], term: int, max_total: int) -> None:
     """Book a rental, and lock its whole price in the vault.
 
-    It cannot be cancelled.
+    You can cancel it, with the notice that `sledger rental quote` shows.
     """
     renter.book(machine, gpus, term, max_total)
+
+
+@rental.command(
+    "extend", epilog=example("sledger rental extend 8 --term 1d --max-total 160 --keystore renter.json")
+)
+@_id_argument
+@_term
+@_max_total
+@acts_as(Renter, _rental)
+def extend_rental(renter: Renter, booking_id: int, term: int, max_total: int) -> None:
+    """Add a term to a rental with no gap, and lock that term's price.
+
+    It costs what `sledger rental quote` shows today for the same machine, GPUs and term.
+    """
+    renter.extend_rental(booking_id, term, max_total)
+
+
+@rental.command(epilog=example("sledger rental cancel 8 --keystore renter.json"))
+@_id_argument
+@click.option("--yes", is_flag=True, help="Cancel without being asked.")
+@acts_as(Renter, _rental)
+def cancel(renter: Renter, booking_id: int, yes: bool) -> None:
+    """End a rental once its notice has run. For the renter.
+
+    It first says what that will cost, and on a terminal asks you to confirm. You pay for the hours that are
+    served until the end, and you repay the term's discount on them unless an hour is missed.
+    """
+    cost = renter.market.quote_cancel(booking_id, renter.address)
+    say = partial(click.echo, err=True)
+    say(f"If you cancel now, rental {booking_id} ends at {format_time(cost.end)}.")
+    say(f"You get {money(cost.released)} back at once.")
+    say(f"You pay at most {money(cost.held)} more, for the hours until then that are not yet paid.")
+    if cost.discount:
+        say(f"You also repay {money(cost.discount)} of the term's discount, unless an hour is missed.")
+    if sys.stdin.isatty() and not yes:
+        click.confirm("Cancel it?", abort=True, err=True)
+    renter.cancel_rental(booking_id)
+
+
+@rental.command("end", epilog=example("sledger rental end 8 --keystore operator.json"))
+@_id_argument
+@acts_as(Provider, _rental)
+def end_rental(provider: Provider, booking_id: int) -> None:
+    """End a rental now. For the provider or its agent.
+
+    The renter gets back the price of the rest, and the bond pays it the penalty for the notice period.
+    """
+    provider.end_rental(booking_id)
 
 
 @rental.command("show", epilog=example("sledger rental show 8"))

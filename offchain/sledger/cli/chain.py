@@ -136,7 +136,9 @@ def _sending(
 
 def _purpose(command: Callable[..., object], contracts: Contracts, options: Mapping[str, Any]) -> str:
     """What makes two runs the same wish. It is hashed, since an option may hold a secret."""
-    what = sorted((name, value) for name, value in options.items() if name not in ("permit", "overpay"))
+    what = sorted(
+        (name, value) for name, value in options.items() if name not in ("permit", "overpay", "yes")
+    )
     return keccak(ascii((command.__module__, command.__name__, contracts.domain.ledger, what)).encode()).hex()
 
 

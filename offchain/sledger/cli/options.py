@@ -46,6 +46,15 @@ def _parse_term(text: str) -> int:
     return hours
 
 
+def _parse_notice(text: str) -> int:
+    hours, rest = divmod(
+        0 if re.fullmatch(r"0 *h?", text.strip()) else typed.parse_duration(text), units.HOUR
+    )
+    if rest:
+        raise ValueError("a notice is in whole hours, like 0h, 12h or 2d")
+    return hours
+
+
 def _parse_urls(text: str) -> list[str]:
     # A URL's own query may hold a comma.
     return [http.parse_url(url) for url in re.split(r"[\s,;]+(?=\w+://)", text.strip(" ,;"))]
@@ -73,6 +82,9 @@ PERCENT = _Parsed("percent", typed.parse_percent)
 DAY = _Parsed("day", typed.parse_day)
 DURATION = _Parsed("duration", typed.parse_duration)
 TERM = _Parsed("duration", _parse_term)
+NOTICE = _Parsed("duration", _parse_notice)
+NODE_URL_OR_NONE = _Parsed("url", lambda text: text and http.parse_node_url(text))
+MONITOR = _Parsed("host:port", lambda text: typed.parse_host_port(text, 8713))
 POSITIONS = _Parsed("positions", typed.parse_positions)
 MONTH = _Parsed("month", typed.parse_month)
 

@@ -28,6 +28,13 @@ from sledger.protocol.tree import Tree
 from sledger.protocol.units import FINALITY, HOUR, hour_name
 
 _RETRY_SECONDS = 600
+# Refusals that are no failure of the challenger.
+_UNPUNISHABLE = {
+    "SlashedThatDay": "the bond was slashed for another post within a day of it",
+    "NothingToSlash": "no bond answers for the key that posted it",
+    "AlreadySlashed": "another challenger was first",
+    "ChallengeTooLate": "the time for challenging it has passed",
+}
 # The contract judges a record by its signed fields alone: the checks of rules, machine and ceiling.
 _BEYOND_THE_FIELDS = frozenset(
     {"posted", "signature", "proof", "contract", "custodian", "leases", "samples", "link"}
@@ -115,7 +122,10 @@ class Challenger:
                 if error.reason == "NoFault":
                     continue
                 self._examined.add((hour, posted))
-                raise
+                if error.reason not in _UNPUNISHABLE:
+                    raise
+                yield Step(f"{hour_name(hour)} has {fault}, but {_UNPUNISHABLE[error.reason]}")
+                return
             yield Step(f"Challenge {hour_name(hour)} for {fault}", transaction)
             return
         if not leaves.are_all:

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from math import inf, nan
 from pathlib import Path
+from threading import Event
 from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, Gauge
+from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
 from web3.contract.contract import ContractFunction
 
 from sledger.bundles.sources import Source
@@ -16,13 +17,16 @@ from sledger.chain.market import Bond, Booking, Due
 from sledger.chain.rpc import DeclinedError
 from sledger.chain.sending import Request
 from sledger.chain.wallet import Wallet, hash_of
-from sledger.errors import RefusedError
+from sledger.errors import RefusedError, UnreachableError
 from sledger.market.evidence import Tallies
 from sledger.market.parties import Step
 from sledger.protocol.fields import pack_id
 from sledger.protocol.signing import Key
 from sledger.protocol.tallies import TALLY_HOURS, TALLY_WINDOW, Tally
 from sledger.protocol.units import DAY, HOUR, count, format_time, hour_name, hour_of
+from sledger.system import log
+from sledger.system.health import Complaint, Health
+from sledger.system.service import Tasks, monitoring
 
 # Another keeper was first.
 _OVERTAKEN = ("CoolingDown", "ZeroAmount", "NoFormerBond")
@@ -243,6 +247,35 @@ class Keeper:
         except RefusedError as error:
             if error.reason not in _OVERTAKEN:
                 yield Step(description, error=str(error))
+
+
+def keep_until(
+    stop: Event,
+    keeper: Keeper,
+    one_round: Callable[[], Sequence[Step]],
+    every: float,
+    monitor: tuple[str, int] | None,
+) -> None:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    watch_deadline(registry, lambda: keeper)
+    failing = Gauge("sledger_keeper_failing", "1 while the last round failed", ["task"], registry=registry)
+    # It ends when nothing reads its output any more.
+    health, late = Health(failing, passes=(BrokenPipeError,)), Complaint(log.warning, "deadline")
+
+    def work() -> None:
+        try:
+            failures = [f"{step.description}: {step.error}" for step in one_round() if step.error]
+        finally:
+            for problem in (problems := keeper.problems()):
+                late.make(problem)
+            if not problems:
+                late.settle("No unclaimed hour is close to its deadline.")
+        if failures:
+            raise UnreachableError(failures[0])
+
+    with monitoring(monitor, registry, lambda: [*health.problems(), *keeper.problems()]):
+        Tasks(stop, health).repeat("keeper", work, every)
 
 
 def watch_deadline(registry: CollectorRegistry, keeper: Callable[[], Keeper | None]) -> None:

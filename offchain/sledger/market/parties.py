@@ -156,11 +156,14 @@ class Provider(Party):
         self.market.require_current()
         if self._done_before(purpose := f"Add {amount} to the bond of {site}"):
             return
-        listed, description = self.contracts.registry.site(site), f"Add {money(amount)} to the bond of {site}"
-        key = listed.key or listed.next_key or _NOBODY
+        description, keys = f"Add {money(amount)} to the bond of {site}", Unvouched({}, None, 0)
         if not self.market.bond(site, self.address).since:
-            description += f", and vouch for its custodian key {key} and its meter keys"
-        call = self.market.functions.addBond(pack_id(site), amount, key, listed.revision)
+            keys = unvouched(self.contracts, site, self.address)
+            custodian = f"its custodian key {keys.custodian_key} and " if keys.custodian_key else ""
+            description += f", and vouch for {custodian}its meter keys"
+        call = self.market.functions.addBond(
+            pack_id(site), amount, keys.custodian_key or _NOBODY, keys.revision
+        )
         self._do(description, call, purpose=purpose)
 
     def vouch(self, site: str, keys: Unvouched | None = None) -> None:
@@ -218,20 +221,21 @@ class Provider(Party):
         policy: Policy,
         rate: int = 0,
         *,
-        notice_hours: int = NOTICE_HOURS,
+        notice_hours: int | None = None,
         node_url: str | None = None,
     ) -> None:
         """`rate` is where a moving rate starts. Zero keeps the present one, or starts from the floor.
 
-        With no `node_url`, the offer keeps the one that it has.
+        The offer keeps its notice and its URL unless they are given. A new one has a day's notice and no URL.
         """
         self.market.require_current()
-        if node_url is None:
-            this = (each for each in self.market.offers() if each[1:4] == (site, self.address, model))
-            node_url = next((self.market.details(each)[1] for each in this), "")
+        earlier = self.market.offer_of(site, self.address, model)
+        kept_notice, kept_url = self.market.details(earlier) if earlier else (NOTICE_HOURS, "")
+        notice_hours = kept_notice if notice_hours is None else notice_hours
+        node_url = kept_url if node_url is None else node_url
         if not 0 <= notice_hours <= MAX_NOTICE_HOURS or len(node_url.encode()) > _MAX_URL_BYTES:
             raise InputError(
-                f"The notice can be {MAX_NOTICE_HOURS} hours at most, and the node's URL {_MAX_URL_BYTES} bytes."
+                f"A notice can be {MAX_NOTICE_HOURS} hours at most, and a node's URL {_MAX_URL_BYTES} bytes."
             )
         models = {machine.model for machine in self.contracts.registry.machines(site).values()}
         if model not in models:

@@ -1,5 +1,7 @@
+import io
 import json
 from datetime import datetime
+from functools import partial
 
 import pytest
 from eth_account import Account
@@ -8,10 +10,10 @@ from sledger.chain.abi import calldata
 from sledger.demo.site import SITE
 from sledger.demo.workload import MODEL
 from sledger.market import Policy
-from sledger.protocol.fields import to_hex
-from sledger.protocol.units import DAY, HOUR
+from sledger.protocol.fields import pack_id, to_hex
+from sledger.protocol.units import DAY, HOUR, format_time
 from tests.support.docs import code_block
-from tests.support.market import FIRST, FUNDS, SECOND
+from tests.support.market import FIRST, FUNDS, RATE, SECOND
 from tests.support.sites import PASSWORD, edit_json, execute_safe_file
 
 
@@ -57,7 +59,7 @@ def test_lease__twenty_metered_minutes__cost_0_266400_and_reach_the_provider(sle
 
     kept = sledger("market", "keep", SITE, "--bundles", shop.site.bundles, *shop.signing("stranger"))
 
-    assert (kept.code, kept.out.partition(":")[0]) == (0, "Prove 2026-09-27T12 of lease 1")
+    assert (kept.code, kept.out.partition(":")[0]) == (0, "Claim lease 1")
     money = {"chargedUsd": "0.266400", "paidUsd": "0.239760", "feeUsd": "0.026640", "refundedUsd": "0.000000"}
     assert has(read("lease", "show", 1), state="settled", confirmedSeconds=1200, **money)
     assert has(act("provider", "vault", "withdraw"), freeUsd="0.000000", lockedUsd="100.000000")
@@ -144,6 +146,8 @@ def test_rental__quoted_and_booked__has_its_discount_and_needs_a_price_and_a_bon
         totalUsd="86.400000",
         freeSlots=6,
         start="2026-09-27T13:00:00Z",
+        noticeHours=24,
+        penaltyPercent="10.00",
     )
     assert refused(
         act("renter", "rental", "book", *terms, "--max-total", 86), "now $86.40, above your maximum of $86.00"
@@ -188,10 +192,10 @@ def test_rental__on_a_chain_that_has_been_idle_for_hours__is_quoted_and_booked_a
             3,
         )
     )
-    shop.node.web3.manager.request_blocking("evm_increaseTime", [100 * HOUR])
+    shop.node.web3.manager.request_blocking("evm_increaseTime", [20 * HOUR])
 
     assert has(
-        read("rental", "quote", FIRST, "--term", "1h"), rateUsd="1.000000", start="2026-10-01T17:00:00Z"
+        read("rental", "quote", FIRST, "--term", "1h"), rateUsd="1.000000", start="2026-09-28T09:00:00Z"
     )
     assert has(act("renter", "rental", "book", FIRST, "--term", "1h", "--max-total", 1), rateUsd="1.000000")
 
@@ -229,10 +233,171 @@ def test_offer__wrong_figures__name_the_cure(act, read):
         (16, "0.799200")
     ]
     assert has(read("market", "terms"), maxEscrowUsd="50.000000", feePercent="10.00", maxStepPercent="12.50")
+    assert has(read("market", "terms"), penaltyPercent="10.00")
+    assert refused(offer("--rate", 1, "--notice", "4d"), "72 hours at most")
+    assert refused(offer("--rate", 1, "--notice", "90m"), "whole hours")
+    assert refused(offer("--rate", 1, "--node-url", "http://gpus.example.com"), "need https://")
+
+
+def test_offer__notice_and_url__are_listed_and_outlive_each_others_changes(act, read):
+    def offer(*options):
+        return act("provider", "offer", "set", SITE, MODEL, *options)
+
+    url = "https://gpus.example.com"
+    assert has(offer("--node-url", f"{url}/"), nodeUrl=url, noticeHours=24, capacity=16, rateUsd="0.799200")
+    assert has(offer("--notice", "2d"), nodeUrl=url, noticeHours=48, capacity=16)
+    assert has(offer("--capacity", 4, "--rate", 1), nodeUrl=url, noticeHours=48, capacity=4)
+    (listed,) = read("offer", "list").json["offers"]
+    assert [listed[key] for key in ("nodeUrl", "noticeHours", "settledHours", "missedHours")] == [
+        url,
+        48,
+        0,
+        0,
+    ]
+
+    assert has(offer("--notice", 0, "--node-url", ""), nodeUrl=None, noticeHours=0)
+    for options in ((), ("--notice", "1h", "--rate", 2), ("--notice", "1h", "--target", 70)):
+        assert refused(offer(*options), "Give --capacity")
+
+
+def test_offer_list__a_url_with_control_codes__is_shown_as_text(sledger, shop):
+    shop.provider.set_offer(SITE, MODEL, Policy(16, RATE, RATE), node_url="\x1b[2Jgpus")
+
+    assert "\\x1b[2Jgpus" in sledger("offer", "list", *shop.site.options).out
+
+
+def test_lease__extended_at_another_rate__runs_on_and_locks_more(shop, act, quote):
+    lease = shop.lease(1200, gpus=[2, 3])
+    end = shop.market.lease(lease).booking.end
+    assert refused(act("renter", "lease", "extend", lease, quote()[0]), "--extend 1")
+    path, quoted = quote("--extend", lease, "--for", "30m", "--rate", 1)
+    assert has(quoted, positions=[2, 3], escrowUsd="1.000000")
+
+    assert has(
+        act("renter", "lease", "extend", lease, path), escrowUsd="1.532800", end=format_time(end + 1800)
+    )
+
+    assert refused(act("renter", "lease", "extend", lease, path), "works only once")
+    assert refused(quote("--extend", 9)[1], "There is no lease 9")
+    assert refused(quote("--extend", lease, "--renter", shop.provider.address)[1], "is rented by")
+
+
+def test_rental__extended_and_then_ended_by_its_provider__pays_the_penalty_for_the_notice(shop, act, read):
+    rental = shop.renter.book(FIRST, 1, 20, FUNDS)
+    extend = ("rental", "extend", rental, "--term", "10h", "--max-total")
+    assert refused(act("renter", *extend, 7), "now $7.992, above your maximum")
+    assert has(act("renter", *extend, 8), hours=30, totalUsd="23.976000", end="2026-09-28T19:00:00Z")
+    assert refused(act("renter", "rental", "end", rental), "may not do this")
+
+    ended = act("provider", "rental", "end", rental)
+
+    assert has(ended, closure="ended by the provider", refundedUsd="23.976000", penaltyUsd="1.918080")
+    assert read("rental", "list").json["rentals"][0]["penaltyUsd"] == "1.918080"
+
+
+@pytest.fixture
+def answer(monkeypatch):
+    """What a person at a terminal types."""
+
+    def answer(text):
+        monkeypatch.setattr("sys.stdin", typed := io.StringIO(f"{text}\n"))
+        typed.isatty = lambda: True
+
+    return answer
+
+
+def test_cancel__says_what_it_costs_and_asks__and_then_costs_that(sledger, shop, act, answer):
+    shop.provider.set_offer(
+        SITE, MODEL, Policy(16, 10**6, 10**6, day_discount_bps=1000, week_discount_bps=1000)
+    )
+    rental = shop.renter.book(FIRST, 1, 72, FUNDS)
+    assert refused(act("stranger", "rental", "cancel", rental), "may not do this")
+    shop.site.advance_to(shop.site.hour_start(7))
+    shop.node.ask("anvil_setBlockTimestampInterval", 0)
+
+    answer("n")
+    declined = act("renter", "rental", "cancel", rental)
+    assert (declined.code != 0, shop.market.rental(rental).ending) == (True, None)
+    assert declined.err.splitlines()[:4] == [
+        "If you cancel now, rental 1 ends at 2026-09-28T19:00:00Z.",
+        "You get $34.80 back at once.",
+        "You pay at most $27.00 more, for the hours until then that are not yet paid.",
+        "You also repay $3.00 of the term's discount, unless an hour is missed.",
+    ]
+
+    answer("y")
+    assert sledger("rental", "cancel", rental, *shop.signing("renter")).code == 0
+    shown = shop.market.rental(rental).fields()
+    assert (shown["ending"], shown["refundedUsd"], shown["heldUsd"]) == (
+        "cancelled",
+        "34.800000",
+        "30.000000",
+    )
+    assert refused(act("renter", "rental", "cancel", rental, "--yes"), "no later than its notice")
+
+
+def govern(shop, name, *arguments):
+    shop.site.chain.send(shop.contracts.registry.functions[name](*arguments), shop.site.governance)
+
+
+def test_vouch__governance_lists_new_keys__they_take_no_bookings_until_the_provider_confirms_them(
+    sledger, shop, act, read, answer
+):
+    meter, custodian = shop.site.funded_key().address, shop.site.keys[1].address
+    assert has(read("bond", "show", SITE), keysVouched=True, unvouchedKeys=[], formerBonds=[])
+    assert has(act("provider", "bond", "vouch", SITE), transactions=[])
+    govern(shop, "setMeterKey", pack_id(FIRST), meter, 0)
+    govern(shop, "nameKey", pack_id(SITE), custodian)
+    shop.site.advance_to(shop.site.hour_start(1))
+    act("provider", "vault", "mint", 1), act("provider", "vault", "deposit", 1)
+    assert has(act("provider", "bond", "add", SITE, 1), keysVouched=False, unvouchedKeys=[custodian, meter])
+    assert refused(read("rental", "quote", FIRST, "--term", "1h"), "sledger bond vouch")
+
+    unasked = act("provider", "bond", "vouch", SITE)
+    assert refused(unasked, f"{custodian}  custodian key\n  {meter}  meter key of {FIRST}\n")
+    answer("n")
+    assert act("provider", "bond", "vouch", SITE).code != 0
+    assert has(read("bond", "show", SITE), keysVouched=False)
+    answer("y")
+    assert sledger("bond", "vouch", SITE, *shop.signing("provider")).code == 0
+
+    shop.site.chain.send(shop.contracts.registry.functions.acceptKey(pack_id(SITE)), shop.site.keys[1])
+    assert has(read("bond", "show", SITE), keysVouched=True)
+    assert has(read("rental", "quote", FIRST, "--term", "1h"), hours=1)
+
+
+def test_vouch__a_stolen_key_is_disowned_and_suspended__takes_only_its_successor(shop, act, read):
+    stolen, successor = (key.address for key in shop.site.keys)
+    assert has(act("provider", "bond", "disown", SITE, stolen), unvouchedKeys=[stolen])
+    assert refused(read("rental", "quote", FIRST, "--term", "1h"), "does not vouch for the key")
+    assert refused(act("provider", "bond", "disown", SITE, stolen), "does not vouch for the key")
+    govern(shop, "suspendKey", pack_id(SITE))
+    govern(shop, "nameKey", pack_id(SITE), successor)
+
+    assert has(act("provider", "bond", "vouch", SITE, "--yes"), keysVouched=True)
+
+    vouch_of = partial(shop.market.require_current().functions.vouchOf, pack_id(SITE), shop.provider.address)
+    assert [shop.node.call(vouch_of(key))[0] for key in (stolen, successor)] == [False, True]
+
+
+def test_bond_show__operator_replaced__shows_the_former_bond_too(sledger, shop, act, read):
+    govern(shop, "setOperator", pack_id(SITE), shop.renter.address)
+    assert has(act("renter", "bond", "add", SITE, 30), provider=shop.renter.address, keysVouched=True)
+    assert has(act("provider", "bond", "unbond", SITE), provider=shop.provider.address, keysVouched=None)
+
+    shown = read("bond", "show", SITE).json
+
+    (former,) = shown["formerBonds"]
+    assert (shown["amountUsd"], former["leavingUsd"], former["evictedAt"][:13]) == (
+        "30.000000",
+        "100.000000",
+        "2026-09-27T12",
+    )
+    assert shop.provider.address in sledger("bond", "show", SITE, *shop.site.options).out
 
 
 def test_offers__a_model_that_is_not_text__does_not_hide_the_others(shop, read):
-    call = shop.market.functions.setOffer(SITE.encode().ljust(32, b"\0"), "ZZZZ", 0, Policy(1, 1000, 1000))
+    call = shop.market.functions.setOffer(pack_id(SITE), "ZZZZ", 0, Policy(1, 1000, 1000), 24, "ZZZZ")
     shop.node.web3.manager.request_blocking("anvil_impersonateAccount", [shop.provider.address])
     data = calldata(call).replace(b"ZZZZ".hex(), "fffefdfc")
     shop.node.web3.eth.send_transaction({"from": shop.provider.address, "to": call.address, "data": data})
