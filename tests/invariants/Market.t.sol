@@ -32,6 +32,7 @@ contract MarketInvariants is MarketExits, MarketReach {
             _rotate(site);
             _addBond(site, operators[site], 1e6);
             _setOffer(site, operators[site]);
+            _setAgent(site, operators[site], NOBODY - 1 - site);
         }
 
         _weigh(this.wait.selector, 12);

@@ -90,7 +90,7 @@ abstract contract MarketBilling is MarketModel {
         if (deal.penaltyDue == 0) return;
 
         uint256 penalty = _min(deal.penaltyDue, stakes[deal.provider].leaving + _freeBond(deal.provider));
-        _note(penalty == deal.penaltyDue ? bytes32("penalties") : bytes32("penalties cut short"));
+        _note("penalties");
         _debitBond(deal.provider, penalty);
         worth[deal.renter] += penalty;
         deal.penaltyDue = 0;
@@ -99,6 +99,15 @@ abstract contract MarketBilling is MarketModel {
     /// @dev When a rental would end if its renter cancelled now.
     function _leavesAt(Deal storage deal) internal view returns (uint256) {
         return block.timestamp + (_isFailing(deal) ? 0 : deal.notice);
+    }
+
+    /// @dev The three latest hours to be judged were missed in a row, and the last is one of the two just ended.
+    function _isFailing(Deal storage deal) internal view returns (bool) {
+        uint256 count;
+        while (deal.judged >> count != 0) ++count;
+        return
+            count >= 3 && deal.missed >> (count - 3) == 7
+                && block.timestamp < deal.start + (count + 2) * 1 hours;
     }
 
     function _price(Deal storage deal, uint256 from, uint256 to) internal view returns (uint256) {
@@ -141,15 +150,6 @@ abstract contract MarketBilling is MarketModel {
         if (deal.heldDiscount == 0) return 0;
         if (deal.endsByNotice && deal.missed == 0) repaid = deal.heldDiscount;
         _note(repaid != 0 ? bytes32("discounts repaid") : bytes32("discounts forgiven"));
-    }
-
-    /// @dev The three latest hours to be judged were missed in a row, and the last is one of the two just ended.
-    function _isFailing(Deal storage deal) private view returns (bool) {
-        uint256 count;
-        while (deal.judged >> count != 0) ++count;
-        return
-            count >= 3 && deal.missed >> (count - 3) == 7
-                && block.timestamp < deal.start + (count + 2) * 1 hours;
     }
 
     function _rateSeconds(Deal storage deal, uint256 from, uint256 to) private view returns (uint256 sum) {

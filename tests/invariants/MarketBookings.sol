@@ -22,7 +22,8 @@ abstract contract MarketBookings is MarketKeys {
         deal.notice = listings[deal.provider].notice * 1 hours;
         deal.start = _hourOf(block.timestamp) + 1 hours;
         deal.end = deal.start + term.length;
-        uint256 most = _prepare(deal, term) - (_oneIn(12) ? 1 : 0);
+        uint256 most = _prepare(deal, term);
+        if (most != 0 && _oneIn(12)) --most;
         bytes memory data = abi.encodeCall(
             rentals.book,
             (
@@ -39,7 +40,15 @@ abstract contract MarketBookings is MarketKeys {
     }
 
     function extend(uint256 seed) external step(seed) {
-        Deal storage deal = _runningDeal();
+        _extend(_runningDeal());
+    }
+
+    function reportReady(uint256 seed) external step(seed) {
+        Deal storage deal = _anyDeal();
+        _reportReady(deal, _mostly(_voice(deal.provider)));
+    }
+
+    function _extend(Deal storage deal) internal {
         // The model has a bit for each hour.
         if (deal.id == 0 || deal.end > deal.start + 80 hours) return;
         _reopen(deal.machine / 2);
@@ -66,11 +75,6 @@ abstract contract MarketBookings is MarketKeys {
         if (deal.isLease && _oneIn(4)) {
             require(!_try(who, address(leases), data), "M4: a quote worked twice");
         }
-    }
-
-    function reportReady(uint256 seed) external step(seed) {
-        Deal storage deal = _anyDeal();
-        _reportReady(deal, _mostly(_voice(deal.provider)));
     }
 
     function _openLease(Deal memory wish, Term memory term) internal returns (bool) {

@@ -10,12 +10,13 @@ abstract contract MarketChallenges is MarketEvidence {
     function challenge(uint256 seed) external step(seed) {
         uint256 site = _oneIn(4) ? HONEST : CHEAT;
         uint256[] storage odd = oddHours[site];
-        if (site == CHEAT && _oneIn(2)) _fillBond();
         if (_oneIn(2)) _catchUp(site);
         bool latest = odd.length == 0 || _oneIn(4);
-        _challenge(
-            site, latest ? nextHours[site] - 1 hours : odd[odd.length - 1 - _roll(_min(6, odd.length))]
-        );
+        uint256 hour = latest ? nextHours[site] - 1 hours : odd[odd.length - 1 - _roll(_min(6, odd.length))];
+        Post storage posted = posts[site][hour];
+        bool maySlash = site == CHEAT && !latest && _answerFor(site, posted) == operators[site];
+        if (maySlash && !_isSlashedThatDay(stakes[operators[site]], posted)) _fillBond();
+        _challenge(site, hour);
     }
 
     /// @dev Governance suspends the site's key, names its own, posts a faulty backlog and challenges it.
@@ -57,11 +58,7 @@ abstract contract MarketChallenges is MarketEvidence {
         require(!done || !posted.byGovernance, "M11: governance's own key cost a bond");
         require(!done || provider != NOBODY, "M11: a key that nobody vouched for cost a bond");
         require(!done || site != HONEST, "M6: an honest custodian was slashed");
-        bool sameDay;
-        for (uint256 i; i < stake.slashedPosts.length; ++i) {
-            uint256 other = stake.slashedPosts[i];
-            if (_max(other, posted.postedAt) - _min(other, posted.postedAt) < 1 days) sameDay = true;
-        }
+        bool sameDay = _isSlashedThatDay(stake, posted);
         require(!done || !sameDay, "M12: a bond was slashed twice for a day of posting");
 
         shown = shown && !posted.slashed && block.timestamp <= posted.postedAt + 7 days;
@@ -119,19 +116,28 @@ abstract contract MarketChallenges is MarketEvidence {
             && _answerFor(site, posts[site][hour]) == _answerFor(site, posts[site][hour - 1 hours]);
     }
 
-    /// @dev Reserves the cheat's free bond, so that a slash has to shed. Rarely, more follow it than one
-    /// call can shed.
+    /// @dev Reserves the cheat's free bond, so that a slash has to shed. An extension puts an older booking
+    /// first in line. Rarely, more follow than one call can shed.
     function _fillBond() private {
         Deal memory deal = _wish(2 + _roll(2));
         Term memory term = Term(1 hours, _min(_freeBond(deal.provider), 50e6) / deal.gpus, 0);
         if (_openLease(deal, term)) _reportReady(deals[dealCount], deal.provider);
-        if (!_oneIn(48)) return;
+        if (_oneIn(2)) _extend(_runningDeal());
+        if (!_oneIn(16)) return;
         deal = _wish(deal.machine ^ 1);
-        for (uint256 i; i < 24; ++i) {
+        for (uint256 i; i < 28; ++i) {
             if (!_openLease(deal, Term(1, 1 hours, 0))) continue;
             _reportReady(deals[dealCount], deal.provider);
             _warp(block.timestamp + 1);
         }
+    }
+
+    function _isSlashedThatDay(Stake storage stake, Post storage posted) private view returns (bool) {
+        for (uint256 i; i < stake.slashedPosts.length; ++i) {
+            uint256 other = stake.slashedPosts[i];
+            if (_max(other, posted.postedAt) - _min(other, posted.postedAt) < 1 days) return true;
+        }
+        return false;
     }
 
     function _leaf(uint256 site, uint256 hour, uint256 index) private view returns (IChallenges.Leaf memory) {

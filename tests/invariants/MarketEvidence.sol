@@ -17,6 +17,8 @@ abstract contract MarketEvidence is MarketEndings {
         }
         _claim(tallies, address(leases));
         _claim(tallies, address(rentals));
+        Deal storage first = deals[tallies[0].id];
+        if (_isFailing(first)) _cancel(first, first.renter);
     }
 
     function forge(uint256 seed) external step(seed) {

@@ -33,7 +33,7 @@ abstract contract MarketKeys is MarketCustodians {
     function retire(uint256 seed) external step(seed) {
         uint256 machine = 2 * _roll(2) + 1;
         if (retiresAt[machine] <= block.timestamp) return;
-        uint256 lastHour = _hourOf(block.timestamp) + (_oneIn(3) ? _roll(3) * 1 hours : 1000 days);
+        uint256 lastHour = _hourOf(block.timestamp) + (_oneIn(2) ? _roll(3) * 1 hours : 1000 days);
         registry.retireMachine(_machineId(machine), uint40(lastHour));
         retiresAt[machine] = lastHour + 1 hours;
     }
@@ -48,7 +48,11 @@ abstract contract MarketKeys is MarketCustodians {
         (uint256 who, address key) = (_mostly(operators[site]), siteKeys[site]);
         bool done = _try(who, address(admissions), abi.encodeCall(admissions.disown, (_siteId(site), key)));
         require(done == (stakes[who].disownedAt[key] == NEVER), "M10: disown");
-        if (done) stakes[who].disownedAt[key] = block.timestamp;
+        if (!done) return;
+        stakes[who].disownedAt[key] = block.timestamp;
+        // Whoever has the key goes on posting.
+        _warp(block.timestamp + _roll(2 hours));
+        _catchUp(site);
     }
 
     function _rotate(uint256 site) internal {

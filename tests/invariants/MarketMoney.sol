@@ -46,12 +46,7 @@ abstract contract MarketMoney is MarketBilling {
 
     function setAgent(uint256 seed) external step(seed) {
         uint256 provider = _anyProvider();
-        (uint256 site, uint256 who) = (_siteOf(provider), _mostly(provider));
-        uint256 agent = NOBODY - _roll(3);
-        bool done =
-            _try(who, address(market), abi.encodeCall(market.setAgent, (_siteId(site), accounts[agent])));
-        require(done == _isProvider(site, who), "M10: setAgent");
-        if (done) stakes[who].agent = agent;
+        _setAgent(_siteOf(provider), _mostly(provider), NOBODY - _roll(3));
     }
 
     function replaceOperator(uint256 seed) external step(seed) {
@@ -95,6 +90,13 @@ abstract contract MarketMoney is MarketBilling {
         if (former.since == 0 || former.until != 0) return;
         former.until = block.timestamp;
         _note("evictions by a successor");
+    }
+
+    function _setAgent(uint256 site, uint256 who, uint256 agent) internal {
+        bool done =
+            _try(who, address(market), abi.encodeCall(market.setAgent, (_siteId(site), accounts[agent])));
+        require(done == _isProvider(site, who), "M10: setAgent");
+        if (done) stakes[who].agent = agent;
     }
 
     function _unbond(uint256 site, uint256 who, uint256 amount) internal {

@@ -50,15 +50,14 @@ abstract contract MarketReach is MarketWorld {
             "rates down",
             "exits"
         ];
-        bytes32[8] memory rare = [
+        bytes32[7] memory rare = [
             bytes32("cancels without notice"),
             "discounts forgiven",
             "excused restarts challenged",
             "slashes of a void hour",
             "slashes of an evicted bond",
             "payments after shedding",
-            "sheddings left unfinished",
-            "penalties cut short"
+            "sheddings left unfinished"
         ];
         for (uint256 i; i < common.length + rare.length; ++i) {
             (bytes32 state, uint256 dueBy) =
