@@ -53,8 +53,11 @@ class Shop:
         if post:
             self.metering.post()
 
-    def keep(self):
-        steps = list(self.keeper.round())
+    def govern(self, name, *arguments):
+        self.site.chain.send(self.contracts.registry.functions[name](*arguments), self.site.governance)
+
+    def keep(self, **options):
+        steps = list(self.keeper.round(**options))
         assert [step.error for step in steps if step.error] == []
         return [step.description for step in steps]
 

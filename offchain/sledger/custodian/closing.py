@@ -83,9 +83,6 @@ def close_hour(
         _warn(hour, "unfinished", f"{count(len(unfinished), 'meter')} did not finish it", unfinished)
     if unbilled := [to_hex(holder) for holder in sorted(holders - terms.keys())]:
         _warn(hour, "unbilled", f"no agreement bills {count(len(unbilled), 'holder')}", unbilled)
-    if retired := sorted(name for name in tallies.keys() - meters.keys()):
-        cure = "came after their machine's last hour. Run `sledger meter tallies` for the keeper on"
-        _warn(hour, "unpublished", f"some tallies {cure}", retired)
 
 
 def _entry(

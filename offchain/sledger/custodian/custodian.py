@@ -27,7 +27,7 @@ from sledger.custodian.intake import Drain, Intake, Roster
 from sledger.custodian.posts import View, Witness
 from sledger.custodian.publishing import Publisher
 from sledger.custodian.supplements import Supplements
-from sledger.custodian.tallies import find_late
+from sledger.custodian.tallies import Unpublished, find_late
 from sledger.custodian.transactions import Transactions, log_attempt
 from sledger.errors import RefusedError, SledgerError, UnreachableError
 from sledger.protocol.fields import pack_id
@@ -56,6 +56,7 @@ class Custodian:
         self._signer_for, self._contracts_file, self._rules = signer_for, contracts_file, rules
         self.roster, self.drain = Roster(site), Drain(rules.drain_seconds, now)
         self.intake = Intake(database, self._domain, self.roster, self.drain)
+        self.unpublished = Unpublished(database, archive, site)
         self._witness = Witness(database, archive)
         self._supplements = Supplements(database, archive)
         self._publisher = Publisher(database, archive, self.roster)

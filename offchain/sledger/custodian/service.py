@@ -116,6 +116,9 @@ class Service:
         term, between_pinning = Tasks(ended, self._health), self._clock.tick * _TICKS_BETWEEN_PINNING
         pin = partial(self._keep_pinned, Pinning(self._archive, self._services), ended)
         term.start("keep", pin, between_pinning, after=between_pinning)
+        term.start(
+            "tallies", lambda: custodian.unpublished.write(self._clock.now()), self._clock.tick * MINUTE
+        )
         with ThreadPoolExecutor(max_workers=1) as pool:
             beating = pool.submit(term.repeat, "lease", self._leadership.beat, self._leadership.beat_seconds)
             self._view = None

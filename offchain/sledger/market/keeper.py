@@ -23,7 +23,7 @@ from sledger.market.parties import Step
 from sledger.protocol.fields import pack_id
 from sledger.protocol.signing import Key
 from sledger.protocol.tallies import TALLY_HOURS, TALLY_WINDOW, Tally
-from sledger.protocol.units import DAY, HOUR, count, format_time, hour_name, hour_of
+from sledger.protocol.units import DAY, HOUR, POSTING_WINDOW, count, format_time, hour_name, hour_of
 from sledger.system import log
 from sledger.system.health import Complaint, Health
 from sledger.system.service import Tasks, monitoring
@@ -88,8 +88,9 @@ class Keeper:
         for error in self._tallies.begin_round(next_hour, self._now):
             yield Step("Read tallies", error=str(error))
         # While these stand, only a lease, or a booking that has just ended or failed, has anything to do.
+        # They change once an hour: when the hour is posted, or should have been.
         grounds = (
-            (hour_of(self._now), next_hour, self._tallies.stamps, at_once),
+            (max(next_hour, hour_of(self._now - POSTING_WINDOW)), next_hour, self._tallies.stamps, at_once),
             (listed.operator, listed.revision, bond.provider, bond.amount, bond.until),
         )
         everything, self._grounds, bonds = thorough or grounds != self._grounds, None, [bond]

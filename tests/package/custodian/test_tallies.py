@@ -4,14 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from sledger.bundles.layout import MAX_FILE_BYTES, TALLIES_PER_GPU
+from sledger.bundles.layout import MAX_FILE_BYTES, TALLIES_PER_GPU, tallies_file
 from sledger.custodian import schema
 from sledger.custodian.posts import ForeignRootError
+from sledger.demo.site import SITE
+from sledger.errors import SledgerError
 from sledger.protocol.codec import encode
 from sledger.protocol.fields import pack_id
-from sledger.protocol.tallies import TALLY_HOURS, Tally
+from sledger.protocol.tallies import TALLY_HOURS, Tally, TallyFile
 from sledger.protocol.units import HOUR, MAX_GPUS
-from sledger.system.files import MIB
+from sledger.system.files import MIB, read_json
+from tests.package.unattended.plant import Plant
 
 FIRST, SECOND, FEW = "SIM-0001", "SIM-0002", (0, 59)
 
@@ -127,7 +130,18 @@ def test_close__a_thief_posted_the_hour_that_held_them__publishes_them_in_the_ne
     assert {tally.last_hour for tally in rig.tallies(1)} == {site.hour_start(0), site.hour_start(1)}
 
 
-def test_close__late_tallies_of_a_retired_machine__says_to_export_them_and_lets_them_go(rig, site, caplog):
+def filed(rig, hours, minutes):
+    """The machine and the hours of each tally in the keeper's file at that time, or None if there is none."""
+    rig.custodian.unpublished.write(rig.site.hour_start(hours) + minutes * 60)
+    if not (path := tallies_file(rig.site.bundles, SITE)).exists():
+        return None
+    spans = {
+        (tally.machine_id, tally.first_hour, tally.last_hour) for tally in read_json(TallyFile, path).tallies
+    }
+    return {(name, *((hour - rig.site.first_hour) // HOUR for hour in span)) for name, *span in spans}
+
+
+def test_unpublished__late_tallies_of_a_retired_machine__stay_in_the_file_for_seven_days(rig, site):
     site.advance_to(site.hour_start(0) + 10)
     rig.govern("retireMachine", pack_id(SECOND), site.first_hour)
     rig.meter(0, [0], FEW)
@@ -137,9 +151,57 @@ def test_close__late_tallies_of_a_retired_machine__says_to_export_them_and_lets_
     rig.deliver([1])
     rig.work(2)
     rig.work(2, 2000)
+    rig.restart()
 
-    assert f"Run `sledger meter tallies` for the keeper on: {SECOND}" in caplog.text
+    assert (filed(rig, 2, 35), filed(rig, 168, 59), filed(rig, 169, 0)) == (*[{(SECOND, 0, 0)}] * 2, None)
+    rig.work(170, 120)
+    rig.work(170, 2000)
     assert rig.rows(schema.tallies) == 0
+
+
+def test_unpublished__key_is_suspended__files_the_fewest_until_their_hours_are_posted(rig_on_each_database):
+    rig = rig_on_each_database
+    rig.on_market = True
+    rig.govern("suspendKey", pack_id(SITE))
+    rig.meter(0, [0], FEW)
+    assert (filed(rig, 1, 9), filed(rig, 1, 10)) == (None, {(FIRST, 0, 0)})
+    for hour in range(1, 26):
+        rig.meter(hour, [0], FEW)
+    with pytest.raises(SledgerError, match="suspended"):
+        rig.work(26, 600)
+
+    assert filed(rig, 26, 10) == {(FIRST, 0, 1), (FIRST, 2, 25)}
+
+    rig.govern("resumeKey", pack_id(SITE), rig.site.keys[0].address)
+    rig.work(26, 700)
+    rig.work(26, 2700)
+    assert filed(rig, 26, 45) is None
+
+
+def test_unpublished__hour_is_closed_and_never_posted__files_its_tallies(rig, site):
+    rig.meter(0, minutes=FEW)
+    site.advance_to(site.hour_start(1))
+    rig.custodian.post(rig.custodian.look(site.contracts, site.now))
+
+    assert (filed(rig, 1, 49), filed(rig, 1, 50)) == (None, {(FIRST, 0, 0), (SECOND, 0, 0)})
+
+
+def test_run__key_is_suspended__files_the_tallies_by_itself(site, tmp_path):
+    site.chain.send(site.contracts.registry.functions.suspendKey(pack_id(SITE)), site.governance)
+    with Plant(site, tmp_path) as plant:
+        plant.set_time(site.hour_start(1) + 600)
+        plant.custodian.start()
+        plant.custodian.wait_for("failed")
+        with site.meter(0, plant.custodian.link.url) as (sampler, courier):
+            seen = site.workload.observe(0, 0, 59, site.holder_ids)
+            sampler.record(site.hour_start(1) - 60, seen._replace(on_market=True))
+            courier.deliver(site.now)
+
+        plant.custodian.wait_for("unpublished")
+
+    assert {each.holder for each in read_json(TallyFile, tallies_file(site.bundles, SITE)).tallies} == {
+        *seen.holders.values()
+    }
 
 
 @pytest.mark.parametrize(

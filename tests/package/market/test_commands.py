@@ -336,18 +336,14 @@ def test_cancel__says_what_it_costs_and_asks__and_then_costs_that(sledger, shop,
     assert refused(act("renter", "rental", "cancel", rental, "--yes"), "no later than its notice")
 
 
-def govern(shop, name, *arguments):
-    shop.site.chain.send(shop.contracts.registry.functions[name](*arguments), shop.site.governance)
-
-
 def test_vouch__governance_lists_new_keys__they_take_no_bookings_until_the_provider_confirms_them(
     sledger, shop, act, read, answer
 ):
     meter, custodian = shop.site.funded_key().address, shop.site.keys[1].address
     assert has(read("bond", "show", SITE), keysVouched=True, unvouchedKeys=[], formerBonds=[])
     assert has(act("provider", "bond", "vouch", SITE), transactions=[])
-    govern(shop, "setMeterKey", pack_id(FIRST), meter, 0)
-    govern(shop, "nameKey", pack_id(SITE), custodian)
+    shop.govern("setMeterKey", pack_id(FIRST), meter, 0)
+    shop.govern("nameKey", pack_id(SITE), custodian)
     shop.site.advance_to(shop.site.hour_start(1))
     act("provider", "vault", "mint", 1), act("provider", "vault", "deposit", 1)
     assert has(act("provider", "bond", "add", SITE, 1), keysVouched=False, unvouchedKeys=[custodian, meter])
@@ -371,8 +367,8 @@ def test_vouch__a_stolen_key_is_disowned_and_suspended__takes_only_its_successor
     assert has(act("provider", "bond", "disown", SITE, stolen), unvouchedKeys=[stolen])
     assert refused(read("rental", "quote", FIRST, "--term", "1h"), "does not vouch for the key")
     assert refused(act("provider", "bond", "disown", SITE, stolen), "does not vouch for the key")
-    govern(shop, "suspendKey", pack_id(SITE))
-    govern(shop, "nameKey", pack_id(SITE), successor)
+    shop.govern("suspendKey", pack_id(SITE))
+    shop.govern("nameKey", pack_id(SITE), successor)
 
     assert has(act("provider", "bond", "vouch", SITE, "--yes"), keysVouched=True)
 
@@ -381,7 +377,7 @@ def test_vouch__a_stolen_key_is_disowned_and_suspended__takes_only_its_successor
 
 
 def test_bond_show__operator_replaced__shows_the_former_bond_too(sledger, shop, act, read):
-    govern(shop, "setOperator", pack_id(SITE), shop.renter.address)
+    shop.govern("setOperator", pack_id(SITE), shop.renter.address)
     assert has(act("renter", "bond", "add", SITE, 30), provider=shop.renter.address, keysVouched=True)
     assert has(act("provider", "bond", "unbond", SITE), provider=shop.provider.address, keysVouched=None)
 

@@ -1,24 +1,46 @@
 import json
+import re
 import shutil
+from contextlib import closing
+from dataclasses import replace
+from math import inf
 
 import pytest
+import requests
 
 from sledger.bundles.kubo import Kubo
+from sledger.bundles.layout import samples_file
 from sledger.bundles.sources import Folder, bundle_limits
 from sledger.chain import sending
 from sledger.chain.fees import GWEI
 from sledger.demo.site import SITE
-from sledger.demo.workload import gpu_uuids
-from sledger.errors import UnreachableError
+from sledger.demo.workload import gpu_uuids, machine_id
+from sledger.errors import SledgerError, UnreachableError
+from sledger.market import keeper
 from sledger.market.keeper import Keeper
+from sledger.meter.buffer import Buffer
+from sledger.protocol.codec import encode
 from sledger.protocol.fields import pack_id
-from sledger.protocol.units import DAY, HOUR
+from sledger.protocol.tallies import TallyFile
+from sledger.protocol.units import DAY, HOUR, MINUTE, hour_of
 from tests.support.market import FIRST, FUNDS, RATE, SECOND
-from tests.support.programs import BIN, running
+from tests.support.programs import BIN, running, wait_for
+from tests.support.shared import ROOT
+from tests.support.sites import edit_json
 
 
 def wait(shop, seconds):
     shop.site.advance_to(shop.site.now + seconds)
+
+
+def quick_round(shop):
+    """As a keeper that follows makes it."""
+    return shop.keep(thorough=False)
+
+
+@pytest.fixture
+def keep(sledger, shop):
+    return lambda *options: sledger("market", "keep", SITE, *options, *shop.signing("stranger"))
 
 
 def test_stop_charge__the_other_party_ends_the_lease_just_before__is_no_failure(shop, monkeypatch):
@@ -63,67 +85,217 @@ def test_round__meter_saw_a_faulty_gpu_and_then_stopped__charges_only_the_good_m
     assert shop.market.balance(shop.renter.address) == (FUNDS - RATE // 6, 0)
 
 
-def test_round__site_stops_posting__gives_everything_back_hour_by_hour(shop):
+def test_round__meter_signs_nothing__gives_everything_back_hour_by_hour_after_seven_days(shop):
     lease, rental = shop.lease(2 * HOUR), shop.renter.book(SECOND, 2, 10, FUNDS)
-    wait(shop, DAY + HOUR)
-    assert shop.keep() == ["Settle lease 1", "Free the GPUs of rental 2"]
-    assert shop.keep() == []
+    wait(shop, 7 * DAY)
+    assert (shop.keep(), shop.keep()) == (["Settle lease 1", "Settle rental 2"], [])
+    assert shop.market.balance(shop.renter.address).locked == 22 * RATE
     wait(shop, 3 * HOUR)
 
     assert shop.keep() == ["Settle lease 1", "Settle rental 2"]
 
-    assert shop.market.lease(lease).charged == 0
-    assert shop.market.verdicts(shop.market.rental(rental)) == ["missed"] * 3 + ["closed"] * 7
-    assert shop.market.balance(shop.renter.address) == (FUNDS, 0)
+    assert (shop.market.lease(lease).state, shop.market.lease(lease).charged) == ("settled", 0)
+    assert shop.market.verdicts(shop.market.rental(rental)) == ["missed"] * 2 + ["pending"] * 8
 
 
-def test_round__key_revoked__sends_no_evidence_from_the_void_hour(shop):
+def test_round__an_hour_is_void__still_claims_its_tallies(shop):
     lease = shop.lease(120)
     shop.meter(0, 3)
-    shop.site.chain.send(
-        shop.contracts.registry.functions.revokeKey(shop.site.keys[0].address, 0), shop.site.governance
-    )
+    shop.govern("revokeKey", shop.site.keys[0].address, 0)
 
-    assert shop.keep() == ["Free the GPUs of lease 1"]
-    wait(shop, DAY)
-    assert (shop.keep(), shop.market.lease(lease).charged) == (["Settle lease 1"], 0)
+    assert (shop.keep(), shop.market.lease(lease).seconds) == (["Claim lease 1"], 120)
 
 
-def test_keep__one_record_is_missing_and_one_is_changed__proves_the_rest_and_those_once_mended(
-    sledger, shop, tmp_path
-):
+def test_round__a_lease_ends__is_claimed_in_the_round_after_its_hour_is_posted(shop):
+    shop.lease(120)
+    assert quick_round(shop) == []
+    shop.meter(0, 3, post=False)
+    assert (quick_round(shop), quick_round(shop)) == (["Settle lease 1"], [])
+
+    shop.metering.post()
+
+    assert (quick_round(shop), quick_round(shop)) == (["Claim lease 1"], [])
+
+
+def test_keep__now__claims_a_rentals_hour_without_waiting_for_the_day(keep, shop):
+    rental = shop.renter.book(FIRST, 1, 48, FUNDS)
+    shop.meter(1, 59)
+
+    assert keep("--bundles", shop.site.bundles).out == "Nothing to do.\n"
+    assert keep("--bundles", shop.site.bundles, "--now").out.startswith("Claim rental 1: done")
+
+    assert shop.market.offer_fields(next(shop.market.offers()))["settledHours"] == 1
+    assert shop.market.rental(rental).paid == RATE
+
+
+def test_round__a_file_is_missing_or_changed__claims_the_rest_and_that_once_it_is_mended(shop):
     shop.lease(120), shop.lease(120, SECOND)
     shop.meter(0, 3)
-    copy = shutil.copytree(shop.site.bundles, tmp_path / "copy")
-    record = copy / SITE / "2026-09-27T12" / f"{FIRST}.json"
-    genuine, command = (
-        record.read_text(),
-        ("market", "keep", SITE, "--bundles", copy, *shop.signing("stranger")),
-    )
+    file = shop.site.bundles / SITE / "2026-09-27T12" / samples_file(FIRST)
+    genuine = file.read_text()
+    (tally,) = json.loads(genuine)["tallies"]
 
-    record.unlink()
-    missing = sledger(*command)
-    record.write_text(json.dumps(json.loads(genuine) | {"energyWh": 1}))
-    changed = sledger(*command)
-    record.write_text(genuine)
+    file.unlink()
+    missing, _, claimed = shop.keeper.round(thorough=False)
+    file.write_text(json.dumps(json.loads(genuine) | {"tallies": [tally | {"gpuMinutes": [60]}]}))
+    (changed,) = shop.keeper.round(thorough=False)
+    file.write_text(genuine)
 
-    assert (missing.code, "Prove 2026-09-27T12 of lease 2: done" in missing.out) == (2, True)
-    assert (changed.code, "does not verify the record: WrongSigner" in changed.err) == (2, True)
-    assert (sledger(*command).code, sledger(*command).out) == (0, "Nothing to do.\n")
+    assert (missing.description, f"{FIRST}.json: cannot read it" in missing.error) == ("Claim lease 1", True)
+    assert (claimed.description, "did not sign the tally" in changed.error) == ("Claim lease 2", True)
+    assert (quick_round(shop), quick_round(shop)) == (["Claim lease 1"], [])
     assert [shop.market.lease(number).seconds for number in (1, 2)] == [120, 120]
 
 
-def test_keep__following_through_a_gateway__proves_an_hour_once_it_is_posted(shop, kubo, tmp_path):
+def test_round__a_rentals_bundle_is_out_of_reach__tries_again_in_the_next_round(shop):
+    shop.renter.book(FIRST, 1, 1, FUNDS)
+    shop.meter(1, 59)
+    hidden = (folder := shop.site.bundles / SITE / "2026-09-27T13").rename(shop.folder / "hidden")
+    assert [bool(step.error) for step in shop.keeper.round(thorough=False)] == [True, False]
+
+    hidden.rename(folder)
+
+    assert quick_round(shop) == ["Claim rental 1"]
+
+
+def export(shop, number):
+    """What `sledger meter tallies` would write for that machine's last hour."""
+    domain, path = shop.contracts.domain, shop.folder / f"tallies{number}.json"
+    with closing(
+        Buffer(shop.folder / "scratch" / f"{machine_id(number)}.db", domain, machine_id(number))
+    ) as buffer:
+        tallies = buffer.undelivered(hour_of(shop.site.now) - HOUR).tallies
+    path.write_bytes(encode(TallyFile(1, domain.chain_id, domain.ledger, tallies)))
+    return path
+
+
+def test_keep__custodian_is_gone__claims_from_the_meters_files_and_names_a_wrong_one(keep, shop):
+    shop.lease(120), shop.lease(120, SECOND)
+    shop.meter(0, 3, post=False)
+    first, second = export(shop, 0), export(shop, 1)
+    edit_json(foreign := shutil.copy(first, shop.folder / "foreign.json"), chainId=1)
+    assert "give --bundles, --kubo or --tallies" in keep().err
+
+    result = keep(*(word for path in (first, foreign, "absent.json", second) for word in ("--tallies", path)))
+
+    assert (result.code, result.out.partition(":")[0]) == (2, "Claim leases 1, 2")
+    assert "foreign.json: ledger: it is of another deployment" in result.err
+    assert "absent.json: cannot read it" in result.err
+    assert [shop.market.lease(number).seconds for number in (1, 2)] == [120, 120]
+
+
+def test_round__custodians_key_is_suspended__claims_from_the_file_that_it_leaves(shop):
+    shop.renter.book(FIRST, 1, 1, FUNDS)
+    shop.govern("suspendKey", pack_id(SITE))
+    with pytest.raises(SledgerError, match="suspended"):
+        shop.meter(1, 59)
+    wait(shop, 10 * MINUTE)
+    assert quick_round(shop) == ["Settle rental 1"]
+
+    shop.metering._custodian.unpublished.write(shop.site.now)
+
+    assert (quick_round(shop), shop.market.balance(shop.provider.address).free) == (["Claim rental 1"], RATE)
+
+
+def test_round__machine_retired_and_its_meter_signed_nothing__does_not_miss_it_in_later_bundles(shop):
+    shop.lease(120)
+    shop.govern("retireMachine", pack_id(FIRST), shop.site.first_hour)
+    shop.site.advance_to(shop.site.hour_start(3) + 130)
+    shop.metering.post()
+
+    assert (shop.keep(), shop.keep()) == (["Settle lease 1"], [])
+
+
+def test_round__a_batch_would_take_too_much_gas__is_split(shop, monkeypatch):
+    for _ in range(4):
+        shop.lease(600, ready=False)
+    wait(shop, HOUR)
+    gas = shop.market.leases.functions.settleMany([1, 2, 3]).estimate_gas()
+    monkeypatch.setattr("sledger.market.keeper._MOST_GAS", gas)
+
+    assert shop.keep() == ["Expire leases 1, 2", "Expire leases 3, 4"]
+
+
+def test_round__the_contract_refuses_one_claim__sends_the_others(shop, monkeypatch):
+    for _ in range(3):
+        shop.lease(120)
+    shop.meter(0, 3)
+    struct = keeper._struct
+    monkeypatch.setattr(
+        keeper,
+        "_struct",
+        lambda of, tally: struct(of, replace(tally, gpu_minutes=(9,)) if of.id == 2 else tally),
+    )
+
+    steps = [(step.description, bool(step.error)) for step in shop.keeper.round()]
+
+    assert steps == [("Claim lease 1", False), ("Claim lease 2", True), ("Claim lease 3", False)]
+
+
+def test_keep__following_through_a_gateway__claims_an_hour_once_it_is_posted(shop, kubo, tmp_path):
     command = [BIN / "sledger", "market", "keep", SITE, "--bundles", kubo.gateway, *shop.signing("stranger")]
-    with running([*command, "--follow", "--every", "0.2"], tmp_path / "keeper.log") as keeper:
-        keeper.wait_for_log("until stopped")
+    with running([*command, "--follow", "--every", "0.2"], tmp_path / "keeper.log") as process:
+        process.wait_for_log("until stopped")
         shop.lease(120)
         shop.meter(0, 3)
         Kubo(kubo.api).publish(shop.site.bundles / SITE / "2026-09-27T12", bundle_limits(2))
 
-        keeper.wait_for_log("Prove 2026-09-27T12 of lease 1: done")
+        process.wait_for_log("Claim lease 1: done")
 
-        assert (keeper.stop(), shop.market.lease(1).state) == (0, "settled")
+        assert (process.stop(), shop.market.lease(1).state) == (0, "settled")
+
+
+def test_keep__an_hour_has_no_tally__warns_two_days_before_its_deadline(keep, shop):
+    shop.lease(120)
+    shop.site.bundles.mkdir()
+    shop.site.advance_to(shop.site.hour_start(1) + 5 * DAY - MINUTE)
+    assert "Warning" not in keep("--bundles", shop.site.bundles).err
+    wait(shop, 2 * MINUTE)
+
+    result = keep("--bundles", shop.site.bundles)
+
+    assert "2026-09-27T12 of booking 1, which can be claimed until 2026-10-04T13:00:00Z" in result.err
+    assert "--monitor goes with --follow" in keep("--bundles", "bundles", "--monitor", "127.0.0.1:0").err
+
+
+def test_keep__monitored_and_out_of_gas_near_a_deadline__is_unhealthy_until_it_has_claimed(shop, tmp_path):
+    shop.lease(120)
+    shop.meter(0, 3)
+    wait(shop, 6 * DAY)
+    shop.node.ask("anvil_setBalance", address := shop.keys["stranger"].address, "0x0")
+    command = [
+        BIN / "sledger",
+        "market",
+        "keep",
+        SITE,
+        "--bundles",
+        shop.site.bundles,
+        *shop.signing("stranger"),
+    ]
+    with running(
+        [*command, "--follow", "--every", "0.2", "--monitor", "127.0.0.1:0"], tmp_path / "log"
+    ) as process:
+        url = "http://" + process.wait_for_log(r"Monitoring on ([\d.]+:\d+)")[1]
+
+        def ask(path):
+            return requests.get(f"{url}/{path}", timeout=30)
+
+        def metrics():
+            return {
+                name: float(value)
+                for name, value in re.findall(r"(?m)^(sledger_\w+)\S* (\S+)", ask("metrics").text)
+            }
+
+        process.wait_for_log("cannot pay for gas")
+        gas, deadline = ask("health").json()["problems"]
+        assert ("cannot pay for gas" in gas, "will soon lose" in deadline) == (True, True)
+        assert list(metrics().values()) == [shop.site.hour_start(1) + 7 * DAY, 1]
+        assert set(re.findall(r"sledger_\w+", (ROOT / "ops/keeper-alerts.yml").read_text())) == set(metrics())
+
+        shop.site.chain.fund(address)
+
+        wait_for(lambda: ask("health").ok, "its health")
+        assert (list(metrics().values()), shop.market.lease(1).seconds) == ([inf, 0], 120)
 
 
 def test_round__for_another_renter__sends_nothing(shop):
@@ -158,7 +330,7 @@ def test_round__gas_costs_more_than_it_collects__sends_nothing_until_it_is_cheap
     with pytest.raises(sending.FeeCapError, match="max_fee_gwei = 5"):
         keep_at(6)
     assert shop.node.web3.eth.get_transaction_count(shop.keys["stranger"].address) == 0
-    assert keep_at(1) == ["Prove 2026-09-27T12 of lease 1"]
+    assert keep_at(1) == ["Claim lease 1"]
 
 
 def test_round__bookings_that_the_bond_does_not_list__are_found_a_page_at_a_time(shop, monkeypatch):
@@ -194,8 +366,7 @@ def test_round__a_transaction_from_another_program_is_not_mined__sends_none(shop
 
 
 def test_round__operator_replaced__brings_the_former_bond_back_to_its_owner(shop):
-    replace = shop.contracts.registry.functions.setOperator(pack_id(SITE), shop.renter.address)
-    shop.site.chain.send(replace, shop.site.governance)
+    shop.govern("setOperator", pack_id(SITE), shop.renter.address)
 
     assert (shop.keep(), shop.keep()) == (["Evict the former operator's bond"], [])
     wait(shop, 8 * DAY + HOUR)

@@ -15,10 +15,11 @@ from sledger.custodian.agreements import Agreements
 from sledger.custodian.closing import terms_of
 from sledger.custodian.posts import View
 from sledger.demo.site import SITE
-from sledger.demo.workload import gpu_uuids
+from sledger.demo.workload import MODEL, gpu_uuids
 from sledger.devices.gpus import GpuReading, GpuTracker
 from sledger.errors import InputError
 from sledger.holders.market import MarketSource, MarketTable, turn_of
+from sledger.market import Policy
 from sledger.meter.config import MeterConfig
 from sledger.meter.sources import Sources
 from sledger.protocol.fields import keccak
@@ -142,6 +143,19 @@ def test_close__two_bookings_on_one_machine__bills_each_under_its_ref_at_its_rat
         (ref_of(shop, shop.market.leases, 1), 120, RATE),
         (ref_of(shop, shop.market.leases, 2), 120, 10**6),
     }
+
+
+def test_close__a_rental_is_extended_at_another_rate__bills_each_hour_at_its_own(shop):
+    rental = shop.renter.book(FIRST, 1, 1, FUNDS)
+    shop.provider.set_offer(SITE, MODEL, Policy(16, 10**6, 10**6))
+    shop.metering.run_until(1, 1)
+    shop.renter.extend_rental(rental, 1, FUNDS)
+
+    shop.meter(2, 1)
+
+    files = (shop.site.bundles / SITE / f"2026-09-27T{hour}/proofs/{FIRST}.json" for hour in (13, 14))
+    lines = [line for file in files for line in read_json(ProofFile, file).leases]
+    assert [line.rate_usdc_per_gpu_hour for line in lines] == [RATE, 10**6]
 
 
 def test_terms__node_may_not_have_seen_a_booking__are_not_given_until_it_has_caught_up(shop):
