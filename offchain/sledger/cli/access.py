@@ -43,7 +43,7 @@ from sledger.renter.terminal import ENDINGS, run_shell
 from sledger.system.secrets import read_token
 from sledger.wire.node_api import Access, AccessList, AccessRequest, Offers, ShellReceipts
 
-_booking_argument = click.argument("booking_id", metavar="ID", type=click.IntRange(1, 2**63 - 1))
+booking_argument = click.argument("booking_id", metavar="ID", type=click.IntRange(1, 2**63 - 1))
 command_argument = click.argument("words", metavar="[-- COMMAND]", nargs=-1)
 
 
@@ -106,7 +106,7 @@ def gpus(node: NodeClient, as_json: bool) -> None:
 @click.command(
     epilog=example("sledger shell 7 --node https://gpus.example.com --wallet 0xRENTER -- nvidia-smi")
 )
-@_booking_argument
+@booking_argument
 @at_node
 @from_environment("--wallet", ADDRESS, "Your wallet, which must have access to the booking.", required=True)
 @click.option(
@@ -188,7 +188,7 @@ def _about_a_booking(command: Callable[..., None]) -> Callable[..., None]:
             raise click.UsageError("Give --keystore as the renter, or --token-file as the operator.")
 
     return stack(
-        _booking_argument,
+        booking_argument,
         at_node,
         click.option("--keystore", type=PATH, help="As the renter: the wallet that pays."),
         password_option,
@@ -245,10 +245,17 @@ def open_access(
 @access.command(epilog=example("sledger access revoke 7 --token-file admin-token.txt"))
 @_about_a_booking
 def revoke(node: NodeClient, by: Key | str, booking_id: int, as_json: bool) -> None:
-    """Cancel the service key, and close open shells at once."""
+    """Cancel the service key, and close open shells at once.
+
+    When the renter does this, the booking goes on. When the operator does, the node also ends the booking and
+    destroys its workspace, and for a rental the bond pays the renter a penalty.
+    """
     revoked = node.ask(Access, "DELETE", f"{booking_path(booking_id, by)}/access", by=by)
     print_fields(_as_fields(revoked), as_json)
-    say("The workspace and the charge go on. `sledger lease end` ends a lease.")
+    if revoked.revoked_by == "operator":
+        say("The operator has revoked it, so the node ends the booking and destroys its workspace.")
+    else:
+        say("The workspace and the charge go on. `sledger lease end` or `sledger rental cancel` stops them.")
 
 
 @access.command(epilog=example("sledger access shells 7 --keystore renter.json"))

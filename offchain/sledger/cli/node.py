@@ -63,7 +63,7 @@ def run(config: Path, log_format: str) -> None:
 @config_option
 @json_option
 def doctor(config: Path, as_json: bool) -> int:
-    """Check the chain, keys, gas, offers, launchers and address, and say how to fix each."""
+    """Check the chain, keys, gas, vouching, offers, launchers and address, and say how to fix each."""
     return report_findings(examine_node(config, read_toml(NodeConfig, config)), as_json)
 
 

@@ -1,4 +1,4 @@
-"""`sledger rent`."""
+"""`sledger rent` and `sledger extend`."""
 
 import sys
 from collections.abc import Sequence
@@ -9,8 +9,9 @@ import click
 
 from sledger.audit.statements import prices_in
 from sledger.chain.fees import MAX_FEE_GWEI
-from sledger.cli.access import at_node, command_argument, invite, say
-from sledger.cli.chain import open_wallet
+from sledger.chain.market import Booking
+from sledger.cli.access import at_node, booking_argument, command_argument, invite, say
+from sledger.cli.chain import open_wallet, reads
 from sledger.cli.options import (
     DURATION,
     GIBIBYTES,
@@ -22,15 +23,27 @@ from sledger.cli.options import (
     json_option,
     password_option,
     price_index_option,
+    stack,
 )
 from sledger.cli.output import print_fields
 from sledger.errors import InputError
 from sledger.market import Contracts
 from sledger.market.quotes import expiry
+from sledger.protocol.quotes import Quote
 from sledger.protocol.units import MAX_GPUS, count, format_time, money
 from sledger.renter.client import NodeClient
-from sledger.renter.leasing import Leasing, get_quote
+from sledger.renter.leasing import Leasing, extend_lease, get_quote
 from sledger.wire.node_api import Quoted, QuoteRequest
+
+_agreeing = stack(
+    click.option("--max-rate", type=RATE, help="Refuse a quote above this many dollars per GPU-hour."),
+    click.option("--yes", is_flag=True, help="Take the quote without being asked."),
+)
+_paying = stack(
+    click.option("--keystore", type=PATH, required=True, help="The wallet that pays."),
+    password_option,
+    fee_option(MAX_FEE_GWEI),
+)
 
 
 @click.command(
@@ -46,13 +59,10 @@ from sledger.wire.node_api import Quoted, QuoteRequest
 @click.option("--gpus", type=click.IntRange(1, MAX_GPUS), default=1, show_default=True, help="How many GPUs.")
 @click.option("--image", required=True, help="The image to run. `sledger gpus` lists them.")
 @click.option("--for", "seconds", type=DURATION, required=True, help="The lease's time limit, like 20m.")
-@click.option("--max-rate", type=RATE, help="Refuse a quote above this many dollars per GPU-hour.")
-@click.option("--yes", is_flag=True, help="Take the quote without being asked.")
+@_agreeing
 @click.option("--keep", is_flag=True, help="Leave the lease running when the shell exits.")
 @click.option("--no-shell", is_flag=True, help="Print the lease once it is ready, and leave it running.")
-@click.option("--keystore", type=PATH, required=True, help="The wallet that pays.")
-@password_option
-@fee_option(MAX_FEE_GWEI)
+@_paying
 @price_index_option
 @chain_options
 @json_option
@@ -83,17 +93,13 @@ def rent(
     """
     if (no_shell and words) or (as_json and not no_shell):
         raise click.UsageError("--no-shell takes no command, and --json needs --no-shell.")
-    if not (yes or sys.stdin.isatty()):
-        raise click.UsageError("There is no terminal to confirm the price on. Give --yes, with --max-rate.")
+    _require_a_way_to_agree(yes)
     contracts = Contracts.open(deployment, rpc)
     wallet = open_wallet(contracts, keystore, password_file, max_fee_gwei)
     asked = QuoteRequest(wallet.address, image, seconds, gpus, memory)
     quoted = get_quote(node, contracts, asked)
     _show(quoted, contracts, index)
-    if max_rate is not None and quoted.quote.rate_usdc_per_gpu_hour > max_rate:
-        raise InputError(f"The rate is above --max-rate, {money(max_rate)}. Nothing was spent.")
-    if not yes:
-        click.confirm("Take it?", abort=True, err=True)
+    _agree(quoted.quote, max_rate, yes)
 
     lease = Leasing(node, contracts, wallet, say, invite)
     grant = lease.start(asked, quoted, for_shell=not no_shell)
@@ -103,6 +109,57 @@ def rent(
         return 0
     status = lease.use(grant, words, keep=keep)
     return 2 if status is None else status
+
+
+@click.command(
+    epilog=example("sledger extend 7 --node https://gpus.example.com --for 30m --keystore renter.json")
+)
+@booking_argument
+@at_node
+@click.option("--for", "seconds", type=DURATION, required=True, help="The time to add, like 30m.")
+@_agreeing
+@_paying
+@reads
+def extend(
+    contracts: Contracts,
+    node: NodeClient,
+    booking_id: int,
+    seconds: int,
+    max_rate: int | None,
+    yes: bool,
+    keystore: Path,
+    password_file: Path | None,
+    max_fee_gwei: Decimal,
+    as_json: bool,
+) -> None:
+    """Add time to a running lease, and keep its workspace.
+
+    The provider's node quotes the added time at its present rate. Your balance in the vault is topped up if
+    it is too low. For a rental, use `sledger rental extend`.
+    """
+
+    def agree(lease: Booking, quote: Quote) -> None:
+        say(f"Rate         {money(quote.rate_usdc_per_gpu_hour)} per GPU-hour, by the second")
+        say(f"Maximum      {money(quote.escrow)} more, for {count(quote.seconds, 'second')}")
+        say(f"New end      {format_time(lease.end + quote.seconds)}")
+        _agree(quote, max_rate, yes)
+
+    _require_a_way_to_agree(yes)
+    wallet = open_wallet(contracts, keystore, password_file, max_fee_gwei)
+    extend_lease(node, contracts, wallet, booking_id, seconds, agree)
+    print_fields(contracts.market.lease(booking_id).fields(), as_json)
+
+
+def _require_a_way_to_agree(yes: bool) -> None:
+    if not (yes or sys.stdin.isatty()):
+        raise click.UsageError("There is no terminal to confirm the price on. Give --yes, with --max-rate.")
+
+
+def _agree(quote: Quote, max_rate: int | None, yes: bool) -> None:
+    if max_rate is not None and quote.rate_usdc_per_gpu_hour > max_rate:
+        raise InputError(f"The rate is above --max-rate, {money(max_rate)}. Nothing was spent.")
+    if not yes:
+        click.confirm("Take it?", abort=True, err=True)
 
 
 def _show(quoted: Quoted, contracts: Contracts, index: str | None) -> None:

@@ -7,8 +7,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from sledger.chain.contracts import Connection
 from sledger.chain.market import Booking
 from sledger.protocol.fields import Address, Hash
-from sledger.provider.callers import Callers, DeniedError, NotFoundError
-from sledger.provider.database import read_access, read_shells
+from sledger.protocol.quotes import Quote
+from sledger.provider.callers import ApiError, Callers, DeniedError, NotFoundError, NotNowError
+from sledger.provider.database import read_access, read_image, read_shells
 from sledger.provider.gate import Gate
 from sledger.provider.machines import Machine
 from sledger.provider.passkeys import Passkeys
@@ -112,6 +113,18 @@ class Api:
         """Give the authenticator's answer. A ceremony takes only one."""
         return self.passkeys.answer(ceremony, body.credential).shown()
 
+    @_route("owner", "POST", "/v1/bookings/{booking}/quotes")
+    def get_extension_quote(self, booking: shapes.BookingId, body: shapes.ExtensionRequest) -> Quote:
+        """A signed quote that extends a running lease, at the offer's present rate."""
+        lease = self.booking(booking)
+        if not lease.is_lease:
+            raise ApiError(f"Booking {booking} is a rental, which `sledger rental extend` extends.")
+        state, detail = self.supervisor.describe(lease)
+        if state != "ready":
+            raise NotNowError(f"{detail} Only a lease whose workspace is ready can be extended.")
+        image = read_image(self.store, workspace_name(lease))
+        return self.sales.quote_extension(self.chain.contracts, lease, image, body.seconds)
+
     @_route("owner", "PUT", "/v1/bookings/{booking}/access")
     def open_access(self, booking: shapes.BookingId, body: shapes.AccessRequest) -> shapes.OpenedAccess:
         """Set the list of wallets, and get a new service key. Live shells are closed."""
@@ -172,7 +185,7 @@ class Api:
 
     @_route("admin", "DELETE", "/v1/admin/bookings/{booking}/access")
     def revoke_access_as_operator(self, booking: shapes.BookingId) -> shapes.Access:
-        """Void the service key, and close live shells. The renter cannot open it again."""
+        """Void the service key, close live shells, and end the booking."""
         return self.gate.revoke(booking, "operator")
 
     @_route("admin", "GET", "/v1/admin/bookings/{booking}/shells")

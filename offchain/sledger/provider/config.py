@@ -53,6 +53,7 @@ class NodeConfig(Section):
 
     poll_seconds: float = Field(default=1, ge=0.05, le=30)
     keeper_seconds: float = Field(default=60, ge=0.1, le=3600)
+    recovery_seconds: float = Field(default=300, ge=0.1, le=1800)
     max_fee_gwei: FeeCap = MAX_FEE_GWEI
     keeper_max_fee_gwei: FeeCap = KEEPER_MAX_FEE_GWEI
     requests_per_second: int = Field(default=20, ge=1, strict=True)
@@ -60,7 +61,7 @@ class NodeConfig(Section):
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if [self.bundles, self.gateway, self.kubo].count(None) != 2:
-            raise ValueError("give one of bundles, gateway and kubo, from which the keeper reads records")
+            raise ValueError("give one of bundles, gateway and kubo, from which the keeper reads tallies")
         if len({machine.id for machine in self.machine}) < len(self.machine):
             raise ValueError("machine: two have the same id; keep one")
         if self.agent_keystore == self.keeper_keystore:
@@ -90,14 +91,14 @@ monitor = "127.0.0.1:8751"
 # Holds the SQLite database, and any transaction that is not yet mined.
 data = "node-data"
 
-# The agent quotes, reports readiness and ends leases. The keeper submits evidence. Neither can move money.
+# The agent quotes, reports readiness and ends bookings. The keeper submits tallies. Neither can withdraw.
 agent_keystore = "agent.json"
 keeper_keystore = "keeper.json"
 password_file = "password.txt"
-# Whoever has this can open and revoke access to every workspace.
+# Whoever has this can open access to every workspace, and end every booking by revoking it.
 admin_token_file = "admin-token.txt"
 
-# Where the keeper reads the site's records. Keep one.
+# Where the keeper reads the tallies that the site publishes. Keep one.
 kubo = "http://127.0.0.1:5001"
 # gateway = "http://127.0.0.1:8080"
 # bundles = "bundles"
@@ -108,6 +109,8 @@ kubo = "http://127.0.0.1:5001"
 # How often the chain is read while a lease runs, and so how soon its end closes its shells.
 # poll_seconds = 1
 # keeper_seconds = 60
+# How long a launcher or a workspace may fail before the node ends the bookings that it cannot serve.
+# recovery_seconds = 300
 # The most that the agent and the keeper pay for a unit of gas.
 # max_fee_gwei = 100
 # keeper_max_fee_gwei = 5

@@ -27,6 +27,7 @@ workspaces = Table(
     Column("quote", LargeBinary),
     # When the guest was seen to have what was sold.
     Column("checked_at", Integer),
+    # When the node gave up on it, and so began to end its booking.
     Column("failed_at", Integer),
 )
 
@@ -84,6 +85,11 @@ def open_database(path: Path, owner: str) -> Store:
     with store.changing() as db:
         db.execute(shells.update().filter_by(ending=None).values(ending="node stopped"))
     return store
+
+
+def read_image(store: Store, name: str) -> str:
+    with store.reading() as db:
+        return str(db.execute(select(workspaces.c.image).filter_by(name=name)).scalar_one())
 
 
 def read_access(store: Store, **equal: object) -> tuple[Access, ...]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from sledger.chain.contracts import Contracts
@@ -9,6 +10,7 @@ from sledger.chain.deployment import read_deployment
 from sledger.chain.node import Node
 from sledger.chain.rpc import SERVICE_PATIENCE
 from sledger.errors import InputError, SledgerError
+from sledger.market.vouching import unvouched
 from sledger.protocol.signing import Key
 from sledger.protocol.units import count
 from sledger.provider.config import NodeConfig
@@ -54,18 +56,39 @@ def examine_node(path: Path, config: NodeConfig) -> Iterator[Finding]:
             examine("gas", partial(require_gas, chains[0].node, role, key.address))
             for role, key in zip(ROLES, keys, strict=True)
         )
-        yield from (examine("offer", partial(_offer, chains[0], each.id, keys[0])) for each in config.machine)
+        yield examine("vouching", partial(_vouching, chains[0], config.site))
+        yield from (
+            examine("offer", partial(_offer, chains[0], each.id, keys[0], config.url))
+            for each in config.machine
+        )
     else:
-        yield Finding("offer", "skipped", "the offers and the gas need the chain and the keys")
+        yield Finding("offer", "skipped", "the offers, the vouching and the gas need the chain and the keys")
     for machine in open_machines(path, config, deployment.chain_id).values():
         yield examine("launcher", partial(_launcher, machine))
     yield examine("url", partial(_url, config))
 
 
-def _offer(contracts: Contracts, machine_id: str, agent: Key) -> str:
+def _vouching(contracts: Contracts, site: str) -> str:
+    if keys := unvouched(contracts, site, contracts.registry.site(site).operator).keys:
+        named = ", ".join(f"{address} ({purpose})" for address, purpose in islice(keys.items(), 5))
+        raise InputError(
+            f"The provider has not vouched for {count(len(keys), 'key')}, such as {named}. "
+            "No booking is taken under such a key. "
+            f"Check that each is yours, and run `sledger bond vouch {site}`."
+        )
+    return "the provider vouches for the site's custodian key and meter keys"
+
+
+def _offer(contracts: Contracts, machine_id: str, agent: Key, url: str) -> str:
     offer, _, slots = contracts.market.availability(machine_id, 0)
     if not contracts.node.call(contracts.market.functions.speaksFor(offer.id, agent.address)):
         raise InputError(f"The agent cannot quote. Run `sledger bond agent {offer.site} {agent.address}`.")
+    if (offered := contracts.market.details(offer)[1]) != url:
+        named = f"the node {offered!r}, and not this one" if offered else "no node"
+        raise Caution(
+            f"The offer of {machine_id} names {named}. "
+            f"Run `sledger offer set` with `--node-url {url}`, so that renters find this node."
+        )
     return f"{machine_id} has {count(slots, 'GPU')} to let"
 
 

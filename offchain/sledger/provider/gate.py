@@ -82,7 +82,7 @@ class Gate:
         return OpenedAccess(opened, key)
 
     def revoke(self, booking_id: int, by: Party) -> Access:
-        """It needs no chain. The renter cannot undo what the operator revoked."""
+        """It needs no chain. What the operator revokes, the supervisor ends and the renter cannot undo."""
         with self._lock:
             self._close(lambda shell: shell.booking.id == booking_id, "revoked")
             with self._store.changing() as db:

@@ -23,7 +23,7 @@ class Machine:
     def __init__(self, config: MachineConfig, folder: Path, *, may_be_simulated: bool) -> None:
         self.config, self.id, self.folder = config, config.id, folder
         self.inventory: Inventory | None = None
-        self.next_look = time.monotonic()
+        self.next_look, self.is_failing = time.monotonic(), False
         self._may_be_simulated = may_be_simulated
         self._one_look = Lock()
 
@@ -51,8 +51,9 @@ class Machine:
             try:
                 self.inventory = decode(Inventory, self._run("status", seconds=_ANSWER_SECONDS), self._origin)
             except SledgerError:
-                self.inventory = None
+                self.inventory, self.is_failing = None, True
                 raise
+            self.is_failing = False
             return self.inventory
 
     def look_soon(self) -> None:

@@ -8,5 +8,5 @@ ProcessCollector(registry=REGISTRY)
 FAILING = Gauge("sledger_node_failing", "1 while a task's last try failed", ["task"], registry=REGISTRY)
 SHELLS = Gauge("sledger_node_shells", "Shells that are open", registry=REGISTRY)
 FAILED_WORKSPACES = Counter(
-    "sledger_node_failed_workspaces", "Leases ended since their workspace failed", registry=REGISTRY
+    "sledger_node_failed_workspaces", "Workspaces that the node gave up on", registry=REGISTRY
 )

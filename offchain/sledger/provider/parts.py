@@ -62,7 +62,7 @@ def status_at(config: NodeConfig) -> NodeStatus:
     return decode(NodeStatus, answer, config.url)
 
 
-# The dearest thing that either key sends, at twice the present price, as a wallet would bid.
+# The dearest thing that either key sends for one booking, at twice the present price, as a wallet would bid.
 _GAS, _BYTES = 2 * 250_000, 1500
 _IN_HAND = 20
 

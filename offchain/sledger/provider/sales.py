@@ -3,15 +3,17 @@
 import hmac
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from threading import Lock
 
 from sledger.chain.contracts import Contracts
 from sledger.chain.market import Booking
-from sledger.errors import InputError, RefusedError
+from sledger.errors import InputError, RefusedError, UnreachableError
 from sledger.market import Provider
 from sledger.protocol.quotes import Quote, positions_of
 from sledger.protocol.signing import Key
+from sledger.protocol.units import DAY, count
 from sledger.provider.callers import ApiError, DeniedError, NotNowError
 from sledger.provider.machines import Machine
 from sledger.provider.parts import can_pay
@@ -49,15 +51,25 @@ class Sales:
             _fitting(list(self._free(contracts, until)), asked),
             key=lambda each: (each[0].rate_usdc_per_gpu_hour, each[0].free_gpus),
         )
-        try:
+        with _telling_the_caller():
             quote = Provider(contracts, self._agent).quote_lease(
                 asked.renter, offer.machine_id, free[: asked.gpus], asked.image, asked.seconds
             )
-        except InputError as error:
-            raise ApiError(str(error)) from None
         quote = replace(quote, salt=self._seal(quote))
         quote = replace(quote, signature=self._agent.sign(quote.digest()))
         return Quoted(quote, offer, quote.issued_at + terms.quote_life)
+
+    def quote_extension(self, contracts: Contracts, lease: Booking, image: str, seconds: int) -> Quote:
+        """It has no seal, so that it cannot be used for a new workspace."""
+        with _telling_the_caller():
+            quote = Provider(contracts, self._agent).quote_lease(
+                lease.renter, lease.machine_id, (), image, seconds, extending=lease.id
+            )
+        if seconds > (left := DAY - (lease.end - lease.start)):
+            raise NotNowError(
+                f"A lease runs a day at most, so this one can have {count(left, 'second')} more."
+            )
+        return quote
 
     def require_own(self, contracts: Contracts, booking: Booking, quote: Quote) -> None:
         opened = contracts.node.call(contracts.market.leases.functions.leaseOf(quote.digest()))
@@ -100,6 +112,19 @@ class Sales:
                 index.get(listed.model),
             )
             yield offer, free
+
+
+@contextmanager
+def _telling_the_caller() -> Iterator[None]:
+    try:
+        yield
+    except UnreachableError:
+        # Its words may name the operator's endpoints.
+        raise
+    except InputError as error:
+        raise ApiError(str(error)) from None
+    except RefusedError as error:
+        raise NotNowError(str(error)) from None
 
 
 def _fitting(

@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 from threading import Event
 
+from prometheus_client import CollectorRegistry
+
 from sledger.audit.statements import prices_in
 from sledger.chain.contracts import Connection, Contracts, unless_down
 from sledger.chain.deployment import read_deployment
 from sledger.chain.wallet import Wallet
 from sledger.errors import InputError, UnreachableError
-from sledger.market.keeper import Keeper
+from sledger.market.keeper import Keeper, watch_deadline
 from sledger.provider import metrics
 from sledger.provider.api import Api
 from sledger.provider.callers import Callers
@@ -44,7 +46,7 @@ from sledger.wire.node_api import NodeIdentity, NodeStatus
 
 _RPC_SECONDS, _STEP_SECONDS, _GAS_SECONDS, _INDEX_SECONDS = 10, 0.1, 600, 600
 # A task that failed is tried again this soon.
-_RETRY_SECONDS = 30
+_RETRY_SECONDS, _END_AGAIN_SECONDS = 30, 10
 
 
 class Service:
@@ -80,14 +82,19 @@ class Service:
             stack.enter_context(exclusive(config.data))
             owner = f"site {config.site} of Market {self._node.market} on chain {self._node.chain_id}"
             api = self._assemble(stack.enter_context(closing(open_database(config.data / "node.db", owner))))
-            stack.enter_context(monitoring(config.monitor, metrics.REGISTRY, self._health.problems))
+            registry = CollectorRegistry()
+            registry.register(metrics.REGISTRY)
+            watch_deadline(registry, lambda: self._keeper)
+            stack.enter_context(monitoring(config.monitor, registry, self._health.problems))
             app = node_application(
                 api, RateLimit(config.requests_per_second, behind_proxy=config.behind_proxy)
             )
             stack.enter_context(in_background(app, *config.listen, "`listen`", tls))
             self._tasks.start("chain", self._look, config.poll_seconds)
+            self._tasks.start("agent", partial(_end_charges, api), _END_AGAIN_SECONDS)
             self._repeat("gas", _GAS_SECONDS, self._count_gas)
             self._repeat("keeper", config.keeper_seconds, self._keep)
+            self._tasks.start("evidence", self._require_evidence, min(config.keeper_seconds, _RETRY_SECONDS))
             if config.index:
                 self._repeat("index", _INDEX_SECONDS, self._read_prices)
             log.info("started", f"Serving {config.site} at {config.url}.")
@@ -106,7 +113,16 @@ class Service:
             machines,
             watch,
             Sales(machines, self._agent.key, self._token.encode(), lambda: self._prices),
-            Supervisor(store, machines, watch, chain, self._agent, self._tasks, self._try_url),
+            Supervisor(
+                store,
+                machines,
+                watch,
+                chain,
+                self._agent,
+                self._tasks,
+                self._try_url,
+                config.recovery_seconds,
+            ),
             passkeys,
             Gate(store, machines, watch, passkeys),
             Callers(self._node, self._token),
@@ -137,8 +153,14 @@ class Service:
                 failures.append(f"{step.description}: {step.error}")
             else:
                 log.info("kept", f"{step.description}: done in {step.transaction}")
+                # Only a claim or a settlement shows that a new meter key or operator has ended a booking.
+                self._watch.wake()
         if failures:
             raise UnreachableError(failures[0])
+
+    def _require_evidence(self) -> None:
+        if self._keeper and (problems := self._keeper.problems()):
+            raise UnreachableError(" ".join(problems))
 
     def _read_prices(self, contracts: Contracts) -> None:
         where = str(self._config.index)
@@ -158,6 +180,11 @@ class Service:
             self._stop.wait(pause)
         if status_at(self._config).instance != self._instance:
             raise UnreachableError(f"{self._config.url} leads to another node. Check `url` and the proxy.")
+
+
+def _end_charges(api: Api) -> float:
+    api.supervisor.end_charges()
+    return _STEP_SECONDS
 
 
 def _supervise(api: Api) -> None:

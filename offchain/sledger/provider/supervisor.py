@@ -1,7 +1,6 @@
-"""Makes the workspaces match the bookings. All that it knows is on the chain, the disk or in the launcher."""
+"""Makes the workspaces match the bookings, and ends those bookings that it does not serve."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import copy
@@ -28,12 +27,9 @@ from sledger.system.sql import Store
 from sledger.wire.launcher import Launched
 from sledger.wire.node_api import WorkspaceState
 
-# A lease that has started has the renter's work in it.
-_RESTARTS = 3
-
 
 class Supervisor:
-    """`try_url` raises unless renters' requests reach this node."""
+    """`try_url` raises unless renters' requests reach this node. A fault may last `recovery_seconds`."""
 
     def __init__(
         self,
@@ -44,11 +40,15 @@ class Supervisor:
         agent: Wallet,
         tasks: Tasks,
         try_url: Callable[[], None],
+        recovery_seconds: float,
     ) -> None:
         self._store, self._machines, self._watch, self._chain = store, machines, watch, chain
         self._agent, self._try_url, self._tasks = agent, try_url, tasks
         self._unknown_since: dict[str, float] = {}
-        self._failed_starts = Counter[str]()
+        self._recovery_seconds = recovery_seconds
+        self._failing_since: dict[str, float] = {}
+        # Each with the reason. Every step works them out afresh, from the chain and the database.
+        self._to_end: dict[str, tuple[Booking, str]] = {}
 
     def _look_at_launchers(self) -> None:
         for machine in self._machines.values():
@@ -71,8 +71,34 @@ class Supervisor:
                         f"stop {machine.id}",
                         partial(self._stop, machine, launched.name),
                     )
-        for name, row in taken.items() if watch.is_current else ():
-            self._advance(self._machines[live[name].machine_id], live[name], row)
+        # An outage that hides the chain may hide the launchers too, and they get their time once it is over.
+        live = live if watch.is_current else {}
+        for name in self._failing_since.copy().keys() - live.keys():
+            del self._failing_since[name]
+        to_end = {}
+        for name, booking in live.items():
+            machine, row = self._machines[booking.machine_id], taken.get(name)
+            if reason := self._reason_to_end(machine, booking, name, row):
+                to_end[name] = booking, reason
+            if row:
+                self._advance(machine, booking, row)
+        self._to_end = to_end
+
+    def end_charges(self) -> None:
+        """It raises while any booking that should have ended is still charged for."""
+        failures = []
+        for name, (booking, reason) in self._to_end.items():
+            try:
+                if name in self._to_end:
+                    self._end(booking, reason)
+            except SledgerError as error:
+                kind = "lease" if booking.is_lease else "rental"
+                failures.append(
+                    f"{kind.title()} {booking.id} is still being charged, although {reason}. {error} "
+                    f"To end it yourself, run `sledger {kind} end {booking.id}` with the operator's key."
+                )
+        if failures:
+            raise UnreachableError(" ".join(failures[:10]))
 
     def describe(self, booking: Booking) -> tuple[WorkspaceState, str]:
         name, machine = workspace_name(booking), self._machines[booking.machine_id]
@@ -80,7 +106,8 @@ class Supervisor:
         if machine.refusal:
             return "failed", machine.refusal
         if row and row.failed_at:
-            return "failed", "The workspace failed its checks, so the node ended the lease."
+            fault = "could not be run" if booking.start else "failed its checks"
+            return "failed", f"The workspace {fault}, so the node ends the booking."
         if self._watch.is_over(booking):
             return "ended", "The booking is over."
         if not row:
@@ -97,7 +124,7 @@ class Supervisor:
 
     def _taken(self, names: list[str]) -> dict[str, Row[Any]]:
         has_access = access.c.name.is_not(None) & access.c.revoked_at.is_(None)
-        query = select(workspaces, has_access.label("has_access")).outerjoin(
+        query = select(workspaces, has_access.label("has_access"), access.c.revoked_by).outerjoin(
             access, access.c.name == workspaces.c.name
         )
         with self._store.reading() as db:
@@ -108,8 +135,8 @@ class Supervisor:
     ) -> bool:
         if launched.name in watch.bookings or not watch.is_current:
             self._unknown_since.pop(launched.name, None)
-            is_over = launched.name in watch.bookings and launched.name not in live
-            return is_over or bool(machine.refusal)
+            booking = watch.bookings.get(launched.name)
+            return bool(machine.refusal or (booking and watch.has_ended(booking)))
         # A reorg, or an endpoint that lags, may only be hiding its booking. So it is spared for a while.
         since = self._unknown_since.setdefault(launched.name, time.monotonic())
         in_the_way = any(
@@ -117,15 +144,40 @@ class Supervisor:
         )
         return in_the_way or time.monotonic() > since + BELIEVED_SECONDS
 
+    def _reason_to_end(
+        self, machine: Machine, booking: Booking, name: str, row: Row[Any] | None
+    ) -> str | None:
+        """Without a `row`, nobody has opened access, and while the launcher fails nobody can."""
+        if row and row.revoked_by == "operator":
+            return "its access was revoked"
+        if machine.refusal:
+            return "its machine gives no shells" if row else None
+        if booking.start and machine.inventory and (not row or (machine.is_running(name) and row.checked_at)):
+            self._failing_since.pop(name, None)
+            # Its ending has not gone through, and it would now take away a workspace that works.
+            if row and row.failed_at:
+                self._mark(name, failed_at=None)
+            return None
+        if row and row.failed_at:
+            return "its workspace cannot be run"
+        if (machine.is_failing or _is_obstructed(machine, booking, name)) and self._is_hopeless(booking):
+            if not row:
+                return "its launcher is failing"
+            self._give_up(row)
+        return None
+
+    def _is_hopeless(self, booking: Booking) -> bool:
+        """Notes a failure. A rental is not charged before its term, and so can wait for that long."""
+        now = time.monotonic()
+        since = self._failing_since.setdefault(workspace_name(booking), now)
+        return now >= since + self._recovery_seconds and self._watch.now() >= booking.start
+
     def _advance(self, machine: Machine, booking: Booking, row: Row[Any]) -> None:
         name = row.name
-        others = mask_of(gpu for each in machine.workspaces if each.name != name for gpu in each.gpus)
-        if row.failed_at or machine.refusal:
-            if booking.is_lease:
-                self._tasks.begin(f"end {name}", "agent", partial(self._end, booking))
-        elif not machine.inventory or others & booking.gpus:
+        is_unwanted = machine.refusal or row.revoked_by == "operator" or (row.failed_at and not booking.start)
+        if is_unwanted or not machine.inventory or _is_obstructed(machine, booking, name):
             return
-        elif not (machine.is_running(name) and row.checked_at):
+        if not (machine.is_running(name) and row.checked_at):
             self._tasks.begin(name, f"start {machine.id}", partial(self._start, machine, booking, row))
         elif booking.is_lease and not booking.start and row.has_access:
             self._tasks.begin(name, f"ready {machine.id}", partial(self._report, machine, booking, row))
@@ -134,13 +186,18 @@ class Supervisor:
         name = row.name
         try:
             machine.start(name, row.image, positions_of(booking.gpus), is_new=not row.checked_at)
+            # A lease's is tried before it is reported ready.
+            if not (booking.is_lease or row.checked_at):
+                machine.try_shell(name)
         except SledgerError:
             # Its booking ended meanwhile, and the guest was destroyed in mid-boot.
             if name not in self._watch.live():
                 return
-            self._failed_starts[name] += 1
-            if booking.is_lease and (not booking.start or self._failed_starts[name] >= _RESTARTS):
-                self._give_up(name)
+            if not booking.start or self._is_hopeless(booking):
+                if booking.is_lease or not row.checked_at:
+                    self._give_up(row)
+                else:
+                    self._replace(machine, booking, row)
             raise
         finally:
             with suppress(SledgerError):
@@ -165,33 +222,51 @@ class Supervisor:
         except SledgerError:
             if row.name not in self._watch.live():
                 return
-            self._give_up(row.name)
+            self._give_up(row)
             raise
         Provider(self._chain.contracts, self._agent).report_ready(booking.id)
         log.info("ready", f"Reported lease {booking.id} ready.", **_about(booking))
 
-    def _give_up(self, name: str) -> None:
-        # A node that is stopping fails its own checks. Its next start makes them again.
+    def _replace(self, machine: Machine, booking: Booking, row: Row[Any]) -> None:
+        """A renter can wreck its own disk, and must not get a penalty for it. So a new one is tried first."""
         if self._tasks.stop.is_set():
             return
-        self._mark(name, failed_at=int(time.time()))
+        try:
+            machine.stop(row.name)
+        except SledgerError:
+            self._give_up(row)
+            raise
+        self._mark(row.name, checked_at=None)
+        log.warning("replaced", f"Discarded the workspace of rental {booking.id}.", **_about(booking))
+
+    def _give_up(self, row: Row[Any]) -> None:
+        # A node that is stopping fails its own checks. Its next start makes them again.
+        if self._tasks.stop.is_set() or row.failed_at:
+            return
+        self._mark(row.name, failed_at=int(time.time()))
         metrics.FAILED_WORKSPACES.inc()
 
-    def _mark(self, name: str, **times: int) -> None:
+    def _mark(self, name: str, **times: int | None) -> None:
         with self._store.changing() as db:
             db.execute(workspaces.update().filter_by(name=name).values(**times))
-        del self._failed_starts[name]
 
-    def _end(self, booking: Booking) -> None:
+    def _end(self, booking: Booking, reason: str) -> None:
         if self._chain.contracts.market.has_time_left(booking.id):
-            Provider(self._chain.contracts, self._agent).stop_charge(booking.id)
-            log.warning("ended", f"Ended lease {booking.id}, which has no workspace.", **_about(booking))
+            agent = Provider(self._chain.contracts, self._agent)
+            (agent.stop_charge if booking.is_lease else agent.end_rental)(booking.id)
+            log.warning("ended", f"Ended booking {booking.id}, since {reason}.", **_about(booking))
+        self._watch.wake()
 
     def _stop(self, machine: Machine, name: str) -> None:
         machine.stop(name)
         log.info("destroyed", f"Destroyed the workspace {name}.", workspace=name)
         machine.look()
         self._unknown_since.pop(name, None)
+
+
+def _is_obstructed(machine: Machine, booking: Booking, name: str) -> bool:
+    """Whether an earlier workspace still holds one of its GPUs."""
+    return any(each.name != name and mask_of(each.gpus) & booking.gpus for each in machine.workspaces)
 
 
 def _require_no_problem(machine: Machine) -> None:

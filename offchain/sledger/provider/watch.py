@@ -13,6 +13,8 @@ from sledger.protocol.units import MINUTE
 BELIEVED_SECONDS = 3 * MINUTE
 # A reorg can give these numbers to other bookings.
 _NEWEST = 100
+# How long shells outlast a booking's end while the chain has not said whether it was extended.
+_OVERRUN_SECONDS = 30
 _AWAKE_SECONDS, _RENTAL_POLLS, _IDLE_POLLS = 10, 15, 60
 
 
@@ -42,16 +44,16 @@ class Watch:
         self._woken_at = float("-inf")
 
     def wake(self) -> None:
-        """Someone has asked about an open booking, which the last look may lack."""
+        """A booking may have been made or changed since the last look."""
         self._woken_at = time.monotonic()
 
     def _is_awake(self) -> bool:
         return time.monotonic() < self._woken_at + _AWAKE_SECONDS
 
     def is_due(self, poll_seconds: float) -> bool:
-        """Only a lease can be ended at any moment, so without one the chain is read less often."""
+        """Leases start and end by the second, so without one the chain is read less often."""
         now, live = time.monotonic(), self.live().values()
-        if any(each.is_lease for each in live) or self._is_awake():
+        if any(each.is_lease or self.now() >= each.end for each in live) or self._is_awake():
             return True
         return now >= self._view.looked_at + min(
             MINUTE, poll_seconds * (_RENTAL_POLLS if live else _IDLE_POLLS)
@@ -73,12 +75,16 @@ class Watch:
         return {name: each for name, each in self.bookings.items() if not self.is_over(each)}
 
     def now(self) -> float:
-        """It runs on between blocks, so that a booking ends on time even if the chain cannot be reached."""
+        """It runs on between blocks, so that shells close on time even if the chain cannot be reached."""
         view = self._view
         return view.chain_time + time.monotonic() - view.chain_time_since
 
+    def has_ended(self, booking: Booking) -> bool:
+        """By the chain's own word, so that it can no longer turn out to have been extended."""
+        return not booking.is_open or self._view.chain_time >= booking.end
+
     def is_over(self, booking: Booking) -> bool:
-        return not booking.is_open or self.now() >= booking.end
+        return self.has_ended(booking) or self.now() >= booking.end + _OVERRUN_SECONDS
 
     def look(self, contracts: Contracts, workspaces: Iterable[str]) -> None:
         node, market, before = contracts.node, contracts.market, self._view
@@ -92,7 +98,8 @@ class Watch:
             raise NodeError(f"The RPC endpoint {name} is behind a block that was seen before.")
         since = before.chain_time_since if chain_time == before.chain_time else time.monotonic()
 
-        count = market.booking_count()
+        # At that block, since a lagging answer could lack an extension that was made before its time.
+        count = market.booking_count(head.number)
         counted, is_quiet = self._counted, not (self.live() or self._is_awake())
         newest = range(max(1, min(count, count if counted is None else counted) - _NEWEST + 1), count + 1)
         ids = {
@@ -105,6 +112,7 @@ class Watch:
             ),
             *map(booking_id_of, workspaces),
         }
-        ours = (each for each in market.bookings(sorted(ids)) if each.machine_id in self._machine_ids)
+        found = market.bookings(sorted(ids), head.number)
+        ours = (each for each in found if each.machine_id in self._machine_ids)
         self._view = _View({workspace_name(each): each for each in ours}, chain_time, since, time.monotonic())
         self._counted = count

@@ -7,11 +7,12 @@ from contextlib import suppress
 from functools import partial
 
 from sledger.chain.contracts import Contracts
+from sledger.chain.market import Booking
 from sledger.chain.wallet import Wallet
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.market import Renter
 from sledger.market.quotes import require_genuine
-from sledger.protocol.quotes import Quote
+from sledger.protocol.quotes import Quote, mask_of
 from sledger.protocol.signing import Key
 from sledger.protocol.units import money
 from sledger.renter.access import (
@@ -25,7 +26,14 @@ from sledger.renter.access import (
 )
 from sledger.renter.client import POLL_SECONDS, NodeClient, UnknownToNodeError, patiently
 from sledger.renter.terminal import ENDINGS, run_shell
-from sledger.wire.node_api import AccessRequest, OpenedAccess, Quoted, QuoteRequest, WorkspaceStatus
+from sledger.wire.node_api import (
+    AccessRequest,
+    ExtensionRequest,
+    OpenedAccess,
+    Quoted,
+    QuoteRequest,
+    WorkspaceStatus,
+)
 
 _CATCH_UP_SECONDS = 60
 _PURPOSE = "sledger rent"
@@ -130,15 +138,47 @@ class Leasing:
                 return
             most = money(lease.charged + lease.booking.locked)
             self._say(f"Lease {self.id} has ended, and costs at most {most}.")
-            self._say(f"Its receipt follows when the hour is posted: sledger lease show {self.id} --wait")
+            self._say(f"Its receipt follows once its hour is over: sledger lease show {self.id} --wait")
 
 
-def get_quote(node: NodeClient, contracts: Contracts, asked: QuoteRequest) -> Quoted:
-    """Checked to be the provider's, and for what was asked."""
+def extend_lease(
+    node: NodeClient,
+    contracts: Contracts,
+    wallet: Wallet,
+    lease_id: int,
+    seconds: int,
+    agree: Callable[[Booking, Quote], None],
+) -> None:
+    """`agree` raises to decline the quote. A run that ended in doubt can be repeated without paying twice."""
+    if earlier := wallet.resume(purpose := f"sledger extend {lease_id} {seconds}"):
+        wallet.forget(earlier.receipt)
+        return
+    lease, renter = contracts.market.lease(lease_id).booking, Renter(contracts, wallet)
+    if lease.renter != wallet.address:
+        raise InputError(f"Lease {lease_id} is rented by {lease.renter}. Use that wallet's keystore.")
+    _require_same_market(node, contracts)
+    path = f"{booking_path(lease_id, wallet.key)}/quotes"
+    quote = node.ask(Quote, "POST", path, ExtensionRequest(seconds), by=wallet.key)
+    require_genuine(contracts, quote)
+    given = quote.renter, quote.machine_id, mask_of(quote.gpus), quote.seconds
+    if given != (lease.renter, lease.machine_id, lease.gpus, seconds):
+        raise InputError(f"{node.url} quoted something else than was asked for. Nothing was spent.")
+    agree(lease, quote)
+    # The lease's whole escrow is rounded at once, so it can grow by a base unit more than the quote's.
+    fund(renter, quote, spare=1)
+    renter.extend_lease(lease_id, quote, purpose=purpose)
+
+
+def _require_same_market(node: NodeClient, contracts: Contracts) -> None:
     if node.identity[1:] != (contracts.deployment.chain_id, contracts.market.contract.address):
         raise InputError(
             f"{node.url} sells on another market. Check the deployment file, or use another node."
         )
+
+
+def get_quote(node: NodeClient, contracts: Contracts, asked: QuoteRequest) -> Quoted:
+    """Checked to be the provider's, and for what was asked."""
+    _require_same_market(node, contracts)
     quoted = node.ask(Quoted, "POST", "/v1/quotes", asked)
     quote, offer = quoted.quote, quoted.offer
     require_genuine(contracts, quote)
@@ -149,9 +189,9 @@ def get_quote(node: NodeClient, contracts: Contracts, asked: QuoteRequest) -> Qu
     return quoted
 
 
-def fund(renter: Renter, quote: Quote) -> int:
+def fund(renter: Renter, quote: Quote, *, spare: int = 0) -> int:
     """Deposits what the vault lacks of the escrow, and gives that amount."""
-    lacking = max(0, quote.escrow - renter.market.balance(renter.address).free)
+    lacking = max(0, quote.escrow + spare - renter.market.balance(renter.address).free)
     if lacking:
         renter.deposit(lacking)
     return lacking

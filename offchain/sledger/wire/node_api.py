@@ -16,6 +16,7 @@ TOKEN = "[A-Za-z0-9_-]{43}"
 
 BookingId = Annotated[int, Field(strict=True, ge=1, lt=2**63)]
 Token = Annotated[str, Field(pattern=f"^{TOKEN}$")]
+_Seconds = Annotated[int, Field(strict=True, ge=1, lt=2**32)]
 Party = Literal["renter", "operator"]
 WorkspaceState = Literal["preparing", "waiting", "ready", "failed", "ended"]
 Ending = Literal[
@@ -80,7 +81,7 @@ class QuoteRequest:
 
     renter: Address
     image: Image
-    seconds: Annotated[int, Field(strict=True, ge=1, lt=2**32)]
+    seconds: _Seconds
     gpus: Annotated[int, Field(strict=True, ge=1, le=MAX_GPUS)] = 1
     gpu_memory_gib: Annotated[int, Field(strict=True, ge=0)] = 0
 
@@ -91,6 +92,12 @@ class Quoted:
     quote: Quote
     offer: MachineOffer
     expires_at: Time
+
+
+@json_object
+@dataclass(frozen=True)
+class ExtensionRequest:
+    seconds: _Seconds
 
 
 @_answer

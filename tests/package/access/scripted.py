@@ -16,14 +16,17 @@ def status(settings, data):
     workspaces = []
     for path in sorted(data.glob("*/specification.json")):
         with suppress(FileNotFoundError):
-            gpus = json.loads(path.read_text())["gpus"]
-            workspaces.append({"name": path.parent.name, "gpus": gpus, "running": True})
+            gpus, running = json.loads(path.read_text())["gpus"], not path.with_name("down").exists()
+            workspaces.append({"name": path.parent.name, "gpus": gpus, "running": running})
     inventory = {"version": 1, "gpus": [0, 1, 2, 3], "simulated": True, "workspaces": workspaces}
     print(json.dumps(inventory | {"images": settings["images"], "problems": settings["problems"]}))
 
 
 def start(settings, data, name):
     wanted = json.load(sys.stdin)
+    if (data / name / "wrecked").exists():
+        sys.exit("The guest's disk does not boot.")
+    (data / name / "down").unlink(missing_ok=True)
     (data / name).mkdir(parents=True, exist_ok=True)
     (data / name / "draft").write_text(json.dumps(wanted))
     (data / name / "draft").replace(data / name / "specification.json")
@@ -48,4 +51,7 @@ def stop(_settings, data, name):
 if __name__ == "__main__":
     path, verb, *name = sys.argv[1:]
     verbs = {"status": status, "start": start, "shell": shell, "stop": stop}
-    verbs[verb](json.loads(Path(path).read_text()), Path(path).with_name("workspaces"), *name)
+    settings = json.loads(Path(path).read_text())
+    if verb in settings["failing"]:
+        sys.exit(f"It cannot {verb} now.")
+    verbs[verb](settings, Path(path).with_name("workspaces"), *name)

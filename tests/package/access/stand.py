@@ -15,7 +15,8 @@ from sledger.provider.config import NodeConfig
 from sledger.provider.service import Service
 from sledger.renter.client import NodeClient
 from sledger.system.config import read_toml
-from sledger.wire.node_api import AccessRequest, OpenedAccess, WorkspaceStatus
+from sledger.system.files import write_atomically
+from sledger.wire.node_api import AccessRequest, OpenedAccess, Problems, WorkspaceStatus
 from tests.support.market import FIRST, SECOND, open_shop
 from tests.support.programs import BIN, reserved_port, running, wait_for
 from tests.support.sites import write_keystore
@@ -45,9 +46,15 @@ class ScriptedLauncher(Launcher):
             str(self._config),
         ]
 
-    def configure(self, images=("busybox", "driverless"), problems=(), **guest):
-        """`guest` changes what a guest says that it has."""
-        self._config.write_text(json.dumps({"images": images, "problems": problems, "guest": guest}))
+    def configure(self, images=("busybox", "driverless"), problems=(), failing=(), **guest):
+        """`failing` are verbs. `guest` changes what a guest says that it has."""
+        settings = {"images": images, "problems": problems, "failing": failing, "guest": guest}
+        write_atomically(self._config, json.dumps(settings).encode())
+
+    def folder_of(self, booking):
+        """A file `down` in it stops the guest, and `wrecked` keeps it from starting."""
+        (folder,) = self.data.glob(f"{booking}-*")
+        return folder
 
     def has_destroyed(self, booking):
         return any(self.data.parent.glob(f"{booking}-*.destroyed"))
@@ -179,6 +186,9 @@ class Stand:
         self.request(
             "DELETE", f"/v1/admin/bookings/{booking}/access", headers={"Authorization": f"Bearer {TOKEN}"}
         )
+
+    def problems(self):
+        return " ".join(self.client.ask(Problems, "GET", "/v1/admin/problems", by=TOKEN).problems)
 
     def wait_for_state(self, booking, state):
         wait_for(lambda: self.workspace(booking).state == state, f"booking {booking} to be {state}", 180)

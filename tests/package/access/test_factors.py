@@ -10,7 +10,7 @@ from websockets.exceptions import InvalidStatus
 
 from sledger.errors import InputError
 from sledger.renter import access
-from sledger.wire.node_api import Binding, Ceremony, Enrolment, Passkey
+from sledger.wire.node_api import Access, Binding, Ceremony, Enrolment, Passkey
 from tests.package.access.people import ask, ending, shell
 from tests.package.access.stand import TOKEN
 from tests.support.programs import wait_for
@@ -135,7 +135,7 @@ def test_passkey__not_signed_for_by_its_wallet__is_not_bound(stand, booking, ren
     assert access.passkeys_of(node, renter.key) == before
 
 
-def test_revoke__ends_a_live_shell_within_a_second_and_only_the_operator_undoes_it(
+def test_revoke__by_the_renter__ends_a_live_shell_within_a_second_and_the_booking_goes_on(
     stand, booking, service_key, renter, sledger
 ):
     unused = renter.sign_in(booking, service_key)
@@ -143,15 +143,14 @@ def test_revoke__ends_a_live_shell_within_a_second_and_only_the_operator_undoes_
         pid = ask(socket, "sleep 1000 & echo $!")
         socket.send(b"wait\n")
         started = time.monotonic()
-        stand.revoke(booking)
+        stand.client.ask(Access, "DELETE", f"/v1/bookings/{booking}/access", by=renter.key)
         assert (ending(socket), time.monotonic() - started < 1) == ("revoked", True)
 
     as_renter = booking, "--node", stand.url, *renter.wallet
-    sledger("access", "revoke", *as_renter)
+    assert "the charge go on" in sledger("access", "revoke", *as_renter).err
     assert not opens_a_shell(stand, unused)
-    assert "only the operator" in sledger("access", "open", *as_renter, "--out", stand.folder / "no.key").err
     (listed,) = sledger("access", "list", *stand.as_operator, "--json").json["access"]
-    assert (listed["wallets"], listed["revokedBy"]) == ([renter.address], "operator")
+    assert (listed["wallets"], listed["revokedBy"]) == ([renter.address], "renter")
     assert sledger("access", "shells", *as_renter, "--json").json["shells"][0]["ending"] == "revoked"
 
     assert sledger("access", "open", booking, *stand.as_operator, "--out", stand.folder / "new.key").code == 0
@@ -176,7 +175,7 @@ def test_revoke__shell_floods_a_client_that_does_not_read__still_ends_it(
         socket.send(b"while head -c 65536 /dev/zero; do echo >>sent; done\n")
         socket.recv(timeout=60)
         wait_for(flood_is_stuck, "every buffer on the way to fill")
-        sledger("access", "revoke", booking, *stand.as_operator)
+        sledger("access", "revoke", booking, "--node", stand.url, *renter.wallet)
         wait_for(lambda: last_shell()["ending"], "the shell to end")
 
     assert last_shell()["ending"] == "revoked"

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from sledger.protocol.units import HOUR
+from sledger.wire.node_api import Access
 from tests.package.access.people import ask, ending, shell
 from tests.package.access.stand import CORES, MEMORY_MIB, RENT, QemuLauncher
 from tests.support.market import RATE
@@ -192,12 +193,13 @@ def test_revoke__live_shell_in_a_guest__ends_within_a_second_with_all_that_it_st
         pid = ask(socket, "sleep 1000 & echo $!")
         socket.send(b"wait\n")
         started = time.monotonic()
-        stand.revoke(number)
+        stand.client.ask(Access, "DELETE", f"/v1/bookings/{number}/access", by=renter.key)
         assert (ending(socket), time.monotonic() - started < 1) == ("revoked", True)
 
     with shell(stand, renter.sign_in(number, stand.open_access(number))) as socket:
         assert ask(socket, f"test -e /proc/{pid}/exe || echo gone") == "gone"
-        renter.party.end_lease(number)
-        assert ending(socket) == "booking ended"
+        stand.revoke(number)
+        assert ending(socket) == "revoked"
     wait_for(lambda: not stand.launcher.workspaces(), "the workspace to go")
     assert not Path(f"/proc/{qemu}/exe").exists()
+    assert not stand.shop.market.has_time_left(number)

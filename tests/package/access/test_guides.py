@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from sledger.demo.workload import MODEL
 from tests.package.access.stand import QemuLauncher
 from tests.support.docs import code_block
 from tests.support.guides import follow, in_this_process
@@ -67,7 +68,13 @@ def test_guide__renters__runs(stand, at_the_stand, renter, stranger):
     names |= {"--for 20m": "--for 20m --yes", "cat model.pt": "cat data.tar", "lease show 7": "lease show 1"}
     names |= {"shell 7 --wallet 0xRENTER": f"shell 2 --wallet {renter.address}", "lease end 7": "lease end 2"}
     names |= {"open 8": "open 3", "shell 8": "shell 3", "open 7": "open 3", "shell 7": "shell 3"}
+    names |= {
+        "extend 7 --for 30m": "extend 2 --for 30m --yes",
+        "extend 8": "extend 3",
+        "cancel 8": "cancel 3",
+    }
     Path("data.tar").write_text("data")
+    mint = shop.token.functions.mint(renter.address, 40 * 10**6)
 
     def start_the_term():
         shop.site.advance_to(shop.market.rental(3).booking.start)
@@ -77,6 +84,7 @@ def test_guide__renters__runs(stand, at_the_stand, renter, stranger):
         "lease show": lambda: shop.meter(0, 1),
         "open 8": lambda: renter.party.deposit(RATE) or renter.party.book(FIRST, 1, 1, RATE),
         "shell 8": start_the_term,
+        "deposit 40": lambda: shop.site.chain.send(mint, renter.key),
     }
     with stand.process():
         stand.wait_for_free_gpus(4)
@@ -84,6 +92,7 @@ def test_guide__renters__runs(stand, at_the_stand, renter, stranger):
         follow("renters.md", forked_for(renter), names, before)
 
     assert Path("model.pt").read_text() == "data"
+    assert (shop.market.lease(2).duration, shop.market.rental(3).ending) == (9000, "cancelled")
 
 
 def test_guide__providers__runs(stand, at_the_stand, sledger, tmp_path):
@@ -96,7 +105,7 @@ def test_guide__providers__runs(stand, at_the_stand, sledger, tmp_path):
         "7.key": tmp_path / "7.key",
         " 7 ": f" {number} ",
     }
-    names |= {"0xRENTER": shop.renter.address}
+    names |= {"0xRENTER": shop.renter.address, "NVIDIA L40S": MODEL}
 
     def edit_and_fund():
         for role in ("keeper", "agent"):
@@ -127,3 +136,4 @@ def test_guide__providers__runs(stand, at_the_stand, sledger, tmp_path):
             names,
             {"bond agent": edit_and_fund, "access list": serve},
         )
+        wait_for(lambda: not shop.market.has_time_left(number), "the revoked lease to end")

@@ -5,13 +5,15 @@ import re
 import shutil
 import sqlite3
 from contextlib import closing
+from functools import partial
 from threading import Event
 
 import pytest
 
 from sledger.demo.site import new_key
+from sledger.demo.workload import MODEL
 from sledger.errors import InputError
-from sledger.market import Provider
+from sledger.market import Policy, Provider
 from sledger.protocol.codec import decode
 from sledger.provider.config import MachineConfig
 from sledger.provider.database import open_database
@@ -23,7 +25,7 @@ from sledger.wire.node_api import NodeStatus, Quoted, QuoteRequest
 from tests.package.access.people import ask, shell
 from tests.package.access.stand import TOKEN
 from tests.support.link import link
-from tests.support.market import FIRST, SECOND
+from tests.support.market import FIRST, RATE, SECOND
 from tests.support.programs import BIN, finished, reserved_port, wait_for
 from tests.support.sites import write_keystore
 
@@ -279,11 +281,19 @@ def test_init__writes_a_node_that_the_doctor_leads_to_health(stand, sledger, tmp
             re.sub("# launcher = .*", f"launcher = {json.dumps(stand.launcher.command)}", config.read_text())
         )
         second = sledger("node", "doctor", "--config", config)
+        offer = partial(stand.shop.provider.set_offer, "SIM-1", MODEL, Policy(16, RATE, RATE))
+        offer(node_url="https://\x1b[2J.example")
+        elsewhere = sledger("node", "doctor", "--config", config)
+        offer(node_url=f"http://localhost:{port}")
+        here = sledger("node", "doctor", "--config", config)
     stand.shop.provider.set_agent("SIM-1", stand.agent.address)
 
     assert (first.code, second.code, sledger(*init, *stand.shop.site.options).code) == (1, 0, 2)
     assert all(cure in first.out for cure in ("Fund it", "sledger bond agent", "has no launcher"))
-    assert "4 simulated GPUs" in second.out
+    assert all(words in second.out for words in ("4 simulated GPUs", "names no node", "provider vouches"))
+    assert ("and not this one" in elsewhere.out, "\x1b" in elsewhere.out) == (True, False)
+    assert f"--node-url http://localhost:{port}" in elsewhere.out
+    assert "--node-url" not in here.out
     assert f'listen = "127.0.0.1:{port}"' in config.read_text()
     assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
 

@@ -21,7 +21,8 @@ CLASSES = {
         GET /passkey, GET /passkey.js, GET /passkey.css""",
     "owner": """
         PUT /v1/bookings/{booking}/access, DELETE /v1/bookings/{booking}/access,
-        GET /v1/bookings/{booking}/shells, POST /v1/wallets/{wallet}/enrolments,
+        GET /v1/bookings/{booking}/shells, POST /v1/bookings/{booking}/quotes,
+        POST /v1/wallets/{wallet}/enrolments,
         POST /v1/wallets/{wallet}/passkeys, GET /v1/wallets/{wallet}/passkeys,
         DELETE /v1/wallets/{wallet}/passkeys/{passkey}""",
     "admin": """
@@ -88,6 +89,8 @@ def test_route__lets_in_its_class_and_nobody_else(stand, booking, description, m
     renter = stand.shop.renter.address
     path = pattern.format(booking=booking, wallet=renter, ceremony="c" * 43, passkey="0x" + "11" * 32)
     bodies = {"access": {"image": "busybox"}, "quotes": {"renter": renter, "image": "busybox", "seconds": 60}}
+    if "{booking}" in pattern:
+        bodies["quotes"] = {"seconds": 60}
     body = json.dumps(bodies.get(path.rpartition("/")[2], {"ceremony": "c" * 43, "signature": "0x"})).encode()
     callers = {
         "nobody": {},
