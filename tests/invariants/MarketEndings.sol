@@ -90,8 +90,8 @@ abstract contract MarketEndings is MarketBookings {
         _checkLocked(deal);
     }
 
-    /// @dev The time up to the notice's end, and never more than was locked. The term that was cut short is at
-    /// its full rate, unless an hour was missed.
+    /// @dev The time up to the notice's end, less missed hours, and never more than was locked. The term that was
+    /// cut short is at its full rate, unless an hour was missed.
     function _mostAfterCancel(Deal storage deal) private view returns (uint256) {
         uint256 left = _max(deal.cancelledAt + deal.notice, deal.start) - deal.start;
         (uint256 most, uint256 total) = (0, 0);
@@ -101,6 +101,11 @@ abstract contract MarketEndings is MarketBookings {
             most += used * (term.rate + (used < term.length && deal.missed == 0 ? term.discount : 0));
             (total, left) = (total + term.length * term.rate, left - used);
         }
-        return _min(most, total) * deal.gpus / 1 hours;
+        most = _min(most, total) * deal.gpus / 1 hours;
+        for (uint256 n; deal.missed >> n != 0; ++n) {
+            uint256 hour = deal.start + n * 1 hours;
+            if (deal.missed >> n & 1 == 1) most -= _price(deal, hour, hour + 1 hours);
+        }
+        return most;
     }
 }
