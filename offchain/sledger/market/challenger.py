@@ -70,6 +70,7 @@ class Challenger:
             contracts.market,
             as_wallet(contracts.node, key),
         )
+        self._market.require_current()
         self._site, self._source = site, source
         self._examined: set[tuple[int, PostedHour]] = set()
         self._retry_at: dict[int, float] = {}

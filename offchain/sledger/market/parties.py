@@ -81,7 +81,10 @@ class Party:
         _require_some(amount)
         to = to or self.address
         self._do(
-            f"Withdraw {money(amount)} to {to}", self.market.functions.withdraw(amount, to), purpose=purpose
+            f"Withdraw {money(amount)} to {to}",
+            self.market.functions.withdraw(amount, to),
+            purpose=purpose,
+            takes_out=True,
         )
 
     def end_lease(self, lease_id: int) -> None:
@@ -111,7 +114,10 @@ class Party:
         builds: bool = False,
         purpose: str = "",
         part_of: str = "",
+        takes_out: bool = False,
     ) -> TxReceipt | None:
+        if not takes_out:
+            self.market.require_current()
         if self._plan is None:
             purpose = "" if part_of else purpose or f"{call.address} {calldata(call)}"
             return self._wallet().send(call, description, purpose, part_of=part_of)
@@ -187,7 +193,12 @@ class Provider(Party):
         if amount <= 0:
             raise InputError(f"There is nothing to unbond. See `sledger bond show {site}`.")
         call = self.market.functions.unbond(pack_id(site), amount)
-        self._do(f"Start the cool-down of {money(amount)} of the bond of {site}", call, purpose=purpose)
+        self._do(
+            f"Start the cool-down of {money(amount)} of the bond of {site}",
+            call,
+            purpose=purpose,
+            takes_out=True,
+        )
 
     def collect_bond(self, site: str) -> None:
         """The party's own, or else that of the site's latest provider."""
@@ -200,6 +211,7 @@ class Provider(Party):
         self._do(
             f"Free {money(bond.leaving)} of the bond of {site}",
             market.collecting(site, bond),
+            takes_out=True,
             purpose=purpose,
         )
 
@@ -317,7 +329,6 @@ class Provider(Party):
 
     def end_rental(self, rental_id: int) -> None:
         """At once. The bond pays the renter the penalty for the notice period."""
-        self.market.require_current()
         self._do(f"End rental {rental_id}", self.market.rentals.functions.end(rental_id))
 
 
@@ -360,13 +371,11 @@ class Renter(Party):
 
     def extend_rental(self, rental_id: int, hours: int, max_total: int) -> None:
         """Adds a term at today's rate, and locks its price."""
-        self.market.require_current()
         description = f"Extend rental {rental_id} by {count(hours, 'hour')}, at up to {money(max_total)}"
         self._do(description, self.market.rentals.functions.extend(rental_id, hours, max_total))
 
     def cancel_rental(self, rental_id: int) -> None:
         """It ends once its notice has run, and the price of the rest is released at once."""
-        self.market.require_current()
         self._do(f"Cancel rental {rental_id}", self.market.rentals.functions.cancel(rental_id))
 
     def _booked(self, receipt: TxReceipt | None) -> int:
