@@ -53,7 +53,14 @@ class Site:
     def step(self, what: str, call: ContractFunction, sender: Key, event: str, times: int = 1) -> Figure:
         """A step that did something else, as an early `settle` does, must not pass for a cheap one."""
         market, receipt = self.market, self.chain.send(call, sender)
-        parts = (market.contract, market.require_current(), market.leases, market.rentals, market.challenges, self.token)
+        parts = (
+            market.contract,
+            market.require_current(),
+            market.leases,
+            market.rentals,
+            market.challenges,
+            self.token,
+        )
         topics = {each.topic for part in parts for each in part.all_events() if each.event_name == event}
         logged = sum(HexStr(log["topics"][0].to_0x_hex()) in topics for log in receipt["logs"])
         if logged != times:
@@ -69,7 +76,9 @@ class Site:
         first = ledger.next_hour(SITE)
         summaries = [Summary(root, root, len(MACHINE_IDS), 0, 0, 0)] * ((self.node.time() - first) // HOUR)
         for offset in range(0, len(summaries), 100):
-            posting = ledger.functions.postHours(pack_id(SITE), first + offset * HOUR, summaries[offset : offset + 100])
+            posting = ledger.functions.postHours(
+                pack_id(SITE), first + offset * HOUR, summaries[offset : offset + 100]
+            )
             self.chain.send(posting, CUSTODIAN)
 
     def quoted(self, gpus: int) -> tuple[tuple[object, ...], bytes]:
@@ -90,7 +99,7 @@ class Site:
             salt=keccak(abi_words(self.market.booking_count())),
             signature=bytes(65),
         )
-        return (RENTER.address, *quote.signed_values()), AGENT.sign(quote.digest())
+        return (RENTER.address, *quote.signed_values()), PROVIDER.sign(quote.digest())
 
     def opening(self, gpus: int) -> ContractFunction:
         return self.market.leases.functions.open(*self.quoted(gpus))
@@ -191,7 +200,9 @@ def lease_figures(site: Site, gpus: int) -> list[Figure]:
     steps = [site.step(f"Renter: open a lease, {size}", site.opening(gpus), RENTER, "LeaseOpened")]
     lease, hour = site.market.booking_count(), site.node.time()
     site.wait(MINUTE)
-    steps.append(site.step(f"Agent: report ready, {size}", leases.reportReady(lease), AGENT, "Rescheduled"))
+    steps.append(
+        site.step(f"Provider: report ready, {size}", leases.reportReady(lease), PROVIDER, "Rescheduled")
+    )
     site.wait(20 * MINUTE)
     steps.append(site.step(f"Renter: end a lease, {size}", leases.end(lease), RENTER, "Vacated"))
     site.chain.advance_to(hour + HOUR)

@@ -40,6 +40,9 @@ interface IAdmissions is IMarketPart {
     /// @notice The terms on which a machine can be booked up to `until`. Reverts with the reason if it cannot.
     function admit(bytes32 machineId, uint256 until) external view returns (IMarket.Admission memory);
 
+    /// @notice The same, for a booking that is being made. It remembers how long the site cannot fall behind.
+    function enter(bytes32 machineId, uint256 until) external returns (IMarket.Admission memory);
+
     /// @notice When a machine's meter key stops signing, because another starts or the machine retires.
     function signsUntil(bytes32 machineId, uint256 keyIndex) external view returns (uint256);
 

@@ -8,6 +8,7 @@ import {IMarketPart} from "./IMarketPart.sol";
 /// can sign one. A booking ends when another key starts, the machine retires or its provider is evicted.
 /// @dev A booking's ref is `keccak256(abi.encode(chainId, rule, id))`. Its GPUs, times, rate and locked money
 /// are in `IMarket.getBooking`. That shows such an ending from the next `claim` or `settle`, which dates it back.
+/// A call that finds the site's operator replaced first does what `IBonds.evictBond` does.
 interface IBillingRule is IMarketPart {
     /// @notice A meter's count for one booking. It is signed in the Ledger's EIP-712 domain, as
     /// `Tally(bytes32 machineId,bytes32 holder,uint64 firstHour,uint16[] gpuMinutes)`.

@@ -126,7 +126,8 @@ interface ILeases is IBillingRule {
     function reportReady(uint256 id) external;
 
     /// @notice Adds a quote's duration to a running lease, at the quote's rate. Its renter only.
-    /// @dev The quote is checked as `open` checks it, and must be for the lease's machine and GPUs.
+    /// @dev The quote is checked as `open` checks it, and must be for the lease's machine and GPUs. The escrow
+    /// is rounded down on the running total, so this can lock one base unit more than the quote's `maxCost`.
     function extend(uint256 id, Quote calldata quote, bytes calldata signature) external;
 
     /// @notice Refunds a lease that was not ready in time, and frees its GPUs. Anyone may.

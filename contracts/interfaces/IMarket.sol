@@ -107,17 +107,21 @@ interface IMarket is IBonds {
     }
 
     /// @notice The terms on which a machine can be booked.
+    /// @param site Its site.
+    /// @param provider The site's operator.
     /// @param offerId Its offer.
     /// @param gpuCount How many GPUs it has.
     /// @param meter Its meter key.
     /// @param keyIndex Where the Registry lists that among its keys.
-    /// @param revision The low bits of its site's revision in the Registry.
+    /// @param revision Its site's revision in the Registry.
     struct Admission {
-        uint32 offerId;
-        uint8 gpuCount;
+        bytes32 site;
+        address provider;
+        uint256 offerId;
+        uint256 gpuCount;
         address meter;
-        uint32 keyIndex;
-        uint32 revision;
+        uint256 keyIndex;
+        uint256 revision;
     }
 
     /// @notice What a rule needs of a `Booking`, which is cheaper to read. Whole words spare it their checks.
@@ -130,7 +134,7 @@ interface IMarket is IBonds {
         uint256 end;
         bool inTable;
         uint256 gpuCount;
-        uint32 offerId;
+        uint256 offerId;
         uint256 rate;
         uint256 locked;
     }
@@ -184,8 +188,6 @@ interface IMarket is IBonds {
     event Unlocked(bytes32 indexed site, uint256 indexed id, uint256 paid, uint256 fee, uint256 released);
     /// @notice The bond paid the booking's renter this much.
     event Penalised(bytes32 indexed site, uint256 indexed id, uint256 amount);
-    /// @notice The booking's rule has finished with it.
-    event BookingClosed(bytes32 indexed site, uint256 indexed id);
 
     /// @notice A contract given at deployment belongs to another market or Ledger.
     error WrongWiring(address part);
@@ -225,9 +227,12 @@ interface IMarket is IBonds {
     /// @notice Takes the GPUs, locks the renter's money and reserves as much of the bond. The rules only.
     function open(Request calldata request, Admission calldata admission) external returns (uint256 id);
 
-    /// @notice Gives a booking that has not ended new times. Its rule only.
-    /// @dev With `added`, it locks and reserves that much more, and becomes the first to be shed.
-    function reschedule(uint256 id, uint256 start, uint256 end, uint256 added) external;
+    /// @notice Starts a booking that has no start, if `caller` speaks for its offer. Its rule only.
+    function begin(uint256 id, address caller, uint256 duration) external;
+
+    /// @notice Puts off a booking's end, and locks and reserves `added` more. Its rule only.
+    /// @dev It becomes the first to be shed.
+    function extend(uint256 id, uint256 end, uint256 added) external;
 
     /// @notice Moves a booking's money, and frees its GPUs if it has ended. Its rule only.
     /// @return penalty What the bond paid, which is less than was asked only if a slash has left it short.

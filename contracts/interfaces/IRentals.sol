@@ -6,7 +6,8 @@ import {IBillingRule} from "./IBillingRule.sol";
 /// @title Rentals: GPUs for a term, paid hour by hour
 /// @notice An epoch is an hour of a rental. Each gets one verdict, in any order. One that meets the SLA is paid.
 /// One that does not is refunded, and the bond pays the renter a penalty. Either side can end a rental early.
-/// @dev The treasury takes no fee. A last part hour is paid as a lease's is, and is never missed.
+/// @dev The treasury takes no fee. A last part hour is paid as a lease's is, and is never missed. Once its
+/// provider is evicted, an hour that times out costs no penalty, since it is not known when the provider lost the site.
 interface IRentals is IBillingRule {
     /// @notice What was fixed at deployment.
     /// @param slaMinutes An epoch meets the SLA if its tally has this many minutes per GPU, all GPUs pooled.
@@ -143,8 +144,13 @@ interface IRentals is IBillingRule {
     /// @notice Ends the rental once its notice has run. Its renter only.
     /// @dev The rest is released, less the discount on the used part of the term that is cut short. The provider
     /// gets that at the close, unless an hour was missed or something else ended the rental sooner. There is no
-    /// notice if `maxMisses` hours in a row are judged missed, the last of them one of the two that ended last.
-    function cancel(uint256 id) external;
+    /// notice if the latest `maxMisses` hours that are judged were missed, and one of the two that ended last is
+    /// among them.
+    /// @param id The rental.
+    /// @return endsAt When it now ends.
+    /// @return released What goes back to the renter for the time after that.
+    /// @return heldDiscount The discount that stays locked.
+    function cancel(uint256 id) external returns (uint40 endsAt, uint64 released, uint64 heldDiscount);
 
     /// @notice Ends the rental now, and pays the penalty for its notice period. The provider or its agent only.
     /// @dev In one day, an agent can spend at most the penalty on the whole bond.

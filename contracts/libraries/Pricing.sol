@@ -24,9 +24,9 @@ library Pricing {
     }
 
     /// @notice Brings `price` up to `time`. Its `inUse` must have held since its `updatedAt`.
-    function advance(IMarket.Price memory price, IMarket.Policy memory policy, uint256 stepBps, uint256 time)
+    function advance(IMarket.Price memory price, IMarket.Policy storage policy, uint256 stepBps, uint256 time)
         internal
-        pure
+        view
     {
         (uint256 inUse, uint256 since) = (price.inUse, price.updatedAt);
         // GPUs are counted in 32 bits, and `time` is never before `since`.
@@ -44,8 +44,8 @@ library Pricing {
         price.updatedAt = uint40(time);
     }
 
-    function target(IMarket.Policy memory policy) internal pure returns (uint64) {
-        return uint64(FULL * policy.targetPercent / 100);
+    function target(uint8 percent) internal pure returns (uint64) {
+        return uint64(FULL / 100 * percent);
     }
 
     function bounded(IMarket.Policy memory policy, uint256 rate) internal pure returns (uint64) {
@@ -65,22 +65,28 @@ library Pricing {
     /// @dev For `count` hours, each with this use.
     function _steps(
         IMarket.Price memory price,
-        IMarket.Policy memory policy,
+        IMarket.Policy storage policy,
         uint256 stepBps,
         uint256 count,
         uint256 gpuSeconds
-    ) private pure {
-        (uint256 rate, uint256 signal, uint256 goal) = (price.rate, price.signal, target(policy));
+    ) private view {
+        (uint256 rate, uint256 signal, uint256 goal) =
+            (price.rate, price.signal, target(policy.targetPercent));
         (uint256 floor, uint256 ceiling) = (policy.floor, policy.ceiling);
         // Each factor has at most 64 bits, and a step is at most the whole rate.
         unchecked {
             uint256 utilisation = Math.min(FULL, FULL * gpuSeconds / (uint256(policy.capacity) * 1 hours));
-            for (; count != 0; --count) {
+            bool canMove = true;
+            for (; count != 0 && canMove; --count) {
                 signal = (3 * signal + utilisation) / 4;
                 if (signal > goal) rate += rate * stepBps * (signal - goal) / (BPS * (FULL - goal));
                 else rate -= rate * stepBps * (goal - signal) / (BPS * goal);
-                if (rate > ceiling) rate = ceiling;
-                else if (rate < floor) rate = floor;
+                // At a bound that the signal goes on pressing against, the rate stays.
+                if (rate >= ceiling) (rate, canMove) = (ceiling, signal < goal || utilisation < goal);
+                else if (rate <= floor) (rate, canMove) = (floor, signal > goal || utilisation > goal);
+            }
+            for (; count != 0; --count) {
+                signal = (3 * signal + utilisation) / 4;
             }
         }
         (price.rate, price.signal) = (uint64(rate), uint64(signal));

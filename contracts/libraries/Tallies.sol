@@ -34,10 +34,30 @@ library Tallies {
         pure
         returns (bytes32)
     {
-        bytes32 gpuMinutes = keccak256(abi.encodePacked(tally.gpuMinutes));
+        bytes32 gpuMinutes = keccak256(abi.encodePacked(counts(tally)));
         return MessageHashUtils.toTypedDataHash(
             separator, keccak256(abi.encode(TYPEHASH, machineId, holder, tally.firstHour, gpuMinutes))
         );
+    }
+
+    /// @notice The GPU-minutes as whole words, which is how they are sent and signed. Reading them so is far cheaper.
+    function counts(IBillingRule.Tally calldata tally) internal pure returns (uint256[] calldata words) {
+        uint16[] calldata gpuMinutes = tally.gpuMinutes;
+        // solhint-disable-next-line no-inline-assembly
+        assembly ("memory-safe") {
+            words.offset := gpuMinutes.offset
+            words.length := gpuMinutes.length
+        }
+    }
+
+    /// @notice How many of the first counts are `enough`. Checking each index would cost more gas.
+    function inARow(uint256[] calldata words, uint256 enough) internal pure returns (uint256 count) {
+        // solhint-disable-next-line no-inline-assembly
+        assembly ("memory-safe") {
+            for {} lt(count, words.length) { count := add(count, 1) } {
+                if lt(calldataload(add(words.offset, mul(count, 32))), enough) { break }
+            }
+        }
     }
 
     /// @notice The only place that knows what kind of key a meter has. `meter` is never zero.

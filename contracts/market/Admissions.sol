@@ -14,8 +14,11 @@ import {MarketPart} from "./MarketPart.sol";
 /// @dev A meter key that is listed twice in a row, as when governance takes back a change, is one key.
 contract Admissions is IAdmissions, MarketPart {
     struct Vouch {
-        uint40 madeAt;
-        uint64 revision;
+        uint32 madeAt;
+        uint32 revision;
+        // These two spare most bookings a look at `keys` and at the Ledger.
+        address lastKey;
+        uint32 postingUntil;
         mapping(address custodianKey => Span) keys;
     }
 
@@ -41,7 +44,8 @@ contract Admissions is IAdmissions, MarketPart {
         if (revision != listed.revision) revert ListingChanged(site);
         Vouch storage vouched = _vouches[site][provider];
         if (vouched.madeAt == 0) _providers[site].push(provider);
-        (vouched.madeAt, vouched.revision) = (uint40(block.timestamp), revision);
+        (vouched.madeAt, vouched.revision, vouched.lastKey) =
+        (uint32(block.timestamp), uint32(revision), custodianKey);
 
         Span storage span = vouched.keys[custodianKey];
         // Vouching again must not wipe out a fault that has yet to be challenged.
@@ -52,34 +56,30 @@ contract Admissions is IAdmissions, MarketPart {
 
     /// @inheritdoc IAdmissions
     function disown(bytes32 site, address custodianKey) external {
-        Span storage span = _vouches[site][msg.sender].keys[custodianKey];
+        Vouch storage vouched = _vouches[site][msg.sender];
+        Span storage span = vouched.keys[custodianKey];
         if (span.until != NO_END) revert KeyNotVouched(site, custodianKey);
         span.until = uint40(block.timestamp);
+        delete vouched.lastKey;
         emit Disowned(site, msg.sender, custodianKey);
     }
 
     /// @inheritdoc IAdmissions
-    function admit(bytes32 machineId, uint256 until) external view returns (IMarket.Admission memory) {
-        IRegistry.Machine memory machine = REGISTRY.getMachine(machineId);
-        IRegistry.Site memory site = REGISTRY.getSite(machine.site);
-        uint32 offerId = MARKET.offerFor(machineId, machine.site, site.operator, machine.model);
-        if (site.key == address(0) || site.suspended || _isBehind(machine.site, site.firstHour)) {
-            revert SiteNotPosting(machine.site);
+    function enter(bytes32 machineId, uint256 until) external returns (IMarket.Admission memory admission) {
+        uint256 postingUntil;
+        (admission, postingUntil) = _admit(machineId, until);
+        if (postingUntil != 0) {
+            _vouches[admission.site][admission.provider].postingUntil = uint32(postingUntil);
         }
-        uint256 index = _presentKey(machine.meterKeys);
-        if (
-            machine.status != IRegistry.Status.InService || block.timestamp < machine.firstHour
-                || Math.max(until, block.timestamp + 1) > _signsUntil(machine, index)
-        ) revert NotInService(machineId);
+    }
 
-        Vouch storage vouched = _vouches[machine.site][site.operator];
-        if (vouched.keys[site.key].until != NO_END) revert KeyNotVouched(machine.site, site.key);
-        // A key is listed before it starts, so one that had started was there to be seen.
-        IRegistry.MeterKey memory meter = machine.meterKeys[index];
-        if (meter.fromHour > vouched.madeAt && site.revision != vouched.revision) {
-            revert MeterNotVouched(machineId);
-        }
-        return IMarket.Admission(offerId, machine.gpus, meter.key, uint32(index), uint32(site.revision));
+    /// @inheritdoc IAdmissions
+    function admit(bytes32 machineId, uint256 until)
+        external
+        view
+        returns (IMarket.Admission memory admission)
+    {
+        (admission,) = _admit(machineId, until);
     }
 
     /// @inheritdoc IAdmissions
@@ -127,10 +127,52 @@ contract Admissions is IAdmissions, MarketPart {
         return (vouched.keys[custodianKey].until == NO_END, vouched.madeAt, vouched.revision);
     }
 
-    /// @dev Whether an hour that ended a day ago is not posted. Hours are posted in order, so one look tells.
-    function _isBehind(bytes32 site, uint256 firstHour) private view returns (bool) {
-        uint256 hour = block.timestamp - block.timestamp % 1 hours - 25 hours;
-        return hour >= firstHour && LEDGER.getHour(site, uint64(hour)).postedAt == 0;
+    /// @dev `postingUntil` is zero unless the Ledger had to be read.
+    function _admit(bytes32 machineId, uint256 until)
+        private
+        view
+        returns (IMarket.Admission memory admission, uint256 postingUntil)
+    {
+        IRegistry.Machine memory machine = REGISTRY.getMachine(machineId);
+        IRegistry.Site memory site = REGISTRY.getSite(machine.site);
+        admission.offerId = MARKET.offerFor(machineId, machine.site, site.operator, machine.model);
+        if (site.key == address(0) || site.suspended) revert SiteNotPosting(machine.site);
+        Vouch storage vouched = _vouches[machine.site][site.operator];
+        if (block.timestamp >= vouched.postingUntil) {
+            postingUntil = _postingUntil(machine.site, site.firstHour);
+        }
+        uint256 index = _presentKey(machine.meterKeys);
+        if (
+            machine.status != IRegistry.Status.InService || block.timestamp < machine.firstHour
+                || Math.max(until, block.timestamp + 1) > _signsUntil(machine, index)
+        ) revert NotInService(machineId);
+
+        if (site.key != vouched.lastKey && vouched.keys[site.key].until != NO_END) {
+            revert KeyNotVouched(machine.site, site.key);
+        }
+        // A key is listed before it starts, so one that had started was there to be seen.
+        IRegistry.MeterKey memory meter = machine.meterKeys[index];
+        if (meter.fromHour > vouched.madeAt && uint32(site.revision) != vouched.revision) {
+            revert MeterNotVouched(machineId);
+        }
+        (admission.site, admission.provider, admission.revision) =
+        (machine.site, site.operator, site.revision);
+        (admission.gpuCount, admission.meter, admission.keyIndex) = (machine.gpus, meter.key, index);
+    }
+
+    /// @dev A site is behind when an hour that ended a day ago is not posted. Hours are posted in order, so a recent
+    /// one shows that it cannot be for a day to come.
+    function _postingUntil(bytes32 site, uint256 firstHour) private view returns (uint256) {
+        uint256 thisHour = block.timestamp - block.timestamp % 1 hours;
+        if (_isPosted(site, thisHour - 2 hours)) return thisHour + 24 hours;
+        if (thisHour - 25 hours < firstHour || _isPosted(site, thisHour - 25 hours)) {
+            return thisHour + 1 hours;
+        }
+        revert SiteNotPosting(site);
+    }
+
+    function _isPosted(bytes32 site, uint256 hour) private view returns (bool) {
+        return LEDGER.getHour(site, uint64(hour)).postedAt != 0;
     }
 
     /// @dev Where the key that signs now is first listed.

@@ -39,9 +39,9 @@ abstract contract BillingRule is IBillingRule, MarketPart {
             Tally calldata tally = tallies[i];
             IMarket.Standing memory booking = MARKET.standingOf(tally.id);
             if (booking.rule != address(this)) continue;
-            IMarket.Backing memory backing = MARKET.backingOf(tally.id);
+            IMarket.Backing memory backing = MARKET.backingOf(booking.id);
             _check(tally, backing);
-            _judge(booking, backing, tally.firstHour, tally.gpuMinutes);
+            _judge(booking, backing, tally.firstHour, Tallies.counts(tally));
         }
     }
 
@@ -95,7 +95,7 @@ abstract contract BillingRule is IBillingRule, MarketPart {
         IMarket.Standing memory booking,
         IMarket.Backing memory backing,
         uint256 firstHour,
-        uint16[] calldata gpuMinutes
+        uint256[] calldata gpuMinutes
     ) internal virtual;
 
     function _settle(IMarket.Standing memory booking) internal virtual;
@@ -149,19 +149,18 @@ abstract contract BillingRule is IBillingRule, MarketPart {
     /// @dev An extension passes every check of a new booking, and keeps its provider and its meter key.
     function _readmit(IMarket.Standing memory booking, uint256 until, uint256 extensions)
         internal
-        view
-        returns (bytes32 machineId, uint32 revision)
+        returns (bytes32 machineId, IMarket.Admission memory admission)
     {
         if (msg.sender != booking.renter) revert NotParty(booking.id, msg.sender);
         if (booking.start == 0 || block.timestamp >= booking.end || extensions == type(uint8).max) {
             revert NotExtendable(booking.id);
         }
         IMarket.Backing memory backing = MARKET.backingOf(booking.id);
-        IMarket.Admission memory admission = ADMISSIONS.admit(backing.machineId, until);
+        admission = ADMISSIONS.enter(backing.machineId, until);
         if (admission.offerId != booking.offerId || admission.keyIndex != backing.keyIndex) {
             revert NotExtendable(booking.id);
         }
-        return (backing.machineId, admission.revision);
+        machineId = backing.machineId;
     }
 
     function _openBooking(uint256 id) internal view returns (IMarket.Standing memory booking) {
@@ -187,10 +186,10 @@ abstract contract BillingRule is IBillingRule, MarketPart {
     }
 
     function _check(Tally calldata tally, IMarket.Backing memory backing) private view {
-        uint256 length = tally.gpuMinutes.length * 1 hours;
+        (uint256 firstHour, uint256 length) = (tally.firstHour, tally.gpuMinutes.length * 1 hours);
         if (
-            length == 0 || length > TALLY_WINDOW || tally.firstHour % 1 hours != 0
-                || tally.firstHour + length > block.timestamp
+            length == 0 || length > TALLY_WINDOW || firstHour % 1 hours != 0
+                || firstHour + length > block.timestamp
         ) revert InvalidTally(tally.id);
         bytes32 digest = Tallies.digest(tally, DOMAIN, backing.machineId, _ref(tally.id));
         if (!Tallies.isSignedBy(digest, tally.signature, backing.meter)) {

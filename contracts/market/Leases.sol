@@ -25,6 +25,7 @@ contract Leases is ILeases, BillingRule, EIP712 {
     /// @dev A `Lease` in one slot. It is found by the ref, so that `idOf` needs no other.
     struct Progress {
         uint32 id;
+        // It stays `Waiting` once it has started, which the booking's start shows.
         State state;
         uint24 duration;
         uint24 confirmedSeconds;
@@ -67,8 +68,8 @@ contract Leases is ILeases, BillingRule, EIP712 {
     function open(Quote calldata quote, bytes calldata signature) external returns (uint256 id) {
         (bytes32 digest, uint48 escrow) = _checked(quote);
         uint40 readyBy = uint40(block.timestamp) + READY_TIMEOUT;
-        IMarket.Admission memory admission = ADMISSIONS.admit(quote.machineId, readyBy + quote.duration);
-        _requireSigned(digest, signature, admission.offerId);
+        IMarket.Admission memory admission = ADMISSIONS.enter(quote.machineId, readyBy + quote.duration);
+        _requireSigned(digest, signature, admission);
 
         // Until it is ready it ends at the deadline, so a silent provider ties up no GPU.
         id = MARKET.open(
@@ -76,19 +77,15 @@ contract Leases is ILeases, BillingRule, EIP712 {
             admission
         );
         leaseOf[digest] = id;
-        _leases[_ref(id)] =
-            Progress(uint32(id), State.Waiting, uint24(quote.duration), 0, 0, 0, admission.revision, 0);
+        Progress storage lease = _leases[_ref(id)];
+        (lease.id, lease.state, lease.duration, lease.revision) =
+        (uint32(id), State.Waiting, uint24(quote.duration), uint32(admission.revision));
         emit LeaseOpened(id, digest, escrow, readyBy);
     }
 
     /// @inheritdoc ILeases
     function reportReady(uint256 id) external {
-        IMarket.Standing memory booking = _waiting(id);
-        if (!MARKET.speaksFor(booking.offerId, msg.sender)) revert NotParty(id, msg.sender);
-        if (block.timestamp >= booking.end) revert ReadyTooLate(id, uint40(booking.end));
-        Progress storage lease = _leases[_ref(id)];
-        lease.state = State.Started;
-        MARKET.reschedule(id, block.timestamp, block.timestamp + lease.duration, 0);
+        MARKET.begin(id, msg.sender, _leases[_ref(id)].duration);
     }
 
     /// @inheritdoc ILeases
@@ -97,13 +94,13 @@ contract Leases is ILeases, BillingRule, EIP712 {
         Progress storage lease = _leases[_ref(id)];
         (bytes32 digest,) = _checked(quote);
         uint256 until = booking.end + quote.duration;
-        bytes32 machineId;
-        (machineId, lease.revision) = _readmit(booking, until, lease.extensions);
+        (bytes32 machineId, IMarket.Admission memory admission) = _readmit(booking, until, lease.extensions);
+        lease.revision = uint32(admission.revision);
         if (until - booking.start > LONGEST) revert NotExtendable(id);
         if (quote.machineId != machineId || quote.gpus != MARKET.getBooking(id).gpus) {
             revert QuoteForOtherGpus(id);
         }
-        _requireSigned(digest, signature, booking.offerId);
+        _requireSigned(digest, signature, admission);
 
         uint256 escrowBefore = _escrow(booking, lease);
         _extensions[id].add(_schedule(booking, lease), lease.duration, quote.rate, 0);
@@ -112,35 +109,36 @@ contract Leases is ILeases, BillingRule, EIP712 {
         leaseOf[digest] = id;
         uint256 added = _escrow(booking, lease) - escrowBefore;
         emit LeaseExtended(id, digest, added, uint40(until));
-        MARKET.reschedule(id, booking.start, until, added);
+        MARKET.extend(id, until, added);
     }
 
     /// @inheritdoc ILeases
     function end(uint256 id) external {
         IMarket.Standing memory booking = _openBooking(id);
-        if (msg.sender != booking.renter && !MARKET.speaksFor(booking.offerId, msg.sender)) {
+        if (msg.sender != booking.renter && !MARKET.speaksFor(uint32(booking.offerId), msg.sender)) {
             revert NotParty(id, msg.sender);
         }
-        Progress memory lease = _leases[_ref(id)];
-        if (lease.state == State.Waiting) return _refund(booking, State.Cancelled);
+        Progress storage lease = _leases[_ref(id)];
+        if (booking.start == 0) return _refund(booking, State.Cancelled);
         _endBy(booking, block.timestamp);
         _pay(booking, lease, lease.earned);
     }
 
     /// @inheritdoc ILeases
     function expire(uint256 id) external {
-        IMarket.Standing memory booking = _waiting(id);
+        IMarket.Standing memory booking = _openBooking(id);
+        if (booking.start != 0) revert AlreadyReady(id);
         if (block.timestamp < booking.end) revert NotExpired(id, uint40(booking.end));
         _refund(booking, State.Expired);
     }
 
     /// @inheritdoc ILeases
     function getLease(uint256 id) external view returns (Lease memory) {
-        Progress memory lease = _leases[_ref(id)];
+        Progress storage lease = _leases[_ref(id)];
         IMarket.Standing memory booking = MARKET.standingOf(id);
         uint256 charged = _costDown(booking, lease.earned);
         return Lease({
-            state: lease.state,
+            state: lease.state == State.Waiting && booking.start != 0 ? State.Started : lease.state,
             duration: lease.duration,
             confirmedSeconds: lease.confirmedSeconds,
             hoursProved: lease.hoursProved,
@@ -169,10 +167,10 @@ contract Leases is ILeases, BillingRule, EIP712 {
         IMarket.Standing memory booking,
         IMarket.Backing memory backing,
         uint256 firstHour,
-        uint16[] calldata gpuMinutes
+        uint256[] calldata gpuMinutes
     ) internal override {
-        Progress memory lease = _leases[_ref(booking.id)];
-        if (lease.state == State.Waiting) return;
+        Progress storage lease = _leases[_ref(booking.id)];
+        if (booking.start == 0) return;
         (uint256 forcedEnd,) = _applyForcedEnd(backing, lease.revision);
         _endBy(booking, forcedEnd);
 
@@ -183,19 +181,27 @@ contract Leases is ILeases, BillingRule, EIP712 {
             (uint256 from, uint256 to) = _undecidedPart(booking, lease, hour);
             if (from == to) continue;
             uint256 confirmed = LeaseTime.confirmed(from, to, gpuMinutes[i], booking.gpuCount);
-            lease.hoursProved |= uint32(1) << uint8(hour / 1 hours - booking.start / 1 hours);
-            lease.confirmedSeconds += uint24(confirmed);
-            lease.earned += uint64(_worth(booking, lease, from, to) * confirmed / (to - from));
+            // A lease lasts a day at most, and each second of it is confirmed once.
+            unchecked {
+                uint256 worth = _worth(booking, lease, from, to) * confirmed / (to - from);
+                uint256 proved = 1 << (hour / 1 hours - booking.start / 1 hours);
+                (lease.hoursProved, lease.confirmedSeconds, lease.earned) =
+                (
+                    uint32(lease.hoursProved | proved),
+                    uint24(lease.confirmedSeconds + confirmed),
+                    uint64(lease.earned + worth)
+                );
+            }
             emit HourConfirmed(booking.id, uint64(hour), confirmed);
         }
         _pay(booking, lease, earnedBefore);
     }
 
     function _settle(IMarket.Standing memory booking) internal override {
-        Progress memory lease = _leases[_ref(booking.id)];
+        Progress storage lease = _leases[_ref(booking.id)];
         (uint256 forcedEnd,) = _applyForcedEnd(MARKET.backingOf(booking.id), lease.revision);
         _endBy(booking, forcedEnd);
-        if (lease.state == State.Started) _pay(booking, lease, lease.earned);
+        if (booking.start != 0) _pay(booking, lease, lease.earned);
         else if (block.timestamp >= booking.end) _refund(booking, State.Expired);
     }
 
@@ -205,10 +211,10 @@ contract Leases is ILeases, BillingRule, EIP712 {
         override
         returns (Due memory due)
     {
-        Progress memory lease = _leases[_ref(booking.id)];
+        Progress storage lease = _leases[_ref(booking.id)];
         (uint256 forcedEnd,,) = _forcedEnd(backing, lease.revision);
         due.needsSettling = _endBy(booking, forcedEnd);
-        if (lease.state == State.Waiting) {
+        if (booking.start == 0) {
             due.needsSettling = block.timestamp >= booking.end;
             return due;
         }
@@ -227,13 +233,14 @@ contract Leases is ILeases, BillingRule, EIP712 {
     }
 
     /// @dev Pays up to the running total, and keeps locked only what the undecided seconds could add to it.
-    function _pay(IMarket.Standing memory booking, Progress memory lease, uint256 earnedBefore) private {
+    function _pay(IMarket.Standing memory booking, Progress storage lease, uint256 earnedBefore) private {
         (uint256 chargedBefore, uint256 charged) =
             (_costDown(booking, earnedBefore), _costDown(booking, lease.earned));
         uint256 undecided = _undecidedWorth(booking, lease);
         IMarket.Update memory update;
         update.end = booking.end;
-        if (charged != chargedBefore) {
+        // Neither the fee nor the rest falls as the charge rises.
+        unchecked {
             update.fee = _feeDown(charged) - _feeDown(chargedBefore);
             update.paid = charged - chargedBefore - update.fee;
         }
@@ -243,7 +250,6 @@ contract Leases is ILeases, BillingRule, EIP712 {
             lease.state = State.Settled;
             _receipt(booking, State.Settled, lease.confirmedSeconds, charged);
         }
-        _leases[_ref(booking.id)] = lease;
         MARKET.update(booking.id, update);
     }
 
@@ -256,7 +262,7 @@ contract Leases is ILeases, BillingRule, EIP712 {
     function _receipt(IMarket.Standing memory booking, State state, uint256 runtime, uint256 charged)
         private
     {
-        string memory model = MARKET.modelOf(booking.offerId);
+        string memory model = MARKET.modelOf(uint32(booking.offerId));
         emit Receipt(booking.id, state, model, booking.gpuCount, runtime, charged, _feeDown(charged));
     }
 
@@ -278,13 +284,18 @@ contract Leases is ILeases, BillingRule, EIP712 {
         return (digest, uint48(escrow));
     }
 
-    function _requireSigned(bytes32 digest, bytes calldata signature, uint32 offerId) private view {
+    function _requireSigned(bytes32 digest, bytes calldata signature, IMarket.Admission memory admission)
+        private
+        view
+    {
         (address signer,,) = ECDSA.tryRecoverCalldata(digest, signature);
-        if (!MARKET.speaksFor(offerId, signer)) revert QuoteNotSigned();
+        if (signer != admission.provider && !MARKET.speaksFor(uint32(admission.offerId), signer)) {
+            revert QuoteNotSigned();
+        }
     }
 
     /// @dev The lease's part of the hour, if a tally could still confirm any of it. Otherwise an empty one.
-    function _undecidedPart(IMarket.Standing memory booking, Progress memory lease, uint256 hour)
+    function _undecidedPart(IMarket.Standing memory booking, Progress storage lease, uint256 hour)
         private
         view
         returns (uint256 from, uint256 to)
@@ -296,18 +307,20 @@ contract Leases is ILeases, BillingRule, EIP712 {
         ) to = from;
     }
 
-    function _undecidedWorth(IMarket.Standing memory booking, Progress memory lease)
+    function _undecidedWorth(IMarket.Standing memory booking, Progress storage lease)
         private
         view
         returns (uint256 total)
     {
-        for (uint256 hour = booking.start - booking.start % 1 hours; hour < booking.end; hour += 1 hours) {
-            (uint256 from, uint256 to) = _undecidedPart(booking, lease, hour);
-            if (from != to) total += _worth(booking, lease, from, to);
+        unchecked {
+            for (uint256 hour = booking.start - booking.start % 1 hours; hour < booking.end; hour += 1 hours) {
+                (uint256 from, uint256 to) = _undecidedPart(booking, lease, hour);
+                if (from != to) total += _worth(booking, lease, from, to);
+            }
         }
     }
 
-    function _worth(IMarket.Standing memory booking, Progress memory lease, uint256 from, uint256 to)
+    function _worth(IMarket.Standing memory booking, Progress storage lease, uint256 from, uint256 to)
         private
         view
         returns (uint256)
@@ -318,25 +331,34 @@ contract Leases is ILeases, BillingRule, EIP712 {
         return later.worth(schedule, to - booking.start) - later.worth(schedule, from - booking.start);
     }
 
-    function _escrow(IMarket.Standing memory booking, Progress memory lease) private view returns (uint256) {
-        return _costDown(booking, _worth(booking, lease, booking.start, booking.start + lease.duration));
+    function _escrow(IMarket.Standing memory booking, Progress storage lease) private view returns (uint256) {
+        return _costDown(booking, _wholeWorth(booking, lease));
     }
 
-    function _waiting(uint256 id) private view returns (IMarket.Standing memory booking) {
-        booking = _openBooking(id);
-        if (booking.start != 0) revert AlreadyReady(id);
+    function _wholeWorth(IMarket.Standing memory booking, Progress storage lease)
+        private
+        view
+        returns (uint256)
+    {
+        return _worth(booking, lease, booking.start, booking.start + lease.duration);
     }
 
     function _feeDown(uint256 charged) private view returns (uint256) {
-        return charged * FEE_BPS / BPS;
+        unchecked {
+            return charged * FEE_BPS / BPS;
+        }
     }
 
-    function _kept(IMarket.Standing memory booking, Progress memory lease, uint256 undecided)
+    /// @dev What is lost is released rounded down, as an extension's escrow counts on.
+    function _kept(IMarket.Standing memory booking, Progress storage lease, uint256 undecided)
         private
-        pure
+        view
         returns (uint256)
     {
-        return _costDown(booking, lease.earned + undecided) - _costDown(booking, lease.earned);
+        if (undecided == 0) return 0;
+        (uint256 whole, uint256 earned) = (_wholeWorth(booking, lease), lease.earned);
+        return _costDown(booking, whole) - _costDown(booking, whole - earned - undecided)
+            - _costDown(booking, earned);
     }
 
     function _endBy(IMarket.Standing memory booking, uint256 time) private pure returns (bool isSooner) {
@@ -352,9 +374,9 @@ contract Leases is ILeases, BillingRule, EIP712 {
         }
     }
 
-    function _schedule(IMarket.Standing memory booking, Progress memory lease)
+    function _schedule(IMarket.Standing memory booking, Progress storage lease)
         private
-        pure
+        view
         returns (Extensions.Schedule memory)
     {
         return Extensions.Schedule(booking.rate, lease.extensions);

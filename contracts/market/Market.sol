@@ -5,6 +5,7 @@ import {Math} from "@openzeppelin/contracts/utils/math/Math.sol";
 import {SafeCast} from "@openzeppelin/contracts/utils/math/SafeCast.sol";
 
 import {IBillingRule} from "../interfaces/IBillingRule.sol";
+import {ILeases} from "../interfaces/ILeases.sol";
 import {IMarket} from "../interfaces/IMarket.sol";
 import {IMarketPart} from "../interfaces/IMarketPart.sol";
 import {ISettlement} from "../interfaces/ISettlement.sol";
@@ -26,12 +27,12 @@ contract Market is IMarket, Bonds {
         address renter;
         uint32 start;
         uint32 end;
-        bool isOpen;
-        bool isLease;
-        bool inTable;
-        bool shed;
+        uint24 offerId;
+        uint8 flags;
         uint64 gpus;
-        uint32 listing;
+        uint24 listing;
+        // It is beside the money, which closing changes anyway.
+        bool isOpen;
         uint40 rate;
         uint56 locked;
         uint32 older;
@@ -43,14 +44,16 @@ contract Market is IMarket, Bonds {
         bytes32 machineId;
         address meter;
         uint32 keyIndex;
-        uint32 offerId;
     }
 
-    /// @dev A GPU's last booking stays in its place, which makes the next one cheaper. It counts while `inTable`.
+    /// @dev A GPU's last booking stays in its place, which makes the next one cheaper. It counts while `IN_TABLE`.
     struct Table {
-        uint32 listing;
+        uint24 listing;
+        uint32 offerId;
+        uint32 keyIndex;
         uint8 gpuCount;
-        uint32[MAX_GPUS] ids;
+        // The ids, eight to a word.
+        uint256[MAX_GPUS / 8] ids;
     }
 
     /// @dev An `Offer` without its model.
@@ -62,6 +65,10 @@ contract Market is IMarket, Bonds {
         Price price;
     }
 
+    uint8 private constant LEASE = 1;
+    uint8 private constant IN_TABLE = 2;
+    uint8 private constant SHED = 4;
+
     uint256 private constant MOST_SHED = 16;
     uint256 private constant MAX_NOTICE_HOURS = 72;
     uint256 private constant MAX_URL_BYTES = 200;
@@ -72,17 +79,15 @@ contract Market is IMarket, Bonds {
     uint16 private immutable MAX_STEP_BPS;
     uint256 private immutable CHAIN_ID;
 
-    /// @inheritdoc IMarket
-    uint32 public offerCount;
-    /// @inheritdoc IMarket
-    uint64 public bookingCount;
+    uint24 private _offerCount;
+    uint24 private _listingCount;
+    uint32 private _bookingCount;
 
     mapping(uint256 offerId => Pledge) private _offers;
     /// @dev The model and the node's URL. As a pair they share their code, which the size limit needs.
     mapping(uint256 offerId => string[2]) private _texts;
     mapping(bytes32 class => uint32 offerId) private _offerIds;
     mapping(uint256 id => Held) private _bookings;
-    /// @dev A listing is known by the id of its first booking.
     mapping(uint256 id => Listing) private _listings;
     mapping(bytes32 machineId => Table) private _tables;
 
@@ -121,7 +126,7 @@ contract Market is IMarket, Bonds {
         bytes32 class = _class(site, msg.sender, model);
         offerId = _offerIds[class];
         if (offerId == 0) {
-            offerId = _offerIds[class] = ++offerCount;
+            offerId = _offerIds[class] = ++_offerCount;
             Pledge storage added = _offers[offerId];
             (added.site, added.provider) = (site, msg.sender);
         }
@@ -129,7 +134,7 @@ contract Market is IMarket, Bonds {
         Pledge storage offer = _offers[offerId];
         Price memory price = _priceNow(offer);
         // The signal rests while the rate cannot move, and so starts from where the rate would rest.
-        if (offer.policy.floor == offer.policy.ceiling) price.signal = policy.target();
+        if (offer.policy.floor == offer.policy.ceiling) price.signal = Pricing.target(policy.targetPercent);
         price.rate = policy.bounded(rate == 0 ? price.rate : rate);
         (offer.policy, offer.price) = (policy, price);
         offer.noticeHours = noticeHours;
@@ -140,39 +145,53 @@ contract Market is IMarket, Bonds {
     /// @inheritdoc IMarket
     function open(Request calldata request, Admission calldata admission) external returns (uint256 id) {
         if (msg.sender != LEASES && msg.sender != RENTALS) revert NotMarketContract(msg.sender);
-        id = SafeCast.toUint32(++bookingCount);
+        id = ++_bookingCount;
         Table storage table = _tables[request.machineId];
-        Listing storage listing = _listings[table.listing];
-        if (listing.offerId != admission.offerId || listing.keyIndex != admission.keyIndex) {
-            (table.listing, table.gpuCount) = (uint32(id), admission.gpuCount);
-            _listings[id] = Listing(request.machineId, admission.meter, admission.keyIndex, admission.offerId);
+        if (table.offerId != admission.offerId || table.keyIndex != admission.keyIndex) {
+            (table.listing, table.offerId) = (++_listingCount, uint32(admission.offerId));
+            (table.keyIndex, table.gpuCount) = (uint32(admission.keyIndex), uint8(admission.gpuCount));
+            _listings[table.listing] = Listing(request.machineId, admission.meter, uint32(admission.keyIndex));
         }
-        _takeGpus(id, table, request.machineId, request.gpus, admission.offerId);
+        _takeGpus(id, table, request.machineId, request.gpus, admission);
 
         Held storage booking = _bookings[id];
-        (booking.renter, booking.start, booking.end) =
-        (request.renter, uint32(request.start), SafeCast.toUint32(request.end));
-        (booking.isOpen, booking.isLease, booking.inTable) = (true, msg.sender == LEASES, true);
-        (booking.gpus, booking.listing, booking.rate) = (request.gpus, table.listing, uint40(request.rate));
-        Pledge storage offer = _offers[admission.offerId];
-        _cover(id, booking, offer, request.locked);
-        emit Booked(offer.site, id, msg.sender, _ref(msg.sender, id), request);
+        (booking.renter, booking.start, booking.end, booking.offerId, booking.flags) =
+        (
+            request.renter,
+            uint32(request.start),
+            SafeCast.toUint32(request.end),
+            uint24(admission.offerId),
+            msg.sender == LEASES ? IN_TABLE | LEASE : IN_TABLE
+        );
+        (booking.gpus, booking.listing, booking.isOpen, booking.rate) =
+        (request.gpus, table.listing, true, uint40(request.rate));
+        _cover(id, booking, admission.site, _bonds[admission.site][admission.provider], request.locked);
+        emit Booked(admission.site, id, msg.sender, _ref(msg.sender, id), request);
     }
 
     /// @inheritdoc IMarket
-    function reschedule(uint256 id, uint256 start, uint256 end, uint256 added) external {
+    function begin(uint256 id, address caller, uint256 duration) external {
+        (Held storage booking, Pledge storage offer) = _callersBooking(id);
+        if (booking.start != 0) revert ILeases.AlreadyReady(id);
+        if (!_speaksFor(offer, caller)) revert IBillingRule.NotParty(id, caller);
+        if (block.timestamp >= booking.end || !_is(booking, IN_TABLE)) {
+            revert ILeases.ReadyTooLate(id, booking.end);
+        }
+        _reschedule(id, booking, offer, block.timestamp, block.timestamp + duration);
+    }
+
+    /// @inheritdoc IMarket
+    function extend(uint256 id, uint256 end, uint256 added) external {
         (Held storage booking, Pledge storage offer) = _callersBooking(id);
         // Its GPUs may be another's by now.
-        if (block.timestamp >= booking.end || !booking.inTable) revert NotOpen(id);
-        (booking.start, booking.end) = (uint32(start), SafeCast.toUint32(end));
-        if (added != 0) {
-            if (offer.price.inUse > offer.policy.capacity) {
-                revert CapacityReached(_listings[booking.listing].machineId, 0);
-            }
-            _uncover(booking, _bondOf(offer));
-            _cover(id, booking, offer, added);
+        if (!_is(booking, IN_TABLE)) revert NotOpen(id);
+        if (offer.price.inUse > offer.policy.capacity) {
+            revert CapacityReached(_listings[booking.listing].machineId, 0);
         }
-        emit Rescheduled(offer.site, id, uint40(start), uint40(end));
+        Stake storage bond = _bondOf(offer);
+        _uncover(booking, bond);
+        _cover(id, booking, offer.site, bond, added);
+        _reschedule(id, booking, offer, booking.start, end);
     }
 
     /// @inheritdoc IMarket
@@ -180,14 +199,15 @@ contract Market is IMarket, Bonds {
         (Held storage booking, Pledge storage offer) = _callersBooking(id);
         (bytes32 site, address provider, address renter) = (offer.site, offer.provider, booking.renter);
         Stake storage bond = _bonds[site][provider];
-        _endBy(id, booking, offer, change.closes ? Math.min(change.end, block.timestamp) : change.end);
+        bool closes = change.closes;
+        _endBy(id, booking, offer, closes ? Math.min(change.end, block.timestamp) : change.end);
 
         uint256 freed = booking.locked - change.kept;
         if (freed != 0) {
             // Each of these amounts is a part of what was locked.
             uint256 released = freed - change.paid - change.fee;
             booking.locked = uint56(change.kept);
-            if (!booking.shed) bond.reserved -= uint72(freed);
+            if (!_is(booking, SHED)) bond.reserved -= uint72(freed);
             _unlock(renter, provider, uint128(change.paid));
             _unlock(renter, TREASURY, uint128(change.fee));
             _unlock(renter, renter, uint128(released));
@@ -200,10 +220,9 @@ contract Market is IMarket, Bonds {
             _unlock(provider, renter, uint128(penalty));
             emit Penalised(site, id, penalty);
         }
-        if (change.closes) {
-            if (!booking.shed) _uncover(booking, bond);
+        if (closes) {
+            if (!_is(booking, SHED)) _uncover(booking, bond);
             booking.isOpen = false;
-            emit BookingClosed(site, id);
         }
     }
 
@@ -220,9 +239,9 @@ contract Market is IMarket, Bonds {
         // Once the machine has been booked, nothing that governance does can keep this from its meter.
         holders = new Holder[](table.gpuCount != 0 ? table.gpuCount : ADMISSIONS.gpusOf(machineId));
         for (uint256 position; position < holders.length; ++position) {
-            uint256 id = table.ids[position];
+            uint256 id = _lastOn(table, position);
             Held storage booking = _bookings[id];
-            if (booking.inTable && booking.start != 0) {
+            if (_is(booking, IN_TABLE) && booking.start != 0) {
                 holders[position] = Holder(_ref(_ruleOf(booking), id), booking.start, booking.end);
             }
         }
@@ -239,8 +258,7 @@ contract Market is IMarket, Bonds {
 
     /// @inheritdoc IMarket
     function speaksFor(uint32 offerId, address account) external view returns (bool) {
-        Pledge storage offer = _offers[offerId];
-        return account != address(0) && (account == offer.provider || account == _bondOf(offer).agent);
+        return _speaksFor(_offers[offerId], account);
     }
 
     /// @inheritdoc IMarket
@@ -261,7 +279,7 @@ contract Market is IMarket, Bonds {
         returns (uint32 offerId, uint64 freeGpus, uint32 freeSlots)
     {
         Admission memory admission = ADMISSIONS.admit(machineId, until);
-        offerId = admission.offerId;
+        offerId = uint32(admission.offerId);
         (uint256 gpus, uint256 slots,) = _room(_tables[machineId], admission.gpuCount, offerId);
         (freeGpus, freeSlots) = (uint64(gpus), uint32(slots));
     }
@@ -297,17 +315,28 @@ contract Market is IMarket, Bonds {
         shown.id = id;
         if (booking.isOpen) shown.rule = _ruleOf(booking);
         (shown.renter, shown.start, shown.end) = (booking.renter, booking.start, booking.end);
-        (shown.inTable, shown.gpuCount) = (booking.inTable, Gpus.count(booking.gpus));
+        (shown.inTable, shown.gpuCount) = (_is(booking, IN_TABLE), Gpus.count(booking.gpus));
         (shown.rate, shown.locked) = (booking.rate, booking.locked);
-        shown.offerId = _listings[booking.listing].offerId;
+        shown.offerId = booking.offerId;
     }
 
     /// @inheritdoc IMarket
     function backingOf(uint256 id) external view returns (Backing memory shown) {
-        Listing storage listing = _listings[_bookings[id].listing];
-        Pledge storage offer = _offers[listing.offerId];
+        Held storage booking = _bookings[id];
+        Listing storage listing = _listings[booking.listing];
+        Pledge storage offer = _offers[booking.offerId];
         (shown.machineId, shown.meter, shown.keyIndex) = (listing.machineId, listing.meter, listing.keyIndex);
         (shown.site, shown.provider, shown.evictedAt) = (offer.site, offer.provider, _bondOf(offer).until);
+    }
+
+    /// @inheritdoc IMarket
+    function offerCount() external view returns (uint32) {
+        return _offerCount;
+    }
+
+    /// @inheritdoc IMarket
+    function bookingCount() external view returns (uint64) {
+        return _bookingCount;
     }
 
     /// @inheritdoc IMarket
@@ -326,9 +355,9 @@ contract Market is IMarket, Bonds {
         for (uint256 i; i < MOST_SHED && bond.reserved > bond.amount; ++i) {
             uint256 id = bond.newestBooking;
             Held storage booking = _bookings[id];
-            booking.shed = true;
+            booking.flags |= SHED;
             _uncover(booking, bond);
-            _endBy(id, booking, _offerOf(booking), bond.until == 0 ? block.timestamp : bond.until);
+            _endBy(id, booking, _offers[booking.offerId], bond.until == 0 ? block.timestamp : bond.until);
             emit Shed(site, id);
         }
     }
@@ -343,45 +372,56 @@ contract Market is IMarket, Bonds {
     /// @inheritdoc IMarket
     function getBooking(uint256 id) public view returns (Booking memory shown) {
         Held storage booking = _bookings[id];
-        Listing storage listing = _listings[booking.listing];
         if (booking.gpus != 0) shown.rule = _ruleOf(booking);
         (shown.renter, shown.start, shown.end) = (booking.renter, booking.start, booking.end);
-        (shown.isOpen, shown.shed, shown.gpus) = (booking.isOpen, booking.shed, booking.gpus);
+        (shown.isOpen, shown.shed, shown.gpus) = (booking.isOpen, _is(booking, SHED), booking.gpus);
         (shown.rate, shown.locked) = (booking.rate, booking.locked);
         (shown.older, shown.newer) = (booking.older, booking.newer);
-        (shown.machineId, shown.offerId) = (listing.machineId, listing.offerId);
-        shown.site = _offers[listing.offerId].site;
+        (shown.machineId, shown.offerId) = (_listings[booking.listing].machineId, booking.offerId);
+        shown.site = _offers[booking.offerId].site;
     }
 
-    function _takeGpus(uint256 id, Table storage table, bytes32 machineId, uint256 gpus, uint32 offerId)
-        private
-    {
-        (uint256 freeGpus, uint256 freeSlots, uint256 ended) = _room(table, table.gpuCount, offerId);
+    function _takeGpus(
+        uint256 id,
+        Table storage table,
+        bytes32 machineId,
+        uint256 gpus,
+        Admission calldata admission
+    ) private {
+        uint256 offerId = admission.offerId;
+        (uint256 freeGpus, uint256 freeSlots, uint256 ended) = _room(table, admission.gpuCount, offerId);
         if (gpus == 0 || gpus & ~freeGpus != 0) revert GpusNotFree(machineId, freeGpus, gpus);
         uint256 wanted = gpus.count();
         if (wanted > freeSlots) revert CapacityReached(machineId, freeSlots);
 
         for (uint256 position; (gpus | ended) >> position != 0; ++position) {
-            if (ended.has(position)) {
-                uint256 last = table.ids[position];
-                if (_bookings[last].inTable) _vacate(last, _bookings[last], _offerOf(_bookings[last]));
+            uint256 last = _lastOn(table, position);
+            Held storage booking = _bookings[last];
+            if (ended.has(position) && _is(booking, IN_TABLE)) {
+                _vacate(last, booking, _offers[booking.offerId]);
             }
-            if (gpus.has(position)) table.ids[position] = uint32(id);
+            unchecked {
+                if (gpus.has(position)) table.ids[position / 8] ^= (last ^ id) << (position % 8 * 32);
+            }
         }
         _countUse(_offers[offerId], wanted, 0);
     }
 
     /// @dev A lease that is not ready has no start, and a rental may end before its start.
     function _endBy(uint256 id, Held storage booking, Pledge storage offer, uint256 time) private {
-        if (time < booking.end) {
-            booking.end = uint32(time);
-            emit Rescheduled(offer.site, id, booking.start, uint40(time));
-        }
-        if (booking.inTable && block.timestamp >= booking.end) _vacate(id, booking, offer);
+        if (time < booking.end) _reschedule(id, booking, offer, booking.start, time);
+        if (_is(booking, IN_TABLE) && block.timestamp >= booking.end) _vacate(id, booking, offer);
+    }
+
+    function _reschedule(uint256 id, Held storage booking, Pledge storage offer, uint256 start, uint256 end)
+        private
+    {
+        (booking.start, booking.end) = (uint32(start), SafeCast.toUint32(end));
+        emit Rescheduled(offer.site, id, uint40(start), uint40(end));
     }
 
     function _vacate(uint256 id, Held storage booking, Pledge storage offer) private {
-        booking.inTable = false;
+        booking.flags &= ~IN_TABLE;
         _countUse(offer, 0, Gpus.count(booking.gpus));
         emit Vacated(offer.site, id);
     }
@@ -393,11 +433,12 @@ contract Market is IMarket, Bonds {
     }
 
     /// @dev Locks `added` more for a booking that has no cover, and makes it the newest that the bond covers.
-    function _cover(uint256 id, Held storage booking, Pledge storage offer, uint256 added) private {
-        Stake storage bond = _bondOf(offer);
+    function _cover(uint256 id, Held storage booking, bytes32 site, Stake storage bond, uint256 added)
+        private
+    {
         _lock(booking.renter, uint128(added));
         uint256 locked = booking.locked + added;
-        _requireFree(offer.site, bond, uint128(locked));
+        _requireFree(site, bond, uint128(locked));
         uint32 older = bond.newestBooking;
         if (older != 0) _bookings[older].newer = uint32(id);
         (booking.locked, booking.older) = (uint56(locked), older);
@@ -405,54 +446,69 @@ contract Market is IMarket, Bonds {
     }
 
     function _uncover(Held storage booking, Stake storage bond) private {
-        (uint32 older, uint32 newer) = (booking.older, booking.newer);
+        (uint32 older, uint32 newer, uint72 locked) = (booking.older, booking.newer, booking.locked);
+        (booking.older, booking.newer) = (0, 0);
         if (older != 0) _bookings[older].newer = newer;
         if (newer != 0) _bookings[newer].older = older;
         else bond.newestBooking = older;
-        (booking.older, booking.newer) = (0, 0);
-        bond.reserved -= booking.locked;
+        if (locked != 0) bond.reserved -= locked;
     }
 
     /// @dev An ended booking of this machine makes room at once. One of another machine does once it is vacated.
     /// `ended` is those of the free GPUs that have yet to be vacated.
-    function _room(Table storage table, uint256 gpuCount, uint32 offerId)
+    function _room(Table storage table, uint256 gpuCount, uint256 offerId)
         private
         view
         returns (uint256 freeGpus, uint256 freeSlots, uint256 ended)
     {
         Pledge storage offer = _offers[offerId];
         uint256 inUse = offer.price.inUse;
-        for (uint256 position; position < gpuCount; ++position) {
-            uint256 id = table.ids[position];
-            if (id != 0 && _bookings[id].inTable) {
-                // A booking under another offer is an evicted provider's, and so has ended.
-                if (_listings[_bookings[id].listing].offerId == offerId) {
-                    if (block.timestamp < _bookings[id].end) continue;
-                    --inUse;
+        uint256 ids;
+        // A booking in the table is counted in `inUse`.
+        unchecked {
+            for (uint256 position; position < gpuCount; ++position) {
+                ids = position % 8 == 0 ? table.ids[position / 8] : ids >> 32;
+                if (uint32(ids) != 0 && _is(_bookings[uint32(ids)], IN_TABLE)) {
+                    Held storage booking = _bookings[uint32(ids)];
+                    // A booking under another offer is an evicted provider's, and so has ended.
+                    if (booking.offerId == offerId) {
+                        if (block.timestamp < booking.end) continue;
+                        --inUse;
+                    }
+                    ended |= 1 << position;
                 }
-                ended |= 1 << position;
+                freeGpus |= 1 << position;
             }
-            freeGpus |= 1 << position;
         }
         freeSlots = Math.min(freeGpus.count(), Math.saturatingSub(offer.policy.capacity, inUse));
     }
 
+    function _lastOn(Table storage table, uint256 position) private view returns (uint256) {
+        unchecked {
+            return uint32(table.ids[position / 8] >> (position % 8 * 32));
+        }
+    }
+
     function _priceNow(Pledge storage offer) private view returns (Price memory price) {
         price = offer.price;
-        // Within an hour the policy plays no part, so it is not read.
-        Policy memory policy;
-        if (price.updatedAt / 1 hours != block.timestamp / 1 hours) policy = offer.policy;
-        price.advance(policy, MAX_STEP_BPS, block.timestamp);
+        price.advance(offer.policy, MAX_STEP_BPS, block.timestamp);
     }
 
     function _callersBooking(uint256 id) private view returns (Held storage booking, Pledge storage offer) {
         booking = _bookings[id];
-        if (!booking.isOpen || _ruleOf(booking) != msg.sender) revert NotOpen(id);
-        offer = _offerOf(booking);
+        // One in the table is open, which spares `begin` a slot.
+        if (!(_is(booking, IN_TABLE) || booking.isOpen) || _ruleOf(booking) != msg.sender) {
+            revert NotOpen(id);
+        }
+        offer = _offers[booking.offerId];
     }
 
-    function _offerOf(Held storage booking) private view returns (Pledge storage) {
-        return _offers[_listings[booking.listing].offerId];
+    function _speaksFor(Pledge storage offer, address account) private view returns (bool) {
+        return account != address(0) && (account == offer.provider || account == _bondOf(offer).agent);
+    }
+
+    function _is(Held storage booking, uint8 flag) private view returns (bool) {
+        return booking.flags & flag != 0;
     }
 
     function _bondOf(Pledge storage offer) private view returns (Stake storage) {
@@ -460,7 +516,7 @@ contract Market is IMarket, Bonds {
     }
 
     function _ruleOf(Held storage booking) private view returns (address) {
-        return booking.isLease ? LEASES : RENTALS;
+        return _is(booking, LEASE) ? LEASES : RENTALS;
     }
 
     function _ref(address rule, uint256 id) private view returns (bytes32) {

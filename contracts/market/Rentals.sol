@@ -12,6 +12,7 @@ import {Gpus} from "../libraries/Gpus.sol";
 import {LeaseTime} from "../libraries/LeaseTime.sol";
 import {BPS} from "../libraries/Limits.sol";
 import {Pricing} from "../libraries/Pricing.sol";
+import {Tallies} from "../libraries/Tallies.sol";
 import {Verdicts} from "../libraries/Verdicts.sol";
 import {BillingRule} from "./BillingRule.sol";
 
@@ -97,11 +98,11 @@ contract Rentals is IRentals, BillingRule {
     ) external returns (uint256 id) {
         uint40 start = uint40(_thisHour() + 1 hours);
         uint32 length = uint32(epochs) * 1 hours;
-        IMarket.Admission memory admission = ADMISSIONS.admit(machineId, start + length);
+        IMarket.Admission memory admission = ADMISSIONS.enter(machineId, start + length);
         (uint64 rate, uint64 discount,) = _rates(admission.offerId, epochs);
         uint64 total = _checkedTotal(rate, Gpus.count(gpus), epochs, maxTotal);
         if (start > latestStart) revert StartTooLate(start, latestStart);
-        (uint8 offered,) = MARKET.detailsOf(admission.offerId);
+        (uint8 offered,) = MARKET.detailsOf(uint32(admission.offerId));
         if (offered != noticeHours) revert NoticeChanged(offered, noticeHours);
 
         id = MARKET.open(
@@ -109,7 +110,7 @@ contract Rentals is IRentals, BillingRule {
         );
         _ids[_ref(id)] = id;
         Progress storage rental = _rentals[id];
-        (rental.epochs, rental.length, rental.revision) = (epochs, length, admission.revision);
+        (rental.epochs, rental.length, rental.revision) = (epochs, length, uint32(admission.revision));
         _extras[id] = Extras(noticeHours, uint40(discount), 0, 0);
         emit RentalBooked(id, start, epochs, total / epochs);
     }
@@ -119,7 +120,8 @@ contract Rentals is IRentals, BillingRule {
         IMarket.Standing memory booking = _openBooking(id);
         Progress storage rental = _rentals[id];
         uint256 until = booking.end + uint256(epochs) * 1 hours;
-        (, rental.revision) = _readmit(booking, until, rental.extensions);
+        (, IMarket.Admission memory admission) = _readmit(booking, until, rental.extensions);
+        rental.revision = uint32(admission.revision);
         (uint64 rate, uint64 discount, uint256 maxEpochs) = _rates(booking.offerId, epochs);
         // Otherwise one term after another could fix today's rate for years.
         bool isTooEarly = booking.end > _thisHour() + (1 + maxEpochs) * 1 hours;
@@ -134,11 +136,11 @@ contract Rentals is IRentals, BillingRule {
         rental.epochs += epochs;
         rental.length += uint32(epochs) * 1 hours;
         emit RentalExtended(id, epochs, total / epochs);
-        MARKET.reschedule(id, booking.start, until, total);
+        MARKET.extend(id, until, total);
     }
 
     /// @inheritdoc IRentals
-    function cancel(uint256 id) external {
+    function cancel(uint256 id) external returns (uint40, uint64, uint64) {
         Work memory work = _begin(_openBooking(id), MARKET.backingOf(id));
         if (msg.sender != work.booking.renter) revert NotParty(id, msg.sender);
         Progress memory rental = work.rental;
@@ -149,22 +151,23 @@ contract Rentals is IRentals, BillingRule {
             _cut(work, block.timestamp + notice, isFailing ? Closure.TooManyMisses : Closure.Cancelled);
         if (cutOff == 0) revert EndsAnyway(id, uint40(work.booking.end));
 
+        uint256 held;
         if (rental.missed == 0) {
             Extensions.Term memory term = _extensions[id].termAt(work.schedule, rental.length);
             uint256 discount = term.from == 0 ? _extras[id].discount : term.discount;
-            uint256 held =
-                Math.min(cutOff, discount * (rental.length - term.from) * work.booking.gpuCount / 1 hours);
+            held = Math.min(cutOff, discount * (rental.length - term.from) * work.booking.gpuCount / 1 hours);
             _extras[id].heldDiscount = uint64(held);
             work.released -= held;
         }
         _commit(work);
+        return (uint40(work.booking.end), uint64(cutOff - held), uint64(held));
     }
 
     /// @inheritdoc IRentals
     function end(uint256 id) external {
         IMarket.Backing memory backing = MARKET.backingOf(id);
         Work memory work = _begin(_openBooking(id), backing);
-        if (!MARKET.speaksFor(work.booking.offerId, msg.sender)) revert NotParty(id, msg.sender);
+        if (!MARKET.speaksFor(uint32(work.booking.offerId), msg.sender)) revert NotParty(id, msg.sender);
         uint256 lengthBefore = work.rental.length;
         if (_cut(work, block.timestamp, Closure.ProviderEnded) != 0) {
             uint256 from = work.rental.length;
@@ -254,7 +257,7 @@ contract Rentals is IRentals, BillingRule {
         IMarket.Standing memory booking,
         IMarket.Backing memory backing,
         uint256 firstHour,
-        uint16[] calldata gpuMinutes
+        uint256[] calldata gpuMinutes
     ) internal override {
         Work memory work = _begin(booking, backing);
         Progress memory rental = work.rental;
@@ -264,13 +267,10 @@ contract Rentals is IRentals, BillingRule {
         // Each hour is from `start` and `firstHour` on.
         unchecked {
             uint256 next = start + uint256(rental.oldest) * 1 hours;
-            if (rental.oldest == rental.newest && from <= next) {
+            if (rental.oldest == rental.newest && from <= next && next < to) {
                 // As a rule the next hours are all whole and met. They are paid as one, and no verdict is stored.
-                uint256 enough = SLA_MINUTES * booking.gpuCount;
-                from = next;
-                while (from + 1 hours <= to && gpuMinutes[(from - firstHour) / 1 hours] >= enough) {
-                    from += 1 hours;
-                }
+                uint256[] calldata whole = gpuMinutes[(next - firstHour) / 1 hours:(to - firstHour) / 1 hours];
+                from = next + Tallies.inARow(whole, SLA_MINUTES * booking.gpuCount) * 1 hours;
                 work.paid += _cost(work, from - start) - _cost(work, next - start);
                 rental.settled += uint16((from - next) / 1 hours);
                 rental.oldest = rental.newest = uint16((from - start) / 1 hours);
@@ -359,14 +359,18 @@ contract Rentals is IRentals, BillingRule {
     function _commit(Work memory work) private {
         (uint256 id, Progress memory rental) = (work.booking.id, work.rental);
         _timeOut(work);
-        Progress memory before = _rentals[id];
-        (uint16 settled, uint16 missed) = (rental.settled - before.settled, rental.missed - before.missed);
-        if (settled != 0 || missed != 0) {
-            TrackRecord storage record = _records[work.provider];
-            (record.settled, record.missed) = (record.settled + settled, record.missed + missed);
-            emit EpochsJudged(id, settled, missed);
+        Progress storage before = _rentals[id];
+        (uint16 settled, uint16 missed, uint32 length) = (before.settled, before.missed, before.length);
+        // The counts only grow, by 16 bits at a time.
+        unchecked {
+            (settled, missed) = (rental.settled - settled, rental.missed - missed);
+            if (settled != 0 || missed != 0) {
+                TrackRecord storage record = _records[work.provider];
+                (record.settled, record.missed) = (record.settled + settled, record.missed + missed);
+                emit EpochsJudged(id, settled, missed);
+            }
         }
-        if (rental.length != before.length) emit RentalCutShort(id, rental.ending, uint40(work.booking.end));
+        if (rental.length != length) emit RentalCutShort(id, rental.ending, uint40(work.booking.end));
 
         bool closes = rental.oldest >= _served(rental);
         if (closes) {
@@ -446,12 +450,12 @@ contract Rentals is IRentals, BillingRule {
         while (run < most && _verdicts[id].get(rental.newest - 1 - run) == Epoch.Missed) ++run;
     }
 
-    function _rates(uint32 offerId, uint16 epochs)
+    function _rates(uint256 offerId, uint16 epochs)
         private
         view
         returns (uint64 rate, uint64 discount, uint16 maxEpochs)
     {
-        IMarket.Offer memory offer = MARKET.getOffer(offerId);
+        IMarket.Offer memory offer = MARKET.getOffer(uint32(offerId));
         maxEpochs = offer.policy.maxEpochs;
         if (epochs == 0 || epochs > maxEpochs) revert InvalidTerm(epochs, maxEpochs);
         rate = Pricing.discountedDown(offer.policy, offer.price.rate, epochs);
