@@ -46,6 +46,7 @@ def open_machines(path: Path, config: NodeConfig, chain_id: int) -> dict[str, Ma
 
 
 def require_ours(contracts: Contracts, config: NodeConfig, path: Path) -> None:
+    contracts.market.require_current()
     listed = contracts.registry.machines(config.site)
     for number, machine in enumerate(config.machine):
         if machine.id not in listed:
