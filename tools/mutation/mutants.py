@@ -12,7 +12,7 @@ from .syntax import Span, span_of, walk
 
 FOLDERS = ("contracts", "contracts/libraries", "contracts/market")
 # These cannot be copied whole: they hold other statements, or declare a name.
-_HEADED = ("IfStatement", "ForStatement", "WhileStatement", "TryStatement", "VariableDeclarationStatement")
+_HEADED = ("IfStatement", "ForStatement", "WhileStatement", "VariableDeclarationStatement")
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,10 @@ def _host(source: bytes, line: tuple[Json, ...]) -> tuple[str, Span]:
             return "statement", Span(span.start, source.index(b";", span.end - 1) + 1)
         # In a loop's header, an assignment to a tuple has no value to switch, but its right side has.
         in_header = any(each.get("loopExpression", {}).get("expression") is parent for each in line)
+        # `try` needs a bare call, so only the call's arguments and options can be switched.
+        is_tried = any(each.get("externalCall") is parent for each in line)
+        if is_tried or parent["nodeType"] == "FunctionCallOptions":
+            return "expression", span
         if parent["nodeType"] in _HEADED or (in_header and node["nodeType"] == "TupleExpression"):
             return "expression", span
     raise AssertionError(f"no statement holds {line[0]['src']}")

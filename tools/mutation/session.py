@@ -50,7 +50,7 @@ def run_tests(
                     Hunt(bench, results, mutants, lambda: results.save(path)).run(wanted, most_tests)
                 finally:
                     results.save(path)
-                bench.reset()
+                    bench.reset()
 
         with chdir(make_project(Path(name), build)):
             flags = ["-qq", "-s", "-p", "no:logging", "-p", "no:cacheprovider", "--disable-warnings"]

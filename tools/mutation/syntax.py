@@ -35,5 +35,8 @@ def has_effects(expression: Json) -> bool:
 
 def _is_effect(node: Json) -> bool:
     if node.get("kind") == "functionCall":
-        return not any(word in type_of(node["expression"]) for word in ("_view$", "_pure$"))
+        called = type_of(node["expression"])
+        # Even a pure function can change a struct in memory that it is handed.
+        shares_memory = called.startswith("t_function_internal") and "_memory_ptr" in called
+        return shares_memory or not any(word in called for word in ("_view$", "_pure$"))
     return node["nodeType"] == "Assignment" or node.get("operator") in ("++", "--", "delete")

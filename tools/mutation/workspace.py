@@ -24,7 +24,9 @@ class Anvil(NamedTuple):
 
 def make_project(folder: Path, build: Json) -> Path:
     project = folder / "project"
-    shutil.copytree("tests", project / "tests", ignore=shutil.ignore_patterns("__pycache__"))
+    # The compiler's test runs no contract, and needs tools that are not copied.
+    unwanted = shutil.ignore_patterns("__pycache__", "test_compiler.py")
+    shutil.copytree("tests", project / "tests", ignore=unwanted)
     shutil.copy("pyproject.toml", project)
     (folder / "shared").symlink_to(Path("../shared").resolve())
     (project / "ape-config.yaml").write_text("ethereum: {local: {default_provider: foundry}}\n")
