@@ -162,8 +162,9 @@ def test_guide__market__runs(tmp_path, enter):
             "0xAGENT": keys["agent"].address,
             "NVIDIA L40S": MODEL,
             "--kubo http://127.0.0.1:5001": "--bundles bundles",
-            **{f"lease {verb} 7": f"lease {verb} 1" for verb in ("ready", "end", "show")},
-            "rental show 8": "rental show 2",
+            **{f"lease {verb} 7": f"lease {verb} 1" for verb in ("ready", "extend", "end", "show")},
+            **{f"rental {verb} 8": f"rental {verb} 2" for verb in ("extend", "cancel", "show")},
+            "--extend 7": "--extend 1",
         }
 
         follow("market.md", enter(site, **keys), names)
