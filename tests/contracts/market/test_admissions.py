@@ -84,6 +84,22 @@ def test_admit__hour_that_ended_a_day_ago_is_not_posted__reverts_until_it_is(boo
         assert booking() is None
 
 
+@pytest.mark.parametrize("lag", [0, 1, 2, 23])
+def test_admit__booking_was_made_as_the_site_fell_behind__reverts_at_the_same_second(
+    book, booking, post_records, hour, lag
+):
+    """A booking notes how long the site cannot be behind, which must never be too long."""
+    post_records(hour, make_records(hour))
+    mine_at(hour + (1 + lag) * HOUR + 1800)
+    book(1, gpus=2)
+
+    mine_at(hour + 2 * HOUR + DAY - 1)
+    assert booking() is None
+    book(1, gpus=4)
+    mine_at(hour + 2 * HOUR + DAY)
+    assert booking() == NOT_POSTING
+
+
 @pytest.mark.parametrize("change", ["retirement", "meter key"])
 def test_admit__machine_retires_or_gets_a_new_meter_key__takes_only_what_ends_by_then(
     leases, rentals, registry, quoted, governance, renter, hour, change
@@ -171,6 +187,17 @@ def test_disown__custodian_key__stops_bookings_and_answers_only_for_posts_until_
         [operator] * 2,
         None,
     )
+
+
+def test_disown__another_key__leaves_the_present_one_vouched_for(
+    admissions, vouch, booking, operator, successor
+):
+    vouch(successor)
+    assert booking() is None
+
+    admissions.disown(SITE, successor, sender=operator)
+
+    assert booking() is None
 
 
 def test_admit__meter_key_or_machine_listed_by_governance__waits_for_the_providers_word(

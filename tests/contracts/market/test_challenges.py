@@ -130,7 +130,7 @@ def test_challenge_chain__wrong_or_zero_prev_hash__slashes_the_later_hour(
 
 
 def test_challenge__honest_hours_across_a_rotation_and_a_retirement__finds_no_fault(
-    challenges, registry, post_leaves, following, governance, successor, hour
+    challenges, registry, vouch, post_leaves, following, governance, successor, hour
 ):
     at_limits = {"gpu_seconds": 28_800, "energy_wh": 100_000, "rate_usdc_per_gpu_hour": MAX_RATE}
     records = with_first(hour, **at_limits)
@@ -139,6 +139,7 @@ def test_challenge__honest_hours_across_a_rotation_and_a_retirement__finds_no_fa
     registry.enrolMachines(SITE, [Enrolment(pack("sled-4"))], sender=governance)
     [before] = post_leaves(hour, records)
     rotate(registry, governance, successor)
+    vouch(successor)
     mine_at(hour + 5 * HOUR)
     later = hour + HOUR
     [after] = post_leaves(later, [*following(records), make_record(later, "sled-4")], key=successor)

@@ -4,7 +4,7 @@ import pytest
 
 from sledger.protocol.signing import Key
 from sledger.protocol.units import HOUR
-from tests.contracts.helpers import MACHINE, MACHINE_IDS, SITE, WEEK, logged, mine_at
+from tests.contracts.helpers import MACHINE, MACHINE_IDS, WEEK, logged, mine_at
 from tests.contracts.market.helpers import (
     METER,
     NEXT_METER,
@@ -127,14 +127,20 @@ def test_claim__several_bookings__pays_each_and_passes_over_those_that_are_not_i
     assert charges(rule.claim(tallies, sender=stranger)) == [(2 * RATE, 0), (RATE, 0)]
 
 
-def test_settle_many__some_are_not_open__settles_the_rest(rule, book, open_lease, rentals, stranger, start):
+def test_settle_many__some_are_not_open__settles_the_rest(
+    market, rule, book, open_lease, rentals, stranger, start
+):
     book(1, gpus=2)
     open_lease(gpus=4)
     mine_at(start + 3 * HOUR + WEEK)
 
-    receipt = rule.settleMany([1, 1, 4, 3, 2], sender=stranger)
+    rule.settleMany([1, 1, 4, 3, 2], sender=stranger)
 
-    assert events(receipt, "BookingClosed") == [(SITE, 1), (SITE, 2 if rule == rentals else 3)]
+    assert [each.isOpen for each in market.getBookings([1, 2, 3])] == [
+        False,
+        rule != rentals,
+        rule == rentals,
+    ]
 
 
 def test_due_of__through_a_bookings_life__shows_the_hours_to_claim_and_when_to_settle(
@@ -157,6 +163,18 @@ def test_due_of__through_a_bookings_life__shows_the_hours_to_claim_and_when_to_s
     assert [due_at(end + WEEK - 1), due_at(end + WEEK)] == [([third], False), ([], True)]
     rule.settle(1, sender=stranger)
     assert plain(rule.dueOf([1])) == ((0, 0, False),)
+
+
+def test_due_of__booking_ends_a_second_into_an_hour__shows_that_hour_once_it_is_over(
+    rule, claim, operator, start
+):
+    mine_at(start + 2 * HOUR + 1)
+    rule.end(1, sender=operator)
+    assert plain(rule.dueOf([1])) == ((start, 0b11, False),)
+    mine_at(start + 3 * HOUR)
+    assert plain(rule.dueOf([1])) == ((start, 0b111, False),)
+
+    assert charges(claim(rule, start, 0, 60, 1)) == [(RATE + 222, RATE)]
 
 
 def test_due_of__lease_waiting_or_within_an_hour__needs_settling_only_once_it_is_over(

@@ -20,7 +20,6 @@ def test_claim__twenty_metered_minutes_on_one_gpu__costs_266400(
         ("HourConfirmed", 1, hour, 1200),
         ("Receipt", 1, SETTLED, MODEL, 1, 1200, 266_400, 26_640),
         ("Unlocked", SITE, 1, 239_760, 26_640, 0),
-        ("BookingClosed", SITE, 1),
     ]
     assert plain(leases.getLease(1)) == (SETTLED, HOUR, 1200, 0b1, RATE, 266_400, 26_640)
     assert money() == Money(239_760, 26_640)

@@ -34,7 +34,6 @@ def test_claim__at_and_just_under_the_sla__pays_the_whole_hour_or_a_penalty(
         ("Vacated", SITE, 1),
         ("Unlocked", SITE, 1, 0, 0, 3 * RATE),
         ("Penalised", SITE, 1, 3 * PENALTY),
-        ("BookingClosed", SITE, 1),
     ]
     assert plain(rentals.getRental(1)) == (2, 2, 1, 1, TERM_OVER, 3 * RATE)
     assert plain(rentals.getAccount(1))[:3] == (6 * RATE, 3 * RATE, 3 * PENALTY)
@@ -46,7 +45,7 @@ def test_claim__out_of_order_and_after_many_misses__pays_every_hour_that_is_prov
 ):
     book(8)
     claim(rentals, start + 3 * HOUR, 0, 56, 1)
-    claim(rentals, start, 0, 60)
+    claim(rentals, start, 0, 57)
     assert epochs() == [MISSED, PAID, PENDING, MISSED, MISSED, MISSED, PENDING, PENDING]
     assert plain(rentals.getRental(1)) == (8, 5, 1, 3, 0, RATE)
 

@@ -3,7 +3,6 @@ import pytest
 from sledger.protocol.units import DAY, HOUR
 from tests.contracts.helpers import MACHINE, SITE, WEEK, ZERO_ADDRESS, mine_at
 from tests.contracts.market.helpers import (
-    METER,
     NO_LIMIT,
     RATE,
     LeaseTerms,
@@ -74,27 +73,30 @@ def test_deploy_market__bad_terms_or_wiring__reverts(
 
 
 def test_market__called_by_any_but_the_right_part__reverts(
-    market, leases, rentals, challenges, open_lease, governance, operator, renter, hour
+    market, admissions, leases, rentals, challenges, open_lease, governance, operator, renter, hour
 ):
     open_lease()
-    request, admission = (renter.address, MACHINE, 2, RATE, 1, hour, NO_LIMIT), (1, 8, METER.address, 0, 0)
+    request = renter.address, MACHINE, 2, RATE, 1, hour, NO_LIMIT
+    admission = plain(admissions.admit(MACHINE, 0))
 
     for caller in (governance, challenges):
         assert refusal(market.open, request, admission, sender=caller) == ("NotMarketContract", caller)
     for caller in (governance, leases):
         assert refusal(market.slash, SITE, operator, caller, sender=caller) == ("NotMarketContract", caller)
     for caller in (renter, rentals):
-        assert refusal(market.reschedule, 1, hour, hour + DAY, 0, sender=caller) == ("NotOpen", 1)
+        assert refusal(market.begin, 1, operator, DAY, sender=caller) == ("NotOpen", 1)
+        assert refusal(market.extend, 1, hour + DAY, 1, sender=caller) == ("NotOpen", 1)
         assert refusal(market.update, 1, (hour, 0, 0, 0, 0, True), sender=caller) == ("NotOpen", 1)
 
 
-def test_market__booking_has_ended_or_closed__takes_no_change_even_from_its_rule(
+def test_market__booking_vacated_or_closed__takes_no_change_even_from_its_rule(
     market, leases, start_lease, open_lease, renter, hour
 ):
     start_lease()
     open_lease(gpus=2)
     leases.end(2, sender=renter)
     mine_at(hour + HOUR)
+    leases.settle(1, sender=renter)
 
-    assert refusal(market.reschedule, 1, hour, hour + DAY, 0, sender=leases) == ("NotOpen", 1)
+    assert refusal(market.extend, 1, hour + DAY, 1, sender=leases) == ("NotOpen", 1)
     assert refusal(market.update, 2, (hour, 0, 0, 0, 0, True), sender=leases) == ("NotOpen", 2)

@@ -51,7 +51,6 @@ def test_time_out__never_ready__refunds_all_after_ten_minutes(
         ("Receipt", 1, EXPIRED, MODEL, 2, 0, 0, 0),
         ("Vacated", SITE, 1),
         ("Unlocked", SITE, 1, 0, 0, 2 * RATE),
-        ("BookingClosed", SITE, 1),
     ]
 
     assert (leases.getLease(1).state, money()) == (EXPIRED, Money())

@@ -85,9 +85,12 @@ def test_cancel__notice_runs_out_before_the_start__costs_nothing(
 
 
 def test_cancel__discounted_term__pays_the_full_rate_for_what_it_used_at_the_close(
-    rentals, book_cheaply, cancel_at, claim, money, start
+    rentals, book_cheaply, cancel_at, claim, money, renter, start
 ):
     book_cheaply(48, gpus=0b11)
+    mine_at(start + 1800)
+    foreseen = start + 2 * HOUR + 1800, 91 * CHEAP - 5 * DISCOUNT, 5 * DISCOUNT
+    assert plain(rentals.cancel.call(1, sender=renter)) == foreseen
 
     cancel_at(start + 1800)
 
@@ -170,6 +173,19 @@ def test_cancel__after_misses__needs_no_notice_only_for_three_recent_ones_in_a_r
 
     expected = (1, RENTER_CANCELLED, time + DAY) if has_notice else (1, TOO_MANY_MISSES, time)
     assert events(cancel_at(time), "RentalCutShort") == [expected]
+
+
+def test_cancel__three_misses_months_into_a_rental__needs_notice_two_hours_later_too(
+    rentals, offer, book, claim, renter, start
+):
+    offer(1000, max_epochs=4000)
+    book(4000)
+    time = start + 3700 * HOUR
+    claim(rentals, time - 3 * HOUR, 0, 0, 0)
+
+    for wait, notice in ((2 * HOUR - 1, 0), (2 * HOUR, DAY)):
+        mine_at(time + wait)
+        assert rentals.cancel.call(1, sender=renter)[0] == time + wait + notice
 
 
 def test_cancel__three_misses_during_the_notice__leaves_at_once(

@@ -208,13 +208,10 @@ def test_extend_rental__term_out_of_range_too_early_or_cancelled__reverts(
     def extending(epochs=1):
         return refusal(rentals.extend, 1, epochs, FUNDS, sender=renter)
 
-    offer(max_epochs=30)
-    book(30)
-    assert [extending(0), extending(30), extending(31)] == [
-        ("InvalidTerm", 0, 30),
-        None,
-        ("InvalidTerm", 31, 30),
-    ]
+    offer(1000, max_epochs=4000)
+    book(4000)
+    assert [extending(0), extending(4001)] == [("InvalidTerm", 0, 4000), ("InvalidTerm", 4001, 4000)]
+    assert extending(4000) is None
     rentals.extend(1, 1, FUNDS, sender=renter)
     mine_at(start - 1)
     assert extending() == NOT_EXTENDABLE

@@ -154,6 +154,29 @@ def test_settle__operator_replaced_and_nobody_has_evicted_it__evicts_it_and_ends
     assert (market.getBooking(1).end, charged()) == (start + 1800, RATE // 2)
 
 
+def test_settle__operator_replaced_and_nobody_noticed_for_a_week__takes_no_penalty(
+    rentals, registry, book, epochs, money, governance, newcomer, start
+):
+    book(2)
+    registry.setOperator(SITE, newcomer, sender=governance)
+    mine_at(start + 2 * HOUR + WEEK)
+
+    rentals.settle(1, sender=governance)
+
+    assert (epochs(), money()) == ([MISSED] * 2, Money())
+
+
+def test_report_ready__successor_has_let_the_gpu__reverts(
+    market, leases, core, registry, open_lease, book, governance, operator, newcomer, hour
+):
+    open_lease()
+    registry.setOperator(SITE, newcomer, sender=governance)
+    provide(market, core, newcomer)
+    book(1)
+
+    assert refusal(leases.reportReady, 1, sender=operator) == ("ReadyTooLate", 1, hour + 600)
+
+
 def test_book__gpu_of_an_evicted_providers_booking__takes_it_and_each_provider_is_paid_its_own(
     market,
     rule,
@@ -212,6 +235,7 @@ def test_claim__governance_lists_too_many_keys_to_read__ends_the_rental_now_and_
     mine_at(start + 2 * HOUR)
     # Or else anyone could end a booking by sending too little gas.
     assert refusal(rentals.settle, 1, gas=1_900_000) == ("GasTooLow",)
+    assert refusal(rentals.settle, 1, gas=2_900_000) is None
 
     claim(rentals, start, 60)
 

@@ -143,7 +143,8 @@ def test_open__gpu_of_an_ended_lease__takes_it_and_keeps_it_when_that_lease_clos
     assert events(book(1, gpus=0b110), "Vacated") == [(SITE, 1)]
 
     assert money() == Money(locked=4 * RATE)
-    assert events(claim(leases, hour, 0), "BookingClosed") == [(SITE, 1)]
+    claim(leases, hour, 0)
+    assert not market.getBooking(1).isOpen
     assert (free_gpus(), market.getOffer(1).price.inUse) == (0b1111_1001, 2)
     assert holders()[:3] == [None, ref_of(rentals, 2), ref_of(rentals, 2)]
 
@@ -157,12 +158,12 @@ def test_settle__last_gpu_of_the_largest_machine__frees_only_that(
     assert plain(market.holdersOf(machine)) == (hour, (NOBODY,) * 64)
     mine_at(hour + HOUR)
     book(1, gpus=1 << 63, machine=machine)
-    book(2, gpus=1, machine=machine)
+    book(2, gpus=1 << 9, machine=machine)
     last, first = ((ref_of(rentals, n), hour + 2 * HOUR, hour + (2 + n) * HOUR) for n in (1, 2))
-    assert plain(market.availability(machine, 0)) == (1, 2**63 - 2, 22)
+    assert plain(market.availability(machine, 0)) == (1, 2**63 - 1 - 2**9, 22)
     mine_at(hour + 3 * HOUR)
-    assert plain(market.holdersOf(machine))[1] == (first, *[NOBODY] * 62, last)
+    assert plain(market.holdersOf(machine))[1] == (*[NOBODY] * 9, first, *[NOBODY] * 53, last)
 
     rentals.settle(1, sender=governance)
 
-    assert plain(market.holdersOf(machine))[1] == (first, *[NOBODY] * 63)
+    assert plain(market.holdersOf(machine))[1] == (*[NOBODY] * 9, first, *[NOBODY] * 54)
