@@ -21,6 +21,7 @@ from tests.support.slurm import job, node, scontrol
 
 RUN_ELSEWHERE = {
     "custodian.md": "unattended/test_guides.py",
+    "keeper.md": "market/test_keeper.py",
     "meter.md": "unattended/test_guides.py",
     "runbook.md": "unattended/test_guides.py",
     "launchers.md": "access/test_guides.py",

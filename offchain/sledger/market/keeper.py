@@ -77,6 +77,8 @@ class Keeper:
 
         Unless it is `thorough`, it searches only a page of the bookings from before its first round.
         """
+        # If this round is cut short, the next one looks at everything.
+        last_grounds, self._grounds = self._grounds, None
         self._wallet.resume()
         contracts, market, site = self._contracts, self._market, self._site
         looked_at, (_, self._now) = self._now, self._node.present()
@@ -93,7 +95,7 @@ class Keeper:
             (max(next_hour, hour_of(self._now - POSTING_WINDOW)), next_hour, self._tallies.stamps, at_once),
             (listed.operator, listed.revision, bond.provider, bond.amount, bond.until),
         )
-        everything, self._grounds, bonds = thorough or grounds != self._grounds, None, [bond]
+        everything, bonds = thorough or grounds != last_grounds, [bond]
         if everything:
             bonds += [market.bond(site, each) for each in market.providers(site) if each != bond.provider]
         for each in [] if self._renter else bonds:

@@ -306,7 +306,7 @@ def answer(monkeypatch):
     return answer
 
 
-def test_cancel__says_what_it_costs_and_asks__and_then_costs_that(sledger, shop, act, answer):
+def test_cancel__says_what_it_costs_and_asks__and_then_costs_that(sledger, shop, act, read, answer):
     shop.provider.set_offer(
         SITE, MODEL, Policy(16, 10**6, 10**6, day_discount_bps=1000, week_discount_bps=1000)
     )
@@ -327,12 +327,8 @@ def test_cancel__says_what_it_costs_and_asks__and_then_costs_that(sledger, shop,
 
     answer("y")
     assert sledger("rental", "cancel", rental, *shop.signing("renter")).code == 0
-    shown = shop.market.rental(rental).fields()
-    assert (shown["ending"], shown["refundedUsd"], shown["heldUsd"]) == (
-        "cancelled",
-        "34.800000",
-        "30.000000",
-    )
+    shown = read("rental", "show", rental)
+    assert has(shown, ending="cancelled", refundedUsd="34.800000", heldUsd="30.000000")
     assert refused(act("renter", "rental", "cancel", rental, "--yes"), "no later than its notice")
 
 

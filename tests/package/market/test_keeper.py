@@ -23,10 +23,11 @@ from sledger.protocol.codec import encode
 from sledger.protocol.fields import pack_id
 from sledger.protocol.tallies import TallyFile
 from sledger.protocol.units import DAY, HOUR, MINUTE, hour_of
+from tests.support.guides import follow, in_this_process
 from tests.support.market import FIRST, FUNDS, RATE, SECOND
 from tests.support.programs import BIN, running, wait_for
 from tests.support.shared import ROOT
-from tests.support.sites import edit_json
+from tests.support.sites import edit_json, write_keystore
 
 
 def wait(shop, seconds):
@@ -182,6 +183,26 @@ def test_keep__custodian_is_gone__claims_from_the_meters_files_and_names_a_wrong
     assert "foreign.json: ledger: it is of another deployment" in result.err
     assert "absent.json: cannot read it" in result.err
     assert [shop.market.lease(number).seconds for number in (1, 2)] == [120, 120]
+
+
+def test_guide__runs(sledger, shop, monkeypatch):
+    leases = shop.lease(120), shop.lease(120, SECOND)
+    shop.meter(0, 3, post=False)
+    shop.site.bundles.mkdir()
+    monkeypatch.chdir(shop.folder)
+    for name in ("keeper", "challenger"):
+        write_keystore(shop.folder / f"{name}.json", shop.keys["stranger"])
+    for name, value in (
+        ("DEPLOYMENT", "deployment.json"),
+        ("RPC", shop.site.rpc),
+        ("PASSWORD_FILE", "password.txt"),
+    ):
+        monkeypatch.setenv(f"SLEDGER_{name}", value)
+    files = {f"machine-{number + 1}.json": export(shop, number) for number in range(2)}
+
+    follow("keeper.md", in_this_process(sledger), {"0xRENTER": shop.renter.address, ":8713": ":0", **files})
+
+    assert [shop.market.lease(number).seconds for number in leases] == [120, 120]
 
 
 def test_round__custodians_key_is_suspended__claims_from_the_file_that_it_leaves(shop):
