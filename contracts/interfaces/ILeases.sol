@@ -123,6 +123,7 @@ interface ILeases is IBillingRule {
 
     /// @notice Says that the GPUs, the price and the access path have been checked, and starts the billing.
     /// The provider or its agent only.
+    /// @dev It does not look for an ending that governance caused. Such a lease starts, but is never charged.
     function reportReady(uint256 id) external;
 
     /// @notice Adds a quote's duration to a running lease, at the quote's rate. Its renter only.

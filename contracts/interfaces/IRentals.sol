@@ -6,8 +6,9 @@ import {IBillingRule} from "./IBillingRule.sol";
 /// @title Rentals: GPUs for a term, paid hour by hour
 /// @notice An epoch is an hour of a rental. Each gets one verdict, in any order. One that meets the SLA is paid.
 /// One that does not is refunded, and the bond pays the renter a penalty. Either side can end a rental early.
-/// @dev The treasury takes no fee. A last part hour is paid as a lease's is, and is never missed. Once its
-/// provider is evicted, an hour that times out costs no penalty, since it is not known when the provider lost the site.
+/// @dev The treasury takes no fee. A last part hour is paid as a lease's is. It is missed only if the provider
+/// ended the rental, and it lacks more minutes than a whole hour may. Once the provider is evicted, a missed hour
+/// costs no penalty, since it is not known when the provider lost the site.
 interface IRentals is IBillingRule {
     /// @notice What was fixed at deployment.
     /// @param slaMinutes An epoch meets the SLA if its tally has this many minutes per GPU, all GPUs pooled.
@@ -153,7 +154,8 @@ interface IRentals is IBillingRule {
     function cancel(uint256 id) external returns (uint40 endsAt, uint64 released, uint64 heldDiscount);
 
     /// @notice Ends the rental now, and pays the penalty for its notice period. The provider or its agent only.
-    /// @dev In one day, an agent can spend at most the penalty on the whole bond.
+    /// @dev An agent can spend at most the penalty on the whole bond in a day, counted from its first ending in
+    /// that day. So it can spend nearly twice that as one such day gives way to the next.
     function end(uint256 id) external;
 
     /// @notice What `gpuCount` GPUs of a machine would cost for a term, if booked now.

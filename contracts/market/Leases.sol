@@ -170,7 +170,7 @@ contract Leases is ILeases, BillingRule, EIP712 {
         uint256[] calldata gpuMinutes
     ) internal override {
         Progress storage lease = _leases[_ref(booking.id)];
-        if (booking.start == 0) return;
+        if (booking.start == 0) return _settle(booking);
         (uint256 forcedEnd,) = _applyForcedEnd(backing, lease.revision);
         _endBy(booking, forcedEnd);
 

@@ -36,7 +36,7 @@ contract Rentals is IRentals, BillingRule {
         uint32 revision;
         uint8 extensions;
         Closure ending;
-        // Governance ended it at a time that is not known, so an hour without a tally may be no fault.
+        // Governance ended it at a time that is not known, so a missed hour may be no fault.
         bool isExcused;
     }
 
@@ -278,7 +278,7 @@ contract Rentals is IRentals, BillingRule {
             for (uint256 hour = from; hour < to; hour += 1 hours) {
                 uint256 number = (hour - start) / 1 hours;
                 if (_verdict(booking.id, rental, number) != Epoch.Pending) continue;
-                _decide(work, number, gpuMinutes[(hour - firstHour) / 1 hours], true);
+                _decide(work, number, gpuMinutes[(hour - firstHour) / 1 hours]);
             }
         }
         _commit(work);
@@ -327,8 +327,9 @@ contract Rentals is IRentals, BillingRule {
         _cut(work, forcedEnd, Closure.ListingChanged);
     }
 
-    /// @dev A whole hour is paid whole or not at all. A part hour is paid as a lease is, and is never missed.
-    function _decide(Work memory work, uint256 number, uint256 gpuMinutes, bool isPenalised) private {
+    /// @dev A whole hour is paid whole or not at all. A part hour is paid as a lease is, and is missed only if the
+    /// provider cut it short, which would otherwise turn any miss into pay.
+    function _decide(Work memory work, uint256 number, uint256 gpuMinutes) private {
         Progress memory rental = work.rental;
         // Epochs are counted in 16 bits and money in 64, and an epoch is decided once.
         unchecked {
@@ -337,15 +338,16 @@ contract Rentals is IRentals, BillingRule {
             uint256 price = _cost(work, from + time) - _cost(work, from);
             uint256 paid;
             Epoch verdict = Epoch.Settled;
-            if (time < 1 hours) {
+            bool isShort = gpuMinutes / work.booking.gpuCount + 60 < LeaseTime.instants(0, time) + SLA_MINUTES;
+            if (time < 1 hours && !(isShort && rental.ending == Closure.ProviderEnded)) {
                 paid = price * LeaseTime.confirmed(0, time, gpuMinutes, work.booking.gpuCount) / time;
                 if (paid == 0) verdict = Epoch.Closed;
-            } else if (gpuMinutes >= SLA_MINUTES * work.booking.gpuCount) {
+            } else if (!isShort) {
                 paid = price;
             } else {
                 verdict = Epoch.Missed;
                 ++rental.missed;
-                if (isPenalised) work.penalty += _penaltyDown(price);
+                if (!rental.isExcused) work.penalty += _penaltyDown(price);
             }
             if (verdict == Epoch.Settled) ++rental.settled;
             work.paid += paid;
@@ -394,7 +396,7 @@ contract Rentals is IRentals, BillingRule {
         uint256 until = Math.min(_served(rental), rental.oldest + MOST_TIMED_OUT);
         while (rental.oldest < until) {
             if (_verdict(work.booking.id, rental, rental.oldest) != Epoch.Pending) ++rental.oldest;
-            else if (rental.oldest < overdue) _decide(work, rental.oldest, 0, !rental.isExcused);
+            else if (rental.oldest < overdue) _decide(work, rental.oldest, 0);
             else break;
         }
     }

@@ -12,7 +12,8 @@ from web3.logs import DISCARD
 from web3.types import TxReceipt
 
 from sledger.chain.node import Node
-from sledger.errors import InputError
+from sledger.chain.rpc import DeclinedError
+from sledger.errors import InputError, RefusedError
 from sledger.protocol.fields import keccak, pack_id, unpack_id
 from sledger.protocol.quotes import positions_of
 from sledger.protocol.signing import abi_words
@@ -490,7 +491,13 @@ class Market:
             for offset in range(0, len(ids), _DUE_PAGE)
         ]
         calls = [rule.functions.dueOf(ids) for rule, ids in pages]
-        answers = self.node.call_all(calls, block=self.node.present()[0]) if calls else []
+        try:
+            answers = self.node.call_all(calls, block=self.node.present()[0]) if calls else []
+        except (RefusedError, DeclinedError):
+            if len(bookings) == 1:
+                raise
+            # A machine with hundreds of meter keys makes a page need more gas than a call may have.
+            return self.due(bookings[: len(bookings) // 2]) + self.due(bookings[len(bookings) // 2 :])
         found = {
             number: Due([first + n * HOUR for n in range(bits.bit_length()) if bits >> n & 1], needs_settling)
             for (_, ids), answer in zip(pages, answers, strict=True)
