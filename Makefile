@@ -111,7 +111,7 @@ bench .cache/gas.snapshot .cache/market_gas.snapshot: export XDG_CONFIG_HOME := 
 	$(BIN)/python benchmarks/$*.py >$@ || { cat $@; exit 1; }
 
 bench: bench-gas
-	status=0; for name in start calls meter audit custodian allocations; do PYTHONPATH=. $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+	status=0; for name in start calls meter audit custodian keeper allocations; do PYTHONPATH=. $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

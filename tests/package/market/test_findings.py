@@ -536,3 +536,14 @@ def test_round__eight_rentals__are_claimed_in_one_transaction(yard):
     yard.keep(at_once=True)
 
     assert (yard.keeper_transactions(), yard.balance(yard.provider)) == (1, (PRICE, BOND))
+
+
+def test_round__an_hour_has_no_tally__the_others_are_still_claimed_once_a_day(yard):
+    yard.book(FOUR_WEEKS)
+
+    for hours in ((1, 3, 4, 24), (25,)):
+        yard.meter(*hours)
+        yard.post(hours[-1])
+        yard.keep(thorough=False)
+
+    assert (yard.keeper_transactions(), yard.balance(yard.provider)) == (1, (4 * PRICE, BOND))
