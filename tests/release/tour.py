@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ import tomllib
 import traceback
 from collections import defaultdict
 from contextlib import ExitStack, chdir
+from importlib.metadata import version
 from pathlib import Path
 
 import psycopg
@@ -24,7 +26,7 @@ from sledger.audit import Verifier
 from sledger.market import Contracts, Provider, Renter, open_keystore
 from tests.release import surface
 from tests.release.answers import EVERYTHING
-from tests.release.stage import PASSWORD, Stage, address, row_counts, write_keystore
+from tests.release.stage import NODE_URL, PASSWORD, Stage, address, row_counts, write_keystore
 from tests.release.story import DATABASES, END, HOUR, LAST_HOUR, MINUTE
 from tests.support.devices import snmp_agent
 from tests.support.postgres import postgres_server
@@ -32,6 +34,7 @@ from tests.support.programs import wait_for
 
 ARCHIVE = "stored.tar.xz"
 
+_IS_FIRST_RELEASE = version("sledger") == "0.1.0"
 _SOURCE = "--bundles bundles --json"
 _AUDIT = f"{_SOURCE} --jobs 1"
 _POSTGRES = "postgresql://sledger@127.0.0.1:@postgres"
@@ -60,7 +63,7 @@ def bundles(stage):
 
 
 def services(stage):
-    """Both custodians and their meters go on, and the hour that was under way is posted, audited and paid."""
+    """Both custodians and their meters go on, and the hour that was under way is posted and audited."""
     meters, custodians = ("meter-a", "meter-b", "meter-m"), ("custodian-1", "custodian-2")
     stage.ask("contract list --config custodian-1/custodian.toml --json")
     _finish_the_hour(stage, meters, custodians, batch=2)
@@ -68,9 +71,7 @@ def services(stage):
     stage.ask(f"verify --machine SIM-B --hour 2026-09-29T00 {_SOURCE}")
     stage.ask(f"audit SIM-1 --index index.db {_AUDIT}")
     stage.ask(f"statement machines SIM-1 --day 2026-09-29 --index index.db {_AUDIT}")
-    stage.ask(f"market keep SIM-2 {_SOURCE}", by="stranger")
-    stage.ask("rental show 3 --json")
-    stage.ask("lease show 4 --json")
+    stage.ask(f"verify --site SIM-2 --hour 2026-09-29T01 {_SOURCE}")
 
 
 def _finish_the_hour(stage, meters, custodians, batch=None):
@@ -120,7 +121,8 @@ def settlement(stage):
     stage.ask("settlement close SIM-1 --day 2026-09-29 --json", by="stranger")
 
 
-def market(stage):
+def old_market(stage):
+    """Its bookings show, and all that they do not lock can be taken out."""
     for line in (
         "market terms",
         "market prices --index index.db",
@@ -129,33 +131,42 @@ def market(stage):
         "vault show @renter",
         "lease list",
         "lease show 1",
-        "lease inspect quote.json --index index.db",
         "rental list",
         "rental show 2",
-        "rental quote SIM-M --gpus 1 --term 3h --index index.db",
     ):
         stage.ask(f"{line} --json")
-    for person, line in (
-        ("renter", "lease open quote.json"),
-        ("operator", "lease ready 5"),
-        ("renter", "lease end 4"),
-        ("renter", "rental book SIM-M --gpus 1 --term 1h --max-total 1"),
-        ("stranger", "vault mint 5"),
-        ("stranger", "vault deposit 5"),
-        ("renter", "vault withdraw"),
-        ("operator", "bond add SIM-2 1"),
-        ("operator", "bond agent SIM-2 --dismiss"),
-        ("operator", "offer set SIM-2 'NVIDIA L40S' --capacity 4 --rate 0.8 --floor 0.5 --ceiling 2"),
-        ("operator", "bond unbond SIM-2 100"),
-    ):
-        stage.ask(f"{line} --json", by=person)
-    stage.answers.keep("the renter's tokens", None, _tokens(stage, "renter"))
-
+    stage.ask("vault withdraw --json", by="renter")
+    stage.ask("bond unbond SIM-2 --json", by="operator")
     stage.set_time(END + 9 * 24 * HOUR)
     stage.ask("bond collect SIM-2 --json", by="operator")
-    stage.ask("market keep SIM-2 --bundles bundles --json", by="stranger")
-    line = "lease quote SIM-M --renter @renter --image busybox --for 5m --out next-quote.json --json"
+    stage.ask("vault withdraw --json", by="operator")
+    for person in ("renter", "operator"):
+        stage.answers.keep(f"the {person}'s tokens", None, _tokens(stage, person))
+
+
+def new_market(stage):
+    """A market is deployed beside the stored Ledger. The site's services go on with it, and are paid."""
+    _deploy_a_market(stage)
+    for person, line in (
+        ("operator", "vault mint 600"),
+        ("operator", "vault deposit 600"),
+        ("renter", "vault deposit 100 --permit"),
+        ("operator", "bond add SIM-2 500"),
+        ("operator", "bond agent SIM-2 @agent"),
+        ("operator", "offer set SIM-2 'NVIDIA L40S' --capacity 4 --rate 0.7992"),
+    ):
+        stage.ask(f"{line} --json", by=person)
+    if not _IS_FIRST_RELEASE:
+        stage.do(f"offer set SIM-2 'NVIDIA L40S' --node-url {NODE_URL}", by="operator")
+    _serve_a_renter(stage)
+
+    line = "lease quote SIM-M --renter @renter --positions 2 --image busybox --for 10m --out next.json --json"
     stage.ask(line, by="operator", varies=["salt", "signature"])
+    stage.ask("lease inspect next.json --index index.db --json")
+    stage.ask("lease open next.json --json", by="renter")
+    stage.ask("lease ready 2 --json", by="operator")
+    stage.ask("rental quote SIM-M --gpus 1 --term 3h --index index.db --json")
+    stage.ask("rental book SIM-M --gpus 1 --term 1h --max-total 1 --json", by="renter")
     contracts = Contracts.open(Path("deployment.json"), os.environ["SLEDGER_RPC"])
     renter = Renter(contracts, open_keystore(Path("keys/renter.json"), PASSWORD))
     provider = Provider(contracts, open_keystore(Path("keys/operator.json"), PASSWORD))
@@ -164,11 +175,31 @@ def market(stage):
         provider.quote_lease(renter.address, "SIM-M", gpus=1, image="busybox", seconds=1200)
     )
     stage.answers.keep("Renter.open_lease", None, [lease, contracts.market.lease(lease).escrow])
-    stage.set_time(stage.now + HOUR)
+
+    _finish_the_hour(stage, ["meter-m"], ["custodian-2"])
     stage.ask(f"lease expire {lease} --json", by="stranger")
+    stage.ask(f"market keep SIM-2 {_SOURCE}", by="stranger", varies=[EVERYTHING])
+    stage.ask("lease show 2 --json")
+    stage.ask("bond agent SIM-2 --dismiss --json", by="operator")
     stage.ask("vault withdraw --json", by="operator")
-    stage.ask("site set-operator SIM-2 @stranger --json", by="governance")
+    stage.ask("site set-operator SIM-2 @stranger --json", by="governance", varies=[EVERYTHING])
     stage.ask("bond evict SIM-2 --json", by="stranger")
+
+
+def _deploy_a_market(stage):
+    path = Path("deployment.json").absolute()
+    # 0.1.0 adds a market only to a file that has none.
+    if _IS_FIRST_RELEASE:
+        deployment = json.loads(path.read_text())
+        for name in ("Leases", "Rentals", "Challenges", "Market"):
+            del deployment["contracts"][name]
+        path.write_text(json.dumps(deployment))
+    options = stage.fill("--network http://127.0.0.1:@chain --market --treasury @governance").split()
+    command = [Path(sys.executable).with_name("ape"), "run", "deploy", *options, "--out", path]
+    subprocess.run(command, cwd=Path(sys.prefix).parent, stdout=sys.stderr, check=True)
+    # A node's data belongs to one market, and its workspaces to that market's bookings.
+    for folder in ("node-data", "workspaces"):
+        shutil.rmtree(f"node/{folder}")
 
 
 def governance(stage):
@@ -198,34 +229,32 @@ def governance(stage):
     stage.ask(f"audit SIM-1 --index index.db {_AUDIT}")
 
 
-def node(stage):
+def _serve_a_renter(stage):
     admin, now = "--token-file node/admin-token.txt --json", ["openedAt", "closedAt", "revokedAt", "addedAt"]
     with stage.service("node run --config node/node.toml", "node"):
-        stage.wait_for_workspace(3)
-        stage.wait_for_workspace(4)
-        stage.answers.keep("rows of node.db", None, row_counts("node/node-data/node.db"))
-        stage.ask(f"access list {admin}")
-        stage.ask(f"access shells 1 {admin}")
-        stage.ask("access shells 3 --json", by="renter")
-        (passkey,) = stage.ask("passkey list --json", by="renter")["passkeys"]
-        stage.with_passkey("shell 3 --wallet @renter -- echo the old service key and passkey work")
-        stage.ask(f"access shells 3 {admin}", varies=now)
-
+        stage.wait_for_offer()
         stage.ask("gpus --json")
+        stage.with_passkey("rent --image busybox --for 10m --yes --no-shell --json", by="renter")
+        stage.with_passkey("shell 1 --wallet @renter -- echo the service key and passkey work")
+        stage.ask(f"access list {admin}", varies=now)
+        stage.ask(f"access shells 1 {admin}", varies=now)
+        stage.ask("access shells 1 --json", by="renter", varies=now)
+        (passkey,) = stage.ask("passkey list --json", by="renter", varies=now)["passkeys"]
+
         stage.ask("node status --config node/node.toml --json")
         stage.ask("node doctor --config node/node.toml --json")
         stage.ask(
-            "access open 4 --wallet @renter --wallet @tenant --out 4.key --json", by="renter", varies=now
+            "access open 1 --wallet @renter --wallet @tenant --out 1.key --json", by="renter", varies=now
         )
-        stage.ask(f"access revoke 4 {admin}", varies=now)
         stage.ask(f"passkey remove {passkey['id']} --json", by="renter")
         stage.with_passkey("passkey add --json", by="renter", varies=now)
-        stage.with_passkey("rent --image busybox --for 10m --yes --no-shell --json", by="renter")
-        stage.visit("node", "GET /v1/status", varies=["instance"])
+        stage.visit("node", "GET /v1/status", varies=["instance", "market"])
         stage.visit("node", "GET /v1/balances/{wallet}", wallet="@renter")
+        stage.ask("access revoke 1 --json", by="renter", varies=now)
         stage.visit("node", "GET /passkey")
         stage.watch("node-monitor")
         described = stage.request("node", "GET", "/v1/openapi.json")[1]
+    stage.ask("lease end 1 --json", by="renter")
     for path, methods in described["paths"].items():
         stage.answers.name("routes", path, dict.fromkeys(map(str.upper, methods)))
     for name, schema in described["components"]["schemas"].items():
@@ -371,7 +400,7 @@ def configuration(stage):
 CHAPTERS = {
     chapter.__name__: chapter
     for chapter in (
-        *(bundles, services, settlement, market, governance, node, explorer),
+        *(bundles, services, settlement, old_market, new_market, governance, explorer),
         *(allocations, postgres, devices_and_holders, configuration),
     )
 }
@@ -414,5 +443,5 @@ def _fields(check):
 
 
 if __name__ == "__main__":
-    version, *chosen = sys.argv[1:]
-    json.dump(take(Path(__file__).with_name(version), chosen or CHAPTERS), sys.stdout, indent=1)
+    name, *chosen = sys.argv[1:]
+    json.dump(take(Path(__file__).with_name(name), chosen or CHAPTERS), sys.stdout, indent=1)

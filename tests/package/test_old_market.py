@@ -1,0 +1,86 @@
+"""What the market of 0.1.0 still shows, and what it refuses. The release's tour takes its money out."""
+
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+import requests
+
+from sledger.chain.node import Node
+from sledger.demo.chain import anvil
+from tests.release.stage import address
+from tests.release.story import END
+from tests.release.tour import ARCHIVE
+from tests.support.programs import BIN, finished, running
+from tests.support.shared import ROOT
+
+RENTER = address("renter")
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stored")
+    archive = ROOT / "tests/release/0.1.0" / ARCHIVE
+    subprocess.run(["tar", "--no-same-owner", "-xf", archive], cwd=folder, check=True)
+    with anvil(END, "--load-state", str(folder / "chain.json")) as rpc, pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setenv("SLEDGER_DEPLOYMENT", "deployment.json")
+        patch.setenv("SLEDGER_PASSWORD_FILE", "keys/password.txt")
+        patch.setenv("SLEDGER_RPC", rpc)
+        config = Path("node/node.toml")
+        text = config.read_text().replace("http://127.0.0.1:@chain", rpc)
+        config.write_text(text.replace("@node-monitor", "0").replace("@node", "0"))
+        yield Node.at(rpc)
+
+
+@pytest.mark.parametrize(
+    ("person", "line"),
+    [
+        ("renter", "vault deposit 1"),
+        ("renter", "lease open quote.json"),
+        ("renter", "lease end 4"),
+        ("renter", "lease expire 4"),
+        ("renter", "rental book SIM-M --term 1h --max-total 1"),
+        ("renter", "rental cancel 3"),
+        ("renter", "rental extend 3 --term 1h --max-total 1"),
+        ("operator", "rental end 3"),
+        ("operator", "lease ready 4"),
+        ("operator", f"lease quote SIM-M --renter {RENTER} --image busybox --for 5m --out next.json"),
+        ("operator", "bond add SIM-2 1"),
+        ("operator", "bond agent SIM-2 --dismiss"),
+        ("operator", "bond vouch SIM-2"),
+        ("operator", "offer set SIM-2 'NVIDIA L40S' --capacity 4 --rate 0.8"),
+        ("stranger", "bond evict SIM-2"),
+        ("stranger", "market keep SIM-2 --bundles bundles"),
+        (None, "audit SIM-2 --bundles bundles --jobs 1 --challenge keys/stranger.json"),
+        (None, "rental quote SIM-M --term 1h"),
+    ],
+)
+def test_command__needs_the_new_contracts__is_refused_in_the_same_words(sledger, stored, person, line):
+    before = stored.head().number
+
+    result = sledger(*shlex.split(line), *(["--keystore", f"keys/{person}.json"] if person else []))
+
+    assert (result.code, "how to deploy a new one" in result.err) == (2, True), result.err
+    assert stored.head().number == before
+
+
+def test_node__on_that_market__does_not_start(stored):
+    ended = finished([BIN / "sledger", "node", "run", "--config", "node/node.toml"])
+
+    assert (ended.returncode, "how to deploy a new one" in ended.stderr) == (2, True), ended.stderr
+
+
+def test_explorer__finished_bookings__show_without_what_that_market_never_had(stored):
+    command = [BIN / "sledger", "explorer", "--index", "index.db", "--bundles", "bundles"]
+    with running([*command, "--listen", "127.0.0.1:0"], Path("explorer.log")) as explorer:
+        url = explorer.wait_for_log(r"(http://\S+)/ ")[1]
+        rental, receipts, prices = (
+            requests.get(f"{url}/{path}", timeout=60).text for path in ("rentals/2", "receipts", "prices")
+        )
+        (offer,) = requests.get(f"{url}/api/v1/prices", timeout=60).json()["offers"]
+
+    assert ("term over" in rental, "$0.7992" in rental, "penalty" in rental) == (True, True, False)
+    assert ("$0.253080" in receipts, "SIM-2" in prices) == (True, True)
+    assert [offer[name] for name in ("noticeHours", "settledHours", "missedHours", "nodeUrl")] == [None] * 4
