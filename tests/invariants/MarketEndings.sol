@@ -45,12 +45,12 @@ abstract contract MarketEndings is MarketBookings {
     function _cancel(Deal storage deal, uint256 who) internal {
         bool done = _try(who, address(rentals), abi.encodeCall(rentals.cancel, (deal.id)));
         if (!deal.open || deal.isLease || who != deal.renter) return require(!done, "M10: cancel");
-        // A refusal undoes what it would have recorded, such as the eviction of a replaced operator.
-        bool endsAnyway = _hasEnded(deal) || deal.provider != operators[deal.machine / 2]
-            || _price(deal, deal.start, deal.end) <= _price(deal, deal.start, _leavesAt(deal));
-        require(done != endsAnyway, "M13: a cancel had the wrong outcome");
-        if (!done) return;
-        _takeCancel(deal);
+        if (!done) {
+            return require(_hasEnded(deal) || !_outlastsNotice(deal), "M13: a renter could not cancel");
+        }
+        _takeEndings(deal);
+        if (_outlastsNotice(deal)) _takeCancel(deal);
+        else require(_hasEnded(deal), "M13: a cancel that ends nothing was taken");
         _reckon(deal);
         _checkCharge(deal);
     }
@@ -88,6 +88,10 @@ abstract contract MarketEndings is MarketBookings {
         );
         require(paid == deal.paid, "M2: a booking paid the wrong sum");
         _checkLocked(deal);
+    }
+
+    function _outlastsNotice(Deal storage deal) private view returns (bool) {
+        return _price(deal, deal.start, deal.end) > _price(deal, deal.start, _leavesAt(deal));
     }
 
     /// @dev The time up to the notice's end, less missed hours, and never more than was locked. The term that was
