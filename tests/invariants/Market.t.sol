@@ -46,7 +46,8 @@ contract MarketInvariants is MarketExits, MarketReach {
         _weigh(this.end.selector, 2);
         _weigh(this.forge.selector, 2);
         _weigh(this.post.selector, 2);
-        bytes4[19] memory rest = [
+        _weigh(this.retire.selector, 2);
+        bytes4[18] memory rest = [
             this.deposit.selector,
             this.withdraw.selector,
             this.upsetToken.selector,
@@ -59,7 +60,6 @@ contract MarketInvariants is MarketExits, MarketReach {
             this.changeKey.selector,
             this.takeOver.selector,
             this.changeMeter.selector,
-            this.retire.selector,
             this.vouch.selector,
             this.disown.selector,
             this.reportReady.selector,

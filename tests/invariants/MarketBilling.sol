@@ -27,32 +27,16 @@ abstract contract MarketBilling is MarketModel {
         uint256 bit = _bit(deal, hour);
         if (deal.judged & bit != 0) return _note("hours proved twice");
         if (deal.judged > bit) _note("hours proved out of order");
-        deal.judged |= bit;
-
-        uint256 unseen = 60 * (_tops(from, to) - _min(_tops(from, to), gpuMinutes / deal.gpus));
-        uint256 seen = gpuMinutes == 0 ? 0 : to - from - _min(to - from, unseen);
-        if (deal.isLease) {
-            deal.confirmed += _rateSeconds(deal, from, to) * seen / (to - from);
-            deal.earned = deal.confirmed * deal.gpus / 1 hours;
-            if (seen != 0) _note("lease hours paid");
-        } else if (to - from < 1 hours) {
-            deal.earned += _price(deal, from, to) * seen / (to - from);
-            if (seen != 0) _note("part hours of rentals paid");
-        } else if (gpuMinutes >= 57 * deal.gpus) {
-            deal.earned += _price(deal, from, to);
-            _note("rental hours paid");
-        } else {
-            deal.missed |= bit;
-            deal.penaltyDue += _price(deal, from, to) / 10;
-            _note("rental hours under the SLA");
-        }
+        _judge(deal, hour, gpuMinutes);
+        if (deal.missed & bit == 0) return;
+        _note(to - from < 1 hours ? bytes32("part hours missed") : bytes32("rental hours under the SLA"));
     }
 
     function _takeCancel(Deal storage deal) internal {
         (uint256 leavesAt, uint256 formerEnd) = (_leavesAt(deal), deal.end);
         if (_isFailing(deal)) _note("cancels without notice");
         if (deal.cancelledAt == 0) deal.cancelledAt = block.timestamp;
-        (deal.end, deal.endsByNotice) = (leavesAt, true);
+        (deal.end, deal.endedBy) = (leavesAt, Ender.Renter);
         _note("cancels");
         if (deal.missed != 0 || leavesAt <= deal.start) return;
 
@@ -67,6 +51,7 @@ abstract contract MarketBilling is MarketModel {
         uint256 from = _max(block.timestamp, deal.start);
         uint256 to = _min(deal.end, from + deal.notice);
         if (!_endBy(deal, block.timestamp)) return;
+        deal.endedBy = Ender.Provider;
         deal.penaltyDue += (_price(deal, deal.start, to) - _price(deal, deal.start, from)) / 10;
         _note("rentals ended by the provider");
     }
@@ -125,6 +110,27 @@ abstract contract MarketBilling is MarketModel {
         return (to - 1) / 60 - (from - 1) / 60;
     }
 
+    function _judge(Deal storage deal, uint256 hour, uint256 gpuMinutes) private {
+        (uint256 from, uint256 to) = _part(deal, hour);
+        deal.judged |= _bit(deal, hour);
+        uint256 lacking = _tops(from, to) - _min(_tops(from, to), gpuMinutes / deal.gpus);
+        uint256 seen = gpuMinutes == 0 ? 0 : to - from - _min(to - from, 60 * lacking);
+        if (deal.isLease) {
+            deal.confirmed += _rateSeconds(deal, from, to) * seen / (to - from);
+            deal.earned = deal.confirmed * deal.gpus / 1 hours;
+            if (seen != 0) _note("lease hours paid");
+        } else if (lacking > 3 && (to - from == 1 hours || deal.endedBy == Ender.Provider)) {
+            deal.missed |= _bit(deal, hour);
+            if (!deal.excused) deal.penaltyDue += _price(deal, from, to) / 10;
+        } else if (to - from == 1 hours) {
+            deal.earned += _price(deal, from, to);
+            _note("rental hours paid");
+        } else if (seen != 0) {
+            deal.earned += _price(deal, from, to) * seen / (to - from);
+            _note("part hours of rentals paid");
+        }
+    }
+
     /// @return undecided The rate times the seconds that a tally could still prove.
     function _timeOut(Deal storage deal) private returns (uint256 undecided) {
         uint256 bit = 1;
@@ -135,9 +141,8 @@ abstract contract MarketBilling is MarketModel {
             if (hour > block.timestamp) return undecided + _rateSeconds(deal, from, deal.end);
             if (!_isOverdue(hour)) {
                 undecided += _rateSeconds(deal, from, to);
-            } else if (!deal.isLease && to - from == 1 hours) {
-                (deal.judged, deal.missed) = (deal.judged | bit, deal.missed | bit);
-                if (!deal.excused) deal.penaltyDue += _price(deal, from, to) / 10;
+            } else if (!deal.isLease) {
+                _judge(deal, hour, 0);
                 _note("rental hours timed out");
             }
         }
@@ -148,7 +153,7 @@ abstract contract MarketBilling is MarketModel {
         _unlist(deal.id);
         if (deal.start == 0) _note("leases never ready");
         if (deal.heldDiscount == 0) return 0;
-        if (deal.endsByNotice && deal.missed == 0) repaid = deal.heldDiscount;
+        if (deal.endedBy == Ender.Renter && deal.missed == 0) repaid = deal.heldDiscount;
         _note(repaid != 0 ? bytes32("discounts repaid") : bytes32("discounts forgiven"));
     }
 

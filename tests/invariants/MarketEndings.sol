@@ -12,6 +12,7 @@ abstract contract MarketEndings is MarketBookings {
         for (uint256 i; i < 3 && (deal.isLease || deal.start > block.timestamp); ++i) {
             deal = _runningDeal();
         }
+        if (_oneIn(16)) _swapOperator(deal.machine / 2);
         _cancel(deal, _mostly(deal.renter));
     }
 
@@ -107,8 +108,8 @@ abstract contract MarketEndings is MarketBookings {
         }
         most = _min(most, total) * deal.gpus / 1 hours;
         for (uint256 n; deal.missed >> n != 0; ++n) {
-            uint256 hour = deal.start + n * 1 hours;
-            if (deal.missed >> n & 1 == 1) most -= _price(deal, hour, hour + 1 hours);
+            (uint256 from, uint256 to) = _part(deal, deal.start + n * 1 hours);
+            if (deal.missed >> n & 1 == 1) most -= _price(deal, from, to);
         }
         return most;
     }

@@ -11,7 +11,7 @@ abstract contract MarketEvidence is MarketEndings {
         IBillingRule.Tally[] memory tallies = new IBillingRule.Tally[](1 + _roll(3));
         for (uint256 i; i < tallies.length; ++i) {
             Deal storage deal = _servedDeal();
-            if (deal.start == 0) continue;
+            if (deal.id == 0) continue;
             tallies[i] = _count(deal);
             tallies[i].signature = _sign(deal.meter, _digest(tallies[i], deal.machine, deal.id));
         }
@@ -23,7 +23,7 @@ abstract contract MarketEvidence is MarketEndings {
 
     function forge(uint256 seed) external step(seed) {
         Deal storage deal = _servedDeal();
-        if (!deal.open || deal.start == 0) return;
+        if (!deal.open) return;
         IBillingRule.Tally[] memory tallies = new IBillingRule.Tally[](1);
         IBillingRule.Tally memory tally = tallies[0] = _count(deal);
         MeterKey[] storage keys = meters[deal.machine];
@@ -75,7 +75,7 @@ abstract contract MarketEvidence is MarketEndings {
     /// @dev Every hour so far, or a few that may overlap other tallies and lie outside the booking.
     function _count(Deal storage deal) private returns (IBillingRule.Tally memory tally) {
         uint256 last = _hourOf(_min(block.timestamp - 1 hours, deal.end + 1 hours));
-        uint256 first = _max(_min(_hourOf(deal.start) - _roll(2) * 1 hours, last), last - 167 hours);
+        uint256 first = _max(_min(_hourOf(deal.bookedAt) - _roll(2) * 1 hours, last), last - 167 hours);
         uint256 count = (last - first) / 1 hours + 1;
         if (_oneIn(2)) {
             uint256 skipped = _roll(count);

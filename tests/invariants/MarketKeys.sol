@@ -29,11 +29,12 @@ abstract contract MarketKeys is MarketCustodians {
         keys.push(MeterKey(key, fromHour));
     }
 
-    /// @dev Only a site's second machine, so that the run goes on. Often it is called off.
+    /// @dev The machine that was booked last, but never a site's first, so that the run goes on. Often it is
+    /// called off.
     function retire(uint256 seed) external step(seed) {
-        uint256 machine = 2 * _roll(2) + 1;
-        if (retiresAt[machine] <= block.timestamp) return;
-        uint256 lastHour = _hourOf(block.timestamp) + (_oneIn(2) ? _roll(3) * 1 hours : 1000 days);
+        uint256 machine = deals[dealCount].machine;
+        if (machine % 2 == 0 || retiresAt[machine] <= block.timestamp) return;
+        uint256 lastHour = _hourOf(block.timestamp) + (_oneIn(2) ? _roll(2) * 1 hours : 1000 days);
         registry.retireMachine(_machineId(machine), uint40(lastHour));
         retiresAt[machine] = lastHour + 1 hours;
     }

@@ -13,16 +13,21 @@ abstract contract MarketModel is MarketWorld {
         uint256 discount;
     }
 
+    enum Ender {
+        Other,
+        Renter,
+        Provider
+    }
+
     /// @dev A booking. `judged` and `missed` have a bit for each hour that it touches.
     struct Deal {
         uint256 id;
         bool isLease;
         bool open;
         bool shed;
-        // It was settled while its provider was evicted, so a timeout costs no penalty.
+        // It was settled while its provider was evicted, so a missed hour costs no penalty.
         bool excused;
-        // Its renter's notice is what ends it.
-        bool endsByNotice;
+        Ender endedBy;
         uint256 renter;
         uint256 provider;
         uint256 machine;
@@ -151,7 +156,7 @@ abstract contract MarketModel is MarketWorld {
 
     function _endBy(Deal storage deal, uint256 time) internal returns (bool isSooner) {
         isSooner = time < deal.end;
-        if (isSooner) (deal.end, deal.endsByNotice) = (time, false);
+        if (isSooner) (deal.end, deal.endedBy) = (time, Ender.Other);
     }
 
     function _unlist(uint256 id) internal {

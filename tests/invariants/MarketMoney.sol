@@ -51,13 +51,17 @@ abstract contract MarketMoney is MarketBilling {
 
     function replaceOperator(uint256 seed) external step(seed) {
         uint256 site = _roll(2);
-        if (_oneIn(2)) registry.setOperator(_siteId(site), accounts[operators[site] ^= 1]);
+        if (_oneIn(2)) _swapOperator(site);
         if (_oneIn(2)) return;
         uint256 provider = _oneIn(4) ? operators[site] : operators[site] ^ 1;
         bytes memory data = abi.encodeCall(market.evictBond, (_siteId(site), accounts[provider]));
         bool done = _try(_roll(ACCOUNTS), address(market), data);
         require(done == (provider != operators[site] && _isProvider(site, provider)), "M10: evictBond");
         if (done) _takeEviction(provider);
+    }
+
+    function _swapOperator(uint256 site) internal {
+        registry.setOperator(_siteId(site), accounts[operators[site] ^= 1]);
     }
 
     function _deposit(uint256 who, uint256 amount) internal {

@@ -50,9 +50,10 @@ abstract contract MarketReach is MarketWorld {
             "rates down",
             "exits"
         ];
-        bytes32[7] memory rare = [
+        bytes32[8] memory rare = [
             bytes32("cancels without notice"),
             "discounts forgiven",
+            "part hours missed",
             "excused restarts challenged",
             "slashes of a void hour",
             "slashes of an evicted bond",
