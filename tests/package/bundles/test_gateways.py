@@ -11,7 +11,7 @@ from aleph_cid import write_folder_car
 from sledger.bundles.car import open_car
 from sledger.bundles.copies import Limits, write_files
 from sledger.bundles.kubo import Kubo
-from sledger.bundles.layout import Hour, folder_cid
+from sledger.bundles.layout import Hour, folder_cid, samples_file
 from sledger.bundles.sources import Gateway, Location, bundle_limits
 from sledger.demo.site import SITE
 from sledger.errors import SledgerError, UnreachableError
@@ -52,13 +52,15 @@ def test_verify_and_audit__any_gateway__are_valid(sledger, posted_site, served):
     assert sledger("verify", "--machine", "SIM-0002", "--hour", "2026-09-27T13", *options).code == 0
 
 
-def test_keeper__one_record_is_absent_from_the_bundle__proves_the_other_booking(shop, served, monkeypatch):
+def test_keeper__one_samples_file_is_absent__claims_the_other_booking(
+    shop, served, monkeypatch
+):
     node, source = served
     shop.lease(120, FIRST), shop.lease(120, SECOND)
     hash_folder = folder_cid
 
     def without_the_first(folder):
-        (folder / f"{FIRST}.json").unlink()
+        (folder / samples_file(FIRST)).unlink()
         return hash_folder(folder)
 
     monkeypatch.setattr("sledger.bundles.writing.folder_cid", without_the_first)
@@ -67,7 +69,10 @@ def test_keeper__one_record_is_absent_from_the_bundle__proves_the_other_booking(
 
     steps = list(Keeper(shop.contracts, shop.keys["stranger"], SITE, source).round())
 
-    assert [bool(step.transaction) for step in steps if "Prove" in step.description] == [False, True]
+    assert [(step.description, bool(step.transaction)) for step in steps if "Claim" in step.description] == [
+        ("Claim lease 1", False),
+        ("Claim lease 2", True),
+    ]
 
 
 def test_trustless__a_sharded_folder_with_a_chunked_file__gives_every_byte(trustless, tmp_path):
