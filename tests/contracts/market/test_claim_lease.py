@@ -68,6 +68,16 @@ def test_claim__across_an_hour__rounds_the_charge_and_the_fee_once(
     assert money() == Money(20_555 - 2055, 2055)
 
 
+def test_claim__charge_and_lost_minute_both_round_down__leaves_nothing_locked(
+    leases, start_lease, claim, money, hour
+):
+    start_lease(rate=1_000_000)
+
+    claim(leases, hour, 59)
+
+    assert money() == Money(983_333 - 98_333, 98_333)
+
+
 def test_claim__six_hours_over_seven__pays_and_releases_as_each_is_decided(
     leases, start_lease, claim, money, renter, hour
 ):

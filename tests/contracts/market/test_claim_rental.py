@@ -84,7 +84,7 @@ def test_claim__penalty_with_part_of_the_bond_leaving__takes_that_first_and_roun
     ("served", "gpu_minutes", "confirmed"),
     [(1800, 60, 1800), (1800, 59, 1740), (1800, 120, 1800), (3599, 2, 59), (1, 2, 1), (1800, 0, 0)],
 )
-def test_claim__last_part_hour__pays_its_confirmed_seconds_and_is_never_missed(
+def test_claim__last_part_hour_of_a_cancelled_rental__pays_its_confirmed_seconds_and_is_never_missed(
     rentals, offer, book, claim, epochs, money, operator, renter, start, served, gpu_minutes, confirmed
 ):
     offer(notice=0)

@@ -58,11 +58,11 @@ def test_time_out__never_ready__refunds_all_after_ten_minutes(
         assert refusal(method, 1, sender=operator) == ("NotOpen", 1)
 
 
-def test_claim__never_ready_but_metered__pays_nothing(leases, open_lease, claim, money, hour):
+def test_claim__never_ready_but_metered__times_out_and_pays_nothing(leases, open_lease, claim, money, hour):
     open_lease()
 
-    assert logged(claim(leases, hour, 60)) == []
-    assert money() == Money(locked=RATE)
+    assert events(claim(leases, hour, 60), "Receipt") == [(1, EXPIRED, MODEL, 1, 0, 0, 0)]
+    assert money() == Money()
 
 
 @pytest.mark.parametrize("side", ["renter", "operator"])

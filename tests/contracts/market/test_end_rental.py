@@ -9,6 +9,7 @@ from tests.contracts.market.helpers import (
     BOND,
     CLOSED,
     FUNDS,
+    MISSED,
     NOTICE,
     PAID,
     PENALTY,
@@ -244,6 +245,28 @@ def test_end__less_than_the_notice_is_left__pays_the_penalty_for_that_only(
     rentals.end(1, sender=operator)
 
     assert money() == Money(locked=(5 - owed_hours) * RATE, penalty=owed_hours * PENALTY)
+
+
+@pytest.mark.parametrize(
+    ("served", "gpu_minutes", "verdict", "expected"),
+    [
+        (1800, 2 * 27, PAID, Money(paid=2 * 222 * 27 * 60)),
+        (1800, 2 * 27 - 1, MISSED, Money(penalty=PENALTY)),
+        (180, 0, CLOSED, Money()),
+        (181, 0, MISSED, Money(penalty=2 * 222 * 181 // 10)),
+    ],
+)
+def test_end__part_hour_lacks_more_minutes_than_a_whole_one_may__is_missed(
+    rentals, offer, book, claim, epochs, money, operator, start, served, gpu_minutes, verdict, expected
+):
+    offer(notice=0)
+    book(1, gpus=0b11, notice=0)
+    mine_at(start + served)
+    rentals.end(1, sender=operator)
+
+    claim(rentals, start, gpu_minutes)
+
+    assert (epochs(), money()) == ([verdict], expected)
 
 
 def test_end__with_an_hour_overdue__pays_both_penalties(rentals, book, money, operator, start):

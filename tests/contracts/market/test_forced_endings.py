@@ -216,8 +216,8 @@ def test_settle__hours_before_a_forced_ending__owe_a_penalty_unless_its_time_is_
 
     rentals.settle(1, sender=stranger)
 
-    # Nobody knows when an operator was replaced, so an hour with no tally may be no fault of its own.
-    penalties = 1 if request.node.callspec.params["end_at"] == "operator" else 2
+    # Nobody knows when an operator was replaced, so a missed hour may be no fault of its own.
+    penalties = 0 if request.node.callspec.params["end_at"] == "operator" else 2
     assert (epochs(), money()) == (
         [PAID, MISSED, MISSED, CLOSED],
         Money(paid=RATE, penalty=penalties * PENALTY),

@@ -63,6 +63,29 @@ def test_price__nothing_booked__falls_and_rests_on_the_floor(rentals, rate_at, h
     assert rate_at(hour + 400 * DAY) == FLOOR
 
 
+@pytest.mark.parametrize(("before", "after"), [(0, 8), (8, 0), (0, 4), (8, 4), (0, 3), (8, 5)])
+@pytest.mark.parametrize("rate", [FLOOR, CEILING])
+def test_price__use_changes_at_a_bound__moves_as_it_would_hour_by_hour(
+    market, rentals, offer, book, operator, hour, before, after, rate
+):
+    if before:
+        book(2, 2**before - 1)
+    mine_at(hour + 3 * HOUR)
+    rentals.settleMany([1], sender=operator)
+    if after:
+        book(30, 2**after - 1)
+    offer(rate, capacity=8, floor=FLOOR, ceiling=CEILING)
+    signal, goal = market.getOffer(1).price.signal, 5 * 10**17
+
+    for _ in range(12):
+        signal = (3 * signal + after * 10**18 // 8) // 4
+        step = rate * abs(signal - goal) // (8 * goal)
+        rate = min(rate + step, CEILING) if signal > goal else max(rate - step, FLOOR)
+    mine_at(hour + 15 * HOUR)
+
+    assert plain(market.getOffer(1).price)[:2] == (rate, signal)
+
+
 def test_price__burst_across_the_top_of_an_hour__counts_for_its_seconds_only(
     leases, start_lease, rate_at, renter, hour
 ):
