@@ -149,18 +149,20 @@ contract Rentals is IRentals, BillingRule {
         uint256 notice = isFailing ? 0 : uint256(_extras[id].noticeHours) * 1 hours;
         uint256 cutOff =
             _cut(work, block.timestamp + notice, isFailing ? Closure.TooManyMisses : Closure.Cancelled);
-        if (cutOff == 0) revert EndsAnyway(id, uint40(work.booking.end));
+        // An ending that `_begin` has just found must stand, and a revert would undo it.
+        if (work.released == 0) revert EndsAnyway(id, uint40(work.booking.end));
 
         uint256 held;
-        if (rental.missed == 0) {
+        if (cutOff != 0 && rental.missed == 0) {
             Extensions.Term memory term = _extensions[id].termAt(work.schedule, rental.length);
             uint256 discount = term.from == 0 ? _extras[id].discount : term.discount;
             held = Math.min(cutOff, discount * (rental.length - term.from) * work.booking.gpuCount / 1 hours);
             _extras[id].heldDiscount = uint64(held);
             work.released -= held;
         }
+        uint64 released = uint64(work.released);
         _commit(work);
-        return (uint40(work.booking.end), uint64(cutOff - held), uint64(held));
+        return (uint40(work.booking.end), released, uint64(held));
     }
 
     /// @inheritdoc IRentals
