@@ -52,9 +52,7 @@ def test_verify_and_audit__any_gateway__are_valid(sledger, posted_site, served):
     assert sledger("verify", "--machine", "SIM-0002", "--hour", "2026-09-27T13", *options).code == 0
 
 
-def test_keeper__one_samples_file_is_absent__claims_the_other_booking(
-    shop, served, monkeypatch
-):
+def test_keeper__one_samples_file_is_absent__claims_the_other_booking(shop, served, monkeypatch):
     node, source = served
     shop.lease(120, FIRST), shop.lease(120, SECOND)
     hash_folder = folder_cid
