@@ -31,38 +31,63 @@ contract LeaseProofs is Proof {
     function check_T3_confirmedIsTheFormula(
         uint64 from,
         uint64 to,
-        uint32 gpuSeconds,
+        uint16 gpuMinutes,
         uint8 gpus,
         uint64 first,
         uint64 past
     ) external view proof {
         VM.assume(from <= to);
-        VM.assume(gpuSeconds != 0);
+        VM.assume(gpuMinutes != 0);
         VM.assume(gpus != 0);
         int256 expected;
         // Nothing here has more than 72 bits.
         unchecked {
             _assumeWithinAMinute(60 * uint256(first), from);
             _assumeWithinAMinute(60 * uint256(past), to);
-            uint256 seen = gpuSeconds / (60 * uint256(gpus));
+            uint256 seen = gpuMinutes / uint256(gpus);
             int256 instants = _signed(past) - _signed(first);
             expected = _positive(_signed(to) - _signed(from) - 60 * _positive(instants - _signed(seen)));
         }
-        assert(LeaseTime.confirmed(from, to, gpuSeconds, gpus) == uint256(expected));
+        assert(LeaseTime.confirmed(from, to, gpuMinutes, gpus) == uint256(expected));
     }
 
-    function check_T4_confirmedIsAtMostTheSeconds(uint64 from, uint64 to, uint32 gpuSeconds, uint8 gpus)
+    function check_T4_confirmedIsAtMostTheSeconds(uint64 from, uint64 to, uint16 gpuMinutes, uint8 gpus)
         external
         view
         proof
     {
         VM.assume(from <= to);
         VM.assume(gpus != 0);
-        assert(LeaseTime.confirmed(from, to, gpuSeconds, gpus) <= to - from);
+        assert(LeaseTime.confirmed(from, to, gpuMinutes, gpus) <= to - from);
     }
 
-    function check_T5_noLineConfirmsNothing(uint256 from, uint256 to, uint256 gpus) external view proof {
+    function check_T5_emptyTallyConfirmsNothing(uint256 from, uint256 to, uint256 gpus) external view proof {
         assert(LeaseTime.confirmed(from, to, 0, gpus) == 0);
+    }
+
+    /// @dev A part that starts within a minute has up to 59 seconds before its first sample.
+    function check_T6_confirmedIsAtMostWhatWasSeen(uint40 from, uint40 to, uint16 gpuMinutes, uint8 gpus)
+        external
+        view
+        proof
+    {
+        VM.assume(from <= to);
+        VM.assume(gpus != 0);
+        uint256 confirmed = LeaseTime.confirmed(from, to, gpuMinutes, gpus);
+        assert(confirmed <= 60 * (gpuMinutes / uint256(gpus)) + (60 - from % 60) % 60);
+    }
+
+    function check_T7_aFullTallyConfirmsThePartAndNoMore(
+        uint40 from,
+        uint40 to,
+        uint16 gpuMinutes,
+        uint8 gpus
+    ) external view proof {
+        VM.assume(from <= to);
+        VM.assume(gpus != 0);
+        VM.assume(gpuMinutes != 0);
+        VM.assume(gpuMinutes >= LeaseTime.instants(from, to) * gpus);
+        assert(LeaseTime.confirmed(from, to, gpuMinutes, gpus) == to - from);
     }
 
     function check_C1_chargeIsTheFloor(uint64 gpuSeconds, uint64 rate) external view proof {
@@ -88,7 +113,7 @@ contract LeaseProofs is Proof {
         assert(Records.chargeDown(uint256(runtime) * gpus, rate) <= escrow);
     }
 
-    /// @dev The fee as `Leases._settle` writes it. C4 runs that function itself, on fewer inputs.
+    /// @dev The fee as `Leases._feeDown` writes it. C4 runs the Leases themselves, on fewer inputs.
     function check_C5_feeIsAtMostTheCharge(uint48 charged, uint16 feeBps) external view proof {
         VM.assume(feeBps <= 10_000);
         assert(uint256(charged) * feeBps / BPS <= charged);
