@@ -14,6 +14,7 @@ import pytest
 from sledger.audit import SledgerError, Verdict, Verifier, audit_site
 from sledger.bundles.layout import Batch, Hour
 from sledger.demo.site import SITE, new_key
+from sledger.market import Provider
 from sledger.protocol.codec import decode, encode
 from sledger.protocol.fields import ZERO_HASH
 from sledger.protocol.records import SignedRecord, sign_record
@@ -747,6 +748,7 @@ def test_gateway_answers_a_cid_with_another_hour__could_not_check(books):
 )
 def test_voided_afterwards__is_invalid_itself_and_is_not_counted_in_the_site(books, post, revoked, verdict):
     books.rotate()
+    Provider(books.site.contracts, books.site.operator).vouch(SITE)
     folder = post(books)
     books.govern("revokeKey", books.site.keys[revoked].address, 0)
 
