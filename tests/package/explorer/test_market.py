@@ -178,7 +178,7 @@ def test_pages__of_the_demo__show_the_penalty_the_cancelling_and_the_providers_r
     expect(page.locator("main")).to_contain_text("a penalty of $0.31968")
     page.goto("/rentals/6")
     expect(page.locator("main")).to_contain_text("The renter cancelled it")
-    expect(page.locator("main")).to_contain_text("The last hour is cut short")
+    expect(page.locator("main")).to_contain_text("ends part of the way through an hour")
     page.goto("/prices")
 
     cells = page.get_by_role("region", name="On offer").get_by_role("cell").all_inner_texts()
