@@ -94,14 +94,23 @@ def test_settle__forced_ending_before_the_start__refunds_all(
     assert (leases.getLease(2).state, money()) == (EXPIRED, Money())
 
 
-def test_end__after_a_forced_ending__costs_no_penalty(rentals, end_at, book, money, operator, renter, start):
+def test_end__after_a_forced_ending__costs_no_penalty(rentals, end_at, book, money, operator, start):
     book(48)
     end_at(start + HOUR)
-    assert refusal(rentals.cancel, 1, sender=renter) == ("EndsAnyway", 1, start + HOUR)
 
     assert events(rentals.end(1, sender=operator), "RentalCutShort") == [(1, LISTING_CHANGED, start + HOUR)]
 
     assert money() == Money(locked=RATE)
+
+
+def test_cancel__after_a_forced_ending__makes_that_ending_stand(rentals, end_at, book, money, renter, start):
+    book(48)
+    end_at(start + HOUR)
+
+    assert events(rentals.cancel(1, sender=renter), "RentalCutShort") == [(1, LISTING_CHANGED, start + HOUR)]
+
+    assert money() == Money(locked=RATE)
+    assert refusal(rentals.cancel, 1, sender=renter) == ("EndsAnyway", 1, start + HOUR)
 
 
 def test_settle__changes_taken_back_in_time__ends_nothing(
