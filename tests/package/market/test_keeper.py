@@ -237,6 +237,19 @@ def test_round__a_batch_would_take_too_much_gas__is_split(shop, monkeypatch):
     assert shop.keep() == ["Expire leases 1, 2", "Expire leases 3, 4"]
 
 
+def test_due__a_page_needs_more_gas_than_a_call_may_have__is_read_in_parts(shop):
+    bookings = list(shop.market.bookings([shop.lease(600) for _ in range(8)]))
+    wait(shop, HOUR)
+    due = shop.market.due(bookings)
+    shop.node.web3.manager.request_blocking("evm_setBlockGasLimit", [120_000])
+    wait(shop, 1)
+    with pytest.raises(SledgerError):
+        shop.node.call(shop.market.leases.functions.dueOf([each.id for each in bookings]))
+
+    assert shop.market.due(bookings) == due
+    assert all(each.hours for each in due)
+
+
 def test_round__the_contract_refuses_one_claim__sends_the_others(shop, monkeypatch):
     for _ in range(3):
         shop.lease(120)
