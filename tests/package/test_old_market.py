@@ -1,15 +1,23 @@
 """What the market of 0.1.0 still shows, and what it refuses. The release's tour takes its money out."""
 
 import shlex
+import shutil
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import requests
 
+from sledger.chain.deployment import read_deployment
 from sledger.chain.node import Node
 from sledger.demo.chain import anvil
-from tests.release.stage import address
+from sledger.provider.callers import NotFoundError
+from sledger.provider.database import open_database, read_access, read_shells
+from sledger.provider.gate import Gate
+from sledger.provider.passkeys import Passkeys
+from sledger.wire.node_api import NodeIdentity
+from tests.release.stage import NODE_URL, address
 from tests.release.story import END
 from tests.release.tour import ARCHIVE
 from tests.support.programs import BIN, finished, running
@@ -84,3 +92,26 @@ def test_explorer__finished_bookings__show_without_what_that_market_never_had(st
     assert ("term over" in rental, "$0.7992" in rental, "penalty" in rental) == (True, True, False)
     assert ("$0.253080" in receipts, "SIM-2" in prices) == (True, True)
     assert [offer[name] for name in ("noticeHours", "settledHours", "missedHours", "nodeUrl")] == [None] * 4
+
+
+def test_node_database__moved_to_a_new_market__keeps_passkeys_and_receipts_but_no_access(stored, tmp_path):
+    path, name = Path(shutil.copy("node/node-data/node.db", tmp_path)), "3-5d3e55a68c38"
+    old = NodeIdentity(NODE_URL, 31337, read_deployment(Path("deployment.json")).contracts["Market"])
+    new = old._replace(market=address("another market"))
+
+    def kept(store, node):
+        return Passkeys(store, node).of(RENTER), read_access(store), read_shells(store)
+
+    with closing(open_database(path, "SIM-2", old)) as store:
+        before = kept(store, old)
+    assert [len(each) for each in before] == [1, 3, 2]
+
+    with closing(open_database(path, "SIM-2", new)) as store:
+        assert read_access(store, name=name) == ()
+        with pytest.raises(NotFoundError):
+            Gate(store, {}, None, None).revoke(3, "operator")
+        assert kept(store, new) == before
+        assert Passkeys(store, new._replace(url="https://elsewhere.example")).of(RENTER) == ()
+
+    with closing(open_database(path, "SIM-2", old)) as store:
+        assert [each.booking_id for each in read_access(store, name=name)] == [3]

@@ -197,7 +197,7 @@ def _deploy_a_market(stage):
     options = stage.fill("--network http://127.0.0.1:@chain --market --treasury @governance").split()
     command = [Path(sys.executable).with_name("ape"), "run", "deploy", *options, "--out", path]
     subprocess.run(command, cwd=Path(sys.prefix).parent, stdout=sys.stderr, check=True)
-    # A node's data belongs to one market, and its workspaces to that market's bookings.
+    # 0.1.0 cannot move a node's data to a new market. `test_old_market.py` does that.
     for folder in ("node-data", "workspaces"):
         shutil.rmtree(f"node/{folder}")
 

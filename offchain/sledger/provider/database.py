@@ -1,14 +1,29 @@
 """What the node keeps. It holds no secret, and nothing that was typed in a shell."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from sqlalchemy import JSON, Column, Connection, Integer, LargeBinary, MetaData, Table, Text, select, text
+from sqlalchemy import (
+    JSON,
+    Column,
+    ColumnElement,
+    Connection,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    func,
+    inspect,
+    select,
+    text,
+)
 
 from sledger.system.formats import Format
 from sledger.system.sql import Store, sqlite_url
-from sledger.wire.node_api import Access, ShellReceipt
+from sledger.wire.node_api import Access, NodeIdentity, ShellReceipt
 
 T = TypeVar("T")
 
@@ -16,6 +31,9 @@ MOST_LISTED = 1000
 _tables = MetaData()
 
 identity = Table("identity", _tables, Column("owner", Text, nullable=False))
+
+# Those that the node has served before. What it kept of their bookings is named `MARKET/NAME`.
+former_markets = Table("former_markets", _tables, Column("address", Text, primary_key=True))
 
 # One for each booking that the node has taken on.
 workspaces = Table(
@@ -76,15 +94,40 @@ def _create(db: Connection, owner: str) -> None:
     db.execute(identity.insert().values(owner=owner))
 
 
-FORMAT = Format(title="a node's database", setting="`data`", create=_create, owner_in=identity.name)
+FORMAT = Format(
+    title="a node's database",
+    setting="`data`",
+    create=_create,
+    migrations=[former_markets.create],
+    owner_in=identity.name,
+)
 
 
-def open_database(path: Path, owner: str) -> Store:
-    store = Store(sqlite_url(path))
-    store.upgrade(FORMAT, owner)
+def open_database(path: Path, site: str, node: NodeIdentity) -> Store:
+    """One that served another market of this site and chain moves to the node's."""
+    store, owner = Store(sqlite_url(path)), f"site {site} of Market {node.market} on chain {node.chain_id}"
+    with store.reading() as db:
+        found = db.scalar(select(identity)) if inspect(db).has_table(identity.name) else None
+    former = re.fullmatch(re.escape(owner).replace(node.market, "(0x[0-9a-fA-F]{40})"), str(found))
+    store.upgrade(FORMAT, former[0] if former else owner)
     with store.changing() as db:
+        if former and former[1] != node.market:
+            _move(db, former[1], node.market)
+            db.execute(identity.update().values(owner=owner))
         db.execute(shells.update().filter_by(ending=None).values(ending="node stopped"))
     return store
+
+
+def _move(db: Connection, former: str, market: str) -> None:
+    """Booking numbers start again, and an old service key must not fit a new one. Moving back undoes it."""
+    db.execute(former_markets.insert().prefix_with("OR IGNORE").values(address=former))
+    for table in (workspaces, access, shells):
+        db.execute(table.update().where(is_of_this_market(table)).values(name=f"{former}/" + table.c.name))
+        db.execute(table.update().values(name=func.replace(table.c.name, f"{market}/", "")))
+
+
+def is_of_this_market(table: Table) -> ColumnElement[bool]:
+    return ~table.c.name.contains("/")
 
 
 def read_image(store: Store, name: str) -> str:

@@ -15,7 +15,7 @@ from sledger.protocol.codec import encode
 from sledger.protocol.units import format_time
 from sledger.provider import metrics
 from sledger.provider.callers import ApiError, DeniedError, NotFoundError, NotNowError, TooManyError
-from sledger.provider.database import access, read_access, shells, workspaces
+from sledger.provider.database import access, is_of_this_market, read_access, shells, workspaces
 from sledger.provider.machines import Machine
 from sledger.provider.passkeys import Passkeys, Pending
 from sledger.provider.watch import Watch, workspace_name
@@ -86,16 +86,14 @@ class Gate:
         with self._lock:
             self._close(lambda shell: shell.booking.id == booking_id, "revoked")
             with self._store.changing() as db:
-                unrevoked = access.c.revoked_by.is_distinct_from("operator") & (
-                    access.c.booking_id == booking_id
-                )
-                db.execute(
-                    access.update().where(unrevoked).values(revoked_at=int(time.time()), revoked_by=by)
-                )
-        if not (found := read_access(self._store, booking_id=booking_id)):
+                own = (access.c.booking_id == booking_id) & is_of_this_market(access)
+                unrevoked = access.update().where(own, access.c.revoked_by.is_distinct_from("operator"))
+                db.execute(unrevoked.values(revoked_at=int(time.time()), revoked_by=by))
+                name = db.scalar(select(access.c.name).where(own).order_by(access.c.opened_at.desc()))
+        if not name:
             raise NotFoundError(f"No access to booking {booking_id} was ever opened here.")
         log.info("revoked", f"The {by} revoked access to booking {booking_id}.")
-        return found[0]
+        return read_access(self._store, name=name)[0]
 
     def remove_passkey(self, wallet: str, passkey: bytes) -> None:
         with self._lock:

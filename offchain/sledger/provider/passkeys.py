@@ -21,7 +21,7 @@ from sledger.errors import SledgerError
 from sledger.protocol.fields import keccak
 from sledger.protocol.signing import recover
 from sledger.provider.callers import DeniedError, NotFoundError, NotNowError, TooManyError
-from sledger.provider.database import passkeys
+from sledger.provider.database import former_markets, passkeys
 from sledger.system import log
 from sledger.system.sql import Store
 from sledger.wire.node_api import Binding, Ceremony, Credential, NodeIdentity, Passkey
@@ -169,15 +169,16 @@ class Passkeys:
         }
 
     def _rows(self, wallet: str) -> list[Row[Any]]:
-        """Only those that the wallet signed for at this address."""
+        """Only those that the wallet signed for at this address, on any market that it has served."""
         with self._store.reading() as db:
             rows = db.execute(select(passkeys).filter_by(wallet=wallet).order_by(passkeys.c.added_at)).all()
-        digests = (
-            self._node.passkey_digest(wallet, Credential(row.credential_id, row.public_key)) for row in rows
-        )
-        return [
-            row for row, digest in zip(rows, digests, strict=True) if recover(digest, row.signature) == wallet
-        ]
+            former = [self._node._replace(market=each) for each in db.scalars(select(former_markets))]
+
+        def is_signed(row: Row[Any], node: NodeIdentity) -> bool:
+            made = Credential(row.credential_id, row.public_key)
+            return recover(node.passkey_digest(wallet, made), row.signature) == wallet
+
+        return [row for row in rows if any(is_signed(row, node) for node in (self._node, *former))]
 
     def _require_room(self, wallet: str) -> None:
         if len(self._rows(wallet)) >= _MOST_PASSKEYS:

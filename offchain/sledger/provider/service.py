@@ -80,8 +80,8 @@ class Service:
             require_ours(self._chain.contracts, config, self._path)
         with ExitStack() as stack:
             stack.enter_context(exclusive(config.data))
-            owner = f"site {config.site} of Market {self._node.market} on chain {self._node.chain_id}"
-            api = self._assemble(stack.enter_context(closing(open_database(config.data / "node.db", owner))))
+            store = open_database(config.data / "node.db", config.site, self._node)
+            api = self._assemble(stack.enter_context(closing(store)))
             registry = CollectorRegistry()
             registry.register(metrics.REGISTRY)
             watch_deadline(registry, lambda: self._keeper)

@@ -21,7 +21,7 @@ from sledger.provider.machines import Machine
 from sledger.provider.supervisor import Supervisor
 from sledger.provider.watch import Watch
 from sledger.renter import leasing
-from sledger.wire.node_api import NodeStatus, Quoted, QuoteRequest
+from sledger.wire.node_api import NodeIdentity, NodeStatus, Quoted, QuoteRequest
 from tests.package.access.people import ask, shell
 from tests.package.access.stand import TOKEN
 from tests.support.link import link
@@ -317,10 +317,12 @@ def test_run__wrong_configuration__names_the_field(stand, change, words):
 
 
 def test_database__of_another_site_or_a_newer_release__is_refused(tmp_path):
-    open_database(tmp_path / "node.db", "one").close()
-    with pytest.raises(InputError, match="belongs to one"):
-        open_database(tmp_path / "node.db", "another")
-    with closing(sqlite3.connect(tmp_path / "node.db")) as db:
-        db.execute("PRAGMA user_version = 2")
+    path, node = tmp_path / "node.db", NodeIdentity("http://localhost", 1, "0x" + "11" * 20)
+    open_database(path, "one", node).close()
+    for other in (("another", node), ("one", node._replace(chain_id=2))):
+        with pytest.raises(InputError, match="belongs to site one"):
+            open_database(path, *other)
+    with closing(sqlite3.connect(path)) as db:
+        db.execute("PRAGMA user_version = 3")
     with pytest.raises(InputError, match="newer Sledger"):
-        open_database(tmp_path / "node.db", "one")
+        open_database(path, "one", node)
