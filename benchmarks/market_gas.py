@@ -195,7 +195,7 @@ def offer_figures(site: Site) -> Iterator[Figure]:
 
 
 def lease_figures(site: Site, gpus: int) -> list[Figure]:
-    """A lease of 20 minutes, which its renter ends. It begins in an hour in which the rate has yet to move."""
+    """A lease of 20 minutes, which its renter ends. It begins in an hour whose rate has yet to move."""
     leases, size = site.market.leases.functions, f"{gpus} of 8 GPUs"
     steps = [site.step(f"Renter: open a lease, {size}", site.opening(gpus), RENTER, "LeaseOpened")]
     lease, hour = site.market.booking_count(), site.node.time()

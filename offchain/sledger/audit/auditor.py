@@ -127,12 +127,15 @@ class Auditor:
         ]
         posts = repeat(None) if resumes else read_posts(self.contracts, bundles)
         setting = Setting(self.contracts.domain, machines, self.source, self._models)
+        latest: dict[Hour, PostedHour] = {}
         with workers(setting, jobs) as begin_hour:
 
             def begin(bundle: Bundle, posted: PostedHour) -> Callable[[], Audited]:
                 if isinstance(bundle, Hour):
                     before, has_tallies = Hour(self.site, bundle.start - HOUR), self.contracts.has_market
-                    post = find_post(self.contracts, before) if has_tallies and self._models else None
+                    post = latest.pop(before, None)
+                    if has_tallies and self._models:
+                        post, latest[bundle] = post or find_post(self.contracts, before), posted
                     return begin_hour(bundle, posted, {before: post}.get)
                 # Only this process can ask the chain for the hours that a batch adds to.
                 return partial(

@@ -14,7 +14,7 @@ from sledger.protocol.units import money
 
 _CONTRACTS = ("Registry", "Ledger", "Settlement", "Market", "Admissions", "Leases", "Rentals", "Challenges")
 _WORDS = {
-    "AgentLimitReached": "The agent may pay no more penalties for {site} until {resetsAt}. Use the provider's key.",
+    "AgentLimitReached": "The agent may pay no more penalties until {resetsAt}. Use the provider's key.",
     "AlreadyReady": "Lease {id} has been reported ready. Either side can end it.",
     "AlreadyRetired": "Machine {machineId} ended with the hour from {lastHour}, which cannot be changed now.",
     "AlreadyRevoked": "{key} is already revoked from {voidSince}. Only an earlier time changes anything.",
