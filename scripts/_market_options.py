@@ -20,9 +20,9 @@ class _Term(NamedTuple):
 
 _TERMS = {
     "max_escrow": _Term(
-        "--max-escrow", DOLLARS, 1, 10**14, "The most that a lease locks, up to $100,000,000", "50"
+        "--max-escrow", DOLLARS, 1, 10**14, "The most that one quote locks, up to $100,000,000", "50"
     ),
-    "max_duration": _Term("--max-lease", DURATION, 1, DAY, "The longest lease, up to a day", "6h"),
+    "max_duration": _Term("--max-lease", DURATION, 1, DAY, "The most time in one quote, up to a day", "6h"),
     "quote_life": _Term("--quote-life", DURATION, 1, DAY, "How long a quote lasts, up to a day", "5m"),
     "ready_timeout": _Term(
         "--ready-timeout", DURATION, 1, DAY, "How long a provider has to get ready, up to a day", "10m"

@@ -12,7 +12,6 @@ SAMPLES_PER_HOUR = 60
 POSTING_WINDOW = 10 * MINUTE
 # How long after its post an hour can be voided.
 FINALITY = 7 * DAY
-# How long after its end the market takes an hour's record as evidence.
 
 YEAR_10000 = 253_402_300_800
 MAX_GPUS = 64
