@@ -188,3 +188,24 @@ def test_due_of__lease_waiting_or_within_an_hour__needs_settling_only_once_it_is
     assert plain(leases.dueOf([1, 2])) == ((0, 0, True), (hour, 0, False))
     mine_at(hour + HOUR)
     assert plain(leases.dueOf([1, 2])) == ((0, 0, True), (hour, 1, True))
+
+
+def test_due_of__lease_never_ready_has_lost_its_gpu__still_needs_settling(leases, open_lease, book, hour):
+    open_lease()
+    mine_at(hour + 600)
+    book(1)
+
+    assert plain(leases.dueOf([1])) == ((0, 0, True),)
+
+
+def test_due_of__lease_with_nothing_locked__needs_settling_once_its_last_hour_is_overdue(
+    leases, start_lease, claim, money, hour
+):
+    start_lease(rate=60, duration=HOUR + 1)
+    mine_at(hour + 2 * HOUR)
+    claim(leases, hour, 60)
+    assert (money().locked, plain(leases.dueOf([1]))) == (0, ((hour, 0b10, False),))
+
+    mine_at(hour + 2 * HOUR + WEEK)
+
+    assert plain(leases.dueOf([1])) == ((hour, 0, True),)

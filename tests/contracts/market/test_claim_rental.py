@@ -99,6 +99,19 @@ def test_claim__last_part_hour_of_a_cancelled_rental__pays_its_confirmed_seconds
     assert plain(rentals.recordOf(operator)) == (1 + bool(confirmed), 0)
 
 
+def test_claim__only_a_last_second_is_left_and_the_tally_starts_earlier__pays_that_second(
+    rentals, book, claim, money, operator, start
+):
+    book(3)
+    mine_at(start + 2 * HOUR + 1)
+    rentals.end(1, sender=operator)
+    claim(rentals, start, 60, 60)
+
+    claim(rentals, start, 60, 60, 1)
+
+    assert money() == Money(paid=2 * RATE + 222, penalty=(RATE - 222) // 10)
+
+
 def test_settle__site_falls_silent__misses_each_epoch_a_week_after_its_end(
     rentals, book, claim, epochs, money, renter, start
 ):

@@ -3,7 +3,7 @@
 import pytest
 
 from sledger.protocol.units import DAY, HOUR
-from tests.contracts.helpers import SITE, WEEK, logged, mine_at
+from tests.contracts.helpers import MACHINE, SITE, WEEK, logged, mine_at
 from tests.contracts.market.helpers import (
     ALL_GPUS,
     BOND,
@@ -142,6 +142,20 @@ def test_cancel__provider_ends_it_sooner__keeps_the_discount_and_gets_a_penalty_
     assert money() == Money(paid=CHEAP, penalty=CHEAP // 10)
 
 
+def test_cancel__again_after_a_forced_ending__holds_the_discount_until_the_close_and_then_returns_it(
+    rentals, registry, book_cheaply, cancel_at, claim, money, governance, start
+):
+    book_cheaply(24)
+    cancel_at(start)
+    registry.retireMachine(MACHINE, start, sender=governance)
+
+    cancel_at(start + HOUR)
+
+    assert (rentals.getAccount(1).heldDiscount, money().locked) == (2 * DISCOUNT, CHEAP + 2 * DISCOUNT)
+    claim(rentals, start, 60)
+    assert money() == Money(paid=CHEAP)
+
+
 @pytest.mark.parametrize(("hours", "held"), [(23, 23 * DISCOUNT), (24, 0), (26, 2 * 250_000)])
 def test_cancel__extended_rental__repays_only_the_discount_of_the_term_that_is_cut_short(
     rentals, offer, book_cheaply, cancel_at, renter, start, hours, held
@@ -269,6 +283,16 @@ def test_end__part_hour_lacks_more_minutes_than_a_whole_one_may__is_missed(
     assert (epochs(), money()) == ([verdict], expected)
 
 
+def test_end__penalty_of_one_unit__is_paid_and_shown(rentals, offer, book, money, operator, start):
+    offer(1000)
+    book(1)
+    mine_at(start + HOUR - 36)
+
+    rentals.end(1, sender=operator)
+
+    assert rentals.getAccount(1).penalty == money().penalty == 1
+
+
 def test_end__with_an_hour_overdue__pays_both_penalties(rentals, book, money, operator, start):
     book(200)
     mine_at(start + HOUR + WEEK)
@@ -297,3 +321,15 @@ def test_end__agent_books_and_ends_in_a_loop__spends_at_most_a_tenth_of_the_bond
     mine_at(resets_at)
     rentals.end(3, sender=agent)
     assert money().penalty == BOND // 10 + 2400
+
+
+def test_end__again_by_an_agent_that_is_over_its_limit__spends_nothing_and_so_is_allowed(
+    market, rentals, offer, book, operator, agent, start
+):
+    offer(BOND // 20)
+    book(10)
+    mine_at(start + 60)
+    rentals.end(1, sender=agent)
+    market.unbond(SITE, BOND * 4 // 5, sender=operator)
+
+    assert logged(rentals.end(1, sender=agent)) == []

@@ -152,6 +152,23 @@ def test_extend_lease__quote_does_not_fit__reverts(
     assert extending(max_cost=13_319) == ("InvalidEscrow", 13_320, 13_319)
 
 
+def test_extend_lease__not_ready__says_so_before_any_fault_of_the_site(
+    leases, registry, quoted, open_lease, governance, renter
+):
+    open_lease()
+    registry.suspendKey(SITE, sender=governance)
+
+    assert refusal(leases.extend, 1, *quoted(duration=60), sender=renter) == NOT_EXTENDABLE
+
+
+def test_extend_lease__one_unit_is_locked__reserves_it_once(leases, quoted, start_lease, money, renter):
+    start_lease(rate=1)
+
+    leases.extend(1, *quoted(), sender=renter)
+
+    assert money() == Money(locked=1 + RATE)
+
+
 def test_extend_lease__to_a_whole_day__is_paid_for_25_hours_and_goes_no_further(
     leases, quoted, start_lease, claim, money, renter, hour
 ):
@@ -200,6 +217,19 @@ def test_extend_rental__offer_has_changed__has_todays_rate_and_the_discount_of_i
     claim(rentals, start, 120, 120, 120, 0, *[120] * 23)
     assert epochs() == [PAID] * 3 + [MISSED] + [PAID] * 23
     assert money() == Money(paid=4 * RATE + 2_000_000 + 23 * 1_800_000, penalty=180_000)
+
+
+def test_extend_rental__claimed_in_tallies_that_overlap__pays_each_hour_once_at_its_own_rate(
+    rentals, offer, book, claim, epochs, money, renter, start
+):
+    book(2)
+    offer(2 * RATE)
+    rentals.extend(1, 2, FUNDS, sender=renter)
+
+    claim(rentals, start, 60)
+    claim(rentals, start, 60, 60, 60, 0)
+
+    assert (epochs(), money()) == ([PAID] * 3 + [MISSED], Money(paid=4 * RATE, penalty=RATE // 5))
 
 
 def test_extend_rental__term_out_of_range_too_early_or_cancelled__reverts(

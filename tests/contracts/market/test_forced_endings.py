@@ -54,6 +54,15 @@ def charged(money):
     return charged
 
 
+@pytest.fixture
+def list_too_many_keys(registry, governance, start):
+    def list_too_many_keys():
+        for time in range(start + DAY, start + DAY + 500 * HOUR, HOUR):
+            send_quickly(registry.setMeterKey, MACHINE, METER.address, time, sender=governance)
+
+    return list_too_many_keys
+
+
 def test_claim__long_after_a_forced_ending__dates_it_back_and_pays_only_until_then(
     market, rule, end_at, claim, charged, start
 ):
@@ -186,6 +195,19 @@ def test_report_ready__successor_has_let_the_gpu__reverts(
     assert refusal(leases.reportReady, 1, sender=operator) == ("ReadyTooLate", 1, hour + 600)
 
 
+def test_settle__lease_reported_ready_after_the_eviction__ends_at_its_start(
+    market, leases, registry, open_lease, charged, governance, operator, newcomer, hour
+):
+    open_lease()
+    registry.setOperator(SITE, newcomer, sender=governance)
+    market.evictBond(SITE, operator, sender=newcomer)
+    mine_at(hour + 60)
+    leases.reportReady(1, sender=operator)
+
+    assert events(leases.settle(1, sender=newcomer), "Rescheduled") == [(SITE, 1, hour + 60, hour + 60)]
+    assert charged() == 0
+
+
 def test_book__gpu_of_an_evicted_providers_booking__takes_it_and_each_provider_is_paid_its_own(
     market,
     rule,
@@ -234,14 +256,12 @@ def test_settle__hours_before_a_forced_ending__owe_a_penalty_unless_its_time_is_
 
 
 def test_claim__governance_lists_too_many_keys_to_read__ends_the_rental_now_and_takes_no_penalty(
-    rentals, registry, book, claim, money, holders, governance, start
+    market, rentals, list_too_many_keys, book, claim, money, holders, governance, start
 ):
     book(5)
-    for number in range(500):
-        send_quickly(
-            registry.setMeterKey, MACHINE, METER.address, start + DAY + number * HOUR, sender=governance
-        )
+    list_too_many_keys()
     mine_at(start + 2 * HOUR)
+    assert refusal(market.holdersOf, MACHINE, gas=1_000_000) is None
     # Or else anyone could end a booking by sending too little gas.
     assert refusal(rentals.settle, 1, gas=1_900_000) == ("GasTooLow",)
     assert refusal(rentals.settle, 1, gas=2_900_000) is None
@@ -250,6 +270,21 @@ def test_claim__governance_lists_too_many_keys_to_read__ends_the_rental_now_and_
 
     assert (holders()[0], money()) == (None, Money(paid=RATE, locked=RATE))
     mine_at(start + 2 * HOUR + WEEK)
-    assert refusal(rentals.settle, 1, gas=1_900_000) is None
+    assert refusal(rentals.settle, 1, gas=1_900_000) is refusal(rentals.dueOf, [1], gas=1_900_000) is None
     rentals.settle(1, sender=governance)
     assert money() == Money(paid=RATE)
+
+
+def test_claim__too_many_keys_were_listed_before_an_extension__ends_nothing(
+    leases, rentals, list_too_many_keys, quoted, start_lease, book, claim, money, renter, start
+):
+    book(2)
+    start_lease(start, gpus=2, duration=2 * HOUR)
+    list_too_many_keys()
+    rentals.extend(1, 1, RATE, sender=renter)
+    leases.extend(2, *quoted(gpus=2), sender=renter)
+
+    claim(rentals, start, 60)
+    claim(leases, start, 60, number=2)
+
+    assert money().locked == 4 * RATE

@@ -149,6 +149,15 @@ def test_open__gpu_of_an_ended_lease__takes_it_and_keeps_it_when_that_lease_clos
     assert holders()[:3] == [None, ref_of(rentals, 2), ref_of(rentals, 2)]
 
 
+def test_open__gpus_of_two_ended_leases__takes_both(rentals, start_lease, book, holders, hour):
+    start_lease(gpus=0b01)
+    start_lease(gpus=0b10)
+    mine_at(hour + HOUR)
+
+    assert events(book(1, gpus=0b11), "Vacated") == [(SITE, 1), (SITE, 2)]
+    assert holders()[:3] == [ref_of(rentals, 3), ref_of(rentals, 3), None]
+
+
 def test_settle__last_gpu_of_the_largest_machine__frees_only_that(
     market, rentals, registry, vouch, book, governance, hour
 ):
@@ -158,12 +167,12 @@ def test_settle__last_gpu_of_the_largest_machine__frees_only_that(
     assert plain(market.holdersOf(machine)) == (hour, (NOBODY,) * 64)
     mine_at(hour + HOUR)
     book(1, gpus=1 << 63, machine=machine)
-    book(2, gpus=1 << 9, machine=machine)
+    book(2, gpus=1 << 8, machine=machine)
     last, first = ((ref_of(rentals, n), hour + 2 * HOUR, hour + (2 + n) * HOUR) for n in (1, 2))
-    assert plain(market.availability(machine, 0)) == (1, 2**63 - 1 - 2**9, 22)
+    assert plain(market.availability(machine, 0)) == (1, 2**63 - 1 - 2**8, 22)
     mine_at(hour + 3 * HOUR)
-    assert plain(market.holdersOf(machine))[1] == (*[NOBODY] * 9, first, *[NOBODY] * 53, last)
+    assert plain(market.holdersOf(machine))[1] == (*[NOBODY] * 8, first, *[NOBODY] * 54, last)
 
     rentals.settle(1, sender=governance)
 
-    assert plain(market.holdersOf(machine))[1] == (*[NOBODY] * 9, first, *[NOBODY] * 54)
+    assert plain(market.holdersOf(machine))[1] == (*[NOBODY] * 8, first, *[NOBODY] * 55)

@@ -63,7 +63,7 @@ def test_price__nothing_booked__falls_and_rests_on_the_floor(rentals, rate_at, h
     assert rate_at(hour + 400 * DAY) == FLOOR
 
 
-@pytest.mark.parametrize(("before", "after"), [(0, 8), (8, 0), (0, 4), (8, 4), (0, 3), (8, 5)])
+@pytest.mark.parametrize(("before", "after"), [(0, 8), (8, 0), (0, 4), (8, 4), (0, 3), (8, 5), (0, 5)])
 @pytest.mark.parametrize("rate", [FLOOR, CEILING])
 def test_price__use_changes_at_a_bound__moves_as_it_would_hour_by_hour(
     market, rentals, offer, book, operator, hour, before, after, rate

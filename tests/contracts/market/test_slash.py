@@ -80,19 +80,23 @@ def test_slash__bond_is_empty_or_one_unit__reverts_or_takes_that(
     assert events(challenges.challengeRecord(*fault, sender=stranger), "Slashed") == [(SITE, stranger, 1, 0)]
 
 
-@pytest.mark.parametrize("time_of_day", [0, 12 * HOUR, DAY - 1], ids=["midnight", "noon", "before midnight"])
+@pytest.mark.parametrize(
+    ("period", "offset"),
+    [(DAY, 0), (DAY, 12 * HOUR), (DAY, DAY - 1), (DAY + 1, 0)],
+    ids=["midnight", "noon", "before midnight", "where a longer day would hold two slashes"],
+)
 def test_slash__posts_less_than_a_day_apart__costs_one_slash_in_any_order(
-    challenges, cheat, cover, stranger, hour, time_of_day
+    challenges, cheat, cover, stranger, hour, period, offset
 ):
-    first = hour - hour % DAY + 3 * DAY + time_of_day
+    first = hour - hour % period + 3 * period + offset
     gaps = -DAY, 1 - DAY, 0, 0, DAY - 1, DAY
     early, *near, late = (cheat(hour + n * HOUR, first + gap) for n, gap in enumerate(gaps))
 
-    challenges.challengeRecord(*near.pop(1), sender=stranger)
+    for fault in (near.pop(1), late):
+        challenges.challengeRecord(*fault, sender=stranger)
 
     assert {refusal(challenges.challengeRecord, *each) for each in near} == {("SlashedThatDay", SITE, first)}
-    for fault in (late, early):
-        challenges.challengeRecord(*fault, sender=stranger)
+    challenges.challengeRecord(*early, sender=stranger)
     assert cover() == (729_000_000, 0, 0)
 
 
@@ -180,6 +184,19 @@ def test_slash__sheds_a_running_rental_and_lease__pays_what_they_served_and_no_m
     assert events(receipt, "Receipt") == [(2, SETTLED, MODEL, 1, 1800, 399_600, 39_960)]
     assert plain(market.getBalance(renter)) == (FUNDS - 3 * SHARE // 2 - 399_600, 0)
     assert market.getBond(SITE).reserved == 0
+
+
+def test_settle__rental_was_shed_after_its_machine_retired__releases_all_from_the_retirement(
+    market, rentals, registry, offer, book, slash, governance, renter, hour, start
+):
+    offer(SHARE)
+    book(19)
+    registry.retireMachine(MACHINE, start, sender=governance)
+    assert shed_by(slash(hour, start + 2 * HOUR)) == [1]
+
+    rentals.settle(1, sender=renter)
+
+    assert plain(market.getBalance(renter)) == (FUNDS - SHARE, SHARE)
 
 
 def test_slash__older_booking_was_extended__sheds_that_first(
