@@ -132,10 +132,11 @@ class Auditor:
 
             def begin(bundle: Bundle, posted: PostedHour) -> Callable[[], Audited]:
                 if isinstance(bundle, Hour):
-                    before, has_tallies = Hour(self.site, bundle.start - HOUR), self.contracts.has_market
-                    post = latest.pop(before, None)
-                    if has_tallies and self._models:
-                        post, latest[bundle] = post or find_post(self.contracts, before), posted
+                    before, post = Hour(self.site, bundle.start - HOUR), None
+                    if self.contracts.has_market and self._models:
+                        # Tallies are compared with the hour before, which was usually just read.
+                        post = latest.pop(before, None) or find_post(self.contracts, before)
+                        latest[bundle] = posted
                     return begin_hour(bundle, posted, {before: post}.get)
                 # Only this process can ask the chain for the hours that a batch adds to.
                 return partial(

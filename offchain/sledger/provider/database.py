@@ -105,15 +105,20 @@ FORMAT = Format(
 
 def open_database(path: Path, site: str, node: NodeIdentity) -> Store:
     """One that served another market of this site and chain moves to the node's."""
-    store, owner = Store(sqlite_url(path)), f"site {site} of Market {node.market} on chain {node.chain_id}"
+
+    def owner(market: str) -> str:
+        return f"site {site} of Market {market} on chain {node.chain_id}"
+
+    store = Store(sqlite_url(path))
     with store.reading() as db:
         found = db.scalar(select(identity)) if inspect(db).has_table(identity.name) else None
-    former = re.fullmatch(re.escape(owner).replace(node.market, "(0x[0-9a-fA-F]{40})"), str(found))
-    store.upgrade(FORMAT, former[0] if former else owner)
+    named = re.search("(?<= of Market )0x[0-9a-fA-F]{40}", found or "")
+    former = named[0] if named else node.market
+    store.upgrade(FORMAT, owner(former))
     with store.changing() as db:
-        if former and former[1] != node.market:
-            _move(db, former[1], node.market)
-            db.execute(identity.update().values(owner=owner))
+        if former != node.market:
+            _move(db, former, node.market)
+            db.execute(identity.update().values(owner=owner(node.market)))
         db.execute(shells.update().filter_by(ending=None).values(ending="node stopped"))
     return store
 
