@@ -179,7 +179,7 @@ def fill_index(site: LargeSite, path: Path) -> tuple[str, int]:
                 db, schema.machines, [{"machine_id": name, "site": "BIG", "body": encode(machine).decode()}]
             )
         for start in range(since, until, DAY):
-            day = Day(start, True, 2**24 - 1, *[10**9] * 8)
+            day = Day._make((start, True, 2**24 - 1, *[10**9] * 8, False))
             upsert(db, schema.days, [{"site": "BIG", "start": start, "body": json.dumps(day)}])
         for start in range(since, until, HOUR):
             rest = (
@@ -195,7 +195,7 @@ def fill_index(site: LargeSite, path: Path) -> tuple[str, int]:
                 ZERO_HASH,
                 59,
             )
-            entries = [Entry._make((name, start, 0, "BIG", *rest)) for name in names]
+            entries = [Entry._make((name, start, 0, "BIG", *rest, None)) for name in names]
             posted = PostedHour(summary, start + HOUR, KEY.address, False, False)
             store(db, Audited(Hour("BIG", start), posted, Outcome.VALID, entries, []), "made up", b"")
     return names[len(names) // 2], len(names) * (until - since) // HOUR

@@ -30,7 +30,10 @@ def signing() -> Iterator[Figure]:
         Record(1, f"CR-{n:06}", "IAD-4", START, 60, 27_360, 3412, 900_000, 6_840_000, ref, ref)
         for n in range(5000)
     ]
-    members = [dict(zip(("type", "name"), field.split(), strict=True)) for field in SIGNED_FIELDS.split(",")]
+    members = [
+        dict(zip(("type", "name"), field.split(), strict=True))
+        for field in SIGNED_FIELDS["Record"].split(",")
+    ]
     messages = [
         dict(zip((member["name"] for member in members), signed_values(each), strict=True))
         for each in records

@@ -15,9 +15,9 @@ from typing import NamedTuple
 from eth_account import Account
 
 from sledger.audit import Verifier
+from sledger.billing.agreements import add_agreement
 from sledger.bundles.layout import Hour, bundle_folder
 from sledger.chain.deployment import write_deployment
-from sledger.custodian.agreements import add_agreement
 from sledger.custodian.config import configuration
 from sledger.custodian.database import Database
 from sledger.custodian.inbox import Chain, extend_chains

@@ -64,6 +64,20 @@ groups:
         annotations:
           summary: Meters' clocks are over 30 s off. `sledger custodian status` names them.
 
+      - alert: SledgerCustodianUnbilledGpus
+        expr: sledger_custodian_unbilled_gpus > 0 and on (instance) sledger_custodian_leader == 1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: GPUs are held with no agreement, and earn nothing. `sledger custodian status` names the holders.
+
+      - alert: SledgerCustodianAgreementExpiring
+        expr: sledger_custodian_expiring_agreements > 0 and on (instance) sledger_custodian_leader == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: An agreement ends within 14 days. `sledger custodian status` names it.
+
       - alert: SledgerCustodianBundlesUnkept
         expr: sledger_custodian_unkept_bundles > 0 and on (instance) sledger_custodian_leader == 1
         for: 15m

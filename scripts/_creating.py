@@ -1,7 +1,7 @@
 """Creates contracts so that an interrupted deployment goes on from where it stopped."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -14,7 +14,6 @@ from web3.contract.contract import Contract, ContractConstructor
 from web3.types import Nonce
 from web3.utils import get_create_address
 
-from sledger.chain.market import PARTS
 from sledger.chain.sending import next_nonce
 from sledger.chain.wallet import Wallet
 from sledger.errors import InputError
@@ -81,18 +80,18 @@ class Creator:
             raise self.mismatch(other)
         return self._node.web3.eth.contract(to_checksum_address(address), abi=abi)
 
-    def plan_market(self) -> dict[str, str]:
-        """The addresses that its parts will have. They need five nonces in a row, or else start again."""
+    def plan(self, parts: Sequence[str]) -> dict[str, str]:
+        """The addresses that these will have. They need nonces in a row, or else start again."""
         nonces, unused = self.journal.nonces, self._nonce()
-        first = min(nonces.get(PARTS[0], unused), unused)
+        first = min(nonces.get(parts[0], unused), unused)
         if not all(
             nonces.get(name) == nonce and self._has_code(nonce)
-            for name, nonce in zip(PARTS, range(first, unused), strict=False)
+            for name, nonce in zip(parts, range(first, unused), strict=False)
         ):
             first = unused
-            for name in PARTS:
+            for name in parts:
                 nonces.pop(name, None)
-        return {name: self._address(first + n) for n, name in enumerate(PARTS)}
+        return {name: self._address(first + n) for n, name in enumerate(parts)}
 
     def mismatch(self, what: str) -> InputError:
         return InputError(f"{what}. Remove {self.path} to start anew.")

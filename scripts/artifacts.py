@@ -8,7 +8,7 @@ from ape import project
 from sledger.chain.market import PARTS
 
 _FOLDER = project.path / "offchain" / "sledger" / "chain" / "artifacts"
-_SHIPPED = ("Registry", "Ledger", "Settlement", *PARTS, "TestDollar")
+_SHIPPED = ("Registry", "Ledger", "Settlement", "Payouts", "Invoices", *PARTS, "TestDollar")
 
 
 @click.command()

@@ -10,20 +10,24 @@ from ape import accounts, chain, project
 from ape.api import AccountAPI, NetworkAPI
 from ape.cli import ConnectedProviderCommand
 from ape.exceptions import ApeException, ProviderError
+from eth_utils.address import to_checksum_address
 from hexbytes import HexBytes
 
 from scripts._creating import ApeSigner, Creator, is_compiled_code
 from scripts._market_options import changed_terms, term_options
 from scripts._verification import write_verification
+from sledger.chain.abi import artifact
 from sledger.chain.deployment import MAX_BLOCK_AGE, Deployment, read_deployment, write_deployment
 from sledger.chain.fees import MAX_FEE_GWEI
 from sledger.chain.market import PARTS, MarketTerms
 from sledger.chain.node import Node
+from sledger.chain.settlement import FORMER_SETTLEMENT
 from sledger.chain.wallet import Wallet
 from sledger.cli import refuse_repeated_options
 from sledger.cli.options import ADDRESS, PATH, example, fee_option
 from sledger.errors import InputError, RefusedError, SledgerError
 from sledger.protocol.fields import keccak, to_hex
+from sledger.protocol.signing import abi_words
 from sledger.system.clock import DEVELOPMENT_CHAINS
 from sledger.system.files import write_atomically
 
@@ -99,8 +103,8 @@ def cli(
 ) -> None:
     """Deploy the contracts, check them, and write the deployment file.
 
-    A deployment that exists gets the Settlement or the market, if it lacks them. --market also replaces a
-    market of release 0.1.0. If the command is interrupted, run it again: it goes on from where it stopped.
+    A deployment that exists gets the Settlement or the market, if it lacks them or has those of release
+    0.1.0. If the command is interrupted, run it again: it goes on from where it stopped.
     """
     # Ape calls every network that is given by its URL "custom".
     name = chain.chain_id if network.name == "custom" else network.name
@@ -161,10 +165,22 @@ def deploy(
     ledger = creator.create("Ledger", registry.address)
     contracts |= {"Registry": registry.address, "Ledger": ledger.address}
     if stablecoin or terms:
+        if not stablecoin and FORMER_SETTLEMENT in contracts:
+            former = node.web3.eth.contract(
+                to_checksum_address(contracts[FORMER_SETTLEMENT]), abi=artifact("Settlement")["abi"]
+            )
+            stablecoin = node.call(former.functions.token())
         if not stablecoin and "Settlement" not in contracts:
             stablecoin = contracts["TestDollar"] = creator.create("TestDollar", 6).address
-        settlement = creator.create("Settlement", ledger.address, stablecoin)
-        contracts["Settlement"] = settlement.address
+        planned = contracts if "Settlement" in contracts else creator.plan(("Payouts", "Settlement"))
+        payouts = creator.create("Payouts", registry.address, planned["Settlement"])
+        settlement = creator.create("Settlement", ledger.address, stablecoin, payouts.address)
+        invoices = node.call(settlement.functions.parts())[1]
+        contracts |= {"Settlement": settlement.address, "Payouts": payouts.address, "Invoices": invoices}
+        if "Payouts" in creator.arguments:
+            creator.arguments["Invoices"] = abi_words(
+                int(settlement.address, 16), int(registry.address, 16)
+            ).hex()
         if node.call(settlement.functions.ledger()) != ledger.address or stablecoin not in (
             None,
             node.call(settlement.functions.token()),
@@ -200,7 +216,7 @@ def deploy(
     write_verification(sources := path.with_suffix(".verify"), contracts, creator.arguments)
     creator.path.unlink()
     for name, address in contracts.items():
-        click.echo(f"{name:<11}{address}")
+        click.echo(f"{name:<10} {address}")
     click.echo(f"Checked each, and wrote {path}.")
     click.echo(f"{sources} has what Sourcify and Etherscan need to verify the source.")
     if governance and node.call(registry.functions.owner()) != governance:
@@ -210,7 +226,7 @@ def deploy(
 
 
 def _create_market(node: Node, creator: Creator, terms: MarketTerms, core: dict[str, str]) -> dict[str, str]:
-    planned = creator.plan_market()
+    planned = creator.plan(PARTS)
     parts = {
         name: creator.create(name, *arguments)
         for name, arguments in terms.constructors(core | planned).items()
@@ -229,11 +245,15 @@ def _create_market(node: Node, creator: Creator, terms: MarketTerms, core: dict[
 
 def _to_extend(path: Path, wanted: str | None, governance: str | None) -> Deployment:
     kept = read_deployment(path) if wanted else None
-    if kept and wanted == "Market" and "Admissions" not in kept.contracts:
-        # The market of release 0.1.0 makes way. The file's backup still leads to it.
-        kept = dataclasses.replace(
-            kept, contracts={name: at for name, at in kept.contracts.items() if name not in PARTS}
-        )
+    if kept and "Settlement" in kept.contracts and "Payouts" not in kept.contracts:
+        if wanted != "Market" and "Market" in kept.contracts:
+            raise DeployError(
+                f"The market of {path} is bound to its Settlement. Add --market to replace both."
+            )
+        # Those of release 0.1.0 make way. The file's backup still leads to the market.
+        known = {name: at for name, at in kept.contracts.items() if name not in PARTS}
+        known[FORMER_SETTLEMENT] = known.pop("Settlement")
+        kept = dataclasses.replace(kept, contracts=known)
     if kept is None or wanted in kept.contracts:
         raise DeployError(
             f"{path} exists. Pass --replace to deploy new contracts, or --out for another file."
@@ -250,7 +270,7 @@ def _require_real_money(
 ) -> None:
     if stablecoin and is_compiled_code("TestDollar", node.code(stablecoin)):
         raise DeployError("--stablecoin is the test token, which anyone can mint. Give a real one.")
-    if market and not (stablecoin or (kept and "Settlement" in kept.contracts)):
+    if market and not (stablecoin or (kept and kept.contracts.keys() & {"Settlement", FORMER_SETTLEMENT})):
         raise DeployError("Give --stablecoin. A test token is deployed only on a local chain.")
     if market and not treasury:
         raise DeployError("Give --treasury, the address that gets the market's fees for good.")

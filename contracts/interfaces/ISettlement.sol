@@ -1,19 +1,19 @@
 // SPDX-License-Identifier: MIT
 pragma solidity ^0.8.24;
 
-/// @title Sledger's daily settlement, for sites that invoice their tenants
-/// @notice Shows, for each site and UTC day, the rent in the posted hours beside the stablecoin that came in.
-/// It splits what came in between whoever supplies the power, whoever takes a fee, and the owner.
+/// @title Sledger's settlement, for sites that invoice their tenants
+/// @notice Holds each site's terms, all the money, and what each payee can withdraw. A site with one owner can
+/// be paid here by the day. Other sites are paid through `IInvoices`, and split by `IPayouts`.
 /// @dev A day is named by the Unix time of its start. Money is in the stablecoin's 6-decimal base units.
 /// The token must not rebase or charge for transfers. It may freeze addresses or pause. Tokens that are sent
-/// here other than by `pay` are lost. Nobody can change the terms of a day that can be paid for.
+/// straight to this contract are lost. Nobody can change the terms of a day that can be paid for.
 interface ISettlement {
-    /// @param owner Gets what is left after the power line and the fee.
+    /// @param owner Gets what is left after power and the fee, from each machine that has no listed owners.
     /// @param tariffUsdcPerKwh The price of energy. At most $100.
     /// @param maxWhPerMachineHour An hour's energy counts up to this for each of its machines. It bounds what
-    /// false totals can move to the power line. At most 100,000.
-    /// @param feeBps The fee, in hundredths of a percent of what is left after the power line.
-    /// @param powerPayee Gets the power line.
+    /// false totals can move to the power payee. At most 100,000.
+    /// @param feeBps The fee, in hundredths of a percent of what is left after power.
+    /// @param powerPayee Is paid for power.
     /// @param feePayee Gets the fee.
     struct Terms {
         address owner;
@@ -35,16 +35,15 @@ interface ISettlement {
         uint256 owner;
     }
 
-    /// @notice An open day follows the Ledger. A closed one keeps the hours that it was closed with.
+    /// @notice A day's hours always follow the Ledger.
     /// @param closed Whether its receipts are being credited.
     /// @param hoursCounted Bit n is set if hour n of the day is counted: posted, and not void.
-    /// @param grossUsdc The sum of those hours' posted gross. Supplements are not in it.
+    /// @param grossUsdc The sum of those hours' posted gross. Supplements and corrections are not in it.
     /// @param energyWh The sum of their posted energy, each held to the cap.
-    /// @param powerLine The energy times the tariff, rounded down. A recount leaves it no lower than the power
-    /// that has been credited.
-    /// @param received What was paid for the day.
+    /// @param powerLine The energy times the tariff, rounded down.
+    /// @param received What was paid for the day. Invoices' payments are not in it.
     /// @param gap The gross less what was received. It is negative if more came in.
-    /// @param credited How the receipts were split. All zero until the day is closed.
+    /// @param credited How the receipts were split. Its power can be that of other days too.
     struct Day {
         bool closed;
         uint24 hoursCounted;
@@ -60,7 +59,7 @@ interface ISettlement {
     event TermsSet(bytes32 indexed site, uint40 indexed fromDay, Terms terms);
     /// @notice `payer` paid `amount` for the day.
     event Paid(bytes32 indexed site, uint40 indexed day, address indexed payer, uint256 amount);
-    /// @notice The day was closed with these figures, or recounted to them.
+    /// @notice The day's power is owed by these figures, in place of any earlier ones.
     event DayCounted(
         bytes32 indexed site,
         uint40 indexed day,
@@ -69,18 +68,20 @@ interface ISettlement {
         uint256 energyWh,
         uint256 powerLine
     );
-    /// @notice The day's payees were credited with this much more.
+    /// @notice The day was closed or paid, and its payees were credited with this much more.
     event Credited(bytes32 indexed site, uint40 indexed day, uint256 power, uint256 fee, uint256 owner);
-    /// @notice `payee` took its credit.
+    /// @notice `payee`'s credit was sent to `to`.
     event Withdrawn(address indexed payee, address to, uint256 amount);
 
     /// @notice The stablecoin does not have 6 decimals.
     error WrongDecimals(uint8 decimals);
     /// @notice The caller is not the Registry's owner.
     error NotGovernance(address caller);
+    /// @notice The contract is neither this Settlement's Payouts nor its Invoices.
+    error NotSettlementPart(address caller);
     /// @notice The time is not a multiple of 86,400.
     error NotWholeDay(uint40 time);
-    /// @notice Money for the zero address, or for this contract, would be lost.
+    /// @notice Money for the zero address, or for one of these contracts, would be lost.
     error InvalidPayee(address payee);
     /// @notice The tariff, the cap or the fee is above its limit.
     error TermsAboveLimit();
@@ -88,12 +89,10 @@ interface ISettlement {
     error NoTerms(bytes32 site, uint40 day);
     /// @notice The day has not begun, so its terms could still change.
     error DayNotBegun(uint40 day);
+    /// @notice The day is paid through invoices.
+    error DayInvoiced(bytes32 site, uint40 day);
     /// @notice The day's last hour is not posted. It can be closed without, from `timeout` on.
     error DayNotPosted(uint40 day, uint40 timeout);
-    /// @notice The day is open, and so follows the Ledger by itself.
-    error DayNotClosed(uint40 day);
-    /// @notice None of the day's counted hours is void.
-    error NothingVoid(uint40 day);
     /// @notice There is nothing to pay, or nothing to withdraw.
     error ZeroAmount();
     /// @notice The token moved another amount than it was asked to.
@@ -101,7 +100,8 @@ interface ISettlement {
 
     /// @notice Sets a site's terms from a day on, and so makes it an invoiced site for good. Governance only.
     /// @param site A site of the Registry.
-    /// @param fromDay Tomorrow at the earliest. An earlier day, zero included, is moved up.
+    /// @param fromDay A site's first terms can start on any of its days. Once those have begun, new terms start
+    /// 30 days from now at the earliest. An earlier day, zero included, is moved up.
     /// @param terms They replace any that have not begun.
     function setTerms(bytes32 site, uint40 fromDay, Terms calldata terms) external;
 
@@ -110,17 +110,33 @@ interface ISettlement {
     /// than its gross, which is how its supplements are paid.
     function pay(bytes32 site, Payment[] calldata payments) external;
 
-    /// @notice Fixes a day's figures and credits its receipts. Anyone may, once its last hour is posted or 14
-    /// days have passed since its end.
-    /// @dev A day that is closed is left as it is, so that a rival cannot make a batch of calls fail.
+    /// @notice Credits a day's receipts. Anyone may, once its last hour is posted or 14 days after its end.
+    /// @dev Receipts first pay for the unpaid power of that day and all before it. What is above the day's gross
+    /// also pays for that of the later days under the same terms. A day that is closed is left as it is, so
+    /// that a rival cannot make a batch of calls fail.
     function closeDay(bytes32 site, uint40 day) external;
 
-    /// @notice Takes out of a closed day the hours that were voided since. Anyone may.
-    /// @dev It lowers the power line for later receipts. What was credited stays credited.
+    /// @notice Counts the power of the posted days up to this one, as crediting does by itself. Anyone may.
+    /// @dev A day costs about 300,000 gas the first time, so a long backlog must be counted in steps.
     function recountDay(bytes32 site, uint40 day) external;
 
     /// @notice Sends all of the caller's credit to `to`.
     function withdraw(address to) external;
+
+    /// @notice Sends all of a payee's credit to that payee. Anyone may.
+    function push(address payee) external;
+
+    /// @notice Takes tokens that `payer` has approved. Only the Payouts and the Invoices may.
+    function take(address payer, uint256 amount) external;
+
+    /// @notice Adds to a payee's credit. Only the Payouts and the Invoices may.
+    function credit(address payee, uint256 amount) external;
+
+    /// @notice Sends tokens out. Only the Payouts and the Invoices may.
+    function send(address to, uint256 amount) external;
+
+    /// @notice Reverts if money for that address would be lost.
+    function requirePayable(address payee) external view;
 
     /// @notice What `payee` can withdraw.
     function creditOf(address payee) external view returns (uint256);
@@ -133,6 +149,18 @@ interface ISettlement {
 
     /// @notice The site's first day with terms, or zero if it is not invoiced.
     function firstDayOf(bytes32 site) external view returns (uint40);
+
+    /// @notice Where a site stands. Each is zero until it first happens.
+    /// @return termsSetAt When its first terms were set.
+    /// @return paidUntil The end of the latest day that has been paid for by the day.
+    /// @return countedUntil The end of the latest day whose power has been counted.
+    function progressOf(bytes32 site)
+        external
+        view
+        returns (uint40 termsSetAt, uint40 paidUntil, uint40 countedUntil);
+
+    /// @notice The two contracts that move this one's money.
+    function parts() external view returns (address payouts, address invoices);
 
     /// @notice The Ledger whose hours are counted.
     function ledger() external view returns (address);

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, select
 
 from sledger.audit import schema
 from sledger.audit.cases import Fault, Known, blame
-from sledger.audit.checks import link_record, link_supplement
+from sledger.audit.checks import link_correction, link_record, link_supplement
 from sledger.audit.flags import GpuModels
 from sledger.audit.history import ChainState
 from sledger.audit.index import (
@@ -24,9 +24,9 @@ from sledger.audit.index import (
     drop_strays,
     read_audited,
     read_bundle,
-    read_entries,
     store,
 )
+from sledger.audit.invoices import Books, InvoiceAuditor
 from sledger.audit.reading import find_post, read_post, read_posts
 from sledger.audit.report import Audited, Entry, Finding, Level, Outcome, Standing, Status
 from sledger.audit.schema import entries
@@ -75,6 +75,7 @@ class Auditor:
         self._depth = (keccak(encode(models)).hex()[:16] if models else QUICK) + EDITION
         self.is_quick, self._retried_at = models is None, time.monotonic()
         self._chain, self._log_calls = ChainState(index, self._sealer, contracts, site, models), log_calls
+        self._invoices = InvoiceAuditor(index)
         self._posted_at = cache(lambda number: read_post(contracts, Batch(site, number)).posted_at)
 
     def audit(
@@ -97,10 +98,13 @@ class Auditor:
         with self.index.changing() as db:
             drop_strays(db, self.site, since, until, hours, batches)
         self._walk(hours, batches, progress, again=again, resumes=resumes)
+        self._invoices = InvoiceAuditor(self.index)
+        self._check_invoices(state, since, until)
         return state
 
     def catch_up(self, since: int, until: int) -> SiteState:
         """After `audit`, do only what is new or changed, and now and then what could not be checked."""
+        read_before = self._chain.read_at
         state, columns = self._chain.refresh(since, until), schema.bundles.c
         done = select(columns.batch, columns.hour_start).filter_by(site=self.site)
         if time.monotonic() - self._retried_at > _RETRY_SECONDS:
@@ -114,7 +118,16 @@ class Auditor:
         relinked = self._batches(state, hours.start).start if hours else batches.stop
         first = next((n for n in batches if n >= relinked or (n, 0) not in held), batches.stop)
         self._walk(hours, range(first, batches.stop), None, again=False, resumes=False)
+        if self._chain.read_at != read_before:
+            self._check_invoices(state, since, until)
         return state
+
+    def books(self, state: SiteState) -> Books:
+        return Books(self.contracts, self.source, self.index, state, self._chain.machines)
+
+    def _check_invoices(self, state: SiteState, since: int, until: int) -> None:
+        if self.contracts.has_invoices and not self.is_quick:
+            self._invoices.audit(self.books(state), since, until)
 
     def _walk(
         self, hours: range, batches: range, progress: Progress | None, *, again: bool, resumes: bool
@@ -260,10 +273,15 @@ def _hashes_before(db: Connection, hour: Hour) -> Mapping[str, bytes] | None:
 def _link_to_original(db: Connection, added: Entry) -> Standing:
     hour = read_bundle(db, Hour(added.site, added.hour_start))
     if hour and hour.posted.voided:
-        return Standing.VOID
+        return Standing.GOOD if added.reason else Standing.VOID
     same = (entries.c.machine_id == added.machine_id, entries.c.hour_start == added.hour_start)
-    found = read_entries(db, *same, entries.c.site == added.site, entries.c.batch < added.batch)
-    earlier = {each.batch: each for each in found if each.standing == Standing.GOOD}
+    query = select(entries).where(*same, entries.c.site == added.site, entries.c.batch < added.batch)
+    found = list(map(Entry._make, db.execute(query)))
+    if added.reason:
+        # A record that failed its own checks can be corrected too.
+        link_correction(added, next((each for each in found if not each.batch), None))
+        return Standing.GOOD
+    earlier = {each.batch: each for each in found if each.standing == Standing.GOOD and not each.reason}
     original = earlier.pop(0, None)
     if earlier:
         raise Fault(Known.FIELDS, "chain", f"batch {min(earlier)} has already added to this record")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sledger.audit import words
-from sledger.audit.cases import Case, Context, Fault, Known, blame, require
+from sledger.audit.cases import Case, Context, Fault, Known, blame, require, require_entry
 from sledger.audit.files import folder_reader, read_ahead
 from sledger.audit.report import Check, Status
 from sledger.bundles.copies import Limits
@@ -18,7 +18,7 @@ from sledger.bundles.sources import Location, Source, bundle_limits, on_disk
 from sledger.errors import InputError
 from sledger.protocol.fields import format_cid
 from sledger.protocol.listings import summarise
-from sledger.protocol.records import SignedRecord, SignedSupplement
+from sledger.protocol.records import Batched
 from sledger.protocol.tree import root_of
 from sledger.protocol.units import MAX_GPUS, count, hour_name
 from sledger.system.files import reporting
@@ -62,7 +62,7 @@ def fetched(
 def misplaced(case: Case) -> Fault | None:
     """A file must hold the record that its name and its bundle promise."""
     record = case.record
-    late = isinstance(record, SignedSupplement)
+    late = isinstance(record, Batched)
     if entry_name(record) == case.name and bundle_of(record) == case.context.bundle:
         return None
     held = f"that of {record.machine_id} at {record.site} in {hour_name(record.hour_start)}"
@@ -101,12 +101,19 @@ class Whole:
         self.own = summarise([case.record for case in self.cases], self._root, cid or self._posted.cid)
         self._compare()
 
+    @property
+    def noun(self) -> str:
+        """What it holds. A custodian does not mix supplements and corrections."""
+        return (
+            self.cases[0].record.TYPE.lower() if self.cases else "record" if self._is_hour else "supplement"
+        )
+
     def problems(self) -> Iterator[Problem]:
         for check, fault, machine_id in self._faults:
             yield Problem(check, blame(fault.needs, self._known), fault.cause, fault.detail, machine_id)
 
     def checklist(self) -> Iterator[Check]:
-        entry, size = "record" if self._is_hour else "supplement", len(self.cases)
+        entry, size = self.noun, len(self.cases)
         each = count(size, "machine" if self._is_hour else "different machine-hour")
         passed = {
             self._listing: f"a {entry} for each of {each}",
@@ -151,10 +158,10 @@ class Whole:
         return sorted(stems, key=lambda stem: stem.split("@"))
 
     def _load(self, names: list[str], *, required: bool) -> list[Case]:
-        context, shape, cases = self.context, SignedRecord if self._is_hour else SignedSupplement, []
+        cases = []
         for name in names:
             try:
-                cases.append(Case(require(shape, context, record_file(name), self._listing), name, context))
+                cases.append(require_entry(self.context, name, self._listing))
             except Fault as fault:
                 if required:
                     self._faults.append((self._listing, fault, name if self._is_hour else ""))
@@ -197,7 +204,7 @@ class Whole:
             detail = f"in their proper order, these {len(self.found):,} do not give the posted root"
             fail("root", "root", f"{detail} of {count(posted.record_count, 'record')}")
         if own[2:] != posted[2:]:
-            detail = f"posted: {words.totals(bundle, posted)} The records: {words.totals(bundle, own)}"
+            detail = f"posted: {words.totals(posted, self.noun)} The records: {words.totals(own, self.noun)}"
             is_whole = self.gives_root and len(self.cases) == len(self.found)
             fail("totals", "totals", detail, Known.FIELDS if is_whole else Known.BUNDLE)
         expected = bundle.cover(context.domain, posted)

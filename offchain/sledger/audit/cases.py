@@ -5,13 +5,20 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TypeVar
 
-from sledger.audit.files import Reader, load
+from sledger.audit.files import Reader, load, load_entry
 from sledger.audit.report import Entry, Standing, Status, pack_lines
 from sledger.bundles.layout import Bundle, Original, ProofFile, SupplementProofFile, proof_file
 from sledger.errors import SledgerError
 from sledger.protocol.billing import Evidence, LateEvidence
 from sledger.protocol.listings import Machine, PostedHour
-from sledger.protocol.records import SignedRecord, SignedSupplement, record_hash, signed_values
+from sledger.protocol.records import (
+    Batched,
+    Correction,
+    SignedRecord,
+    SignedSupplement,
+    record_hash,
+    signed_values,
+)
 from sledger.protocol.samples import Head
 from sledger.protocol.signing import Domain
 from sledger.protocol.verdicts import Verdict, check_proof
@@ -73,7 +80,7 @@ class Context:
 
 @dataclass(slots=True)
 class Case:
-    """A record or a supplement, as `context` holds it under `name`, and what its checks have found."""
+    """A record, a supplement or a correction, as `context` holds it under `name`, and what its checks have found."""
 
     record: SignedRecord
     name: str
@@ -134,18 +141,26 @@ class Case:
         """What is kept of it, to be linked to other bundles and added up."""
         record, evidence, head = self.record, self.evidence, self.head
         _, machine_id, site, hour_start, *figures = signed_values(record)
-        batch = record.batch if isinstance(record, SignedSupplement) else 0
+        batch = record.batch if isinstance(record, Batched) else 0
+        reason = record.reason if isinstance(record, Correction) else None
         signed = (machine_id, hour_start, batch, site, *figures, self.digest, Standing.GOOD.value)
         if not (evidence and head and self.proof):
-            return Entry._make((*signed, None, None, None, None))
+            return Entry._make((*signed, None, None, None, None, reason))
         if isinstance(evidence, LateEvidence):
             head = Head(evidence.after_head, evidence.after_count, evidence.samples[0].minute)
         edge = head.hash + bytes([head.length]), head.minute
-        return Entry._make((*signed, pack_lines(self.proof.leases), evidence.ended, *edge))
+        return Entry._make((*signed, pack_lines(self.proof.leases), evidence.ended, *edge, reason))
 
 
 def require(shape: type[T], context: Context, name: str, cause: str) -> T:
     try:
         return load(shape, context.read, name)
+    except SledgerError as error:
+        raise Fault(Known.BUNDLE, cause, str(error).partition("\n")[0]) from None
+
+
+def require_entry(context: Context, name: str, cause: str) -> Case:
+    try:
+        return Case(load_entry(context.bundle, context.read, name), name, context)
     except SledgerError as error:
         raise Fault(Known.BUNDLE, cause, str(error).partition("\n")[0]) from None

@@ -1,22 +1,23 @@
-"""The checks of a record or a supplement. `verify`, `audit`, the explorer and the challenger all run these.
+"""The checks of a record, a supplement or a correction, for `verify`, `audit`, the explorer and the challenger.
 
 They are numbered as in docs/verifying.md. The first nine are the contract's, in its order, and stop at the
 first fault. `cases.blame` alone decides whether a fault makes something invalid.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from sledger.audit import words
-from sledger.audit.cases import NO_INDEX, Case, Fault, Known, Said, require
+from sledger.audit.cases import NO_INDEX, Case, Context, Fault, Known, Said, require, require_entry
 from sledger.audit.report import Check, Entry, Status
-from sledger.bundles.layout import Bundle, Hour, ProofFile, record_file, samples_file
+from sledger.bundles.layout import Bundle, Hour, ProofFile, samples_file
 from sledger.errors import SledgerError, UnreachableError
 from sledger.protocol.billing import Evidence, LateEvidence, Sums, bill, require_meter_signature
 from sledger.protocol.fields import ZERO_HASH, to_hex
 from sledger.protocol.listings import Machine, PostedHour
-from sledger.protocol.records import SignedRecord, SignedSupplement, lines_match, record_hash, signed_values
+from sledger.protocol.records import Correction, SignedSupplement, lines_match, record_hash, signed_values
 from sledger.protocol.samples import InvalidSampleError, SampleChain
 from sledger.protocol.tallies import Tally
 from sledger.protocol.units import HOUR, SAMPLES_PER_HOUR, count, hour_name
@@ -233,10 +234,22 @@ def link_supplement(added: Entry, original: Entry | None) -> None:
         raise Fault(Known.FIELDS, "chain", broken)
 
 
+def link_correction(correction: Entry, original: Entry | None) -> None:
+    """14. A correction replaces the posted record of its hour, and carries all of that record's samples."""
+    if original is None:
+        raise Fault(Known.EVERYTHING, "chain", "the record that it replaces is not at hand")
+    if correction.prev_hash != original.hash:
+        raise Fault(Known.FIELDS, "chain", "prevHash is not the hash of the record that it replaces")
+    heads = {correction.edge_head, original.edge_head} - {None}
+    if correction.samples < original.samples or (correction.samples == original.samples and len(heads) > 1):
+        raise Fault(Known.FIELDS, "chain", "it does not carry the samples of the record that it replaces")
+
+
 def _link(case: Case) -> Said:
     """Finds what check 14 needs in the other hour's own files. An audit finds it in its index instead."""
+    links = {"Record": _link_hour_before, "Supplement": _link_original, "Correction": _link_replaced}
     try:
-        return _link_original(case) if isinstance(case.record, SignedSupplement) else _link_hour_before(case)
+        return links[case.record.TYPE](case)
     except Fault as fault:
         if fault.needs is Known.EVERYTHING and not case.context.has_source:
             return Status.SKIPPED, fault.detail
@@ -253,14 +266,32 @@ def _link_hour_before(case: Case) -> Said:
     hour = case.context.other_hour(record.hour_start - HOUR)
     if hour.posted and hour.posted.voided:
         return Status.SKIPPED, f"{hour.bundle.name} is void, so prevHash is not checked"
-    try:
-        before = Case(require(SignedRecord, hour, record_file(name), "chain"), name, hour)
-        # Only the record that the chain holds for that hour may count against this one.
-        digest = before.digest if before.record.machine_id == name and before.is_in_tree() else None
-    except Fault:
-        digest = None
-    link_record(case.entry(), case.machine, digest)
+    before = _posted_record(hour, name)
+    link_record(case.entry(), case.machine, before.digest if before else None)
     return lambda: f"prevHash is the hash of the record of {hour.bundle.name}"
+
+
+def _link_replaced(case: Case) -> Said:
+    assert case.context.other_hour
+    hour = replace(case.context.other_hour(case.record.hour_start), machines=case.context.machines)
+    if hour.posted and hour.posted.voided:
+        return lambda: f"{hour.bundle.name} is void, and this restates it"
+    if original := _posted_record(hour, case.record.machine_id):
+        # Without its samples, only their number is compared.
+        with suppress(Fault):
+            _samples(original)
+    link_correction(case.entry(), original.entry() if original else None)
+    assert original
+    return lambda: f"it replaces the record of {hour.bundle.name}, which has {words.claim(original.record)}"
+
+
+def _posted_record(hour: Context, machine_id: str) -> Case | None:
+    """Only the record that the chain holds for that hour may count against another."""
+    try:
+        found = require_entry(hour, machine_id, "chain")
+    except Fault:
+        return None
+    return found if found.record.machine_id == machine_id and found.is_in_tree() else None
 
 
 def _link_original(case: Case) -> Said:
@@ -351,10 +382,14 @@ _OF_A_SUPPLEMENT = tuple(
     )
 )
 _OF_A_RECORD = tuple(step for step in _OF_A_SUPPLEMENT if step.name not in ("adds", "original", "together"))
+# The Ledger does not know corrections.
+_OF_A_CORRECTION = tuple(step for step in _OF_A_RECORD if step.name not in ("contract", "tallies"))
 _STOPS = frozenset(step.name for step in _OF_A_SUPPLEMENT[:9])
 
 
 def _steps(case: Case) -> tuple[_Step, ...]:
+    if isinstance(case.record, Correction):
+        return _OF_A_CORRECTION
     return _OF_A_SUPPLEMENT if isinstance(case.record, SignedSupplement) else _OF_A_RECORD
 
 

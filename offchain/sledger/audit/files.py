@@ -11,12 +11,12 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from sledger.bundles.layout import MAX_FILE_BYTES, ProofFile
+from sledger.bundles.layout import MAX_FILE_BYTES, Bundle, Hour, ProofFile, batched_shape, record_file
 from sledger.errors import InputError
 from sledger.protocol import samples as spec
 from sledger.protocol.billing import Evidence
 from sledger.protocol.codec import decode_file
-from sledger.protocol.records import SignedRecord
+from sledger.protocol.records import Correction, SignedRecord
 from sledger.protocol.units import MAX_WATTS, SAMPLES_PER_HOUR
 
 T = TypeVar("T")
@@ -71,8 +71,14 @@ def load(shape: type[T], read: Reader, name: str) -> T:
     return decode_file(shape, data, ascii(name)[1:-1], _count_keys)
 
 
+def load_entry(bundle: Bundle, read: Reader, name: str) -> SignedRecord:
+    """An hour's record, or a batch's supplement or correction."""
+    data = read(file := record_file(name))
+    return load(SignedRecord if isinstance(bundle, Hour) else batched_shape(data), lambda _: data, file)
+
+
 def _count_keys(value: object) -> int | None:
-    if isinstance(value, SignedRecord):
+    if isinstance(value, SignedRecord) and not isinstance(value, Correction):
         return len(vars(value))
     if type(value) is ProofFile:
         return 3 + 3 * len(value.leases)

@@ -21,6 +21,7 @@ class Overview(NamedTuple):
     hours: int
     records: int
     supplements: int
+    corrections: int
     levels: dict[str, int]
     outcome: Outcome
 
@@ -34,7 +35,10 @@ def in_range(site: str, since: int, until: int) -> list[ColumnElement[bool]]:
 
 
 def of_machine(machine_id: str, since: int, until: int) -> list[ColumnElement[bool]]:
-    return [findings.c.machine_id == machine_id, findings.c.hour_start.between(since, until - 1)]
+    return [
+        findings.c.machine_id == machine_id,
+        findings.c.hour_start.between(since, until - 1) | (findings.c.cause == "serial"),
+    ]
 
 
 def read_findings(
@@ -62,21 +66,25 @@ def read_overview(db: Connection, site: str, since: int, until: int) -> Overview
     return Overview(
         number(bundles, bundles.c.batch == 0),
         number(entries, entries.c.batch == 0, good),
-        number(entries, entries.c.batch > 0, good),
+        number(entries, entries.c.batch > 0, entries.c.reason.is_(None), good),
+        number(entries, entries.c.batch > 0, entries.c.reason.is_not(None), good),
         count_levels(db, *in_range(site, since, until)),
         Outcome.of(level for level, found in deciding.items() if found),
     )
 
 
 def _stands() -> ColumnElement[bool]:
-    """An hour is no longer unfinished once a supplement has taken it further."""
-    finished = exists().where(
+    """An hour is no longer unfinished once a supplement has taken it further. A correction has its own flags."""
+    later = exists().where(
         entries.c.machine_id == findings.c.machine_id,
         entries.c.hour_start == findings.c.hour_start,
         entries.c.batch > findings.c.batch,
         entries.c.standing == Standing.GOOD.value,
     )
-    return (findings.c.cause != "unfinished") | ~finished
+    is_flag = (findings.c.level == Level.FLAG.value) & (findings.c.batch >= 0)
+    return ((findings.c.cause != "unfinished") | ~later) & (
+        ~is_flag | ~later.where(entries.c.reason.is_not(None))
+    )
 
 
 PRINTED, WEBHOOK = "printed", "webhook"

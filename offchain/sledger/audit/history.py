@@ -13,7 +13,8 @@ from sledger.audit.flags import GpuModels
 from sledger.audit.index import Index, Sealer, SiteState, drop, read_bundles, read_days, store_findings
 from sledger.audit.logs import LogReader
 from sledger.audit.reading import read_posts
-from sledger.audit.report import LOGS, Finding, Level
+from sledger.audit.report import LOGS, OF_THE_CHAIN, Finding, Level
+from sledger.audit.serials import SERIAL_EVENTS, listed_twice, read_all_serials, serials_of
 from sledger.chain.contracts import Contracts, Position
 from sledger.chain.registry import CustodianKey
 from sledger.protocol.codec import encode
@@ -31,13 +32,12 @@ from sledger.protocol.units import (
 )
 from sledger.system.sql import upsert
 
-# The batch of the findings that come from the chain alone.
-OF_THE_CHAIN = -1
-
 # Keys and days are read this often even if no event says that they have changed.
 _REREAD_SECONDS = 10 * MINUTE
 # In a later round, new blocks may take this many calls for logs, and older ones get one.
 _CALLS_FOR_NEW_BLOCKS = 100
+# Other sites' serial numbers may take one more call for this many.
+_SHARE_FOR_OTHER_SITES = 50
 
 
 class ChainState:
@@ -48,17 +48,22 @@ class ChainState:
         self._events = Events(index, sealer, contracts, site)
         self._logs = LogReader(self._events, contracts, site)
         # When the keys and the days were read, and when the machines were.
-        self._read_at: Position | None = None
+        self.read_at: Position | None = None
         self._listed_at: tuple[int, int] | None = None
         self._keys: Sequence[CustodianKey] = ()
         self.machines: Mapping[str, Machine] = {}
+        # Those of other sites too, as far as the logs reached.
+        self._serials: dict[str, list[str]] = {}
+        self._twins: list[Finding] = []
 
     def start(self, since: int, until: int, log_calls: int, *, again: bool, resumes: bool) -> SiteState:
         """If it `resumes`, the days that the index holds as paid and closed are not read again."""
         self._events.open()
         if again:
             self._events.doubt()
-        self._read_at = self._listed_at = None
+        self.read_at = self._listed_at = None
+        if self._models:
+            self._serials = read_all_serials(self._contracts, log_calls // _SHARE_FOR_OTHER_SITES)[0]
         return self._refresh(since, until, log_calls, log_calls, resumes=resumes)
 
     def refresh(self, since: int, until: int) -> SiteState:
@@ -73,7 +78,7 @@ class ChainState:
         # Before the events move on, since their last block is what vouches for the older posts.
         self._drop_replaced_posts(stands_until)
         logs.calls_left = log_calls
-        news, before = logs.advance(head, stands_until), self._read_at
+        news, before = logs.advance(head, stands_until), self.read_at
         # Also for each new hour, since a reorg can move a change and leave the revision as it was.
         is_relisted = (
             was_reorg
@@ -89,12 +94,12 @@ class ChainState:
             or before[1:] != position[1:]
             or head.time >= before.head.time + _REREAD_SECONDS
         ):
-            self._read_at, self._keys = None, contracts.registry.keys(site, head.number)
+            self.read_at, self._keys = None, contracts.registry.keys(site, head.number)
             self._drop_voided_posts()
             self._read_days(
                 self._oldest_open_day(since, head.time, news) if resumes else since, until, head.time
             )
-            self._read_at = position
+            self.read_at = position
         logs.calls_left = min(logs.calls_left, for_gaps)
         logs.fill()
         if is_relisted:
@@ -103,6 +108,7 @@ class ChainState:
             if events.gaps != had_gaps:
                 logs.fill()
                 events.compare(self.machines, listed.revision)
+            self._twins = list(self._find_twins(head.time))
 
         keys = listed.key, listed.suspended, tuple(self._keys)
         state = SiteState(site, head.time, listed.first_hour, next_hour, next_batch, listed.operator, *keys)
@@ -153,7 +159,7 @@ class ChainState:
             return since
         # The first day that the index lacks, or that a payment or a revocation can still change.
         is_done = (
-            each.closed and each.gap <= 0 and each.start == known[0].start + n * DAY
+            (each.invoiced or (each.closed and each.gap <= 0)) and each.start == known[0].start + n * DAY
             for n, each in enumerate(known)
         )
         done = next((n for n, is_so in enumerate(is_done) if not is_so), len(known))
@@ -171,7 +177,27 @@ class ChainState:
                 )
                 upsert(db, schema.days, rows)
 
+    def _find_twins(self, now: int) -> Iterator[Finding]:
+        with self._index.reading() as db:
+            serials = serials_of(site_events(db, schema.events.c.name.in_(SERIAL_EVENTS)))
+        # What the index holds of another site may be older than what was just read.
+        serials = (
+            serials | self._serials | {name: serials[name] for name in self.machines.keys() & serials.keys()}
+        )
+        own = {serial.upper() for name in self.machines for serial in serials.get(name, ())}
+        shared = {name: [each for each in listed if each.upper() in own] for name, listed in serials.items()}
+        told = set()
+        for serial, *pair in listed_twice(
+            shared, lambda name: self.machines.get(name) or self._contracts.registry.machine(name), now
+        ):
+            for machine, other in (pair, pair[::-1]):
+                if machine.site == self._site and machine.machine_id not in told:
+                    told.add(machine.machine_id)
+                    detail = f"its serial number {serial[:64]!a} is also in service in {other.machine_id} at {other.site}"
+                    yield Finding(OF_THE_CHAIN, 0, machine.machine_id, Level.FLAG, "serial", detail)
+
     def _findings(self, db: Connection, state: SiteState) -> Iterator[Finding]:
+        yield from self._twins
         if gaps := self._events.gaps:
             detail = (
                 f"the events of {count(sum(gap.last - gap.first + 1 for gap in gaps), 'block')} up to block "

@@ -74,7 +74,8 @@ class Sealer:
     def of_bundle(self, audited: Audited, depth: str) -> bytes:
         summary, *post = audited.posted
         findings = sorted(tuple(map(str, finding)) for finding in audited.findings)
-        entries = sorted(map(tuple, audited.entries))
+        # An entry that is no correction is sealed without a reason, as indexes of version 1 hold it.
+        entries = sorted(each[: None if each.reason else -1] for each in audited.entries)
         return self.seal(*audited.bundle, *summary, *post, str(audited.outcome), depth, entries, findings)
 
 

@@ -13,10 +13,11 @@ from web3._utils.method_formatters import log_entry_formatter
 
 from sledger.audit import schema
 from sledger.audit.events import Events, Gap
-from sledger.chain.abi import describe
+from sledger.chain.abi import DESCRIBED, describe
 from sledger.chain.contracts import Contracts
 from sledger.chain.node import Block, number
 from sledger.chain.rpc import SERVICE_PATIENCE, Endpoint, NodeError
+from sledger.chain.settlement import FORMER_SETTLEMENT
 from sledger.protocol.fields import keccak, pack_id, to_hex
 from sledger.protocol.units import HOUR, format_time
 
@@ -37,7 +38,7 @@ class LogReader:
     def __init__(self, events: Events, contracts: Contracts, site: str) -> None:
         self._events, self._node, self._site = events, contracts.node, site
         known = contracts.deployment.contracts
-        addresses = [known[name] for name in ("Registry", "Ledger", "Settlement") if name in known]
+        addresses = [known[name] for name in ("Ledger", *DESCRIBED, FORMER_SETTLEMENT) if name in known]
         self._filter = {"address": addresses, "topics": [None, to_hex(pack_id(site))]}
         self._oldest, self._registry = contracts.deployment.block, known["Registry"]
         # Whether each has every log, and down to which block it gave none for the gap with that last block.

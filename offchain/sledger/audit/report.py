@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from sledger.bundles.layout import Batch, Bundle, Hour
 from sledger.protocol.listings import PostedHour
-from sledger.protocol.records import LeaseLine, Record, Supplement
+from sledger.protocol.records import Correction, LeaseLine, Record, Supplement
 from sledger.protocol.units import format_time, hour_name
 from sledger.protocol.verdicts import Verdict
 
@@ -26,6 +26,10 @@ class Status(StrEnum):
 
 # The one finding that never changes an outcome, since no record and no sum rests on an event.
 LOGS = "logs"
+
+
+# The `batch` of the findings that come from the chain alone, and of those about invoices.
+OF_THE_CHAIN, OF_THE_INVOICES = -1, -2
 
 
 class Outcome(StrEnum):
@@ -53,8 +57,10 @@ class Report:
     site: str
     # Zero for a whole batch, which can hold many hours.
     hour_start: int = 0
-    # Set for a supplement and for a whole batch, and for nothing else.
+    # Set for a supplement, a correction and a whole batch, and for nothing else.
     batch: int | None = None
+    # Set for a correction.
+    reason: str | None = None
     checks: tuple[Check, ...]
     arithmetic: str
     # For a single record or supplement.
@@ -68,19 +74,21 @@ class Report:
     records: tuple["Report", ...] = ()
     # A batch's, or the one that was found for a record.
     supplements: tuple["Report", ...] = ()
+    # Likewise. Of those that were found for a record, the last counts.
+    corrections: tuple["Report", ...] = ()
 
     @property
-    def kind(self) -> Literal["record", "hour", "supplement", "batch"]:
+    def kind(self) -> Literal["record", "hour", "supplement", "correction", "batch"]:
         if self.batch is None:
             return "record" if self.machine_id else "hour"
-        return "supplement" if self.machine_id else "batch"
+        return "correction" if self.reason else "supplement" if self.machine_id else "batch"
 
     @property
     def entry(self) -> str | None:
-        """What a record's or a supplement's files are called."""
+        """What the files of a record, a supplement or a correction are called."""
         return (
             f"{self.machine_id}@{hour_name(self.hour_start)}"
-            if self.kind == "supplement"
+            if self.machine_id and self.batch is not None
             else self.machine_id
         )
 
@@ -146,7 +154,7 @@ class Finding(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """What an audit keeps of a record or a supplement. The last four are None after a quick audit."""
+    """What an audit keeps of a record, a supplement or a correction. A quick one has no lines and no edges."""
 
     machine_id: str
     hour_start: int
@@ -166,14 +174,20 @@ class Entry(NamedTuple):
     # Where a record and its supplement meet: the head with its count, and the last or first minute.
     edge_head: bytes | None
     edge_minute: int | None
+    # Only a correction has one.
+    reason: str | None
 
     def record(self) -> Record:
-        return (Supplement if self.batch else Record)(
+        record = (Supplement if self.batch else Record)(
             1, self.machine_id, self.site, self.hour_start, *self[4:11]
         )
+        return Correction(**vars(record), reason=self.reason) if self.reason else record
 
     def lines(self) -> list[LeaseLine]:
-        return [LeaseLine(*line) for line in _LINE.iter_unpack(self.packed_lines or b"")]
+        return [LeaseLine(*line) for line in self.plain_lines()]
+
+    def plain_lines(self) -> Iterable[tuple[bytes, int, int]]:
+        return _LINE.iter_unpack(self.packed_lines or b"")
 
 
 class Audited(NamedTuple):

@@ -58,6 +58,9 @@ gaps = Table(
     "audit_gaps", metadata, _key("site"), _key("first_block", BigInteger), Column("last_block", BigInteger)
 )
 
+# What the audit made of each period that was closed for invoicing. `body` is JSON.
+periods = Table("audit_periods", metadata, _key("site"), _key("start", BigInteger), Column("body", Text))
+
 bundles = Table(
     "audit_bundles",
     metadata,
@@ -84,6 +87,7 @@ entries = Table(
     Column("ended", Boolean),
     Column("edge_head", LargeBinary),
     Column("edge_minute", Integer),
+    Column("reason", Text),
     Index("audit_entries_by_bundle", "site", "batch", "hour_start"),
 )
 # The site, and then the fields of `Finding`.
@@ -115,11 +119,16 @@ def _create(db: Connection, owner: str) -> None:
     db.execute(about.insert().values(owner=owner))
 
 
+def _add_billing(db: Connection) -> None:
+    db.exec_driver_sql(f"ALTER TABLE {entries.name} ADD COLUMN reason TEXT")
+    periods.create(db)
+
+
 FORMAT = Format(
     title="an audit's index",
     setting="--index",
     create=_create,
-    migrations=(gaps.create,),
+    migrations=(gaps.create, _add_billing),
     version_in=(about.name, "version"),
     owner_in=about.name,
 )

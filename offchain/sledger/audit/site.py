@@ -55,7 +55,7 @@ class SiteAudit:
             raise InputError(f"No hour in that range is posted. {posted}")
         with self._index.reading() as db:
             overview = read_overview(db, self.site, since, until)
-        self.hours, self.records, self.supplements, self.levels, self.outcome = overview
+        self.hours, self.records, self.supplements, self.corrections, self.levels, self.outcome = overview
 
     def __bool__(self) -> bool:
         """So that `if audit:` cannot pass a site that failed."""
@@ -78,6 +78,11 @@ class SiteAudit:
             chosen = [each for name, each in listed.items() if not machine_ids or name in machine_ids]
             period = Period(db, self._state, *self._asked)
             return statements.machine_statement(db, period, chosen, whole_site=not machine_ids)
+
+    def day_statement(self) -> list[statements.Row]:
+        """Each day's gross, supplements and corrections, what was received for it, and the gap."""
+        with self._index.reading() as db:
+            return statements.day_statement(db, Period(db, self._state, *self._asked))
 
     def tenant_statement(self, tenant_ref: bytes, invoice: Decimal | str | None = None) -> TenantStatement:
         """What is owed under one agreement, and whether an invoice's total, in dollars, is above it."""
@@ -128,21 +133,21 @@ def open_auditor(
     thresholds = None if options.get("quick") else read_models(Path(models) if models else None)
     contracts = Contracts.open(Path(deployment), rpc)
     contracts.registry.site(argument(parse_id, site))
+    with open_index(contracts, index, options.get("index_key")) as (opened, key):
+        jobs, log_calls = options.get("jobs", 1), options.get("log_calls", LOG_CALLS)
+        yield Auditor(opened, key, contracts, site, source, thresholds, jobs, log_calls)
+
+
+@contextmanager
+def open_index(
+    contracts: Contracts, index: PathLike | None, key_file: PathLike | None
+) -> Iterator[tuple[Index, bytes]]:
+    """With the key that seals it. If none is named, it lasts only as long as it is open."""
     with (
         tempfile.TemporaryDirectory() as scratch,
         closing(Index.open(str(index or f"{scratch}/index.db"), contracts.domain, create=True)) as opened,
     ):
-        key = _read_key(options.get("index_key")) if index else secrets.token_bytes(32)
-        yield Auditor(
-            opened,
-            key,
-            contracts,
-            site,
-            source,
-            thresholds,
-            options.get("jobs", 1),
-            options.get("log_calls", LOG_CALLS),
-        )
+        yield opened, _read_key(key_file) if index else secrets.token_bytes(32)
 
 
 def _read_key(file: PathLike | None) -> bytes:

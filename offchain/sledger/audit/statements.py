@@ -1,19 +1,22 @@
 """What each machine earned, what a tenant owes, and what each model of GPU rents for, from the index."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from decimal import Decimal
 from statistics import median_high, median_low
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, case, func, select
+from sqlalchemy import ColumnElement, Connection, case, func, select
 
 from sledger.audit import schema
 from sledger.audit.events import site_events
 from sledger.audit.index import Index, Indexed, SiteState, read_days, read_hours, read_machines
+from sledger.audit.invoices import read_takings
 from sledger.audit.report import Entry, Outcome, Standing
 from sledger.audit.schema import entries, events
+from sledger.audit.serials import SERIAL_EVENTS, serials_of
+from sledger.audit.usage import counted, is_corrected, machine_hours
 from sledger.chain.contracts import Contracts
 from sledger.chain.settlement import Day
 from sledger.protocol.listings import Machine
@@ -34,6 +37,7 @@ MACHINE_COLUMNS = {
         "unverifiedHours",
     ),
     "receipts": ("receivedUsd", "powerUsd", "feeUsd", "ownerUsd"),
+    "corrected": ("correctedHours", "correctionUsd", "earnedUsd", "invoicedUsd"),
 }
 TENANT_COLUMNS = ("machineId", "part", "rateUsd", "hours", "gpuHours", "owedUsd")
 
@@ -43,7 +47,7 @@ _MACHINES_IN_A_QUERY = 500
 
 
 class Period:
-    """The posted hours of a range, and the settled days that it holds whole."""
+    """The posted hours of a range, and the settled days and invoiced periods that it holds whole."""
 
     def __init__(self, db: Connection, state: SiteState, since: int, until: int) -> None:
         self.state = state
@@ -57,12 +61,15 @@ class Period:
             if not (state.is_final(each.posted) or each.posted.voided)
         )
         self.final_before = next(recent, self.until)
-        # A day's receipts belong to all its hours, so a range that cuts it gets none.
-        self.days = [
-            day
-            for day in read_days(db, state.site, self.since, self.until)
-            if since <= max(day.start, state.first_hour) and min(day.start + DAY, state.next_hour) <= until
-        ]
+
+        # Receipts belong to all the hours of their day or period, so a range that cuts it gets none.
+        def holds(start: int, end: int) -> bool:
+            return since <= max(start, state.first_hour) and min(end, state.next_hour) <= until
+
+        days = read_days(db, state.site, self.since, self.until)
+        self.days = [day for day in days if holds(day.start, day.start + DAY) and not day.invoiced]
+        takings = read_takings(db, state.site, self.since, self.until)
+        self.takings = [each for each in takings if holds(each.start, each.end)]
 
     def hours_served(self, machine: Machine) -> range:
         end = self.until if machine.last_hour is None else min(self.until, machine.last_hour + HOUR)
@@ -73,7 +80,7 @@ class Period:
         if entry.standing == Standing.VOID:
             return "void"
         if entry.batch:
-            return "supplement"
+            return "correction" if entry.reason else "supplement"
         return "final" if entry.hour_start < self.final_before else "not final"
 
 
@@ -96,15 +103,18 @@ def machine_statement(
     settled = {day.start: day for day in period.days}
     for offset in range(0, len(serving), _MACHINES_IN_A_QUERY):
         ids = [each.machine_id for each in serving[offset : offset + _MACHINES_IN_A_QUERY]]
-        for event in site_events(db, events.c.machine_id.in_(ids), events.c.name == "MachineEnrolled"):
-            serials[event["machineId"]] = event["serials"]
+        serials |= serials_of(site_events(db, events.c.machine_id.in_(ids), events.c.name.in_(SERIAL_EVENTS)))
+        for history in corrected_hours(db, period, entries.c.machine_id.in_(ids)):
+            sums[history[0].machine_id].update(corrected_hours=1, correction=net_correction(history))
         for machine_id, by_day in _add_up(db, period, ids, sums).items():
             for day in by_day.keys() & settled.keys():
                 sums[machine_id].update(_share(settled[day], by_day[day], posted[day]))
 
-    rows, total = [], Counter[str]()
+    rows, total, is_settled = [], Counter[str](), bool(settled or period.takings)
     for machine in serving:
         own, served = sums[machine.machine_id], period.hours_served(machine)
+        for each in period.takings:
+            own.update(each.machines.get(machine.machine_id, {}))
         own["void_hours"] = sum(start in served for start in period.void)
         own["unverified_hours"] = len(served) - own["void_hours"] - own["hours"]
         own["capacity"] = own["hours"] * machine.gpus * HOUR
@@ -114,10 +124,67 @@ def machine_statement(
             "model": machine.model,
             "serials": serials.get(machine.machine_id),
         }
-        rows.append(named | _figures(own, bool(settled)))
+        rows.append(named | _figures(own, is_settled))
     # Rounding, and what belongs to no verified record.
-    rest = dollars(sum(day.received for day in period.days) - total["received"])
-    return MachineStatement(rows, _figures(total, bool(settled)), rest if whole_site and settled else None)
+    invoiced = (each["received"] for takings in period.takings for each in takings.machines.values())
+    rest = dollars(sum(day.received for day in period.days) + sum(invoiced) - total["received"])
+    return MachineStatement(rows, _figures(total, is_settled), rest if whole_site and is_settled else None)
+
+
+def corrected_hours(
+    db: Connection, period: Period, *conditions: ColumnElement[bool]
+) -> Iterator[list[Entry]]:
+    site, column = period.state.site, entries.c
+    any_correction = (
+        select(column.batch).filter_by(site=site).where(column.batch > 0, column.reason.is_not(None))
+    )
+    # Asked first, since most sites have none and the search is slow.
+    if db.scalar(any_correction.limit(1)):
+        yield from machine_hours(db, site, period.since, period.until, is_corrected(), *conditions)
+
+
+def net_correction(history: list[Entry]) -> int:
+    """By how much a machine-hour's corrections change its gross."""
+    return sum(each.gross for each in counted(history)) - sum(
+        each.gross for each in history if not each.reason
+    )
+
+
+def day_statement(db: Connection, period: Period) -> list[Row]:
+    """Each day as the chain shows it, with its supplements, its corrections and its part of the invoices."""
+    site, column = period.state.site, entries.c
+    added, corrected = Counter[int](), Counter[int]()
+    supplements = select(column.hour_start, column.gross).filter_by(
+        site=site, reason=None, standing=Standing.GOOD.value
+    )
+    for hour, gross in db.execute(
+        supplements.where(column.batch > 0, column.hour_start.between(period.since, period.until - 1))
+    ):
+        added[day_of(hour)] += gross
+    for history in corrected_hours(db, period):
+        corrected[day_of(history[0].hour_start)] += net_correction(history)
+    takings = read_takings(db, site, period.since, period.until)
+    invoiced = {day: amount for each in takings for day, amount in each.days}
+    # A Settlement of release 0.1.0 leaves out the hours that were posted after a day closed.
+    posted, rows = posted_by_day(period.hours.values()), []
+    for day in read_days(db, site, period.since, period.until):
+        received, uncounted = (
+            day.received + invoiced.get(day.start, 0),
+            max(0, posted[day.start]["gross"] - day.gross),
+        )
+        amounts = {
+            "receivedUsd": received,
+            "gapUsd": day.gross + added[day.start] + corrected[day.start] - received,
+            "supplementUsd": added[day.start],
+            "correctionUsd": corrected[day.start],
+            "uncountedUsd": uncounted,
+        }
+        rows.append(
+            day.fields()
+            | {name: dollars(each) for name, each in amounts.items()}
+            | {"invoiced": day.invoiced}
+        )
+    return rows
 
 
 def posted_by_day(hours: Iterable[Indexed]) -> Mapping[int, Counter[str]]:
@@ -143,7 +210,7 @@ def _add_up(
     query = (
         select(*groups, func.count(), *map(func.sum, (column.gpu_seconds, column.energy_wh, column.gross)))
         .where(column.machine_id.in_(ids), column.hour_start.between(period.since, period.until - 1))
-        .where(column.site == period.state.site, column.standing.in_(_COUNTED))
+        .where(column.site == period.state.site, column.standing.in_(_COUNTED), column.reason.is_(None))
         .group_by(*groups)
     )
     by_day: dict[str, dict[int, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
@@ -191,6 +258,10 @@ def _figures(sums: Counter[str], is_settled: bool) -> Row:
             f"{name}Usd": dollars(sums[name]) if is_settled else None
             for name in ("received", "power", "fee", "owner")
         },
+        "correctedHours": sums["corrected_hours"],
+        "correctionUsd": dollars(sums["correction"]),
+        "earnedUsd": dollars(sums["gross"] + sums["supplement_gross"] + sums["correction"]),
+        "invoicedUsd": dollars(sums["invoiced"]),
     }
 
 
@@ -202,9 +273,9 @@ class TenantStatement(NamedTuple):
     """Each row has the keys of TENANT_COLUMNS. Amounts are in dollars."""
 
     rows: list[Row]
-    # By part: final, not final, supplement and void.
+    # By part: final, not final, supplement, correction, replaced and void.
     parts: Mapping[str, Decimal]
-    # All but the void part.
+    # All but the replaced and the void parts.
     owed: Decimal
     # By how much an invoice is above that, or zero if rounding explains it. None with no invoice.
     excess: Decimal | None
@@ -223,6 +294,9 @@ def tenant_statement(
         column.gpu_seconds > 0,
     )
     sums: dict[tuple[str, str, int], Counter[str]] = defaultdict(Counter)
+    replaced = {
+        each[:3] for history in corrected_hours(db, period) for each in {*history} - {*counted(history)}
+    }
     for entry in map(Entry._make, db.execute(query.execution_options(yield_per=1000))):
         # Most records are other tenants', and are passed over without unpacking their lines.
         if tenant_ref not in (entry.packed_lines or b""):
@@ -230,11 +304,12 @@ def tenant_statement(
         for line in entry.lines():
             if line.tenant_ref == tenant_ref:
                 rate = line.rate_usdc_per_gpu_hour
-                sums[entry.machine_id, period.part_of(entry), rate].update(
+                part = "replaced" if entry[:3] in replaced else period.part_of(entry)
+                sums[entry.machine_id, part, rate].update(
                     hours=1, seconds=line.gpu_seconds, owed=charge_down(line.gpu_seconds, rate)
                 )
 
-    rows, owed = [], dict.fromkeys(("final", "not final", "supplement", "void"), 0)
+    rows, owed = [], dict.fromkeys(("final", "not final", "supplement", "correction", "replaced", "void"), 0)
     for (machine_id, part, rate), own in sorted(sums.items()):
         owed[part] += own["owed"]
         cells = (
@@ -246,7 +321,7 @@ def tenant_statement(
             dollars(own["owed"]),
         )
         rows.append(dict(zip(TENANT_COLUMNS, cells, strict=True)))
-    total, excess, outcome = sum(owed.values()) - owed["void"], None, audit
+    total, excess, outcome = sum(owed.values()) - owed["replaced"] - owed["void"], None, audit
     if invoice is not None:
         # An invoice is rounded to cents, and may not round each line down as the records do.
         lines = sum(own["hours"] for own in sums.values())
@@ -281,7 +356,7 @@ def prices_in(index: str, contracts: Contracts) -> dict[str, Price]:
 
 
 def read_prices(db: Connection, now: int) -> dict[str, Price]:
-    """By model, the median of the sites' median rates, of the last 24 hours' verified, billed records."""
+    """By model, the median of the sites' median rates, of the last 24 hours' billed, uncorrected records."""
     until, column = hour_of(now), entries.c
     by_site: dict[str, list[list[int]]] = defaultdict(list)
     for site in db.scalars(select(schema.sites.c.site)).all():
@@ -289,14 +364,14 @@ def read_prices(db: Connection, now: int) -> dict[str, Price]:
         query = (
             select(column.machine_id, column.rate, func.count())
             .filter_by(site=site, batch=0, standing=Standing.GOOD.value)
-            .where(column.hour_start.between(until - DAY, until - 1), column.gpu_seconds > 0)
+            .where(column.hour_start.between(until - DAY, until - 1), column.gpu_seconds > 0, ~is_corrected())
             .group_by(column.machine_id, column.rate)
         )
         rates: dict[str, Counter[int]] = defaultdict(Counter)
         for machine_id, rate, records in db.execute(query):
             rates[models[machine_id]][rate] += records
-        for model, counted in rates.items():
-            by_site[model].append(list(counted.elements()))
+        for model, found in rates.items():
+            by_site[model].append(list(found.elements()))
     return {
         model: Price(
             model, _median_down(list(map(_median_down, sites))), len(sites), sum(map(len, sites)), until

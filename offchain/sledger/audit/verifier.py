@@ -1,9 +1,9 @@
-"""Finds a record, an hour, a supplement or a batch, on disk or on IPFS, has it checked, and reports."""
+"""Finds a record, an hour, a batch or one of its entries, on disk or on IPFS, has it checked, and reports."""
 
 import re
 import tempfile
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sledger.audit import words
 from sledger.audit.bundle_checks import Whole, fetched, limits_of, misplaced
-from sledger.audit.cases import Case, Context, Fault, Known, blame, require
+from sledger.audit.cases import Case, Context, Fault, Known, blame, require_entry
 from sledger.audit.checks import check_posted, checklist, run_checks
 from sledger.audit.files import Reader, folder_reader, load
 from sledger.audit.reading import PathLike, argument, files_in, open_bundle, open_source, require_source
@@ -26,6 +26,7 @@ from sledger.bundles.layout import (
     Bundle,
     Hour,
     HourFile,
+    batched_shape,
     bundle_of,
     entry_name,
     folder_cid,
@@ -38,7 +39,7 @@ from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.codec import decode, decode_file
 from sledger.protocol.fields import format_cid, is_cid, parse_cid, parse_id
 from sledger.protocol.listings import PostedHour
-from sledger.protocol.records import SignedRecord, SignedSupplement
+from sledger.protocol.records import SignedCorrection, SignedRecord, SignedSupplement
 from sledger.protocol.units import SAMPLES_PER_HOUR, hour_name
 from sledger.protocol.verdicts import Claim, Verdict
 from sledger.system.files import read_json, read_text, reporting
@@ -72,7 +73,10 @@ class Verifier:
         return self.cid(cid) if is_cid(cid) else self.record(target)
 
     def record(self, path: PathLike) -> Report:
-        """A record's or a supplement's file. Its proof lies beside it as in a bundle, or is fetched."""
+        """A record's, a supplement's or a correction's file. Its proof lies beside it, or is fetched.
+
+        A record's corrections are looked for, and reported apart in `corrections`.
+        """
         file = Path(path)
         if file.name in (HOUR_FILE, BATCH_FILE) or file.parent.name in ("proofs", "samples"):
             raise InputError(
@@ -88,7 +92,9 @@ class Verifier:
                 Case(record, name, replace(context, read=files_in(folder), known=Known.BESIDE))
             )
         assert isinstance(found, Case)
-        return _in_its_place(report_of(found, self._contracts), bundle, folder, file.stem)
+        report = _in_its_place(report_of(found, self._contracts), bundle, folder, file.stem)
+        source = self._source or Folder(folder.resolve().parent.parent)
+        return self._with_later(report, found, source, wants_supplement=False)
 
     def folder(self, path: PathLike) -> Report:
         """An hour's or a batch's folder."""
@@ -114,7 +120,7 @@ class Verifier:
     def machine_hour(self, machine_id: str, hour: datetime | str | int) -> Report:
         """One machine's record, fetched. `hour` is its start, and UTC if it has no zone.
 
-        If the record is unfinished, its supplement is looked for, and reported apart in `supplements`.
+        Its supplement and its corrections are looked for, and reported apart in `supplements` and `corrections`.
         """
         source = require_source(self._source)
         machine = self._contracts.registry.machine(argument(parse_id, machine_id))
@@ -126,7 +132,7 @@ class Verifier:
             return replace(_bundle_report(asked, found), machine_id=machine_id)
         report = report_of(found, self._contracts)
         unfinished = found.evidence and not found.evidence.ended and found.record.samples < SAMPLES_PER_HOUR
-        return self._with_supplement(report, found, source) if report.valid and unfinished else report
+        return self._with_later(report, found, source, wants_supplement=bool(report.valid and unfinished))
 
     def site_hour(self, site: str, hour: datetime | str | int) -> Report:
         """A whole hour, fetched by the CID that the Ledger holds."""
@@ -134,7 +140,7 @@ class Verifier:
         return self._fetch(self._posted_hour(argument(parse_id, site), hour))
 
     def site_batch(self, site: str, batch: int) -> Report:
-        """A whole batch of supplements, fetched by the CID that the Ledger holds."""
+        """A whole batch of supplements or corrections, fetched by the CID that the Ledger holds."""
         require_source(self._source)
         following = self._contracts.ledger.next_batch(argument(parse_id, site))
         if not 1 <= batch < following:
@@ -190,7 +196,7 @@ class Verifier:
             )
             for n, case in enumerate(whole.cases)
         )
-        entry = "record" if isinstance(bundle, Hour) else "supplement"
+        entry = whole.noun
         compared = f"check{entry.title()} gives the same verdict on {len(reports[::stride]):,} of them"
         return replace(
             _bundle_report(
@@ -198,28 +204,44 @@ class Verifier:
                 _posted(bundle, context.posted),
                 *whole.checklist(),
                 _all_of(f"{entry}s", reports),
-                Check("contract", Status.PASSED, compared),
+                *([] if entry == "correction" else [Check("contract", Status.PASSED, compared)]),
             ),
-            arithmetic=words.totals(bundle, whole.own),
-            records=reports if isinstance(bundle, Hour) else (),
-            supplements=() if isinstance(bundle, Hour) else reports,
+            arithmetic=words.totals(whole.own, entry),
+            records=tuple(each for each in reports if each.kind == "record"),
+            supplements=tuple(each for each in reports if each.kind == "supplement"),
+            corrections=tuple(each for each in reports if each.kind == "correction"),
         )
 
-    def _with_supplement(self, report: Report, case: Case, source: Source) -> Report:
-        """What is found never changes the record's own outcome."""
+    def _with_later(self, report: Report, case: Case, source: Source, *, wants_supplement: bool) -> Report:
+        """What is found in the batches never changes the record's own outcome."""
+        if report.kind != "record" or not (report.valid or report.verdict is Verdict.HourVoid):
+            return report
+        found, doubt = list[Report](), ""
         try:
-            found = self._find_supplement(case, source)
+            for each in self._search_batches(case, source):
+                found.append(each)
         except SledgerError as error:
-            found = f"the search for it stopped: {error}"
-        if isinstance(found, str):
-            maybe = Check("supplement", Status.WARNING, f"one may exist or be still to come; {found}")
-            return replace(report, checks=(*report.checks, maybe))
-        status = Status.PASSED if found.valid else Status.WARNING
-        held = Check("supplement", status, f"batch {found.batch} has one, shown apart: {found.outcome}")
-        return replace(report, checks=(*report.checks, held), supplements=(found,))
+            doubt = f"the search stopped: {error}"
+        supplements = tuple(each for each in found if each.kind == "supplement" and wants_supplement)[:1]
+        corrections = tuple(each for each in found if each.kind == "correction")
+        checks = list(report.checks)
+        for each in supplements:
+            status = Status.PASSED if each.valid else Status.WARNING
+            checks.append(
+                Check("supplement", status, f"batch {each.batch} has one, shown apart: {each.outcome}")
+            )
+        if wants_supplement and not supplements:
+            why = doubt or "no batch that was posted since the hour has one"
+            checks.append(Check("supplement", Status.WARNING, f"one may exist or be still to come; {why}"))
+        for each in corrections[-1:]:
+            detail = f"batch {each.batch} replaces this record with one that is shown apart: {each.outcome}"
+            checks.append(Check("correction", Status.WARNING, detail))
+        if doubt and not wants_supplement:
+            checks.append(Check("correction", Status.WARNING, f"one may exist; {doubt}"))
+        return replace(report, checks=tuple(checks), supplements=supplements, corrections=corrections)
 
-    def _find_supplement(self, case: Case, source: Source) -> Report | str:
-        """The chain does not say which batch holds it, so those posted since the hour are tried in order."""
+    def _search_batches(self, case: Case, source: Source) -> Iterator[Report]:
+        """The chain does not say which hours a batch holds, so those posted since the hour are tried in order."""
         contracts, site, hour = self._contracts, case.record.site, case.context.posted
         name = f"{case.name}@{case.context.bundle.name}"
         post_of = cache(partial(contracts.ledger.batch, site))
@@ -229,8 +251,6 @@ class Verifier:
 
         numbers = range(1, contracts.ledger.next_batch(site))
         numbers = numbers[bisect_left(numbers, True, key=since_the_hour) :]
-        if not numbers:
-            return "no batch has been posted since the hour"
         for number in numbers[:_MOST_BATCHES]:
             batch, posted = Batch(site, number), post_of(number)
             if posted is None or posted.voided:
@@ -243,16 +263,16 @@ class Verifier:
                 continue
             found = check_fetched(source, open_bundle(contracts, source, batch, case.name), name)
             if isinstance(found, Check):
-                return f"{found.detail}, so verify batch {number}"
-            return report_of(found, contracts)
-        searched = f"the source gave none from batches {numbers[0]} to {numbers[:_MOST_BATCHES][-1]}"
-        return searched + (", and later ones were not searched" if len(numbers) > _MOST_BATCHES else "")
+                raise UnreachableError(f"{found.detail}, so verify batch {number}")
+            yield report_of(found, contracts)
+        if later := numbers[_MOST_BATCHES:]:
+            raise UnreachableError(f"the batches from {later[0]} on were not searched")
 
 
 def parse_entry(text: str, file: Path) -> SignedRecord:
-    """A record's file or a supplement's."""
+    """A record's file, a supplement's or a correction's."""
     late = "batch" in decode(dict[str, object], text, str(file)) or re.search(f"@{_HOUR_NAME}$", file.stem)
-    return decode_file(SignedSupplement if late else SignedRecord, text, str(file))
+    return decode_file(batched_shape(text.encode()) if late else SignedRecord, text, str(file))
 
 
 def check_fetched(
@@ -264,9 +284,8 @@ def check_fetched(
     """
 
     def attempt(context: Context) -> tuple[Case | Check, Iterable[Fault]]:
-        shape = SignedRecord if isinstance(context.bundle, Hour) else SignedSupplement
         try:
-            case = Case(given or require(shape, context, record_file(name), "source"), name, context)
+            case = Case(given, name, context) if given else require_entry(context, name, "source")
             if fault := misplaced(case):
                 raise fault
         except Fault as fault:
@@ -301,6 +320,9 @@ def report_of(case: Case, contracts: Contracts) -> Report:
         arithmetic=words.arithmetic(record, gpus),
         verdict=verdict,
     )
+    if isinstance(record, SignedCorrection):
+        arithmetic = words.part("This correction has", record, gpus)
+        return replace(report, batch=record.batch, reason=record.reason, arithmetic=arithmetic, verdict=None)
     if not isinstance(record, SignedSupplement):
         return replace(report, calldata=ledger.verify_calldata(record, index, proof) if case.proof else None)
     claim, proved = Claim(original.record, original.index, original.proof), verdict is Verdict.Valid

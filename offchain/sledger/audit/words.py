@@ -95,7 +95,7 @@ def line_owed(line: LeaseLine) -> str:
 
 
 def part(opening: str, record: Record, gpus: int | None) -> str:
-    """Of a supplement or its original."""
+    """Of a supplement, a correction or their original."""
     return f"{opening} {count(record.samples, 'sample')}: {arithmetic(record, gpus)}"
 
 
@@ -104,10 +104,10 @@ def together(original: Record, supplement: Record) -> str:
     return f"Together: {_totals(both, 'in ' + count(original.samples + supplement.samples, 'sample'))}"
 
 
-def totals(bundle: Bundle, summary: Summary) -> str:
-    if isinstance(bundle, Hour):
+def totals(summary: Summary, noun: str) -> str:
+    if noun == "record":
         return _totals(summary, f"on {count(summary.record_count, 'machine')}")
-    return _totals(summary, f"in {count(summary.record_count, 'supplement')}")
+    return _totals(summary, f"in {count(summary.record_count, noun)}")
 
 
 def _totals(summary: Summary, where: str) -> str:

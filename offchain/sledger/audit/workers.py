@@ -142,7 +142,7 @@ def _unverified(entry: Entry) -> Entry:
     """Its figures are left out, since they are not counted and may not fit a column."""
     hashes = entry.tenant_ref, entry.prev_hash, entry.hash
     return Entry._make(
-        (*entry[:4], 0, 0, 0, 0, 0, *hashes, Standing.UNVERIFIED.value, None, None, None, None)
+        (*entry[:4], 0, 0, 0, 0, 0, *hashes, Standing.UNVERIFIED.value, None, None, None, None, None)
     )
 
 
@@ -155,7 +155,7 @@ def _remarks(case: Case, models: GpuModels | None) -> Iterator[tuple[str, str, s
     elif models and case.evidence and case.machine:
         if isinstance(unfinished := case.results["samples"], tuple):
             yield Level.WARNING, "unfinished", unfinished[1]
-        if isinstance(uncompared := case.results["tallies"], tuple):
+        if isinstance(uncompared := case.results.get("tallies"), tuple):
             yield Level.WARNING, "uncompared", uncompared[1]
         for cause, detail in raise_flags(case.evidence, case.machine, models):
             yield Level.FLAG, cause, detail

@@ -1,1 +1,1 @@
-"""The client of the Settlement, through which an invoiced site is paid."""
+"""An invoiced site's business: its agreements, its invoices, and paying and collecting through the Settlement."""

@@ -1,33 +1,62 @@
-"""Plans the transactions that set a site's terms, pay for its days, close them and withdraw."""
+"""Plans the transactions that set a site's terms, pay for its days and close them."""
 
 from collections.abc import Iterator, Sequence
 
 from sledger.chain.abi import Action
 from sledger.chain.contracts import Contracts
-from sledger.chain.settlement import Day, Terms, approvals, require_balance
+from sledger.chain.settlement import Day, Settlement, Terms, spending
 from sledger.errors import InputError
 from sledger.governance.sending import Plan, plan_one
 from sledger.protocol.fields import pack_id
-from sledger.protocol.units import DAY, FINALITY, HOUR, YEAR_10000, count, day_name, money, percent
+from sledger.protocol.units import DAY, FINALITY, HOUR, YEAR_10000, count, day_name, day_of, money, percent
 
 _CLOSING_TIMEOUT = 14 * DAY
 # A year's days fit one transaction on any chain.
 _MOST_DAYS_PAID = 366
+# These take about ten million gas.
+_DAYS_COUNTED = 31 * DAY
 _HIGHEST_TARIFF = 100 * 10**6
 
 
-def set_terms(contracts: Contracts, site: str, terms: Terms, first_day: int | None) -> Plan:
+def set_terms(
+    contracts: Contracts, site: str, terms: Terms, first_day: int | None, issuer: str | None
+) -> Plan:
     if terms.tariff > _HIGHEST_TARIFF:
         raise InputError("--tariff is above the limit of $100. Give dollars per kWh, like 0.11.")
     bond = contracts.market.bond(site) if contracts.has_market else None
     if bond and (bond.amount or bond.newest_booking):
         raise InputError(f"{site} is on the market, and would be paid twice. Its provider must unbond first.")
+    former, tomorrow = contracts.settlement.former, day_of(contracts.node.time()) + DAY
+    if first_day is None and (former or (bond and bond.since)):
+        # Its earlier days may have been paid in another way.
+        first_day = tomorrow
+    if former and (paid := [day for day in former.days(site, first_day or 0, YEAR_10000) if day.received]):
+        raise InputError(
+            f"{day_name(paid[-1].start)} was paid on the former Settlement. Give a later --from."
+        )
     description = (
         f"Set the terms of {site}: {money(terms.tariff)} a kWh to {terms.power_payee}, "
         f"{percent(terms.fee_bps)}% to {terms.fee_payee}, the rest to {terms.owner}"
     )
     call = contracts.settlement.functions.setTerms(pack_id(site), first_day or 0, terms)
-    return plan_one(description, call, contracts.registry.owner())
+    # The issuer first, so that nobody can pay a day by the day in between.
+    named = set_issuer(contracts, site, issuer).actions if issuer else []
+    return Plan([*named, Action(description, call)], contracts.registry.owner())
+
+
+def set_issuer(contracts: Contracts, site: str, issuer: str) -> Plan:
+    if issuer == contracts.registry.site(site).next_key:
+        raise InputError(
+            f"{issuer} is named as the next custodian key of {site}, so it cannot issue. Use another."
+        )
+    call = contracts.invoicing.payouts.setIssuer(pack_id(site), issuer)
+    return plan_one(f"Let {issuer} issue the invoices of {site}", call, contracts.registry.owner())
+
+
+def set_tax_payee(contracts: Contracts, site: str, payee: str) -> Plan:
+    contracts.registry.site(site)
+    call = contracts.invoicing.payouts.setTaxPayee(pack_id(site), payee)
+    return plan_one(f"Send the tax of {site} to {payee}", call, contracts.registry.owner())
 
 
 def pay(
@@ -35,26 +64,27 @@ def pay(
 ) -> Plan:
     if (since, until) == (0, YEAR_10000):
         raise InputError("Say which days it is for, with --month, --day, or --from and --until.")
-    payments = _spread(amount, invoiced_days(contracts, site, since, until), overpay=overpay)
+    payments = _spread(amount, _paid_by_the_day(contracts, site, since, until), overpay=overpay)
     return Plan(payment_actions(contracts, site, payer, payments), payer)
 
 
 def close_days(contracts: Contracts, sender: str, site: str, since: int, until: int) -> Plan:
-    days = invoiced_days(contracts, site, since, until)
+    days = _paid_by_the_day(contracts, site, since, until)
     actions = list(closing_actions(contracts, site, days))
     if not actions and len(days) == 1 and not days[0].closed:
         # The contract's refusal says when it can be closed.
-        contracts.node.call(contracts.settlement.functions.closeDay(pack_id(site), days[0].start))
+        functions = contracts.settlement.of_day(site, days[0].start).functions
+        contracts.node.call(functions.closeDay(pack_id(site), days[0].start))
     return Plan(actions, sender)
 
 
-def withdraw(contracts: Contracts, payee: str, to: str | None) -> Plan:
-    amount, to = contracts.settlement.credit(payee), to or payee
-    if not amount:
-        raise InputError(
-            f"{payee} has no credit. A day's receipts are credited by `sledger settlement close`."
-        )
-    return plan_one(f"Withdraw {money(amount)} to {to}", contracts.settlement.functions.withdraw(to), payee)
+def _paid_by_the_day(contracts: Contracts, site: str, since: int, until: int) -> list[Day]:
+    if days := [day for day in invoiced_days(contracts, site, since, until) if not day.invoiced]:
+        return days
+    raise InputError(
+        f"Those days of {site} are paid by invoice, since it has an issuer or its machines have owners. "
+        "See `sledger invoice --help`."
+    )
 
 
 def invoiced_days(contracts: Contracts, site: str, since: int, until: int) -> list[Day]:
@@ -88,40 +118,50 @@ def _spread(amount: int, days: Sequence[Day], *, overpay: bool) -> dict[int, int
 
 
 def payment_actions(contracts: Contracts, site: str, payer: str, payments: dict[int, int]) -> list[Action]:
-    settlement, total = contracts.settlement, sum(payments.values())
     if not 0 < len(payments) <= _MOST_DAYS_PAID:
         raise InputError(f"Pay more than nothing, for at most {_MOST_DAYS_PAID} days at a time.")
-    token = settlement.token()
-    require_balance(contracts.node, token, payer, total)
-    actions = approvals(contracts.node, token, payer, settlement.contract.address, "the Settlement", total)
-    days = f"{count(len(payments), 'day')} from {day_name(min(payments))}"
+    settlement, total = contracts.settlement.of_day(site, min(payments)), sum(payments.values())
+    if settlement is not contracts.settlement.of_day(site, max(payments)):
+        first = day_name(contracts.settlement.own_first_day(site) or 0)
+        raise InputError(f"The Settlement was replaced on {first}. Pay for the days before that apart.")
+    description = (
+        f"Pay {money(total)} to {site} for {count(len(payments), 'day')} from {day_name(min(payments))}"
+    )
     call = settlement.functions.pay(pack_id(site), list(payments.items()))
-    return [
-        *actions,
-        Action(f"Pay {money(total)} to {site} for {days}", call, builds_on_the_last=bool(actions)),
-    ]
+    return [*_counting(contracts, settlement, site), *spending(settlement, payer, total, description, call)]
 
 
 def closing_actions(contracts: Contracts, site: str, days: Sequence[Day]) -> Iterator[Action]:
-    """Closes each day that can be, and recounts each whose hours were voided since."""
-    functions, now, next_hour = (
-        contracts.settlement.functions,
-        contracts.node.time(),
-        contracts.ledger.next_hour(site),
-    )
+    """Closes each day that can be. On a Settlement of 0.1.0, it also takes out the hours voided since."""
+    now, next_hour, name = contracts.node.time(), contracts.ledger.next_hour(site), pack_id(site)
     revoked = [key.void_since for key in contracts.registry.keys(site) if key.void_since]
+    counting = _counting(contracts, contracts.settlement, site)
     for day in days:
-        name, end = day_name(day.start), day.start + DAY
-        if not day.closed and (next_hour >= end or now >= end + _CLOSING_TIMEOUT):
-            yield Action(f"Close {name} of {site}", functions.closeDay(pack_id(site), day.start))
+        if not day.closed and (next_hour >= day.start + DAY or now >= day.start + DAY + _CLOSING_TIMEOUT):
+            yield from counting
+            functions = contracts.settlement.of_day(site, day.start).functions
+            yield Action(f"Close {day_name(day.start)} of {site}", functions.closeDay(name, day.start))
         elif (
             day.closed
             and any(since + FINALITY > day.start for since in revoked)
             and _has_void(contracts, site, day)
         ):
-            yield Action(
-                f"Take the void hours out of {name} of {site}", functions.recountDay(pack_id(site), day.start)
-            )
+            call = contracts.settlement.of_day(site, day.start).functions.recountDay(name, day.start)
+            yield Action(f"Take the void hours out of {day_name(day.start)} of {site}", call)
+
+
+def _counting(contracts: Contracts, settlement: Settlement, site: str) -> Iterator[Action]:
+    """Crediting a day first counts the power of the others, and a long backlog would not fit a transaction."""
+    if settlement.payouts and (first := settlement.own_first_day(site)):
+        calls = (
+            settlement.functions.progressOf(pack_id(site)),
+            settlement.payouts.functions.invoicedFrom(pack_id(site)),
+        )
+        (_, _, counted), invoiced_from = contracts.node.call_all(calls)
+        end = min(contracts.ledger.next_hour(site), invoiced_from) - DAY
+        for day in range(max(first, counted) + _DAYS_COUNTED, end, _DAYS_COUNTED):
+            call = settlement.functions.recountDay(pack_id(site), day)
+            yield Action(f"Count the power of {site} up to {day_name(day)}", call)
 
 
 def _has_void(contracts: Contracts, site: str, day: Day) -> bool:

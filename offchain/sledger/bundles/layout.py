@@ -1,5 +1,6 @@
 """The files of a bundle, and its CID."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
@@ -10,7 +11,14 @@ from pydantic import Field
 from sledger.errors import InputError
 from sledger.protocol.fields import Address, Amount, Hash, Id, Time, Uint32, Uint64, json_object, parse_cid
 from sledger.protocol.listings import Summary
-from sledger.protocol.records import LeaseLine, Record, SignedRecord, SignedSupplement
+from sledger.protocol.records import (
+    Batched,
+    LeaseLine,
+    Record,
+    SignedCorrection,
+    SignedRecord,
+    SignedSupplement,
+)
 from sledger.protocol.signing import Domain
 from sledger.protocol.units import hour_name
 from sledger.system.files import MIB
@@ -103,7 +111,7 @@ class Hour(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The bundle of one batch of supplements. A site's batches are numbered from one."""
+    """The bundle of one batch of supplements or corrections. A site's batches are numbered from one."""
 
     site: str
     number: int
@@ -123,8 +131,8 @@ class Batch(NamedTuple):
 Bundle = Hour | Batch
 
 
-class Photos(NamedTuple):
-    """A folder of photos. Among a site's bundles, it is named by its CID."""
+class Attachment(NamedTuple):
+    """A folder of photos, or what is published of an invoice. Among a site's bundles, it is named by its CID."""
 
     site: str
     name: str
@@ -138,7 +146,7 @@ def _contents(summary: Summary) -> tuple[bytes, int, Totals]:
     )
 
 
-def bundle_folder(bundles: Path, bundle: Bundle | Photos) -> Path:
+def bundle_folder(bundles: Path, bundle: Bundle | Attachment) -> Path:
     return bundles / bundle.site / bundle.name
 
 
@@ -152,9 +160,14 @@ def tallies_file(bundles: Path, site: str) -> Path:
 
 
 def bundle_of(record: SignedRecord) -> Bundle:
-    if isinstance(record, SignedSupplement):
+    if isinstance(record, Batched):
         return Batch(record.site, record.batch)
     return Hour(record.site, record.hour_start)
+
+
+def batched_shape(data: bytes) -> type[SignedSupplement | SignedCorrection]:
+    """Which of the two a batch's file is. No value of a supplement can hold this text."""
+    return SignedCorrection if re.search(rb'"reason"\s*:', data) else SignedSupplement
 
 
 def entry_name(record: Record) -> str:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from sledger.bundles.car import Car, open_car
 from sledger.bundles.copies import Limits, copy_folder, is_plain, unpack_tar, write_files
-from sledger.bundles.layout import MAX_FILE_BYTES, Bundle, Photos, bundle_folder
+from sledger.bundles.layout import MAX_FILE_BYTES, Attachment, Bundle, bundle_folder
 from sledger.protocol.fields import format_cid
 from sledger.system.files import read_bytes, reporting
 from sledger.system.http import StatusError, fetch, origin, stream
@@ -22,7 +22,7 @@ BUNDLE_SECONDS = 1800
 class Location(NamedTuple):
     """A folder finds a bundle by its site and name, and IPFS by its CID."""
 
-    bundle: Bundle | Photos
+    bundle: Bundle | Attachment
     cid: bytes
 
 

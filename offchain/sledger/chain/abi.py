@@ -14,7 +14,7 @@ from web3.contract.contract import ContractFunction
 from web3.exceptions import BadFunctionCallOutput
 from web3.types import LogReceipt
 
-from sledger.protocol.fields import format_cid, to_address, unpack_id
+from sledger.protocol.fields import format_cid, to_address, to_hex, unpack_id
 from sledger.protocol.listings import STATUSES
 from sledger.protocol.units import YEAR_10000, format_time
 
@@ -71,7 +71,7 @@ class Action(NamedTuple):
     builds_on_the_last: bool = False
 
 
-DESCRIBED = ("Registry", "Settlement")
+DESCRIBED = ("Registry", "Settlement", "Payouts", "Invoices")
 
 
 @cache
@@ -81,7 +81,7 @@ def _events() -> dict[bytes, Any]:
 
 
 def describe(log: LogReceipt) -> dict[str, Any] | None:
-    """`event` and then its fields, or None if it is not the Registry's or the Settlement's."""
+    """`event` and then its fields, or None if it is not of one of those contracts."""
     event = _events().get(log["topics"][0]) if log["topics"] else None
     if event is None:
         return None
@@ -98,7 +98,11 @@ def describe(log: LogReceipt) -> dict[str, Any] | None:
 
 
 def _spell(name: str, abi_type: str, value: Any) -> Any:
-    if name == "photos":
+    if name == "tenantRef":
+        return to_hex(value)
+    if name == "owners":
+        return [[spell("address", owner), parts] for owner, parts in value]
+    if name in ("photos", "cid"):
         return format_cid(value) if any(value) else None
     if abi_type == "bytes[]":
         return [_spell(name, "bytes", item) for item in value]

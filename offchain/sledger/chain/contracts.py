@@ -12,12 +12,13 @@ from web3.contract.contract import Contract
 
 from sledger.chain.abi import artifact
 from sledger.chain.deployment import Deployment, read_deployment
+from sledger.chain.invoicing import Invoicing
 from sledger.chain.ledger import Ledger
 from sledger.chain.market import PARTS, Market
 from sledger.chain.node import Block, Node, WrongChainError
 from sledger.chain.registry import Registry, Site
 from sledger.chain.rpc import SERVICE_PATIENCE
-from sledger.chain.settlement import Settlement
+from sledger.chain.settlement import FORMER_SETTLEMENT, Settlement
 from sledger.errors import InputError, UnreachableError
 from sledger.protocol.fields import pack_id
 
@@ -54,10 +55,31 @@ class Contracts:
     def settlement(self) -> Settlement:
         if "Settlement" not in self.deployment.contracts:
             raise InputError("The deployment has no Settlement. `ape run deploy --stablecoin` adds one.")
-        settlement = Settlement(self.node, self._contract("Settlement"))
+        known, former = self.deployment.contracts, None
+        if FORMER_SETTLEMENT in known:
+            former = Settlement(self.node, self._contract(FORMER_SETTLEMENT, "Settlement"))
+        payouts = self._contract("Payouts") if self.has_invoices else None
+        settlement = Settlement(self.node, self._contract("Settlement"), payouts, former)
         if self.node.call(settlement.functions.ledger()) != self.ledger.contract.address:
             raise self._elsewhere("its Settlement follows another Ledger")
         return settlement
+
+    @property
+    def has_invoices(self) -> bool:
+        return self.deployment.contracts.keys() >= {"Settlement", "Payouts", "Invoices"}
+
+    @cached_property
+    def invoicing(self) -> Invoicing:
+        settlement = self.settlement
+        if settlement.payouts is None:
+            raise InputError(
+                "The deployment's Settlement is that of release 0.1.0, which has no invoices or owners. "
+                "The changelog says how to replace it."
+            )
+        invoices = self._contract("Invoices")
+        if self.node.call(settlement.functions.parts()) != [settlement.payouts.address, invoices.address]:
+            raise self._elsewhere("its Settlement works with other contracts")
+        return Invoicing(settlement, settlement.payouts, invoices)
 
     @property
     def has_market(self) -> bool:
@@ -80,11 +102,11 @@ class Contracts:
         listed, next_hour, next_batch = self.node.call_all(calls, block=head.number)
         return Position(head, Site.of(listed), next_hour, next_batch)
 
-    def _contract(self, name: str) -> Contract:
+    def _contract(self, name: str, kind: str = "") -> Contract:
         address = to_checksum_address(self.deployment.contracts[name])
         if not self.node.code(address):
             raise self._elsewhere(f"it has no {name} at {address}")
-        return self.node.web3.eth.contract(address, abi=artifact(name)["abi"])
+        return self.node.web3.eth.contract(address, abi=artifact(kind or name)["abi"])
 
     def _elsewhere(self, why: str) -> WrongChainError:
         name = self.node.move_on()

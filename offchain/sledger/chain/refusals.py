@@ -6,15 +6,18 @@ from typing import Any
 from eth_abi.abi import decode
 from eth_abi.exceptions import DecodingError
 
-from sledger.chain.abi import artifact, spell
+from sledger.chain.abi import DESCRIBED, artifact, spell
 from sledger.errors import RefusedError
-from sledger.protocol.fields import keccak
+from sledger.protocol.fields import keccak, to_hex
 from sledger.protocol.quotes import positions_of
 from sledger.protocol.units import money
 
-_CONTRACTS = ("Registry", "Ledger", "Settlement", "Market", "Admissions", "Leases", "Rentals", "Challenges")
+_CONTRACTS = (*DESCRIBED, "Ledger", "Market", "Admissions", "Leases", "Rentals", "Challenges")
 _WORDS = {
+    "AccountExists": "The tenant {tenantRef} has an account already, whose refund address cannot change.",
     "AgentLimitReached": "The agent may pay no more penalties until {resetsAt}. Use the provider's key.",
+    "AlreadyMoved": "{machineId} has been moved. Use its new id.",
+    "AlreadyOwned": "{machineId} has owners, and only they can change that, with `sledger owner sell`.",
     "AlreadyReady": "Lease {id} has been reported ready. Either side can end it.",
     "AlreadyRetired": "Machine {machineId} ended with the hour from {lastHour}, which cannot be changed now.",
     "AlreadyRevoked": "{key} is already revoked from {voidSince}. Only an earlier time changes anything.",
@@ -25,32 +28,44 @@ _WORDS = {
     "CapacityReached": "The provider of {machineId} has pledged only {freeSlots} more GPUs of its class.",
     "ChallengeTooLate": "The hour from {hourStart} could be challenged until {deadline}.",
     "CoolingDown": "What is leaving the bond of {site} can be collected from {leavesAt}.",
+    "DayInvoiced": "{site} is paid by invoice from {day} on, and not by the day. See `sledger invoice`.",
     "DayNotBegun": "The day from {day} has not begun, so it cannot be paid for yet.",
     "DayNotPosted": "The day from {day} still lacks hours. It can be closed without them from {timeout}.",
     "EmptyBatch": "Batch {batch} has no supplements, and a batch needs at least one.",
     "EndsAnyway": "Rental {id} ends at {end}, which is no later than its notice would.",
     "FormerBookingsRemain": "Your earlier bond of {site} still covers booking {id}. Let a keeper close it.",
     "GpusNotFree": "Of {machineId}, GPUs {wantedGpus} are wanted and {freeGpus} are free. Get a new quote.",
+    "HoldOver": "It could be cancelled only until {heldUntil}. Mend it with a correction and a note.",
     "HourNotOver": "The hour from {hourStart} has not ended by the chain's clock. Wait for it.",
     "HourOutOfOrder": "The next hour to post starts at {expected}, not {given}.",
     "IdTaken": "The id {id} has been used, and ids are never reused. Choose another.",
     "InvalidDuration": "A lease lasts from 1 to {limit} seconds, not {duration}. For longer, book a rental.",
     "InvalidEscrow": "The escrow is {escrowUsdc}. It must be above zero and at most {limitUsdc}.",
+    "InvalidMove": "{formerId} must be retiring, and {machineId} must be a machine that has not started.",
     "InvalidPayee": "Money for {payee} would be lost. Give another address.",
+    "InvalidPeriod": "The next period of {site} starts at {start}, and is 1 to 31 days that have ended.",
+    "InvalidShares": "The shares of {machineId} must add up to 100%, and each must be at least 1%.",
     "InvalidTally": "A tally of booking {id} must cover from 1 to 168 whole hours that have all ended.",
+    "InvalidTax": "{site} has no tax payee. Governance names one with `sledger settlement set-tax-payee`.",
     "InvalidTerm": "This provider lets for at most {limit} hours, not {epochs}. Choose another term.",
+    "InvoiceHeld": "Nothing is collected from invoice {number} until {heldUntil}.",
+    "IssuerIsCustodian": "{issuer} is or was a custodian key of {site}, so it cannot issue. Use another.",
     "KeyAlreadyUsed": "{key} has served as a custodian key before. Make a new key.",
     "KeyNotVouched": "The provider of {site} does not vouch for the key {key}. See `sledger bond vouch`.",
     "ListingChanged": "The machines or meter keys of {site} have just changed. Check them, and try again.",
     "MeterNotVouched": "The provider does not vouch for the meter of {machineId}. See `sledger bond vouch`.",
+    "NoAccount": "The tenant {tenantRef} has no account at this site. Its first invoice opens one.",
     "NoFormerBond": "{site} has no bond of a former operator.",
+    "NoInvoice": "{site} has no invoice {number}, or it is cancelled. See `sledger invoice list`.",
     "NoKeyToSuspend": "Site {site} has no key, or it is already suspended.",
     "NoTerms": "{site} has no terms for the day from {day}. `sledger settlement show` lists its days.",
     "NotExpired": "The provider has until {readyBy} to report lease {id} ready. Either side can end it now.",
     "NotExtendable": "Booking {id} is not running, is cancelled, or cannot be made that much longer now.",
     "NotGovernance": "{caller} is not governance. Use that account.",
     "NotInService": "{machineId} is not in service with one meter key for all that time. Try a shorter one.",
+    "NotIssuer": "{caller} is not the issuer of {site}. See `sledger settlement terms`.",
     "NotNamedKey": "Governance has not named {caller} as the next key of {site}.",
+    "NotOfSite": "{machineId} is not a machine of {site}.",
     "NotOffered": "{machineId} is not on the market. `sledger offer list` shows what is.",
     "NotOpen": "Booking {id} is finished, is of the other kind, or never was.",
     "NotOperator": "{caller} is not the operator of {site}. Send this from the operator's account.",
@@ -61,7 +76,9 @@ _WORDS = {
     "NotSuspended": "{key} is not the suspended key of {site}. See `sledger key list`.",
     "NothingToSlash": "{site} has no bond that answers for the key that posted that hour.",
     "NoticeChanged": "The offer's notice is now {offeredHours} hours, not {expectedHours}. Get a new quote.",
+    "NumberOutOfOrder": "The next number is {expected}, not {given}. Run `sledger invoice draft` again.",
     "OwnableUnauthorizedAccount": "{account} is not governance, or was not offered it. Use that account.",
+    "PowerNotCommitted": "The power of the period from {start} is cancelled, or in its seven days' hold.",
     "PriceAboveMaximum": "The total is now {totalUsdc}, above your maximum of {maximumUsdc}.",
     "QuoteForOtherGpus": "The quote is not for the GPUs of lease {id}. Ask for one with `--extend {id}`.",
     "QuoteNotCurrent": "The quote is good from {issuedAt} until {expiresAt}. Get a new one.",
@@ -69,6 +86,7 @@ _WORDS = {
     "QuoteUsed": "The quote has been used for lease {id}, and works only once. Get a new one.",
     "ReadyTooLate": "Lease {id} had to be ready by {readyBy}. `sledger lease expire` refunds it.",
     "RoleConflict": "{account} cannot be a custodian key and also governance or an operator. Use another.",
+    "ShareTooSmall": "{caller} owns less of {machineId} than that. See `sledger owner list`.",
     "SiteInvoiced": "{site} is invoiced through the Settlement, so it cannot be on the market.",
     "SiteNotPosting": "{site} has no key that may post, or is over a day behind, so it takes no bookings.",
     "SlashedThatDay": "{site} was slashed for a post of {postedAt}, and is not for two within a day.",
@@ -111,6 +129,8 @@ def refusal(revert_data: bytes) -> RefusedError:
 def _spell(name: str, abi_type: str, value: Any) -> Any:
     if name.endswith("Usdc"):
         return money(value)
+    if name == "tenantRef":
+        return to_hex(value)
     if name.endswith("Gpus"):
         return list(positions_of(value))
     return spell(abi_type, value)

@@ -18,6 +18,7 @@ from sledger.errors import InputError, UnreachableError
 from sledger.protocol.fields import parse_hex, to_hex
 from sledger.protocol.records import (
     SIGNED_FIELDS,
+    Correction,
     Record,
     SignedRecord,
     record_hash,
@@ -163,9 +164,11 @@ def _typed_data(record: Record, domain: Domain) -> dict[str, Any]:
         return [dict(zip(("type", "name"), field.split(), strict=True)) for field in fields.split(",")]
 
     # Numbers go as text, since a signer written in JavaScript would round a large one.
-    values = (to_hex(value) if isinstance(value, bytes) else str(value) for value in signed_values(record))
+    values = [to_hex(value) if isinstance(value, bytes) else str(value) for value in signed_values(record)]
+    values += [record.reason] if isinstance(record, Correction) else []
+    fields = members(SIGNED_FIELDS[record.TYPE])
     return {
-        "types": {"EIP712Domain": members(_DOMAIN_FIELDS), record.TYPE: members(SIGNED_FIELDS)},
+        "types": {"EIP712Domain": members(_DOMAIN_FIELDS), record.TYPE: fields},
         "primaryType": record.TYPE,
         "domain": {
             "name": "Sledger",
@@ -173,7 +176,7 @@ def _typed_data(record: Record, domain: Domain) -> dict[str, Any]:
             "chainId": domain.chain_id,
             "verifyingContract": domain.ledger,
         },
-        "message": dict(zip((member["name"] for member in members(SIGNED_FIELDS)), values, strict=True)),
+        "message": dict(zip((member["name"] for member in fields), values, strict=True)),
     }
 
 

@@ -47,25 +47,35 @@ from sledger.system.service import Tasks
 _MOST_SHOWN = 20
 
 
-def audit_options(log_calls: int) -> Callable[[F], F]:
+def index_options(command: F) -> F:
     text = "Keep what is verified in this file or PostgreSQL database, and resume from it."
     return stack(
-        source_options,
         from_environment("--index", click.STRING, text),
         from_environment(
             "--index-key", PATH, "The key that seals the index. By default, one in your settings folder."
         ),
+    )(command)
+
+
+def log_calls_option(default: int) -> Callable[[F], F]:
+    return click.option(
+        "--log-calls",
+        type=click.IntRange(0),
+        default=default,
+        show_default=True,
+        help="The most RPC calls to spend on events, which hold serial numbers, inspections and payers.",
+    )
+
+
+def audit_options(log_calls: int) -> Callable[[F], F]:
+    return stack(
+        source_options,
+        index_options,
         click.option("--models", type=PATH, help="Your own thresholds for the flags."),
         click.option(
             "--jobs", type=click.IntRange(1, 256), help="How many processes. By default, one for each core."
         ),
-        click.option(
-            "--log-calls",
-            type=click.IntRange(0),
-            default=log_calls,
-            show_default=True,
-            help="The most RPC calls to spend on events, which hold serial numbers and seal inspections.",
-        ),
+        log_calls_option(log_calls),
     )
 
 
@@ -75,11 +85,11 @@ def open_audit(site: str, jobs: int | None, **options: Any) -> AbstractContextMa
 
 
 def run_audit(auditor: Auditor, since: int, until: int, *, again: bool = False) -> SiteAudit:
-    return SiteAudit(auditor, _with_progress_bar(auditor, since, until, again), since, until)
+    return SiteAudit(auditor, audit_with_progress(auditor, since, until, again), since, until)
 
 
-def _with_progress_bar(
-    auditor: Auditor, since: int, until: int, again: bool, *, resumes: bool = False
+def audit_with_progress(
+    auditor: Auditor, since: int, until: int, again: bool = False, *, resumes: bool = False
 ) -> SiteState:
     shown = sys.stderr if sys.stderr.isatty() else io.StringIO()
     with click.progressbar(range(1), label="Auditing bundles", show_pos=True, file=shown) as bar:
@@ -157,7 +167,7 @@ def audit(
             call_webhook()
 
         if follow:
-            _with_progress_bar(auditor, since, until, again, resumes=True)
+            audit_with_progress(auditor, since, until, again, resumes=True)
             auditor.contracts.node.be_brief()
             return _follow(auditor, since, until, every, pass_on)
         found = run_audit(auditor, since, until, again=again)
@@ -182,7 +192,10 @@ def _print_json(audit: SiteAudit, more: dict[str, object]) -> None:
         "quick": audit.quick,
         "from": format_time(audit.since),
         "until": format_time(audit.until),
-        **{name: getattr(audit, name) for name in ("hours", "records", "supplements", "levels")},
+        **{
+            name: getattr(audit, name)
+            for name in ("hours", "records", "supplements", "corrections", "levels")
+        },
         **more,
     }
     # A line at a time, since a year's findings need not fit in memory.
@@ -200,7 +213,8 @@ def print_audit(audit: SiteAudit) -> None:
         if audit.levels[level] > _MOST_SHOWN:
             click.echo(f"  and {audit.levels[level] - _MOST_SHOWN:,} more of this kind, which --json lists")
     verified = f"{count(audit.records, 'record')} and {count(audit.supplements, 'supplement')}"
-    click.echo(f"Verified {verified} in {count(audit.hours, 'hour')}.")
+    corrected = f", and {count(audit.corrections, 'correction')}" if audit.corrections else ""
+    click.echo(f"Verified {verified} in {count(audit.hours, 'hour')}{corrected}.")
     caveat = ", without the checks of samples and CIDs" if audit.quick and audit else ""
     if audit.is_unfinished:
         click.echo(f"The hours from {format_time(audit.until)} on are not posted yet, and were not audited.")

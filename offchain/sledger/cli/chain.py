@@ -34,6 +34,7 @@ from sledger.protocol.fields import keccak
 Command = Callable[..., None]
 # Reads what stands on the chain, given the party, its last receipt and the command's options.
 Show = Callable[[Party, TxReceipt, Mapping[str, Any]], Mapping[str, object]]
+Then = Callable[..., Mapping[str, object]]
 
 site_argument = click.argument("site", type=ID)
 
@@ -51,6 +52,13 @@ def reads(show: Callable[..., int | None]) -> Callable[..., int | None]:
 def sends(make_plan: Callable[..., Plan]) -> Command:
     """Make a command of a function that takes the contracts, and finds on the chain who must send."""
     return _sending(make_plan, lambda contracts, _, options: make_plan(contracts, **options))
+
+
+def sends_and_then(then: Then) -> Callable[[Callable[..., Plan]], Command]:
+    """Like `sends`. Once the chain holds all of the plan, `then` gets the same arguments, and gives fields."""
+    return lambda make_plan: _sending(
+        make_plan, lambda contracts, _, options: make_plan(contracts, **options), then=then
+    )
 
 
 def sends_as_anyone(make_plan: Callable[..., Plan]) -> Command:
@@ -88,6 +96,7 @@ def _sending(
     named_after: Callable[..., object],
     prepare: Callable[[Contracts, Wallet | str | None, Any], Plan],
     show: Show | None = None,
+    then: Then | None = None,
 ) -> Command:
     @chain_options
     @click.option("--keystore", type=PATH, help="Send now, signed with this keystore.")
@@ -118,7 +127,10 @@ def _sending(
         if safe_file:
             plan = prepare(contracts, safe, options)
             plan = Plan(plan.actions, safe or plan.sender)
-            _print_written(plan, write_safe_files(contracts, plan, safe_file), as_json)
+            if then and not plan.actions:
+                print_fields(then(contracts, **options), as_json)
+            else:
+                _print_written(plan, write_safe_files(contracts, plan, safe_file), as_json)
         elif keystore:
             wallet = open_wallet(contracts, keystore, password_file, max_fee_gwei)
             purpose = _purpose(named_after, contracts, options)
@@ -128,7 +140,9 @@ def _sending(
             else:
                 sending = send_plan(contracts, prepare(contracts, wallet, options), wallet, purpose)
             result = partial(_shown, show, contracts, wallet, options) if show else None
-            if last := _print_sent(sending, result, as_json):
+            if last := _print_sent(
+                sending, result, partial(then, contracts, **options) if then else dict, as_json
+            ):
                 wallet.forget(last)
 
     return command
@@ -156,7 +170,10 @@ def open_wallet(
 
 
 def _print_sent(
-    sending: Iterable[Sent], result: Callable[[TxReceipt], Mapping[str, object]] | None, as_json: bool
+    sending: Iterable[Sent],
+    result: Callable[[TxReceipt], Mapping[str, object]] | None,
+    then: Then,
+    as_json: bool,
 ) -> TxReceipt | None:
     """Gives the last receipt."""
     sent: list[dict[str, object]] = []
@@ -170,7 +187,7 @@ def _print_sent(
                 (_, name), *fields = event.items()
                 click.echo(f"  {name}  " + "  ".join(f"{field}={cell(value)}" for field, value in fields))
     try:
-        standing = dict(result(receipt)) if result and sent else {}
+        standing = dict(result(receipt)) if result and sent else dict(then())
     except SledgerError as error:
         click.echo(f"It is done, but its result could not be read: {error}", err=True)
     if as_json:

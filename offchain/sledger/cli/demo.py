@@ -23,13 +23,15 @@ from sledger.cli.explorer import LISTEN, serve_pages
 from sledger.cli.options import PATH, URLS, example, json_option
 from sledger.cli.output import print_json, print_table
 from sledger.cli.verify import print_report
-from sledger.demo.chain import INDEX, SAVED_CHAIN, open_chain
+from sledger.demo.chain import INDEX, INVOICES, SAVED_CHAIN, open_chain
 from sledger.demo.cheats import Cheat, try_cheats
 from sledger.demo.market import WORKLOAD, MarketStory
+from sledger.demo.month import STEADY, MonthStory
 from sledger.demo.site import SITE, SimulatedSite, new_key, settle
 from sledger.demo.workload import GPUS, Workload, machine_id
 from sledger.explorer.app import Explorer
-from sledger.protocol.units import YEAR_10000, format_time, hour_name, micro_dollars
+from sledger.protocol.invoices import HOLD
+from sledger.protocol.units import HOUR, YEAR_10000, format_time, hour_name, micro_dollars
 from sledger.system.http import origin
 
 _LEASE_COLUMNS = (
@@ -49,7 +51,10 @@ _RENTAL_COLUMNS = ("id", "gpus", "totalUsd", "paidUsd", "refundedUsd", "penaltyU
 
 @click.command(
     epilog=example(
-        "sledger demo", "sledger demo --market", "sledger demo --rpc http://127.0.0.1:8545 --machines 40"
+        "sledger demo",
+        "sledger demo --month",
+        "sledger demo --market",
+        "sledger demo --rpc http://127.0.0.1:8545 --machines 40",
     )
 )
 @click.option(
@@ -67,6 +72,7 @@ _RENTAL_COLUMNS = ("id", "gpus", "totalUsd", "paidUsd", "refundedUsd", "penaltyU
 )
 @click.option("--hours", type=click.IntRange(1, 744), default=4, show_default=True, help="How long it runs.")
 @click.option("--market", is_flag=True, help="Run leases and rentals instead, from quote to withdrawal.")
+@click.option("--month", is_flag=True, help="Close a period instead: corrections, invoices and owners.")
 @click.option("--serve", is_flag=True, help="Then open the explorer on it, until stopped.")
 @LISTEN
 @json_option
@@ -76,6 +82,7 @@ def demo(
     machines: int,
     hours: int,
     market: bool,
+    month: bool,
     serve: bool,
     listen: str,
     as_json: bool,
@@ -85,29 +92,33 @@ def demo(
     It meters, verifies, settles and audits the site, and then tries five cheats on copies of its records.
     """
     source_of = click.get_current_context().get_parameter_source
-    if market and {source_of("machines"), source_of("hours")} != {ParameterSource.DEFAULT}:
-        raise click.UsageError("--market has a site of its own size. Leave out --machines and --hours.")
-    workload = WORKLOAD if market else Workload(machines, hours)
+    if market and month:
+        raise click.UsageError("Give --market or --month, not both.")
+    if (market or month) and {source_of("machines"), source_of("hours")} != {ParameterSource.DEFAULT}:
+        story = "--market" if market else "--month"
+        raise click.UsageError(f"{story} has a site of its own size. Leave out --machines and --hours.")
+    workload = WORKLOAD if market else STEADY if month else Workload(machines, hours)
     # What the services log about an offline machine or a faulty GPU is told as part of the story instead.
     logging.getLogger("sledger").setLevel(logging.CRITICAL if market else logging.ERROR)
     with ExitStack() as stack:
-        chain, chain_name = stack.enter_context(open_chain(rpc, out, workload.hours))
+        chain, chain_name = stack.enter_context(open_chain(rpc, out, workload.hours + month * HOLD // HOUR))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         if not as_json:
             size = f"{workload.machines} x {GPUS} GPUs for {workload.hours} h"
             _heading(f"A simulated site, {SITE}: {size}, on {chain_name}")
-        site = SimulatedSite(chain, workload, out, scratch, settles=not market, market=market)
+        site = SimulatedSite(chain, workload, out, scratch, settles=not market, market=market, is_bare=month)
         index = stack.enter_context(closing(Index.open(str(out / INDEX), site.contracts.domain, create=True)))
         source = Folder(site.bundles)
         auditor = Auditor(index, new_key().secret, site.contracts, SITE, source, read_models(), jobs=1)
         paths = {"deployment": str(site.deployment), "bundles": str(site.bundles), "index": str(out / INDEX)}
-        as_expected = (_show_market if market else _show_invoiced)(site, auditor, paths, as_json)
+        show = _show_market if market else _show_month if month else _show_invoiced
+        as_expected = show(site, auditor, paths, as_json)
         if serve:
             # One check at a time, since an EVM inside this process can do no more.
             pages = Explorer(index, site.contracts, source, simulated=True, checks_at_once=1)
             serve_pages(pages, listen, open_at="/rentals" if market else f"/sites/{SITE}")
     if not (serve or as_json):
-        _print_next_steps(site, out, rpc)
+        _print_next_steps(site, out, rpc, month)
     return 0 if as_expected else 1
 
 
@@ -138,6 +149,23 @@ def _show_invoiced(site: SimulatedSite, auditor: Auditor, paths: dict[str, str],
         print_audit(audit)
         _print_cheats(cheats)
     return bool(audit) and all(reports) and all(cheat.caught for cheat in cheats)
+
+
+def _show_month(site: SimulatedSite, auditor: Auditor, paths: dict[str, str], as_json: bool) -> bool:
+    story = MonthStory(site, auditor, site.bundles.with_name(INVOICES))
+    for happened in story.play():
+        if not as_json:
+            click.echo(f"  {happened}.")
+    audit, results = story.results()
+    if as_json:
+        print_json({"simulated": True, "site": SITE, **paths, **results, "audit": audit.outcome})
+    else:
+        for name, rows in results.items():
+            _heading(f"\nThe {name}, read back from the chain and the bundles")
+            print_table(rows)
+        click.echo("\nThe audit of ", nl=False)
+        print_audit(audit)
+    return bool(audit)
 
 
 def _heading(text: str) -> None:
@@ -173,14 +201,14 @@ def _print_cheats(cheats: list[Cheat]) -> None:
         click.echo(f"  {mark}  {cheat.name}: {cheat.attempt}.\n{'':10}{cheat.finding}")
 
 
-def _print_next_steps(site: SimulatedSite, out: Path, rpc: list[str] | None) -> None:
+def _print_next_steps(site: SimulatedSite, out: Path, rpc: list[str] | None, month: bool) -> None:
     sledger, folder = _spelled(sys.argv[0]), hour_folder(site.bundles, SITE, site.first_hour)
     record = shlex.quote(str(folder / record_file(machine_id(0))))
     _heading("\nTry next")
     on_market = site.contracts.has_market
-    click.echo(f"  {sledger} demo {'--market ' * on_market}--serve")
-    if not on_market:
-        click.echo(f"  {sledger} demo --market")
+    click.echo(f"  {sledger} demo {'--market ' * on_market}{'--month ' * month}--serve")
+    if not (on_market or month):
+        click.echo(f"  {sledger} demo --month\n  {sledger} demo --market")
     click.echo(f"  cat {record}")
     if rpc is None and not (out / SAVED_CHAIN).exists():
         click.echo(
@@ -195,6 +223,13 @@ def _print_next_steps(site: SimulatedSite, out: Path, rpc: list[str] | None) -> 
     click.echo(f"  export SLEDGER_DEPLOYMENT={shlex.quote(str(site.deployment))} SLEDGER_RPC={node}")
     if on_market:
         click.echo(f"  {sledger} lease list\n  {sledger} rental show 1\n  {sledger} bond show {SITE}")
+    if month:
+        invoice, bundles = (
+            shlex.quote(str(each)) for each in (min((out / INVOICES).glob("*.json")), site.bundles)
+        )
+        click.echo(
+            f"  {sledger} invoice check {invoice} --bundles {bundles}\n  {sledger} books payments {SITE}"
+        )
     click.echo(f"  {sledger} verify {record} --calldata")
     click.echo(f"  {sledger} verify {shlex.quote(str(folder))}")
     click.echo(f"  {sledger} statement machines {SITE} --bundles {shlex.quote(str(site.bundles))}")

@@ -7,14 +7,27 @@ import click
 
 from sledger.chain.contracts import Contracts
 from sledger.cli.chain import reads, sends, site_argument
-from sledger.cli.options import ADDRESS, HOUR, ID, PATH, TIME, URL, example, group_with_example, one_of, stack
-from sledger.cli.output import print_fields, print_list
-from sledger.governance import machines, sites
-from sledger.governance.machines_file import read_enrolments
+from sledger.cli.options import (
+    ADDRESS,
+    HOUR,
+    ID,
+    PATH,
+    TIME,
+    URL,
+    Parsed,
+    example,
+    group_with_example,
+    one_of,
+    stack,
+)
+from sledger.cli.output import print_fields, print_list, warn
+from sledger.governance import hardware, machines, sites
+from sledger.governance.machines_file import parse_serial, read_machines_file
 from sledger.governance.sending import Plan
 from sledger.protocol.listings import STATUSES
 from sledger.protocol.units import format_time, hour_of
 
+_SERIAL = Parsed("serial", parse_serial)
 _machine_argument = click.argument("machine_id", metavar="MACHINE", type=ID)
 _log_options = stack(
     click.option("--photo", "photos", type=PATH, multiple=True, help="A photo to publish. Repeatable."),
@@ -77,7 +90,7 @@ def show(contracts: Contracts, site: str, as_json: bool) -> None:
 
 @group_with_example("sledger machine list IAD-4")
 def machine() -> None:
-    """Enrol, list and retire machines, and log their status."""
+    """Enrol, move and retire machines, and log their status."""
 
 
 @machine.command(epilog=example("sledger machine enrol IAD-4 machines.csv --safe-file enrol.json"))
@@ -87,11 +100,39 @@ def machine() -> None:
 def enrol(contracts: Contracts, site: str, file: Path) -> Plan:
     """Enrol the machines in a CSV file. For governance.
 
-    Its columns are machine_id, gpus, model, meter_key, serials and, optionally, first_hour. Machines that are
-    already enrolled are left out, so the command can be run again.
+    Its columns are machine_id, gpus, model, meter_key, serials and, optionally, first_hour, owners and
+    shares. Machines that are already enrolled are left out, so the command can be run again.
     """
-    registry = contracts.registry
-    return Plan(machines.enrolment_actions(registry, site, read_enrolments(file, site)), registry.owner())
+    return hardware.enrol(contracts, site, *read_machines_file(file, site), warn)
+
+
+@machine.command(
+    epilog=example("sledger machine replace-gpu CR-IAD4-07-04 --old 1322 --new 1654 --keystore operator.json")
+)
+@_machine_argument
+@click.option("--old", type=_SERIAL, required=True, help="The serial number that was taken out.")
+@click.option("--new", type=_SERIAL, required=True, help="The serial number that was put in.")
+@sends
+def replace_gpu(contracts: Contracts, machine_id: str, old: str, new: str) -> Plan:
+    """Log a replaced GPU with its new serial number. For the operator."""
+    return hardware.replace_gpu(contracts, machine_id, old, new, warn)
+
+
+@machine.command(
+    epilog=example("sledger machine move CR-IAD4-07-04 CR-FRA1-02-01 --site FRA-1 --safe-file move.json")
+)
+@click.argument("former_id", metavar="MACHINE", type=ID)
+@click.argument("machine_id", metavar="NEW_ID", type=ID)
+@click.option("--site", type=ID, help="The site that it moves to. By default, the same.")
+@click.option("--meter-key", type=ADDRESS, help="Its meter's key there. By default, the same.")
+@click.option("--first-hour", type=HOUR, help="Its first hour there. By default, the next.")
+@sends
+def move(contracts: Contracts, **moving: Any) -> Plan:
+    """Move a machine to another slot or site, under a new id. For governance.
+
+    Its serial numbers, its history, its owners and its debts go with it.
+    """
+    return hardware.move(contracts, **moving, warn=warn)
 
 
 @machine.command("list", epilog=example("sledger machine list IAD-4 --json"))
@@ -224,7 +265,10 @@ def resume(contracts: Contracts, site: str) -> Plan:
 )
 @sends
 def revoke(contracts: Contracts, address: str, since: int) -> Plan:
-    """End a key permanently, and void its recent posts. Void hours are never billed. For governance."""
+    """End a key permanently, and void its recent posts. For governance.
+
+    A void hour is billed only if `sledger correct` restates it.
+    """
     return sites.revoke_key(contracts.registry, address, since)
 
 

@@ -26,7 +26,7 @@ def group_with_example(line: str, **settings: Any) -> Callable[[Callable[..., An
     return click.group(epilog=example(line), **settings)
 
 
-class _Parsed(click.ParamType):
+class Parsed(click.ParamType):
     """Converts with a function that raises ValueError."""
 
     def __init__(self, name: str, parse: Callable[[str], object]) -> None:
@@ -60,33 +60,40 @@ def _parse_urls(text: str) -> list[str]:
     return [http.parse_url(url) for url in re.split(r"[\s,;]+(?=\w+://)", text.strip(" ,;"))]
 
 
+def _parse_owner(text: str) -> tuple[str, int | None]:
+    address, _, share = text.partition("=")
+    return fields.parse_address(address.strip()), typed.parse_parts_per_million(share) if share else None
+
+
 def _parse_gwei(text: str) -> Decimal:
     complaint = "gwei above 0 and at most a million; write it like 0.05 or 100"
     return Decimal(typed.parse_fixed(str(text), 9, range(1, 10**15 + 1), complaint)).scaleb(-9)
 
 
 _MOST_ENDPOINTS = 16
-URLS = _Parsed("url", _parse_urls)
-_GWEI = _Parsed("gwei", _parse_gwei)
-ID = _Parsed("id", fields.parse_id)
-ADDRESS = _Parsed("address", fields.parse_address)
-HASH = _Parsed("hash", fields.parse_hash)
-URL = _Parsed("url", http.parse_url)
-NODE_URL = _Parsed("url", http.parse_node_url)
-GIBIBYTES = _Parsed("size", typed.parse_gibibytes)
-TIME = _Parsed("time", typed.parse_time)
-HOUR = _Parsed("hour", typed.parse_hour)
-RATE = _Parsed("dollars", typed.parse_rate)
-DOLLARS = _Parsed("dollars", typed.parse_dollars)
-PERCENT = _Parsed("percent", typed.parse_percent)
-DAY = _Parsed("day", typed.parse_day)
-DURATION = _Parsed("duration", typed.parse_duration)
-TERM = _Parsed("duration", _parse_term)
-NOTICE = _Parsed("duration", _parse_notice)
-NODE_URL_OR_NONE = _Parsed("url", lambda text: text and http.parse_node_url(text))
-MONITOR = _Parsed("host:port", lambda text: typed.parse_host_port(text, 8713))
-POSITIONS = _Parsed("positions", typed.parse_positions)
-MONTH = _Parsed("month", typed.parse_month)
+URLS = Parsed("url", _parse_urls)
+_GWEI = Parsed("gwei", _parse_gwei)
+ID = Parsed("id", fields.parse_id)
+ADDRESS = Parsed("address", fields.parse_address)
+HASH = Parsed("hash", fields.parse_hash)
+URL = Parsed("url", http.parse_url)
+NODE_URL = Parsed("url", http.parse_node_url)
+GIBIBYTES = Parsed("size", typed.parse_gibibytes)
+TIME = Parsed("time", typed.parse_time)
+HOUR = Parsed("hour", typed.parse_hour)
+RATE = Parsed("dollars", typed.parse_rate)
+DOLLARS = Parsed("dollars", typed.parse_dollars)
+PERCENT = Parsed("percent", typed.parse_percent)
+SHARE = Parsed("percent", typed.parse_parts_per_million)
+OWNER = Parsed("owner", _parse_owner)
+DAY = Parsed("day", typed.parse_day)
+DURATION = Parsed("duration", typed.parse_duration)
+TERM = Parsed("duration", _parse_term)
+NOTICE = Parsed("duration", _parse_notice)
+NODE_URL_OR_NONE = Parsed("url", lambda text: text and http.parse_node_url(text))
+MONITOR = Parsed("host:port", lambda text: typed.parse_host_port(text, 8713))
+POSITIONS = Parsed("positions", typed.parse_positions)
+MONTH = Parsed("month", typed.parse_month)
 
 
 def one_of(*names: str) -> click.Choice:
@@ -160,14 +167,17 @@ def range_options(command: Callable[..., Any]) -> Callable[..., Any]:
     )(with_range)
 
 
-def source_options(command: F) -> F:
+def fetch_options(command: F) -> F:
     return stack(
         click.option(
             "--bundles", metavar="DIR|URL", help="Fetch from this folder of bundles or IPFS gateway."
         ),
         click.option("--kubo", type=URL, help="Fetch from this Kubo API."),
-        chain_options,
     )(command)
+
+
+def source_options(command: F) -> F:
+    return fetch_options(chain_options(command))
 
 
 price_index_option = from_environment(

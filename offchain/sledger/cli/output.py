@@ -67,3 +67,7 @@ def print_fields(fields: Mapping[str, object], as_json: bool) -> None:
 def print_error(message: str) -> None:
     for line in message.splitlines():
         click.echo(f"Error: {printable(line)}", err=True)
+
+
+def warn(message: str) -> None:
+    click.echo(f"Warning: {printable(message)}", err=True)

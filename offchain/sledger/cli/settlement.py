@@ -4,19 +4,31 @@ from typing import Any
 
 import click
 
+from sledger.audit.reading import open_source
+from sledger.billing import collecting
 from sledger.billing import settlement as billing
 from sledger.chain.contracts import Contracts
 from sledger.chain.settlement import Terms
 from sledger.cli.chain import reads, sends, sends_as_anyone, site_argument
-from sledger.cli.options import ADDRESS, DAY, DOLLARS, PERCENT, example, group_with_example, range_options
-from sledger.cli.output import print_fields, print_list
-from sledger.governance.sending import Plan
+from sledger.cli.options import (
+    ADDRESS,
+    DAY,
+    DOLLARS,
+    ID,
+    PERCENT,
+    example,
+    fetch_options,
+    group_with_example,
+    range_options,
+)
+from sledger.cli.output import print_fields, print_list, warn
+from sledger.governance.sending import Plan, in_order
 from sledger.protocol.units import MAX_WATTS, day_name, day_of, dollars, percent
 
 
 @group_with_example("sledger settlement show IAD-4 --month 2026-09")
 def settlement() -> None:
-    """Pay for a site's days, and see where the money went."""
+    """Set a site's terms, pay for its days, and withdraw."""
 
 
 @settlement.command(epilog=example("sledger settlement show IAD-4 --month 2026-09"))
@@ -24,7 +36,10 @@ def settlement() -> None:
 @range_options
 @reads
 def show(contracts: Contracts, site: str, since: int, until: int, as_json: bool) -> None:
-    """Show what each day billed, received and paid out."""
+    """Show what the chain holds of each day: its posted gross, and what was paid by the day.
+
+    `sledger statement days` adds supplements, corrections and invoices.
+    """
     days = billing.invoiced_days(contracts, site, since, until)
     print_list("days", [day.fields() for day in days], as_json)
 
@@ -35,9 +50,10 @@ def show(contracts: Contracts, site: str, since: int, until: int, as_json: bool)
 @reads
 def terms(contracts: Contracts, site: str, day: int | None, as_json: bool) -> None:
     """Show how a day's receipts are split."""
+    contracts.registry.site(site)
     day = day or max(day_of(contracts.node.time()), contracts.settlement.first_day(site) or 0)
     found = contracts.settlement.terms(site, day)
-    fields = {
+    fields: dict[str, object] = {
         "day": day_name(day),
         "owner": found.owner,
         "powerPayee": found.power_payee,
@@ -46,6 +62,9 @@ def terms(contracts: Contracts, site: str, day: int | None, as_json: bool) -> No
         "feePayee": found.fee_payee,
         "feePercent": percent(found.fee_bps),
     }
+    if contracts.has_invoices:
+        issuer, tax_payee, _ = contracts.invoicing.site(site)
+        fields |= {"issuer": issuer, "taxPayee": tax_payee}
     print_fields(fields, as_json)
 
 
@@ -69,14 +88,41 @@ def terms(contracts: Contracts, site: str, day: int | None, as_json: bool) -> No
 @click.option(
     "--fee", "fee_bps", type=PERCENT, required=True, help="A percentage of what is left after power."
 )
-@click.option("--from", "day", type=DAY, help="The first day. The default is the earliest: tomorrow.")
+@click.option("--from", "day", type=DAY, help="The first day. The default is the earliest that can be.")
+@click.option(
+    "--issuer", type=ADDRESS, help="Also name who issues invoices. The site is then paid by invoice."
+)
 @sends
-def set_terms(contracts: Contracts, site: str, day: int | None, max_wh: int, **terms: Any) -> Plan:
+def set_terms(
+    contracts: Contracts, site: str, day: int | None, issuer: str | None, max_wh: int, **terms: Any
+) -> Plan:
     """Set how a site's receipts are split. For governance.
 
-    The new terms replace any that have not begun.
+    A site's first terms hold from its first day. Later terms need 30 days' notice, and replace any that have
+    not begun.
     """
-    return billing.set_terms(contracts, site, Terms(max_wh_per_machine_hour=max_wh, **terms), day)
+    return billing.set_terms(contracts, site, Terms(max_wh_per_machine_hour=max_wh, **terms), day, issuer)
+
+
+@settlement.command(epilog=example("sledger settlement set-issuer IAD-4 0xISSUER --safe-file issuer.json"))
+@site_argument
+@click.argument("issuer", type=ADDRESS)
+@sends
+def set_issuer(contracts: Contracts, site: str, issuer: str) -> Plan:
+    """Name who issues a site's invoices. For governance.
+
+    Every day after the last that was paid by the day is then paid by invoice.
+    """
+    return billing.set_issuer(contracts, site, issuer)
+
+
+@settlement.command(epilog=example("sledger settlement set-tax-payee IAD-4 0xTAX --safe-file tax.json"))
+@site_argument
+@click.argument("payee", type=ADDRESS)
+@sends
+def set_tax_payee(contracts: Contracts, site: str, payee: str) -> Plan:
+    """Name who gets the tax on a site's invoices. A change needs 30 days' notice. For governance."""
+    return billing.set_tax_payee(contracts, site, payee)
 
 
 @settlement.command(
@@ -97,10 +143,7 @@ def pay(contracts: Contracts, sender: str, **payment: Any) -> Plan:
 @range_options
 @sends_as_anyone
 def close(contracts: Contracts, sender: str, site: str, since: int, until: int) -> Plan:
-    """Close finished days, and credit their receipts to the payees.
-
-    It also recounts each closed day that has had an hour voided since.
-    """
+    """Close finished days, and credit their receipts to the payees."""
     return billing.close_days(contracts, sender, site, since, until)
 
 
@@ -108,13 +151,55 @@ def close(contracts: Contracts, sender: str, site: str, since: int, until: int) 
 @click.argument("payee", type=ADDRESS)
 @reads
 def credit(contracts: Contracts, payee: str, as_json: bool) -> None:
-    """Show what a payee can withdraw."""
+    """Show what has been credited to a payee. `sledger statement owner` adds what it can still collect."""
     print_fields({"payee": payee, "creditUsd": dollars(contracts.settlement.credit(payee))}, as_json)
 
 
-@settlement.command(epilog=example("sledger settlement withdraw --keystore owner.json"))
+@settlement.command(epilog=example("sledger settlement withdraw --bundles bundles --keystore owner.json"))
 @click.option("--to", type=ADDRESS, help="Where the money goes. By default, the payee's own address.")
+@fetch_options
 @sends_as_anyone
-def withdraw(contracts: Contracts, sender: str, to: str | None) -> Plan:
-    """Withdraw all of your credit, from every site."""
-    return billing.withdraw(contracts, sender, to)
+def withdraw(
+    contracts: Contracts, sender: str, to: str | None, bundles: str | None, kubo: str | None
+) -> Plan:
+    """Withdraw all of your money, from every site.
+
+    It first collects your machines' parts of paid invoices, for which it needs --bundles or --kubo.
+    """
+    return collecting.withdraw(contracts, sender, sender, to, open_source(bundles, kubo), warn)
+
+
+@settlement.command(
+    epilog=example("sledger settlement push 0xOWNER --bundles bundles --keystore anyone.json")
+)
+@click.argument("payee", type=ADDRESS)
+@fetch_options
+@sends_as_anyone
+def push(contracts: Contracts, sender: str, payee: str, bundles: str | None, kubo: str | None) -> Plan:
+    """Withdraw for a payee, to its own address. Anyone can, so a payee can be an exchange or a contract."""
+    return collecting.withdraw(contracts, sender, payee, None, open_source(bundles, kubo), warn)
+
+
+@settlement.command(
+    epilog=example("sledger settlement collect IAD-4 --bundles bundles --keystore anyone.json")
+)
+@site_argument
+@fetch_options
+@sends_as_anyone
+def collect(contracts: Contracts, sender: str, site: str, bundles: str | None, kubo: str | None) -> Plan:
+    """Credit all that a site's invoices have been paid to its payees, and apply credit notes. Anyone can."""
+    contracts.registry.site(site)
+    return in_order(collecting.Collector(contracts, open_source(bundles, kubo), site).actions(), sender)
+
+
+@settlement.command(
+    epilog=example("sledger settlement pay-debts CR-IAD4-07-04 --bundles bundles --keystore owner.json")
+)
+@click.argument("machine_id", metavar="MACHINE", type=ID)
+@fetch_options
+@sends_as_anyone
+def pay_debts(
+    contracts: Contracts, sender: str, machine_id: str, bundles: str | None, kubo: str | None
+) -> Plan:
+    """Pay a machine's unpaid power, and what credit notes have left it to give back. Anyone can."""
+    return collecting.pay_debts(contracts, sender, open_source(bundles, kubo), machine_id)

@@ -1,16 +1,20 @@
 """`sledger statement`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import click
 
-from sledger.audit import SiteAudit
-from sledger.audit.statements import MACHINE_COLUMNS, TENANT_COLUMNS
-from sledger.cli.audit import audit_options, open_audit, run_audit
+from sledger.audit import Outcome, SiteAudit
+from sledger.audit.statements import MACHINE_COLUMNS, TENANT_COLUMNS, Row
+from sledger.billing.agreements import agreement_ref
+from sledger.billing.owners import OWNER_COLUMNS, owner_statement, sites_of
+from sledger.chain.contracts import Contracts
+from sledger.cli.audit import audit_options, audit_with_progress, open_audit, run_audit
 from sledger.cli.options import (
+    ADDRESS,
     DOLLARS,
     ID,
     PATH,
@@ -22,7 +26,6 @@ from sledger.cli.options import (
     stack,
 )
 from sledger.cli.output import EXIT, print_fields, print_json, print_table
-from sledger.custodian.agreements import agreement_ref
 from sledger.protocol.fields import to_hex
 from sledger.protocol.units import count, dollars, format_time
 from sledger.system.secrets import read_secret
@@ -30,6 +33,16 @@ from sledger.system.tables import to_csv
 
 # Only the serial numbers come from events.
 _LOG_CALLS = 30
+_DAY_COLUMNS = (
+    "day",
+    "hours",
+    "grossUsd",
+    "supplementUsd",
+    "correctionUsd",
+    "receivedUsd",
+    "gapUsd",
+    "invoiced",
+)
 _CAVEATS = {
     "invalid": "The audit FAILED, and only records that verify are counted. `sledger audit` says why.",
     "could not check": "Some hours could not be checked, and are not counted. `sledger audit` names them.",
@@ -85,6 +98,8 @@ def machines(site: str, ids: tuple[str, ...], form: str, as_json: bool, **option
     else:
         print_fields(heading | rest, as_json=False)
         titles = {"rent": "Rent", "apart": "Shown apart. Only notFinalUsd is part of the rent above"}
+        if total["correctedHours"] or total["invoicedUsd"]:
+            titles["corrected"] = "With supplements and corrections"
         for section, title in (
             titles | ({"receipts": "Its part of the receipts"} if total["receivedUsd"] is not None else {})
         ).items():
@@ -122,6 +137,8 @@ def tenant(
         "final": "finalUsd",
         "not final": "notFinalUsd",
         "supplement": "supplementUsd",
+        "correction": "correctionUsd",
+        "replaced": "replacedUsd",
         "void": "voidUsd",
     }
     totals = {names[part]: amount for part, amount in found.parts.items()} | {"owedUsd": found.owed}
@@ -146,6 +163,69 @@ def tenant(
         difference = f"is ${abs(excess):,} {'above' if excess > 0 else 'below'}" if excess else "agrees with"
         click.echo(f"The invoice {difference} the records that verify.", err=True)
     return EXIT[found.outcome]
+
+
+@statement.command(epilog=example("sledger statement days IAD-4 --month 2026-09 --bundles bundles"))
+@click.argument("site", type=ID)
+@range_options
+@_options
+def days(site: str, form: str, as_json: bool, **options: Any) -> int:
+    """Each day's gross, supplements and corrections, what was received for it, and the gap.
+
+    The exit status is that of the audit.
+    """
+    with _audited(site, **options) as (audit, heading):
+        rows = [{name: row[name] for name in _DAY_COLUMNS} for row in audit.day_statement()]
+    _print(heading, "days", _DAY_COLUMNS, rows, {}, "json" if as_json else form)
+    return EXIT[audit.outcome]
+
+
+@statement.command(epilog=example("sledger statement owner 0xOWNER --month 2026-09 --bundles bundles"))
+@click.argument("address", type=ADDRESS)
+@range_options
+@_options
+def owner(address: str, since: int, until: int, form: str, as_json: bool, **options: Any) -> int:
+    """An owner's share of each of its machines, at every site that is paid by invoice.
+
+    The exit status is that of the audits.
+    """
+    contracts, rows, outcomes = Contracts.open(options["deployment"], options["rpc"]), list[Row](), []
+    for site, span in sites_of(contracts, address, since, until):
+        with open_audit(site, **options) as auditor:
+            state = audit_with_progress(auditor, *span)
+            outcomes.append(SiteAudit(auditor, state, *span).outcome)
+            rows += owner_statement(auditor.books(state), auditor.source, address, *span)
+    outcome = min(
+        outcomes, key=[Outcome.INVALID, Outcome.UNKNOWN, Outcome.VALID].index, default=Outcome.VALID
+    )
+    if outcome in _CAVEATS:
+        click.echo(_CAVEATS[outcome], err=True)
+    if not rows:
+        click.echo(
+            "It owns no invoiced machine in that time. For a site paid by the day, see `statement machines`.",
+            err=True,
+        )
+    totals = {
+        name: dollars(int(sum(row[name] for row in rows) * 10**6))
+        for name in OWNER_COLUMNS
+        if name.endswith("Usd")
+    }
+    heading = {"owner": address, "audit": outcome.value}
+    _print(heading, "machines", OWNER_COLUMNS, rows, totals, "json" if as_json else form)
+    return EXIT[outcome]
+
+
+def _print(heading: Row, name: str, columns: Sequence[str], rows: list[Row], total: Row, form: str) -> None:
+    if form == "json":
+        print_json(heading | {name: rows} | ({"total": total} if total else {}))
+    elif form == "csv":
+        click.echo(to_csv(columns, rows), nl=False)
+    else:
+        print_fields(heading, as_json=False)
+        click.echo()
+        print_table(
+            [*rows, dict.fromkeys(columns, "") | {columns[0]: "Total"} | total] if rows and total else rows
+        )
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import click
 
 from sledger.audit import Report, Verifier
 from sledger.cli.options import HOUR, ID, example, json_option, source_options
-from sledger.cli.output import EXIT, print_check, print_json
+from sledger.cli.output import EXIT, print_check, print_json, printable
 from sledger.protocol.units import format_time, hour_name
 
 _FORMS = ({"target"}, {"machine", "hour"}, {"site", "hour"}, {"site", "batch"})
@@ -28,7 +28,10 @@ _MOST_REMARKS_SHOWN = 20
 @click.option("--site", type=ID, help="With --hour or --batch, fetch this site's whole bundle.")
 @click.option("--hour", type=HOUR, help="The hour's start, in UTC unless it has a zone.")
 @click.option(
-    "--batch", type=click.IntRange(min=1), metavar="N", help="The number of a batch of supplements."
+    "--batch",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="The number of a batch of supplements or corrections.",
 )
 @click.option(
     "--calldata", is_flag=True, help="Also print the calldata for verifyRecord or verifySupplement."
@@ -50,8 +53,8 @@ def verify(
 ) -> int:
     """Check a record or an hour against the chain.
 
-    It also checks a supplement, or a whole batch of supplements. Exits with 0 if it is valid, 1 if it is not,
-    and 2 if it could not be checked.
+    It also checks a supplement, a correction, or a whole batch of them. Exits with 0 if it is valid, 1 if it
+    is not, and 2 if it could not be checked.
     """
     given = {"target": target, "machine": machine, "site": site, "hour": hour, "batch": batch}
     if {name for name, value in given.items() if value not in (None, "")} not in _FORMS:
@@ -80,7 +83,7 @@ def print_report(report: Report) -> None:
     for check in report.checks:
         print_check(*check)
     # An hour's own lateness is shown once, not for each record.
-    entries = report.supplements if report.kind == "batch" else report.records
+    entries = (*report.supplements, *report.corrections) if report.kind == "batch" else report.records
     remarks = [
         (check, f"{record.entry} {check.name}")
         for record in sorted(entries, key=lambda record: record.valid)
@@ -96,9 +99,9 @@ def print_report(report: Report) -> None:
     unchecked = [check.name for check in report.checks if report.valid and check.status == "skipped"]
     caveat = f", without the check of {' or '.join(unchecked)}" if unchecked else ""
     click.secho(report.outcome.upper() + caveat, bold=True, fg="green" if report.valid else "red")
-    for supplement in report.supplements if report.kind == "record" else ():
+    for later in (*report.supplements, *report.corrections) if report.kind == "record" else ():
         click.echo()
-        print_report(supplement)
+        print_report(later)
 
 
 def _title(report: Report) -> str:
@@ -107,7 +110,9 @@ def _title(report: Report) -> str:
         "record": f"{report.machine_id} at {hour}",
         "hour": hour,
         "supplement": f"Supplement to {report.machine_id} at {hour}, in batch {report.batch}",
-        "batch": f"{report.site}, batch {report.batch} of supplements",
+        "correction": f"Correction of {report.machine_id} at {hour}, in batch {report.batch}: "
+        + printable(report.reason or ""),
+        "batch": f"{report.site}, batch {report.batch} of {'corrections' if report.corrections else 'supplements'}",
     }[report.kind]
 
 
@@ -132,6 +137,10 @@ def _as_json(report: Report, calldata: bool) -> dict[str, object]:
     }
     if report.kind == "supplement":
         fields |= {"original": report.original, "together": report.together}
+    if report.reason:
+        fields["reason"] = report.reason
+    if report.corrections:
+        fields["corrections"] = [_as_json(correction, calldata) for correction in report.corrections]
     if report.machine_id:
         fields |= {
             "machineId": report.machine_id,

@@ -19,6 +19,7 @@ from sledger.bundles.layout import (
     HourFile,
     Original,
     ProofFile,
+    batched_shape,
     bundle_folder,
     entry_name,
     folder_cid,
@@ -56,6 +57,10 @@ class Archive:
 
     def folder(self, bundle: Bundle) -> Path:
         return bundle_folder(self.bundles, bundle)
+
+    def unbilled_samples(self, hour: Hour, machine_id: str) -> Path:
+        """Where late samples of a void hour wait for a correction."""
+        return self.bundles / hour.site / "unbilled" / hour.name / f"{machine_id}.json"
 
     def is_in_folder(self, bundle: Bundle, summary: Summary) -> bool:
         folder = self.folder(bundle)
@@ -158,8 +163,12 @@ def read_signed(folder: Path, bundle: Bundle, domain: Domain) -> list[SignedReco
     cover = load(BatchFile, path) if isinstance(bundle, Batch) else load(HourFile, path)
     if (cover.chain_id, cover.ledger) != (domain.chain_id, domain.ledger):
         raise InputError(f"{folder}: it belongs to another deployment. Set `bundles` to a new folder.")
-    shape = SignedSupplement if isinstance(bundle, Batch) else SignedRecord
-    records = [load(shape, file) for file in folder.glob("[!._]*.json")]
+    records: list[SignedRecord] = []
+    for file in folder.glob("[!._]*.json"):
+        data = read_bytes(file, MAX_FILE_BYTES)
+        records.append(
+            decode(batched_shape(data) if isinstance(bundle, Batch) else SignedRecord, data, str(file))
+        )
     records.sort(key=lambda record: (record.machine_id, record.hour_start))
     if root_of([record_hash(record, domain) for record in records]) != cover.root:
         raise _damaged(folder)
@@ -167,10 +176,10 @@ def read_signed(folder: Path, bundle: Bundle, domain: Domain) -> list[SignedReco
 
 
 def read_entries(folder: Path, bundle: Bundle, domain: Domain) -> Iterator[Entry]:
-    shape = LateEvidence if isinstance(bundle, Batch) else Evidence
     for signed in read_signed(folder, bundle, domain):
+        shape = LateEvidence if isinstance(signed, SignedSupplement) else Evidence
         evidence = load(shape, folder / samples_file(entry_name(signed)))
-        record = build_record(evidence, bundle.site, signed.prev_hash)
+        record = build_record(evidence, bundle.site, signed.prev_hash, getattr(signed, "reason", None))
         if record_hash(record, domain) != record_hash(signed, domain):
             raise _damaged(folder)
         yield Entry.of(record, evidence)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from sledger.billing.agreements import Agreements
 from sledger.bundles.layout import Hour
 from sledger.chain.rpc import NodeError
 from sledger.custodian import inbox
-from sledger.custodian.agreements import Agreements
 from sledger.custodian.database import Database
 from sledger.custodian.frozen import Entry, freeze
 from sledger.custodian.posts import View

@@ -7,12 +7,15 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from sqlalchemy import URL
 
+from sledger.bundles.kubo import Kubo
 from sledger.bundles.pinning import PinningService
 from sledger.chain.fees import MAX_FEE_GWEI, FeeCap, wei
 from sledger.chain.sending import BUMP_SECONDS
 from sledger.chain.signers import LocalSigner, RemoteSigner, Signer, open_keystore
+from sledger.custodian.archive import Archive
 from sledger.governance.sites import prepare_service
 from sledger.protocol.fields import Address, Id
+from sledger.protocol.signing import Domain
 from sledger.system.config import RelativePath, Section, Url, Urls, filled, host_and_port
 from sledger.system.files import write_atomically
 from sledger.system.http import Client
@@ -102,6 +105,11 @@ class CustodianConfig(Rules):
         if self.pinning and not self.kubo:
             raise ValueError("pinning: a service fetches the bundles from your Kubo; set kubo too")
         return self
+
+    def archive(self, domain: Domain) -> Archive:
+        return Archive(
+            self.bundles, domain, [Kubo(url) for url in self.kubo or ()], self.own_posts_before or 0
+        )
 
     @property
     def database_url(self) -> URL:

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from web3.contract.contract import ContractFunction
 
+from sledger.billing.agreements import read_agreements
 from sledger.bundles.layout import Batch, Bundle, Hour
 from sledger.chain.contracts import Contracts
 from sledger.chain.node import Node
 from sledger.chain.rpc import NodeError
 from sledger.chain.sending import FeeCapError, Request, Sender
 from sledger.chain.signers import Signer
-from sledger.custodian import frozen, metrics
-from sledger.custodian.agreements import read_agreements
+from sledger.custodian import corrections, frozen, metrics
 from sledger.custodian.archive import Archive, read_entries, read_signed
 from sledger.custodian.closing import close_hour, is_due, terms_of
 from sledger.custodian.config import Rules
@@ -201,6 +201,10 @@ class Custodian:
         return {record.machine_id: record_hash(record, self._domain) for record in records}
 
     def _gather(self, view: View, batch: Batch) -> bool:
+        if corrections.waiting(self.database):
+            return self._thaw(batch, {}, ask_every_node=False) or corrections.freeze_batch(
+                self.database, batch, self._domain
+            )
         # A batch that a deep reorg dropped has only its folder left.
         if not (self._supplements.hours_waiting(view) or self.archive.folder(batch).is_dir()):
             return False

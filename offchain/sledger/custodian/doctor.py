@@ -9,21 +9,21 @@ from pathlib import Path
 
 from cryptography import x509
 
+from sledger.billing.agreements import read_agreements
 from sledger.bundles.kubo import Kubo
 from sledger.chain.contracts import Contracts
 from sledger.chain.deployment import read_deployment
 from sledger.chain.fees import gwei, read_prices
 from sledger.chain.node import Node
 from sledger.chain.rpc import SERVICE_PATIENCE
-from sledger.custodian.agreements import read_agreements
 from sledger.custodian.config import CustodianConfig, Keyring, PinningSource
 from sledger.custodian.database import Database
-from sledger.custodian.status import free_bytes, posts_affordable
+from sledger.custodian.status import UnbilledGpus, free_bytes, posts_affordable
 from sledger.errors import InputError, SledgerError
 from sledger.protocol.fields import ZERO_HASH
 from sledger.protocol.records import Record
 from sledger.protocol.signing import Domain
-from sledger.protocol.units import MINUTE, count, hour_of
+from sledger.protocol.units import MINUTE, count, format_time, hour_of
 from sledger.system.files import nearest_existing, read_bytes, reporting
 from sledger.system.health import Caution, Finding, examine
 from sledger.system.http import origin
@@ -75,6 +75,9 @@ def examine_custodian(config: CustodianConfig, now: float) -> Iterator[Finding]:
     yield examine("database", partial(_database, config, deployment.domain))
     yield from (examine("disk", partial(_disk, folder)) for folder in (config.data, config.bundles))
     yield examine("contracts", partial(_contracts, config, nodes[0] if nodes else None, now))
+    yield examine("expiry", partial(_expiry, config, now))
+    if nodes and not config.lacks_database_file:
+        yield examine("billing", partial(_unbilled, config, nodes[0], now))
     if config.tls:
         yield examine("tls", partial(_certificate, config.tls))
     elif config.listen[0] not in ("127.0.0.1", "::1", "localhost"):
@@ -164,6 +167,28 @@ def _contracts(config: CustodianConfig, chain: Contracts | None, now: float) -> 
     if not billed:
         raise Caution(f"{path} bills nobody in this hour. Add a tenant with `sledger contract add`.")
     return f"{path} bills {count(billed, 'holder')} in this hour"
+
+
+def _expiry(config: CustodianConfig, now: float) -> str:
+    if ending := read_agreements(config.contracts).expiring(now):
+        ends = ", ".join(f"{each.name} at {format_time(each.end or 0)}" for each in ending)
+        raise Caution(
+            f"these agreements end soon: {ends}. Move an end with `sledger contract end`, or add another."
+        )
+    return "no agreement ends within 14 days"
+
+
+def _unbilled(config: CustodianConfig, contracts: Contracts, now: float) -> str:
+    with closing(Database(config.database_url)) as database:
+        if not database.site_version(contracts.domain, config.site):
+            return "no samples have come yet"
+        unbilled = UnbilledGpus().find(database, contracts, read_agreements(config.contracts), now)
+    if gpus := sum(each.gpus for each in unbilled):
+        raise SledgerError(
+            f"no agreement bills {count(gpus, 'held GPU')}. `sledger custodian status` names the holders. Add each "
+            "with `sledger contract add`, at a rate of 0 if it is not to pay."
+        )
+    return "every GPU that is held is billed"
 
 
 def _certificate(tls: Tls) -> str:

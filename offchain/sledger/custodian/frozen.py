@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, select
 
-from sledger.bundles.layout import Batch, Bundle, Hour
+from sledger.bundles.layout import Batch, Bundle, Hour, batched_shape
 from sledger.bundles.writing import Companions
 from sledger.custodian import inbox
 from sledger.custodian.database import Database, Mark, read_mark, set_mark
@@ -29,10 +29,13 @@ from sledger.protocol.billing import Evidence, lease_lines
 from sledger.protocol.codec import decode, encode, encode_items
 from sledger.protocol.fields import pack_id, unpack_id
 from sledger.protocol.listings import Summary
-from sledger.protocol.records import LeaseLine, Record, Supplement, record_hash
+from sledger.protocol.records import Correction, LeaseLine, Record, Supplement, record_hash
 from sledger.protocol.signing import Domain
 from sledger.protocol.units import DAY, HOUR, MINUTE
 from sledger.system.sql import upsert
+
+# A batch is built in memory, with its samples.
+MOST_IN_A_BATCH = 2000
 
 _PAGE = 500
 _LINK = Struct("32s32s")
@@ -89,6 +92,7 @@ def note_supplemented(db: Connection, batch: Batch, supplements: Iterable[Record
     rows = [
         {"machine_id": each.machine_id, "hour_start": each.hour_start, "batch": batch.number}
         for each in supplements
+        if not isinstance(each, Correction)
     ]
     upsert(db, supplemented, rows)
 
@@ -99,10 +103,14 @@ def read_links(db: Connection, hour_start: int) -> Mapping[str, bytes] | None:
 
 
 def read_records(database: Database, bundle: Bundle) -> list[Record]:
-    shape = Supplement if isinstance(bundle, Batch) else Record
+    def shape(body: bytes) -> type[Record]:
+        if isinstance(bundle, Hour):
+            return Record
+        return Correction if issubclass(batched_shape(body), Correction) else Supplement
+
     query = select(entries.c.record).where(entries.c.bundle == bundle.name).order_by(entries.c.position)
     with database.reading() as db:
-        return [decode(shape, body, database.name) for body in db.scalars(query)]
+        return [decode(shape(body), body, database.name) for body in db.scalars(query)]
 
 
 def read_companions(database: Database, bundle: Bundle) -> Iterator[Companions]:

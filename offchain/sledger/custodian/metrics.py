@@ -26,6 +26,8 @@ POSTS_AFFORDABLE = _gauge("posts_affordable", "How many hours the key can pay to
 FEE_CAPPED = _gauge("fee_capped", "1 while max_fee_gwei holds a transaction back")
 SILENT_METERS = _gauge("silent_meters", "Machines in service that sent nothing for five minutes")
 SKEWED_METERS = _gauge("skewed_meters", "Meters whose clock was over 30 s off when last heard")
+UNBILLED_GPUS = _gauge("unbilled_gpus", "GPUs held in this hour or the last by a holder with no agreement")
+EXPIRING_AGREEMENTS = _gauge("expiring_agreements", "Agreements that end within 14 days, with none to follow")
 UNKEPT_BUNDLES = _gauge("unkept_bundles", "Posted bundles that the folder or a Kubo should hold and lacks")
 FREE_BYTES = _gauge(
     "free_bytes", "Room under the data or the bundles folder, by bytes or inodes, whichever is least"

@@ -12,7 +12,7 @@ from sledger.custodian.database import Database
 from sledger.custodian.intake import Roster
 from sledger.custodian.posts import View
 from sledger.protocol.listings import Summary
-from sledger.protocol.records import Record
+from sledger.protocol.records import Correction, Record
 
 
 @dataclass
@@ -64,6 +64,9 @@ class Publisher:
     ) -> Iterator[Companions]:
         machines = self.roster.machines or {}
         for supplement, beside in zip(supplements, companions, strict=True):
+            if isinstance(supplement, Correction):
+                yield beside
+                continue
             hour = Hour(supplement.site, supplement.hour_start)
             original, _ = read_original(self.archive, hour, view.post(hour), machines[supplement.machine_id])
             yield beside._replace(original=original)

@@ -141,6 +141,16 @@ supplemented = Table(
     Column("batch", Integer, nullable=False, index=True),
 )
 
+# What `sledger correct` has asked for, until it is frozen in a batch. `evidence` is compressed.
+corrections = Table(
+    "corrections",
+    metadata,
+    _hour_key(),
+    _machine_key(),
+    Column("record", LargeBinary, nullable=False),
+    Column("evidence", LargeBinary, nullable=False),
+)
+
 # Every signed transaction, stored before it is sent. Fees are in wei for each unit of gas.
 transactions = Table(
     "transactions",
@@ -166,7 +176,7 @@ FORMAT = Format(
     title="a custodian's database",
     setting="`data` or `database`",
     create=_create,
-    migrations=(tallies.create,),
+    migrations=(tallies.create, corrections.create),
     version_in=(version.name, "version_num"),
     owner_in=identity.name,
 )

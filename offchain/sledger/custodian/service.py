@@ -9,20 +9,18 @@ from functools import partial
 from pathlib import Path
 from threading import Event
 
-from sledger.bundles.kubo import Kubo
+from sledger.billing.agreements import read_agreements
 from sledger.chain.contracts import Connection, unless_down
 from sledger.chain.deployment import read_deployment
 from sledger.chain.rpc import NodeError
 from sledger.custodian import metrics
-from sledger.custodian.agreements import read_agreements
-from sledger.custodian.archive import Archive
 from sledger.custodian.config import CustodianConfig, Keyring
 from sledger.custodian.custodian import Custodian
 from sledger.custodian.database import Database, DeposedError, Leadership
 from sledger.custodian.pinning import Pinning
 from sledger.custodian.posts import ForeignRootError, View
 from sledger.custodian.server import serving
-from sledger.custodian.status import free_bytes, meter_states, posts_affordable
+from sledger.custodian.status import UnbilledGpus, free_bytes, meter_states, posts_affordable
 from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.units import HOUR, MINUTE, POSTING_WINDOW, hour_name, hour_of
 from sledger.system import log
@@ -52,8 +50,7 @@ class Service:
         self._deployment = read_deployment(config.deployment)
         self._chain = Connection(self._deployment, config.rpc, config.rpc_seconds)
         self._keyring = Keyring(lambda: read_toml(CustodianConfig, path).key)
-        nodes = [Kubo(url) for url in config.kubo or ()]
-        self._archive = Archive(config.bundles, self._deployment.domain, nodes, config.own_posts_before or 0)
+        self._archive = config.archive(self._deployment.domain)
         self._services = [each.open() for each in config.pinning]
         self._database = Database(config.database_url)
         self._leadership = Leadership(
@@ -62,6 +59,7 @@ class Service:
         self._health = Health(metrics.FAILING, passes=(DeposedError,), alarms=(ForeignRootError,))
         self._leader: Custodian | None = None
         self._view: View | None = None
+        self._unbilled = UnbilledGpus()
         self._good_until = self._measured_at = self._priced_at = 0.0
 
     def run(self) -> None:
@@ -188,6 +186,10 @@ class Service:
             metrics.SKEWED_METERS.set(len(states.skewed))
             metrics.FREE_BYTES.set(min(map(free_bytes, (self._config.data, self._config.bundles))))
             self._measured_at = view.own_time
+            agreements = read_agreements(self._config.contracts)
+            metrics.EXPIRING_AGREEMENTS.set(len(agreements.expiring(view.own_time)))
+            unbilled = self._unbilled.find(self._database, view.contracts, agreements, view.own_time)
+            metrics.UNBILLED_GPUS.set(sum(row.gpus for row in unbilled))
         if view.site.key and abs(view.own_time - self._priced_at) >= _PRICING_SECONDS:
             metrics.POSTS_AFFORDABLE.set(posts_affordable(view.contracts.node, view.site.key))
             self._priced_at = view.own_time

@@ -6,9 +6,9 @@ from functools import reduce
 
 from sqlalchemy import select
 
+from sledger.billing.agreements import Agreements
 from sledger.bundles.layout import Batch, Hour
 from sledger.custodian import frozen, inbox
-from sledger.custodian.agreements import Agreements
 from sledger.custodian.archive import Archive, read_original
 from sledger.custodian.closing import terms_of
 from sledger.custodian.database import Database, Mark, read_mark
@@ -17,15 +17,14 @@ from sledger.custodian.inbox import Chain
 from sledger.custodian.posts import View
 from sledger.custodian.schema import chains, is_late, is_over
 from sledger.errors import SledgerError
-from sledger.protocol.billing import LateEvidence, Terms, build_record
+from sledger.protocol.billing import Evidence, LateEvidence, Terms, build_record
+from sledger.protocol.codec import encode
 from sledger.protocol.listings import Machine, PostedHour
 from sledger.protocol.records import record_hash
 from sledger.protocol.samples import SampleChain
 from sledger.protocol.units import SAMPLES_PER_HOUR
 from sledger.system import log
-
-# A batch is built in memory, with its samples.
-_MOST_IN_A_BATCH = 2000
+from sledger.system.files import write_atomically
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Supplements:
         content: list[Entry] = []
         failure = None
         for hour_start in self.hours_waiting(view):
-            if len(content) == _MOST_IN_A_BATCH:
+            if len(content) == frozen.MOST_IN_A_BATCH:
                 break
             try:
                 content += self._of_hour(
@@ -51,7 +50,7 @@ class Supplements:
                     Hour(view.site_id, hour_start),
                     machines,
                     agreements,
-                    _MOST_IN_A_BATCH - len(content),
+                    frozen.MOST_IN_A_BATCH - len(content),
                 )
             except SledgerError as error:
                 failure = error
@@ -76,9 +75,12 @@ class Supplements:
         if not billable:
             log.warning(
                 "unbilled",
-                f"Late samples of {hour.name} cannot be billed: it is void, or a bundle is lost.",
+                f"Late samples of {hour.name} are not billed: it is void, or a bundle is lost. "
+                "`sledger correct` can restate a void hour.",
                 hour=hour.name,
             )
+        for chain in late if posted.voided else ():
+            self._set_aside(hour, chain)
         holders = {holder for chain in late for holder in chain.sums.gpu_minutes}
         terms = terms_of(view, agreements, hour.start, holders)
         made, nothing_to_add = [], []
@@ -93,6 +95,13 @@ class Supplements:
                 row = chains.update().filter_by(machine_id=chain.machine_id, hour_start=hour.start)
                 db.execute(row.values(billed=chain.head.length if billable else SAMPLES_PER_HOUR))
         return made
+
+    def _set_aside(self, hour: Hour, chain: Chain) -> None:
+        with self.database.reading() as db:
+            samples = inbox.read_samples(db, chain)
+        path = self.archive.unbilled_samples(hour, chain.machine_id)
+        evidence = Evidence(1, chain.machine_id, hour.start, chain.ended, chain.signature, {}, samples)
+        write_atomically(path, encode(evidence))
 
     def _of_chain(
         self, hour: Hour, posted: PostedHour, machine: Machine, chain: Chain, terms: Mapping[bytes, Terms]

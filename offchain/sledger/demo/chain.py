@@ -79,14 +79,21 @@ class DevChain:
             receipt = self.send(factory.constructor(*arguments), governance)
             return str(receipt["contractAddress"]), receipt["blockNumber"]
 
+        def address_after(others: int) -> str:
+            nonce = Nonce(next_nonce(self.node, governance.address) + others)
+            return get_create_address(to_checksum_address(governance.address), nonce)
+
         registry, block = create("Registry", governance.address)
         ledger, _ = create("Ledger", registry)
         addresses = {"Registry": registry, "Ledger": ledger}
         if settles or market:
-            addresses["Settlement"], _ = create("Settlement", ledger, create("TestDollar", 6)[0])
+            token, _ = create("TestDollar", 6)
+            payouts, _ = create("Payouts", registry, address_after(1))
+            settlement, _ = create("Settlement", ledger, token, payouts)
+            invoices = get_create_address(to_checksum_address(payouts), Nonce(1))
+            addresses |= {"Settlement": settlement, "Payouts": payouts, "Invoices": invoices}
         if market:
-            first, sender = next_nonce(self.node, governance.address), to_checksum_address(governance.address)
-            addresses |= {name: get_create_address(sender, Nonce(first + n)) for n, name in enumerate(PARTS)}
+            addresses |= {name: address_after(n) for n, name in enumerate(PARTS)}
             for name, arguments in MarketTerms(governance.address).constructors(addresses).items():
                 create(name, *arguments)
         return Contracts(self.node, Deployment(chain_id=self.node.chain_id, block=block, contracts=addresses))
@@ -134,6 +141,7 @@ def anvil(start_time: int, *options: str) -> Iterator[str]:
 
 SAVED_CHAIN = "anvil-state.json"
 INDEX = "index.db"
+INVOICES = "simulated-invoices"
 
 _LABEL = "SIMULATED.txt"
 _LABEL_TEXT = "`sledger demo` wrote this folder. Its machines, tenants and readings are simulated.\n"
@@ -144,11 +152,14 @@ def _prepare_folder(out: Path) -> None:
     with reporting(out, "write"):
         out.mkdir(parents=True, exist_ok=True)
         if (out / _LABEL).exists():
-            shutil.rmtree(out / "bundles", ignore_errors=True)
+            for name in ("bundles", INVOICES):
+                shutil.rmtree(out / name, ignore_errors=True)
             for path in (out / SAVED_CHAIN, *out.glob(f"{INDEX}*")):
                 path.unlink(missing_ok=True)
         elif taken := [
-            name for name in ("bundles", "deployment.json", SAVED_CHAIN, INDEX) if (out / name).exists()
+            name
+            for name in ("bundles", "deployment.json", SAVED_CHAIN, INDEX, INVOICES)
+            if (out / name).exists()
         ]:
             raise InputError(f"{out}: it has a {taken[0]} that the demo did not write. Choose another --out.")
         (out / _LABEL).write_text(_LABEL_TEXT)

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from sledger.billing.agreements import add_agreement
 from sledger.billing.settlement import closing_actions, payment_actions
 from sledger.chain.deployment import write_deployment
 from sledger.chain.rpc import NodeError
 from sledger.chain.settlement import Day, Terms
 from sledger.chain.signers import LocalSigner
-from sledger.custodian.agreements import add_agreement
 from sledger.custodian.archive import Archive
 from sledger.custodian.config import Rules
 from sledger.custodian.custodian import Custodian
@@ -57,8 +57,9 @@ class SimulatedSite:
         *,
         settles: bool = False,
         market: bool = False,
+        is_bare: bool = False,
     ) -> None:
-        """If it `settles`, it is invoiced from its first hour, and its last hour ends a day."""
+        """If it `settles`, its last hour ends a day. It has terms and agreements, unless it `is_bare`."""
         self.chain, self.workload = chain, workload
         self.deployment, self.bundles, self._scratch = out / "deployment.json", out / "bundles", scratch
         self.contracts_file = scratch / "contracts.toml"
@@ -75,9 +76,12 @@ class SimulatedSite:
         self._enrol()
         self.first_hour = self.now = self.contracts.registry.site(SITE).first_hour
         self.salts = {account: secrets.token_bytes(32) for account in RATES}
-        self.holder_ids = self._sign_contracts()
+        holder_key = secrets.token_bytes(32)
+        self.holder_ids = {account: holder_id(holder_key, account) for account in RATES}
         self.payees = {role: self.funded_key() for role in ("owner", "power", "fee") if settles}
-        if settles:
+        if not is_bare:
+            self._sign_contracts()
+        if settles and not is_bare:
             self._set_terms()
 
     def funded_key(self) -> Key:
@@ -114,12 +118,15 @@ class SimulatedSite:
                 if hour == self.workload.rotation_hour:
                     name_key = self.contracts.registry.functions.nameKey(pack_id(SITE), self.keys[1].address)
                     self.chain.send(name_key, self.governance)
-                self.meter_hour(hour, url)
-                self.advance_to(self.hour_start(hour + 1) + _GRACE_SECONDS)
-                self.post(custodian)
-                if self.contracts.ledger.next_hour(SITE) != self.hour_start(hour + 1):
-                    raise SledgerError("The development chain's clock did not move forward. Try anvil.")
+                self.run_hour(hour, custodian, url)
                 yield self.hour_start(hour)
+
+    def run_hour(self, hour: int, custodian: Custodian, url: str) -> None:
+        self.meter_hour(hour, url)
+        self.advance_to(self.hour_start(hour + 1) + _GRACE_SECONDS)
+        self.post(custodian)
+        if self.contracts.ledger.next_hour(SITE) != self.hour_start(hour + 1):
+            raise SledgerError("The development chain's clock did not move forward. Try anvil.")
 
     def post(self, custodian: Custodian) -> None:
         """Lets the custodian work, as its service would, until all that it has sent is mined."""
@@ -181,14 +188,20 @@ class SimulatedSite:
             self.contracts.settlement.functions.setTerms(pack_id(SITE), 0, terms), self.governance
         )
 
-    def _sign_contracts(self) -> dict[str, bytes]:
-        holder_key, path = secrets.token_bytes(32), self.contracts_file
-        holder_ids = {account: holder_id(holder_key, account) for account in RATES}
+    def _sign_contracts(self) -> None:
         for account, rate in RATES.items():
             salt = self.salts[account]
             ref = tenant_ref(salt, rental_contract(account))
-            add_agreement(path, account, [holder_ids[account]], ref, salt, rate, self.first_hour, None)
-        return holder_ids
+            add_agreement(
+                self.contracts_file,
+                account,
+                [self.holder_ids[account]],
+                ref,
+                salt,
+                rate,
+                self.first_hour,
+                None,
+            )
 
 
 _LAST_DAYS_PERCENT = 80

@@ -16,9 +16,9 @@ from sledger.audit.report import Check, Entry, Outcome, Report
 from sledger.audit.verifier import check_fetched, parse_entry, report_of
 from sledger.bundles.copies import Limits
 from sledger.bundles.layout import (
+    Attachment,
     Batch,
     Hour,
-    Photos,
     bundle_of,
     entry_name,
     folder_cid,
@@ -122,7 +122,9 @@ class Live:
                 with tempfile.TemporaryDirectory() as scratch:
                     copy = Path(scratch, "copy")
                     copy.mkdir()
-                    self._source.download(Location(Photos(site, cid), parse_cid(cid)), copy, _PHOTO_LIMITS)
+                    self._source.download(
+                        Location(Attachment(site, cid), parse_cid(cid)), copy, _PHOTO_LIMITS
+                    )
                     if folder_cid(copy) != parse_cid(cid):
                         raise UnreachableError(
                             f"The source gave other bytes for {cid}, so they are not shown."

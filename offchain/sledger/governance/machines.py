@@ -30,14 +30,14 @@ def enrolment_actions(registry: Registry, site: str, enrolments: Sequence[Enrolm
     require_near(registry, max(row.first_hour for row in enrolments))
     new = list(_not_yet_enrolled(registry, site, enrolments))
     size = min([_MOST_MACHINES, *(_MOST_SERIALS // len(row.serials) for row in new)])
-    return [
-        Action(
-            f"Enrol {count(len(batch), 'machine')} at {site}, "
-            f"{batch[0].machine_id} to {batch[-1].machine_id}",
-            registry.functions.enrolMachines(pack_id(site), [(pack_id(row[0]), *row[1:]) for row in batch]),
-        )
-        for batch in (new[start : start + size] for start in range(0, len(new), size))
-    ]
+    return [enrolment_call(registry, site, new[start : start + size]) for start in range(0, len(new), size)]
+
+
+def enrolment_call(registry: Registry, site: str, rows: Sequence[Enrolment]) -> Action:
+    return Action(
+        f"Enrol {count(len(rows), 'machine')} at {site}, {rows[0].machine_id} to {rows[-1].machine_id}",
+        registry.functions.enrolMachines(pack_id(site), [(pack_id(row[0]), *row[1:]) for row in rows]),
+    )
 
 
 def retire(registry: Registry, machine_id: str, last_hour: int | None) -> Plan:

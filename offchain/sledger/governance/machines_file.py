@@ -3,15 +3,17 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from sledger.errors import InputError
+from sledger.governance.owners import whole_machine
 from sledger.protocol.fields import parse_address, parse_id
 from sledger.protocol.units import MAX_GPUS
 from sledger.system.files import MIB, read_text
 from sledger.system.tables import column_key, find_table
-from sledger.system.typed import parse_fixed, parse_hour, require_unspoilt
+from sledger.system.typed import parse_fixed, parse_hour, parse_parts_per_million, require_unspoilt
 
 T = TypeVar("T")
 
@@ -21,8 +23,10 @@ _MAX_SERIALS = 80
 _MOST_PROBLEMS_SHOWN = 10
 
 _REQUIRED = ("machine_id", "gpus", "model", "meter_key", "serials")
-_COLUMNS = (*_REQUIRED, "first_hour", "site")
-_KNOWN = {column_key(column): column for column in _COLUMNS}
+_COLUMNS = (*_REQUIRED, "first_hour", "site", "owners", "shares")
+_KNOWN = {column_key(column): column for column in _COLUMNS} | {"owner": "owners", "share": "shares"}
+# A column such as "Owner 2" or "share_%" is meant for these, and dropping it would pay someone else.
+_OF_OWNERS = re.compile("(owner|share)s?([0-9]+|address|wallet|percent|pct)")
 
 
 class Enrolment(NamedTuple):
@@ -35,9 +39,12 @@ class Enrolment(NamedTuple):
     serials: tuple[str, ...]
 
 
-def read_enrolments(path: Path, site: str) -> list[Enrolment]:
-    """Every row, or an error that names the first wrong lines. Columns that are not known are ignored."""
-    enrolments, problems = [], []
+def read_machines_file(path: Path, site: str) -> tuple[list[Enrolment], dict[str, dict[str, int]]]:
+    """Every row and the owners of those that have any, or an error that names the first wrong lines.
+
+    Columns that are not known are ignored.
+    """
+    enrolments, owners, problems = [], {}, []
     first_seen: dict[tuple[str, str], int] = {}
     for line, cells in _rows(path):
         try:
@@ -45,6 +52,8 @@ def read_enrolments(path: Path, site: str) -> list[Enrolment]:
             for column, value in (("machine_id", enrolment.machine_id), ("meter_key", enrolment.meter_key)):
                 if (earlier := first_seen.setdefault((column, value.lower()), line)) != line:
                     raise ValueError(f"{column}: line {earlier} has the same; each machine needs its own")
+            if shares := _owners(cells):
+                owners[enrolment.machine_id] = shares
             enrolments.append(enrolment)
         except ValueError as error:
             problems.append(f"{path}: line {line}: {error}")
@@ -54,16 +63,21 @@ def read_enrolments(path: Path, site: str) -> list[Enrolment]:
         raise InputError("\n".join([*problems, "Nothing was enrolled."]))
     if not enrolments:
         raise InputError(f"{path}: it has a header and no machines. Add a row for each.")
-    return enrolments
+    return enrolments, owners
 
 
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     table = find_table(read_text(path, _MAX_BYTES), path, lambda row: "machine_id" in _columns(row))
     if table is None:
-        raise InputError(f"{path}: no header row names machine_id. Start with: {','.join(_COLUMNS[:-1])}")
+        raise InputError(f"{path}: no header row names machine_id. Start with: {','.join(_COLUMNS[:-3])}")
     header = _columns(table.header)
     absent = [column for column in _COLUMNS if column not in header]
     for cell, column in zip(table.header, header, strict=True):
+        if _OF_OWNERS.fullmatch(column_key(cell)):
+            raise InputError(
+                f"{path}: the header has {cell!r}. Put all of a machine's owners in one column named owners, "
+                "and their percentages in one named shares."
+            )
         if cell and not column and (meant := get_close_matches(cell.lower(), absent, 1, cutoff=0.85)):
             raise InputError(f"{path}: the header has {cell!r}. Spell it {meant[0]}, or rename it clearly.")
     if missing := [column for column in _REQUIRED if column not in header]:
@@ -97,6 +111,25 @@ def _enrolment(cells: Mapping[str, str], site: str) -> Enrolment:
     )
 
 
+def _owners(cells: Mapping[str, str]) -> dict[str, int]:
+    names = [each for each in re.split(r"[\s,;|]+", cells.get("owners", "")) if each]
+    # A comma is a decimal mark in "62,5 37,5", and a separator in "60,40".
+    text = cells.get("shares", "").replace("%", " ").strip()
+    percentages = re.split(r"\s*[;|/]\s*|,?\s+", text) if text else []
+    percentages = text.split(",") if len(percentages) == 1 < len(names) else percentages
+    try:
+        addresses = list(map(parse_address, names))
+    except ValueError as error:
+        raise ValueError(f"owners: give each owner's address, with spaces between them: {error}") from None
+    try:
+        if len(percentages) != len(names) and (percentages or len(names) > 1):
+            raise ValueError(f"give one percentage for each of the {len(names)} owners, like 60 40")
+        shares = list(zip_longest(addresses, map(parse_parts_per_million, percentages)))
+        return whole_machine(shares) if names else {}
+    except ValueError as error:
+        raise ValueError(f"shares: {error}") from None
+
+
 def _gpu_count(text: str) -> int:
     return parse_fixed(text, 0, range(1, MAX_GPUS + 1), f"a whole number from 1 to {MAX_GPUS}")
 
@@ -113,6 +146,12 @@ def _short_text(text: str) -> str:
     if not text or len(text) > _MAX_TEXT or not text.isprintable():
         raise ValueError(f"write 1 to {_MAX_TEXT} printable characters")
     return text
+
+
+def parse_serial(text: str) -> str:
+    if len(serials := _serials(text)) > 1:
+        raise ValueError("give one serial number, with no space in it")
+    return serials[0]
 
 
 def _serials(text: str) -> tuple[str, ...]:

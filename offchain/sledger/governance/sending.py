@@ -12,6 +12,7 @@ from web3.types import TxReceipt
 
 from sledger.chain.abi import DESCRIBED, Action, calldata, describe
 from sledger.chain.contracts import Contracts
+from sledger.chain.settlement import FORMER_SETTLEMENT
 from sledger.chain.wallet import Wallet
 from sledger.errors import InputError
 from sledger.protocol.fields import keccak, to_hex
@@ -35,6 +36,11 @@ def plan_one(description: str, call: ContractFunction, sender: str) -> Plan:
     return Plan([Action(description, call)], sender)
 
 
+def in_order(actions: Sequence[Action], sender: str) -> Plan:
+    """Each builds on those before it."""
+    return Plan([each._replace(builds_on_the_last=bool(n)) for n, each in enumerate(actions)], sender)
+
+
 def send_plan(contracts: Contracts, plan: Plan, wallet: Wallet, purpose: str) -> Iterator[Sent]:
     """Each is mined before the next is sent. The last serves the purpose, and the caller must `forget` it."""
     for number, (description, call, _) in enumerate(plan.actions, 1):
@@ -46,7 +52,7 @@ def send_plan(contracts: Contracts, plan: Plan, wallet: Wallet, purpose: str) ->
 
 
 def sent_in(contracts: Contracts, description: str, receipt: TxReceipt) -> Sent:
-    described = {contracts.deployment.contracts.get(name) for name in DESCRIBED}
+    described = {contracts.deployment.contracts.get(name) for name in (*DESCRIBED, FORMER_SETTLEMENT)}
     events = (describe(log) for log in receipt["logs"] if log["address"] in described)
     return Sent(description, receipt, list(filter(None, events)))
 

@@ -9,7 +9,15 @@ from pydantic import StrictBool
 
 from sledger.protocol.fields import Amount, Hash, Id, Signature, Time, Uint8, json_object
 from sledger.protocol.listings import Machine
-from sledger.protocol.records import LeaseLine, Record, Supplement, charge_down, combine, signed_values
+from sledger.protocol.records import (
+    Correction,
+    LeaseLine,
+    Record,
+    Supplement,
+    charge_down,
+    combine,
+    signed_values,
+)
 from sledger.protocol.samples import Head, InvalidSampleError, Readings, Sample, SampleChain
 from sledger.protocol.signing import Domain, recover
 from sledger.protocol.tallies import Tallies
@@ -101,12 +109,14 @@ def lease_lines(evidence: Evidence) -> tuple[LeaseLine, ...]:
     return Sums().plus(evidence.readings).lines(evidence.contracts)
 
 
-def build_record(evidence: Evidence, site: str, prev_hash: bytes) -> Record:
-    """A supplement, if the evidence is late."""
+def build_record(evidence: Evidence, site: str, prev_hash: bytes, reason: str | None = None) -> Record:
+    """A supplement if the evidence is late, and a correction if there is a reason."""
     sums = Sums().plus(evidence.readings)
     record = bill(
         evidence.machine_id, site, evidence.hour_start, sums, sums.lines(evidence.contracts), prev_hash
     )
+    if reason:
+        return Correction(**vars(record), reason=reason)
     return Supplement(*signed_values(record)) if isinstance(evidence, LateEvidence) else record
 
 

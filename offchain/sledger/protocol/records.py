@@ -1,10 +1,12 @@
-"""A record: what one machine did in one hour. A supplement: what arrived after that hour had closed."""
+"""A record: what one machine did in one hour. Also its supplement, and a correction of both."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from itertools import pairwise
 from operator import attrgetter
-from typing import Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from pydantic import Field
 
 from sledger.protocol.fields import (
     ZERO_HASH,
@@ -23,11 +25,15 @@ from sledger.protocol.fields import (
 from sledger.protocol.signing import Domain, Key, abi_words
 from sledger.protocol.units import HOUR, MAX_RATE, MINUTE
 
-SIGNED_FIELDS = (
+MAX_REASON_LENGTH = 200
+
+_FIELDS = (
     "uint8 version,string machineId,string site,uint64 hourStart,uint8 samples,uint32 gpuSeconds,"
     "uint32 energyWh,uint64 rateUsdcPerGpuHour,uint64 grossUsdc,bytes32 tenantRef,bytes32 prevHash"
 )
-_TYPEHASHES = {name: keccak(f"{name}({SIGNED_FIELDS})".encode()) for name in ("Record", "Supplement")}
+# The members of each EIP-712 type.
+SIGNED_FIELDS = {"Record": _FIELDS, "Supplement": _FIELDS, "Correction": f"{_FIELDS},string reason"}
+_TYPEHASHES = {name: keccak(f"{name}({members})".encode()) for name, members in SIGNED_FIELDS.items()}
 
 
 @json_object
@@ -75,27 +81,51 @@ class SignedSupplement(SignedRecord):
     batch: Uint32
 
 
+@dataclass(frozen=True)
+class Correction(Record):
+    """Bills the whole hour anew. `prev_hash` is the hash of the record that it replaces, unless that is void."""
+
+    TYPE = "Correction"
+
+    reason: Annotated[str, Field(min_length=1, max_length=MAX_REASON_LENGTH)]
+
+
+@dataclass(frozen=True)
+class SignedCorrection(SignedRecord, Correction):
+    """A correction file."""
+
+    batch: Uint32
+
+
+# What a batch holds.
+Batched = SignedSupplement | SignedCorrection
+
 _SIGNED = attrgetter(*(field.name for field in fields(Record)))
 
 
 def signed_values(record: Record) -> tuple[Any, ...]:
-    """The signed fields, in their order."""
+    """The signed fields, in their order, but for a correction's reason."""
     return tuple(_SIGNED(record))
 
 
 def record_hash(record: Record, domain: Domain) -> bytes:
     version, machine_id, site, *rest = _SIGNED(record)
+    if isinstance(record, Correction):
+        rest.append(keccak(record.reason.encode()))
     return domain.digest(_TYPEHASHES[record.TYPE], version, id_hash(machine_id), id_hash(site), *rest)
 
 
 def with_signature(
     record: Record, custodian: str, signature: bytes, batch: int | None = None
 ) -> SignedRecord:
-    """A record's file or, given its batch, a supplement's."""
+    """A record's file or, given its batch, a supplement's or a correction's."""
     values: list[Any] = [*signed_values(record), custodian, signature]
     if batch is None:
         return SignedRecord(*values)
     values.append(batch)
+    if isinstance(record, Correction):
+        values.insert(-3, record.reason)
+        return SignedCorrection(*values)
     return SignedSupplement(*values)
 
 

@@ -208,6 +208,13 @@ def parse_percent(value: object) -> int:
     return parse_fixed(text, 2, range(10_001), "a percentage with at most two decimals; write it like 12.5")
 
 
+def parse_parts_per_million(value: object) -> int:
+    text = str(value).strip().removesuffix("%").strip()
+    return parse_fixed(
+        text, 4, range(10**6 + 1), "a percentage with at most four decimals; write it like 8.875"
+    )
+
+
 def parse_host_port(text: str, default_port: int) -> tuple[str, int]:
     match = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+))(?::([0-9]{1,5}))?", text.strip())
     # A resolver reads a bare number as an address, and 0 as all of them.

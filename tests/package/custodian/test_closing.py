@@ -1,7 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
+from sledger.billing.agreements import read_agreements
 from sledger.custodian import frozen
-from sledger.custodian.agreements import read_agreements
 from sledger.custodian.closing import close_hour
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from sledger.custodian.agreements import read_agreements
+from sledger.billing.agreements import read_agreements
 from sledger.custodian.config import CustodianConfig, configuration
 from sledger.holders import holder_id
 from sledger.system.config import read_toml

@@ -3,11 +3,11 @@ import shutil
 
 import pytest
 
+from sledger.billing.agreements import end_agreement
 from sledger.bundles.kubo import Kubo
 from sledger.chain.contracts import Contracts
 from sledger.chain.rpc import NodeError
 from sledger.custodian import schema
-from sledger.custodian.agreements import end_agreement
 from sledger.custodian.posts import ForeignRootError
 from sledger.demo.site import SITE
 from sledger.errors import InputError, SledgerError, UnreachableError

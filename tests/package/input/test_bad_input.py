@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from sledger.custodian.agreements import Agreement, Agreements, read_agreements
+from sledger.billing.agreements import Agreement, Agreements, read_agreements
 from sledger.custodian.config import configuration
 from sledger.demo.site import SITE
 from sledger.protocol.units import HOUR, format_time

@@ -9,9 +9,9 @@ from threading import Timer
 
 import pytest
 
+from sledger.billing.agreements import Agreements
 from sledger.bundles.layout import ProofFile
 from sledger.chain.rpc import NodeError
-from sledger.custodian.agreements import Agreements
 from sledger.custodian.closing import terms_of
 from sledger.custodian.posts import View
 from sledger.demo.site import SITE

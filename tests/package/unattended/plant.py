@@ -16,10 +16,10 @@ import tomlkit
 
 from sledger.audit import Verifier
 from sledger.audit.reading import read_post
+from sledger.billing.agreements import add_agreement
 from sledger.bundles.kubo import Kubo
 from sledger.bundles.layout import Batch, Hour
 from sledger.bundles.sources import Folder, Location, bundle_limits
-from sledger.custodian.agreements import add_agreement
 from sledger.demo.site import SITE
 from sledger.demo.workload import RATES, gpu_uuids, machine_id
 from sledger.holders import holder_id

@@ -1,0 +1,361 @@
+"""Checks each closed period's invoices and power against the records that an audit has verified."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from typing import NamedTuple
+
+from sqlalchemy import Connection, select
+
+from sledger.audit import schema, words
+from sledger.audit.findings import count_levels, in_range
+from sledger.audit.index import Index, SiteState, read_bundles, read_hours, store_findings
+from sledger.audit.report import OF_THE_INVOICES, Finding, Level
+from sledger.audit.usage import Usage, read_usage
+from sledger.bundles.attachments import P, WrongFileError, fetch
+from sledger.bundles.sources import Source
+from sledger.chain.contracts import Contracts
+from sledger.chain.invoicing import Account, Invoice, Period
+from sledger.errors import SledgerError
+from sledger.protocol.fields import to_hex
+from sledger.protocol.invoices import Bill, Line, Power, parts_of, power_totals
+from sledger.protocol.listings import Machine
+from sledger.protocol.units import DAY, FINALITY, HOUR, day_name, dollars, hour_name, money
+from sledger.system.sql import upsert
+
+
+class Remark(NamedTuple):
+    level: Level
+    cause: str
+    detail: str
+
+
+class Books:
+    """One site's closed periods and invoices, with their published files and the records behind them."""
+
+    def __init__(
+        self,
+        contracts: Contracts,
+        source: Source,
+        index: Index,
+        state: SiteState,
+        machines: Mapping[str, Machine],
+    ) -> None:
+        self.contracts, self.state, self.machines = contracts, state, machines
+        self.site, self.last_batch, self._index = state.site, state.next_batch - 1, index
+        self.periods = contracts.invoicing.periods(self.site)
+        # As they will stand once plain transfers are swept in.
+        self.invoices, self._sweeps = contracts.invoicing.swept(self.site) if self.periods else ([], [])
+        self.bill: Callable[[bytes], Bill] = cache(partial(self._fetch, Bill, source))
+        self.power: Callable[[bytes], Power] = cache(partial(self._fetch, Power, source))
+        self.terms = cache(partial(contracts.settlement.terms, self.site))
+        self._usages: dict[tuple[int, int, int], Usage] = {}
+
+    def accounts(self) -> dict[bytes, Account]:
+        refs = [each.tenant_ref for each in self.invoices]
+        return self.contracts.invoicing.accounts(self.site, refs, self._sweeps)
+
+    def of_period(self, start: int) -> list[Invoice]:
+        return [each for each in self.invoices if each.start == start and not each.cancelled]
+
+    def usage(self, start: int, end: int, last_batch: int | None = None) -> Usage:
+        """With the batches up to that one, or with all."""
+        if last_batch is None or last_batch >= max(self.usage(start, end).batches, default=0):
+            last_batch = self.last_batch
+        if (key := (start, end, last_batch)) not in self._usages:
+            with self._index.reading() as db:
+                self._usages[key] = read_usage(db, self.site, self.machines, self.terms(start), *key)
+        return self._usages[key]
+
+    def record_levels(self, start: int, end: int) -> set[str]:
+        """Of the findings in the period's records. It is unknown if an hour is not posted or not audited."""
+        with self._index.reading() as db:
+            levels = count_levels(db, *in_range(self.site, start, end), schema.findings.c.batch >= 0)
+            hours = read_hours(db, self.site, start, end)
+        lacks_hours = len(hours) < len(range(max(start, self.state.first_hour), end, HOUR))
+        return {level for level, found in levels.items() if found} | (
+            {Level.UNKNOWN} if lacks_hours else set()
+        )
+
+    def check_invoice(self, invoice: Invoice, period: Period) -> Remark | None:
+        """As its latest note leaves it."""
+        version = invoice.current
+        try:
+            bill = self.bill(version.cid)
+            earlier = self.bill(invoice.versions[version.follows].cid)
+        except SledgerError as error:
+            return _unread(error)
+        held = (version.total, version.tax, version.root, version.machines, invoice.tenant_ref, period.start)
+        if (bill.total, bill.tax_usdc, bill.tree.root, bill.tree.count, bill.tenant_ref, bill.start) != held:
+            return Remark(Level.FAILED, "commitment", "its published file is not what the chain holds of it")
+        first = next(each for each in self.of_period(period.start) if each.tenant_ref == invoice.tenant_ref)
+        if first != invoice:
+            # A note that waives all of it is the cure.
+            detail = f"invoice {first.number} bills this tenant for the same hours"
+            return Remark(Level.FAILED, "twice", detail) if bill.total else None
+        if fault := _repeated(bill, period) or _wrong_parts(bill, earlier, self.machines):
+            return fault
+
+        def compare(usage: Usage) -> Remark | None:
+            return _wrong_lines(bill.lines, usage.lines.get(invoice.tenant_ref, ()))
+
+        return self._judged(compare, period, bill.last_batch, version.issued_at)
+
+    def check_power(self, period: Period) -> Remark | None:
+        if not period.machines:
+            return Remark(
+                Level.WARNING, "power", "it is cancelled, so nothing is paid out until it is issued again"
+            )
+        try:
+            stated = [self.power(each.cid) for each in self.periods]
+            billed = {
+                name for each in self.of_period(period.start) for name in self.bill(each.current.cid).parts
+            }
+        except SledgerError as error:
+            return _unread(error)
+        own = stated[place := self.periods.index(period)]
+        if (own.tree.root, own.tree.count, own.start) != (period.root, period.machines, period.start):
+            return Remark(Level.FAILED, "commitment", "its published file is not what the chain holds of it")
+        if (
+            own.totals != power_totals(each.costs for each in stated[: place + 1])
+            or billed - own.totals.keys()
+        ):
+            return Remark(Level.FAILED, "power", "its totals are not the sums of each machine's costs so far")
+        # A later period restates this one's costs if they have changed.
+        last = max((n for n, each in enumerate(stated) if period.start in each.costs), default=place)
+
+        def compare(usage: Usage) -> Remark | None:
+            costs = stated[last].costs.get(period.start, {})
+            for name in sorted(costs.keys() | usage.power.keys()):
+                if costs.get(name) != usage.power.get(name):
+                    given, due = (money(each.get(name, 0)) for each in (costs, usage.power))
+                    return Remark(
+                        Level.FAILED, "power", f"it charges {name} {given}, and the records give {due}"
+                    )
+            return None
+
+        return self._judged(compare, period, stated[last].last_batch, self.periods[last].committed_at)
+
+    def _judged(
+        self, compare: Callable[[Usage], Remark | None], period: Period, last_batch: int, issued_at: int
+    ) -> Remark | None:
+        """What was right when it was issued is only out of date."""
+        now = self.usage(period.start, period.end)
+        if (fault := compare(now)) is None:
+            return None
+        cure = f"`sledger invoice draft` for the period from {day_name(period.start)} mends it"
+        if Level.UNKNOWN in self.record_levels(period.start, period.end):
+            return Remark(Level.UNKNOWN, "unchecked", "some of the period's records could not be checked")
+        with self._index.reading() as db:
+            posts = list(read_bundles(db, self.site, schema.bundles.c.posted_at >= period.start))
+        if not compare(self.usage(period.start, period.end, last_batch)):
+            first = min(number for number in now.batches if number > last_batch)
+            posted_at = next(each.posted.posted_at for each in posts if each.bundle == (self.site, first))
+            # A Safe may take a day to gather its signatures.
+            level = Level.FAILED if posted_at < issued_at - DAY else Level.WARNING
+            return Remark(level, "outdated", f"it does not count batch {first}: {fault.detail}. {cure}")
+        # A revocation comes up to seven days after the time from which it voids.
+        later = {
+            key.address
+            for key in self.state.keys
+            if key.void_since and key.void_since + FINALITY >= issued_at
+        }
+        if any(
+            each.posted.voided and each.posted.key in later and each.posted.posted_at <= issued_at
+            for each in posts
+        ):
+            return Remark(
+                Level.UNKNOWN, "outdated", f"posts may have been voided since: {fault.detail}. {cure}"
+            )
+        return fault
+
+    def shared_hours(self, period: Period) -> Iterator[Remark]:
+        """A correction can move an hour to another tenant, whose invoice must not join the first one's."""
+        bills = [self.bill(each.current.cid) for each in self.of_period(period.start)]
+        views = [
+            self.usage(period.start, period.end, number) for number in {each.last_batch for each in bills}
+        ]
+        if len(set(map(id, views))) > 1:
+            invoiced = _seconds(line for bill in bills for line in bill.lines)
+            used = [_seconds(line for lines in view.lines.values() for line in lines) for view in views]
+            if names := [
+                name for name in sorted(invoiced) if all(invoiced[name] > each[name] for each in used)
+            ]:
+                yield Remark(
+                    Level.FAILED, "twice", f"two tenants are billed for one hour of {words.some(names)}"
+                )
+
+    def _fetch(self, shape: type[P], source: Source, cid: bytes) -> P:
+        found, domain = fetch(shape, source, self.site, cid), self.contracts.domain
+        if (found.chain_id, found.ledger, found.site) != (domain.chain_id, domain.ledger, self.site):
+            raise WrongFileError("its published file is of another site or deployment")
+        return found
+
+
+def _unread(error: SledgerError) -> Remark:
+    if isinstance(error, WrongFileError):
+        return Remark(Level.FAILED, "commitment", ascii(str(error))[1:-1])
+    return Remark(
+        Level.UNKNOWN, "missing", f"a published file could not be fetched: {ascii(str(error))[1:-1]}"
+    )
+
+
+def _fields(line: Line) -> tuple[str, int, int]:
+    return line.machine_id, line.rate_usdc_per_gpu_hour, line.gpu_seconds
+
+
+def _seconds(lines: Iterable[Line]) -> Counter[str]:
+    seconds = Counter[str]()
+    for line in lines:
+        seconds[line.machine_id] += line.gpu_seconds
+    return seconds
+
+
+def _repeated(bill: Bill, period: Period) -> Remark | None:
+    seen = Counter(fields[:2] for fields in map(_fields, bill.lines))
+    for line in bill.lines:
+        if seen[line.machine_id, line.rate_usdc_per_gpu_hour] > 1:
+            return Remark(Level.FAILED, "twice", f"two lines bill {line.machine_id} at one rate")
+        for hour in (line.first_hour, line.last_hour):
+            if not period.start <= hour < period.end:
+                detail = f"it bills {hour_name(hour)} of {line.machine_id}, which belongs to another period"
+                return Remark(Level.FAILED, "twice", detail)
+    return None
+
+
+def _wrong_lines(given: Sequence[Line], due: Sequence[Line]) -> Remark | None:
+    if omitted := sorted(_seconds(due).keys() - _seconds(given).keys()):
+        return Remark(Level.FAILED, "omitted", f"it leaves out {words.some(omitted)}, which the tenant used")
+    if not (wrong := sorted({name for name, _, _ in {*map(_fields, given)} ^ {*map(_fields, due)}})):
+        return None
+    excess = sum(line.amount for line in given) - sum(line.amount for line in due)
+    billed, owed = (
+        money(sum(it.amount for it in each if it.machine_id == wrong[0])) for each in (given, due)
+    )
+    cause = "inflated" if excess > 0 else "shifted" if len(wrong) > 1 and not excess else "misstated"
+    return Remark(Level.FAILED, cause, f"it bills {billed} for {wrong[0]}, and the records give {owed}")
+
+
+def _wrong_parts(bill: Bill, earlier: Bill, machines: Mapping[str, Machine]) -> Remark | None:
+    given = {name: part for name, part in bill.parts.items() if part}
+    # With no usage, only the tenant can tell which machines its agreement names.
+    due = parts_of(bill.lines, bill.true_up_usdc, [name for name in given if name in machines])
+    if omitted := sorted((due.keys() | earlier.parts.keys()) - bill.parts.keys()):
+        return Remark(Level.FAILED, "omitted", f"its parts leave out {words.some(omitted)}")
+    for name in sorted(given.keys() | due.keys()):
+        if given.get(name) != due.get(name):
+            detail = (
+                f"it gives {name} {money(given.get(name, 0))}, and its lines give {money(due.get(name, 0))}"
+            )
+            return Remark(Level.FAILED, "shifted", detail)
+    if sum(given.values()) != bill.total - bill.tax_usdc:
+        return Remark(Level.FAILED, "omitted", "its true-up goes to no machine")
+    return None
+
+
+class Takings(NamedTuple):
+    """What one period's invoices have brought in."""
+
+    start: int
+    end: int
+    # Each machine's `invoiced` and `received`, and the `power`, `fee` and `owner` that it has collected.
+    machines: dict[str, dict[str, int]]
+    # Each day, with what was received for its rent. True-ups and tax are of no one day.
+    days: list[tuple[int, int]]
+    invoices: list[dict[str, object]]
+
+
+def read_takings(db: Connection, site: str, since: int, until: int) -> list[Takings]:
+    """Of the periods that overlap the range."""
+    query = select(schema.periods.c.body).filter_by(site=site).where(schema.periods.c.start < until)
+    found = (Takings(*json.loads(body)) for body in db.scalars(query.order_by(schema.periods.c.start)))
+    return [each for each in found if each.end > since]
+
+
+def takings(books: Books, period: Period) -> Takings:
+    machines, days = defaultdict[str, Counter[str]](Counter), Counter[int]()
+    for invoice in books.of_period(period.start):
+        for name, part in books.bill(invoice.current.cid).parts.items():
+            machines[name].update(invoiced=part, received=invoice.received(part))
+        for day, rent in books.usage(period.start, period.end).rent_by_day[invoice.tenant_ref].items():
+            days[day] += invoice.received(rent)
+    fee_bps = books.terms(period.start).fee_bps
+    for name, standing in books.contracts.invoicing.standings(list(machines), period.start).items():
+        fee = (standing.received - standing.power) * fee_bps // 10_000
+        machines[name].update(power=standing.power, fee=fee, owner=standing.received - standing.power - fee)
+    shown = [invoice_fields(each) for each in books.invoices if each.start == period.start]
+    return Takings(
+        period.start, period.end, {k: dict(v) for k, v in machines.items()}, sorted(days.items()), shown
+    )
+
+
+def invoice_fields(invoice: Invoice) -> dict[str, object]:
+    return {
+        "number": invoice.number,
+        "period": day_name(invoice.start),
+        "tenantRef": to_hex(invoice.tenant_ref),
+        "issuedOn": day_name(invoice.versions[0].issued_at),
+        "notes": len(invoice.standing_notes),
+        "state": "cancelled" if invoice.cancelled else "open" if invoice.balance > 0 else "paid",
+        "totalUsd": dollars(invoice.current.total),
+        "paidUsd": dollars(invoice.paid),
+        "dueUsd": dollars(invoice.balance),
+    }
+
+
+class InvoiceAuditor:
+    """Stores its findings and each period's takings. It passes over a period in which nothing has changed."""
+
+    def __init__(self, index: Index) -> None:
+        self._index, self._checked = index, dict[int, object]()
+
+    def audit(self, books: Books, since: int, until: int) -> None:
+        site, found = books.site, schema.findings.c
+        with self._index.changing() as db:
+            # A reorg can take a period back.
+            end = books.periods[-1].end if books.periods else 0
+            db.execute(schema.periods.delete().filter_by(site=site).where(schema.periods.c.start >= end))
+            db.execute(
+                schema.findings.delete()
+                .filter_by(site=site, batch=OF_THE_INVOICES)
+                .where(found.hour_start >= end)
+            )
+        for period in books.periods:
+            first = max(period.start, books.state.first_hour)
+            basis = books.periods, books.of_period(period.start), books.last_batch, books.state.keys
+            if since <= first and period.end <= until and self._checked.get(period.start) != basis:
+                findings, taken = list(_findings(books, period, first)), None
+                with suppress(SledgerError):
+                    taken = takings(books, period)
+                with self._index.changing() as db:
+                    db.execute(
+                        schema.findings.delete().filter_by(site=site, batch=OF_THE_INVOICES, hour_start=first)
+                    )
+                    store_findings(db, site, findings)
+                    if taken:
+                        upsert(
+                            db,
+                            schema.periods,
+                            [{"site": site, "start": period.start, "body": json.dumps(taken, default=str)}],
+                        )
+                if taken and all(each.cause not in ("missing", "unchecked") for each in findings):
+                    self._checked[period.start] = basis
+
+
+def _findings(books: Books, period: Period, first_hour: int) -> Iterator[Finding]:
+    invoices, of_period = books.of_period(period.start), f"the period from {day_name(period.start)}"
+    remarks = [(f"invoice {each.number}", books.check_invoice(each, period)) for each in invoices]
+    if all(remark is None or remark.cause == "outdated" for _, remark in remarks):
+        remarks += [(of_period, remark) for remark in books.shared_hours(period)]
+    remarks.append((f"the power of {of_period}", books.check_power(period)))
+    for ref, lines in books.usage(period.start, period.end).lines.items():
+        if (owed := sum(line.amount for line in lines)) and all(each.tenant_ref != ref for each in invoices):
+            detail = f"{to_hex(ref)[:10]}... owes {money(owed)}, and has no invoice"
+            remarks.append((of_period, Remark(Level.WARNING, "uninvoiced", detail)))
+    for subject, remark in remarks:
+        if remark:
+            yield Finding(
+                OF_THE_INVOICES, first_hour, "", remark.level, remark.cause, f"{subject}: {remark.detail}"
+            )

@@ -1,0 +1,99 @@
+"""What counts once corrections are applied, and what that adds up to in a period."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
+
+from sqlalchemy import ColumnElement, Connection, exists, select
+
+from sledger.audit.report import Entry, Standing
+from sledger.audit.schema import entries
+from sledger.chain.settlement import Terms
+from sledger.protocol.invoices import Line
+from sledger.protocol.listings import Machine
+from sledger.protocol.records import charge_down
+from sledger.protocol.units import DAY
+
+
+def is_corrected() -> ColumnElement[bool]:
+    """This entry's machine-hour has a correction that counts."""
+    other = entries.alias()
+    return exists().where(
+        other.c.machine_id == entries.c.machine_id,
+        other.c.hour_start == entries.c.hour_start,
+        other.c.batch > 0,
+        other.c.reason.is_not(None),
+        other.c.standing == Standing.GOOD.value,
+    )
+
+
+def machine_hours(
+    db: Connection, site: str, since: int, until: int, *conditions: ColumnElement[bool]
+) -> Iterator[list[Entry]]:
+    """Each one's verified entries that are not void, oldest first."""
+    column = entries.c
+    query = (
+        select(entries)
+        .where(column.site == site, column.hour_start.between(since, until - 1), *conditions)
+        .where(column.standing == Standing.GOOD.value)
+        .order_by(column.machine_id, column.hour_start, column.batch)
+    )
+    for _, rows in groupby(db.execute(query.execution_options(yield_per=1000)), itemgetter(0, 1)):
+        yield list(map(Entry._make, rows))
+
+
+def counted(history: list[Entry]) -> list[Entry]:
+    """The latest correction replaces all else, but for a supplement that came too late to be in it."""
+    latest = next((each for each in reversed(history) if each.reason), None)
+    if latest is None:
+        return history
+    lacks_supplement = not history[0].batch and latest.samples == history[0].samples
+    return [latest, *(each for each in history if lacks_supplement and each.batch and not each.reason)]
+
+
+@dataclass
+class Usage:
+    # By tenantRef.
+    lines: dict[bytes, list[Line]] = field(default_factory=lambda: defaultdict(list))
+    rent_by_day: dict[bytes, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
+    # By machine. Each that served has a cost, even of zero.
+    power: dict[str, int] = field(default_factory=dict)
+    earned: Counter[str] = field(default_factory=Counter)
+    # The numbers of those that hold any of its hours.
+    batches: set[int] = field(default_factory=set)
+
+
+def read_usage(
+    db: Connection,
+    site: str,
+    machines: Mapping[str, Machine],
+    terms: Terms,
+    since: int,
+    until: int,
+    last_batch: int,
+) -> Usage:
+    usage, energy = Usage(), Counter[str]()
+    # The first hour, the last hour and the GPU-seconds.
+    spans: dict[tuple[bytes, str, int], list[int]] = {}
+    for history in machine_hours(db, site, since, until, entries.c.batch <= last_batch):
+        name, hour, watt_hours = history[0].machine_id, history[0].hour_start, 0
+        if history[-1].batch:
+            usage.batches.update(each.batch for each in history if each.batch)
+            history = counted(history)
+        for entry in history:
+            watt_hours += entry.energy_wh
+            for ref, seconds, rate in entry.plain_lines():
+                span = spans.setdefault((ref, name, rate), [hour, hour, 0])
+                span[1], span[2] = hour, span[2] + seconds
+                rent = charge_down(seconds, rate)
+                usage.rent_by_day[ref][hour - hour % DAY] += rent
+                usage.earned[name] += rent
+        energy[name] += min(watt_hours, terms.max_wh_per_machine_hour)
+    for (ref, name, rate), span in sorted(spans.items()):
+        usage.lines[ref].append(Line(name, rate, *span))
+    for name, machine in sorted(machines.items()):
+        if (first := max(since, machine.first_hour)) < until and machine.serves(site, first):
+            usage.power[name] = energy[name] * terms.tariff // 1000
+    return usage

@@ -1,0 +1,211 @@
+"""Finds what machines can collect from their invoices, and plans the transactions that collect it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import NamedTuple
+
+from web3.contract.contract import ContractFunction
+
+from sledger.audit.reading import require_source
+from sledger.bundles.attachments import fetch
+from sledger.bundles.sources import Source
+from sledger.chain.abi import Action
+from sledger.chain.contracts import Contracts
+from sledger.chain.invoicing import Invoice, Period
+from sledger.chain.settlement import spending
+from sledger.errors import InputError, SledgerError
+from sledger.governance.sending import Plan, in_order
+from sledger.protocol.fields import pack_id
+from sledger.protocol.invoices import Bill, Power
+from sledger.protocol.units import YEAR_10000, count, money
+
+# Each takes about 200,000 gas, and 30,000 more for each further owner.
+_GAS_IN_A_TRANSACTION, _GAS_OF_A_CLAIM, _GAS_OF_AN_OWNER = 10_000_000, 230_000, 35_000
+
+
+class Claim(NamedTuple):
+    """`machine_id` is empty for an invoice's tax."""
+
+    machine_id: str
+    start: int
+    call: ContractFunction
+    gas: int
+
+
+class Collector:
+    """One site's invoices, as they will stand once the plain transfers are swept in."""
+
+    def __init__(self, contracts: Contracts, source: Source | None, site: str) -> None:
+        self._contracts, self._invoicing, self._site = contracts, contracts.invoicing, site
+        self._source, self._now = source, contracts.node.time()
+        self._periods = {each.start: each for each in self._invoicing.periods(site)}
+        self._invoices, self._sweeps = self._invoicing.swept(site)
+        self._bill = cache(lambda cid: fetch(Bill, require_source(source), site, cid))
+        self._power = cache(lambda cid: fetch(Power, require_source(source), site, cid))
+
+    def ready(self) -> list[Invoice]:
+        """Those out of their hold that have money to give, or a note to apply."""
+        return [
+            each
+            for each in self._invoices
+            if not (each.cancelled or each.is_held(self._now) or self._periods[each.start].is_held(self._now))
+            and (
+                each.paid > each.drawn
+                or each.balance < 0
+                or (each.note and each.current.covered < each.drawn)
+            )
+        ]
+
+    def pages(self, payee: str | None = None) -> list[list[Claim]]:
+        """All that pays `payee`, or anyone. A machine's claims stay together, oldest invoice first."""
+        by_machine = defaultdict(list)
+        # A credit note first, so that its debts come out of what the others bring.
+        for invoice in sorted(self.ready(), key=lambda each: (not each.note, each.start)):
+            for claim in self._claims(invoice, payee):
+                by_machine[claim.machine_id].append(claim)
+        pages: list[list[Claim]] = []
+        for claims in by_machine.values():
+            if not pages or sum(each.gas for each in (*pages[-1], *claims)) > _GAS_IN_A_TRANSACTION:
+                pages.append([])
+            pages[-1] += claims
+        return pages
+
+    def foreseen(self, payee: str) -> Iterator[tuple[Claim, int, int]]:
+        """Each machine's claims, with what the contracts would now split and how much of it pays for power."""
+        for page in self.pages(payee):
+            claims = [each for each in page if each.machine_id]
+            found = self._invoicing.tried([each.call for each in claims], self._sweeps)
+            yield from (
+                (claim, received, power) for claim, (received, power) in zip(claims, found, strict=True)
+            )
+
+    def actions(self, payee: str | None = None) -> list[Action]:
+        invoicing, site, pages = self._invoicing, self._site, self.pages(payee)
+        actions = [
+            Action(f"Take in {count(len(page), 'transfer')} at {site}", invoicing.together(page))
+            for page in (self._sweeps[at : at + 20] for at in range(0, len(self._sweeps), 20))
+            if pages or not payee
+        ]
+        claimed = list({each.machine_id for page in pages for each in page} - {""})
+        for standing in invoicing.standings(claimed, YEAR_10000).values():
+            actions += (
+                charging(self._contracts, self._source, standing.former_id) if standing.former_id else []
+            )
+        for page in pages:
+            description = f"Collect {count(len(page), 'part')} of the invoices of {site}"
+            actions.append(Action(description, invoicing.together([each.call for each in page])))
+        for invoice in self.ready():
+            if invoice.balance < 0 and (pages or (not payee and invoice.paid > invoice.drawn)):
+                call = invoicing.invoices.release(pack_id(site), invoice.number)
+                actions.append(
+                    Action(f"Give the tenant of invoice {invoice.number} its credit note's money", call)
+                )
+        return actions
+
+    def _claims(self, invoice: Invoice, payee: str | None) -> Iterator[Claim]:
+        invoicing, site, start = self._invoicing, pack_id(self._site), invoice.start
+        bill, terms = self._bill(invoice.current.cid), invoicing.settlement.terms(self._site, start)
+        parts = {**bill.parts, "": bill.tax_usdc}
+        draws, standings = (
+            invoicing.draws(self._site, invoice.number, list(parts)),
+            invoicing.standings(list(bill.parts), start),
+        )
+        for name, part in parts.items():
+            draw = draws[name]
+            # A tenant gets a credit note's money once each machine has said what it holds under that note.
+            is_stale = draw.amount and draw.version_after != invoice.note + 1
+            can_draw = invoice.received(part) > draw.amount and invoice.paid > invoice.drawn
+            if not (is_stale or can_draw):
+                continue
+            if not name:
+                if payee in (None, invoice.tax_payee):
+                    yield Claim(
+                        "", start, invoicing.invoices.collectTax(site, invoice.number), _GAS_OF_A_CLAIM
+                    )
+                continue
+            owners = standings[name].owners or {terms.owner: 0}
+            power = self._power(self._periods[start].cid)
+            if payee in (None, terms.power_payee, terms.fee_payee, *owners) and name in power.totals:
+                leaves = bill.tree.leaf(name), power.tree.leaf(name)
+                call = invoicing.invoices.collect(site, invoice.number, pack_id(name), *leaves)
+                yield Claim(name, start, call, _GAS_OF_A_CLAIM + _GAS_OF_AN_OWNER * len(owners))
+
+
+def latest_power(contracts: Contracts, source: Source | None, machine_id: str) -> tuple[Power | None, int]:
+    """The newest statement of a machine's power that is out of its hold, and what the machine owes by it."""
+    site, now = contracts.registry.machine(machine_id).site, contracts.node.time()
+    periods: list[Period] = [each for each in contracts.invoicing.periods(site) if not each.is_held(now)]
+    power = fetch(Power, require_source(source), site, periods[-1].cid) if periods else None
+    if not power or machine_id not in power.totals:
+        return None, 0
+    paid = contracts.invoicing.standings([machine_id], YEAR_10000)[machine_id].power_paid
+    return power, max(0, min(power.totals[machine_id], periods[-1].ceiling) - paid)
+
+
+def charging(contracts: Contracts, source: Source | None, machine_id: str) -> list[Action]:
+    """Proves the machine's unpaid power to the chain, unless that has been done."""
+    power, owed = latest_power(contracts, source, machine_id)
+    standing = contracts.invoicing.standings([machine_id], YEAR_10000)[machine_id]
+    if not power or max(0, standing.power_charged - standing.power_paid) == owed:
+        return []
+    call = contracts.invoicing.payouts.chargePower(
+        pack_id(power.site), power.start, pack_id(machine_id), power.tree.leaf(machine_id)
+    )
+    return [Action(f"Prove the unpaid power of {machine_id}", call)]
+
+
+def pay_debts(contracts: Contracts, payer: str, source: Source | None, machine_id: str) -> Plan:
+    """A machine's unpaid power, and what credit notes have left it to give back."""
+    invoicing, name = contracts.invoicing, pack_id(machine_id)
+    power, debt = (
+        latest_power(contracts, source, machine_id)[1],
+        contracts.node.call(invoicing.invoices.debtOf(name)),
+    )
+    if not (power or debt):
+        raise InputError(f"{machine_id} owes nothing for any period that is out of its seven days' hold.")
+    payments = [
+        Action(f"Pay {money(amount)} of {what} for {machine_id}", pay(name, amount))
+        for what, pay, amount in (
+            ("power", invoicing.payouts.payPower, power),
+            ("debt", invoicing.invoices.repay, debt),
+        )
+        if amount
+    ]
+    *approvals, first = spending(invoicing.settlement, payer, power + debt, *payments[0][:2])
+    return in_order([*charging(contracts, source, machine_id), *approvals, first, *payments[1:]], payer)
+
+
+def withdraw(
+    contracts: Contracts,
+    sender: str,
+    payee: str,
+    to: str | None,
+    source: Source | None,
+    warn: Callable[[str], None],
+) -> Plan:
+    """Collects for the payee at every site, and then takes all its credit. Another sender can only push it."""
+    actions: list[Action] = []
+    for site in contracts.invoicing.sites() if contracts.has_invoices else ():
+        collector = Collector(contracts, source, site)
+        try:
+            actions += collector.actions(payee)
+        except SledgerError as error:
+            warn(f"The invoices of {site} hold money that was not collected, and some may be yours. {error}")
+    is_collecting = bool(actions)
+    for settlement in contracts.settlement.all:
+        grows = is_collecting and settlement is contracts.settlement
+        if ((amount := settlement.own_credit(payee)) or grows) and (sender == payee or settlement.payouts):
+            what = f"{'all the credit' if grows else money(amount)} to {to or payee}"
+            call = (
+                settlement.functions.withdraw(to or payee)
+                if sender == payee
+                else settlement.functions.push(payee)
+            )
+            actions.append(Action(f"Withdraw {what}", call))
+    if not actions:
+        raise InputError(
+            f"{payee} has no credit. A day's receipts are credited by `sledger settlement close`, and an "
+            "invoice's can be collected from seven days after its issue."
+        )
+    return in_order(actions, sender)

@@ -1,0 +1,245 @@
+"""`sledger invoice`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sledger.audit.invoices import Books, invoice_fields
+from sledger.audit.report import Outcome
+from sledger.billing import invoices
+from sledger.billing.agreements import agreement_ref, read_agreements
+from sledger.billing.documents import Document, write_document
+from sledger.billing.drafting import Draft, draft_period
+from sledger.bundles.attachments import MAX_BYTES
+from sledger.bundles.kubo import Kubo
+from sledger.chain.contracts import Contracts
+from sledger.cli.audit import audit_options, audit_with_progress, open_audit
+from sledger.cli.chain import reads, sends, sends_and_then, sends_as_anyone, site_argument
+from sledger.cli.options import (
+    ADDRESS,
+    DOLLARS,
+    PATH,
+    URL,
+    example,
+    from_environment,
+    group_with_example,
+    json_option,
+    one_of,
+    range_options,
+)
+from sledger.cli.output import EXIT, print_check, print_json, print_list, print_table, printable
+from sledger.errors import InputError
+from sledger.governance.sending import Plan
+from sledger.protocol.codec import encode
+from sledger.protocol.units import day_name, dollars, money
+from sledger.system.files import read_json, write_atomically
+from sledger.system.secrets import read_secret
+
+_DRAFT_FILE = "draft.json"
+
+_number_argument = click.argument("number", type=click.IntRange(1, 2**32 - 1))
+
+
+@group_with_example("sledger invoice list IAD-4")
+def invoice() -> None:
+    """Draft, issue, check and pay a period's invoices."""
+
+
+@invoice.command(
+    epilog=example(
+        "sledger invoice draft IAD-4 --month 2026-09 --contracts contracts.toml --seller 'Example Hosting'"
+        " --bundles bundles --out invoices"
+    )
+)
+@site_argument
+@range_options
+@click.option(
+    "--contracts", "agreements", type=PATH, required=True, help="The custodian's file of agreements."
+)
+@from_environment("--seller", click.STRING, "Your name and postal address, for the invoices.", required=True)
+@click.option(
+    "--out", type=PATH, required=True, help="The folder for the drafts. It replaces earlier drafts."
+)
+@click.option("--without-unchecked", is_flag=True, help="Go on although some records cannot be checked.")
+@audit_options(0)
+@json_option
+def draft(
+    site: str,
+    since: int,
+    until: int,
+    agreements: Path,
+    seller: str,
+    out: Path,
+    without_unchecked: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Work out a period's invoices, and the notes that earlier ones need. It sends nothing.
+
+    It audits the period first, and bills only the records that verify.
+    """
+    entered = read_agreements(agreements)
+    with open_audit(site, **options) as auditor:
+
+        def audit(first: int, end: int) -> Books:
+            return auditor.books(audit_with_progress(auditor, first, end))
+
+        made = draft_period(
+            auditor, audit, entered, seller, since, until, without_unchecked=without_unchecked
+        )
+    for stale in out.glob(f"draft-{site}-*.pdf"):
+        stale.unlink()
+    write_atomically(out / _DRAFT_FILE, encode(made), mode=0o600)
+    rows = [
+        {
+            "kind": each.kind,
+            "to": each.buyer.partition("\n")[0],
+            "amountUsd": dollars(each.change),
+            "file": write_document(each, out, is_draft=True),
+        }
+        for each in made.documents
+    ]
+    print_list("drafts", rows, as_json)
+    if not as_json and (rows or made.power):
+        click.echo(f"Read them. Then `sledger invoice issue {out}` issues them and closes the period.")
+
+
+def _issued(contracts: Contracts, folder: Path, **_: object) -> dict[str, object]:
+    return {
+        "documents": invoices.write_issued(
+            contracts, read_json(Draft, folder / _DRAFT_FILE, 4 * MAX_BYTES), folder
+        )
+    }
+
+
+@invoice.command(epilog=example("sledger invoice issue invoices --bundles bundles --keystore issuer.json"))
+@click.argument("folder", type=PATH)
+@click.option("--bundles", type=PATH, help="Publish in this folder of bundles.")
+@click.option("--kubo", type=URL, help="Publish on this Kubo API.")
+@sends_and_then(_issued)
+def issue(contracts: Contracts, folder: Path, bundles: Path | None, kubo: str | None) -> Plan:
+    """Issue the drafts in FOLDER, and write each as JSON and PDF there. For the issuer.
+
+    It publishes the amounts, and no name or term. With a Safe, run it again afterwards to write the documents.
+    """
+    if bundles and not bundles.is_dir():
+        raise InputError(f"{bundles}: there is no such folder. Give the one that holds SITE/HOUR.")
+    made = read_json(Draft, folder / _DRAFT_FILE, 4 * MAX_BYTES)
+    return invoices.issue(contracts, made, bundles, Kubo(kubo) if kubo else None)
+
+
+@invoice.command("list", epilog=example("sledger invoice list IAD-4 --month 2026-09"))
+@site_argument
+@range_options
+@reads
+def list_invoices(contracts: Contracts, site: str, since: int, until: int, as_json: bool) -> None:
+    """Show a site's invoices, what is due on each, and its tenant's credit."""
+    contracts.registry.site(site)
+    found, sweeps = contracts.invoicing.swept(site)
+    accounts = contracts.invoicing.accounts(site, [each.tenant_ref for each in found], sweeps)
+    rows = [
+        invoice_fields(each) | {"tenantCreditUsd": dollars(accounts[each.tenant_ref].credit)}
+        for each in found
+        if since <= each.start < until
+    ]
+    if as_json:
+        print_json({"invoices": rows})
+    else:
+        print_table([row | {"tenantRef": f"{str(row['tenantRef'])[:10]}..."} for row in rows])
+
+
+@invoice.command(epilog=example("sledger invoice check IAD-4-000001.json --bundles http://127.0.0.1:8080"))
+@click.argument("file", type=PATH)
+@click.option("--agreement", type=PATH, help="With --salt-file, also check that it bills this agreement.")
+@click.option("--salt-file", type=PATH, help="Holds the salt that the custodian gave you.")
+@audit_options(0)
+@json_option
+def check(file: Path, agreement: Path | None, salt_file: Path | None, as_json: bool, **options: Any) -> int:
+    """Check an invoice or a note against the chain and the records. For tenants.
+
+    Exits with 0 if it is valid, 1 if it is not, and 2 if it could not be checked.
+    """
+    if bool(agreement) != bool(salt_file):
+        raise click.UsageError("Give --agreement and --salt-file together.")
+    if file.suffix.lower() == ".pdf":
+        raise InputError(f"{file}: a PDF cannot be checked. Give the JSON file that came with it.")
+    document = read_json(Document, file, 4 * MAX_BYTES)
+    bill, own_ref = (
+        document.bill,
+        agreement_ref(agreement, read_secret(salt_file)) if agreement and salt_file else None,
+    )
+    with open_audit(bill.site, **options) as auditor:
+        if (bill.chain_id, bill.ledger) != (
+            auditor.contracts.domain.chain_id,
+            auditor.contracts.domain.ledger,
+        ):
+            raise InputError(
+                f"{file}: it is of the Ledger {bill.ledger} on chain {bill.chain_id}. Check --deployment."
+            )
+        books = auditor.books(audit_with_progress(auditor, bill.start, bill.end))
+        checks = list(invoices.check_document(books, document, own_ref))
+    outcome = Outcome.of(each.status for each in checks)
+    due = books.invoices[document.number - 1].balance if outcome is Outcome.VALID else None
+    if as_json:
+        amounts = {"totalUsd": dollars(bill.total), "dueUsd": None if due is None else dollars(due)}
+        print_json(
+            {
+                "name": document.name,
+                "outcome": outcome,
+                **amounts,
+                "checks": [each._asdict() for each in checks],
+            }
+        )
+        return EXIT[outcome]
+    title = f"{document.kind.capitalize()} {document.name}, of the period from {day_name(bill.start)}"
+    click.secho(printable(title), bold=True)
+    for each in checks:
+        print_check(*each)
+    if due is not None:
+        click.echo(f"Still due on the invoice: {money(max(0, due))}.")
+    click.secho(outcome.upper(), bold=True, fg="green" if outcome is Outcome.VALID else "red")
+    return EXIT[outcome]
+
+
+@invoice.command(epilog=example("sledger invoice pay IAD-4 1 --keystore tenant.json"))
+@site_argument
+@_number_argument
+@click.argument("amount", type=DOLLARS, required=False)
+@click.option("--overpay", is_flag=True, help="Allow more than is due. The rest becomes the tenant's credit.")
+@sends_as_anyone
+def pay(contracts: Contracts, sender: str, **payment: Any) -> Plan:
+    """Pay what is due on an invoice, or AMOUNT dollars of it. Anyone can."""
+    return invoices.pay(contracts, sender, **payment)
+
+
+@invoice.command(epilog=example("sledger invoice refund IAD-4 1 --keystore issuer.json"))
+@site_argument
+@_number_argument
+@click.option("--to-invoice", is_flag=True, help="Pay this invoice from the credit instead.")
+@click.option(
+    "--token", type=ADDRESS, help="Return this other token, sent to the deposit address by mistake."
+)
+@sends_as_anyone
+def refund(contracts: Contracts, sender: str, **what: Any) -> Plan:
+    """Refund the credit of an invoice's tenant. For the issuer, or the tenant's refund address."""
+    return invoices.refund(contracts, sender, **what)
+
+
+@invoice.command(epilog=example("sledger invoice cancel IAD-4 1 --safe-file cancel.json"))
+@site_argument
+@_number_argument
+@click.option(
+    "--what",
+    type=one_of("invoice", "notes", "power"),
+    default="invoice",
+    show_default=True,
+    help="Cancel the invoice, only its latest notes, or its period's power.",
+)
+@sends
+def cancel(contracts: Contracts, **which: Any) -> Plan:
+    """Cancel a wrong invoice within seven days of its issue. For governance.
+
+    What was paid for it returns to the tenant's credit.
+    """
+    return invoices.cancel(contracts, **which)
