@@ -34,7 +34,7 @@ GPUS = 8
 HOLDERS = [keccak(b"holder %d" % number) for number in range(100)]
 LIVE_MINUTES = 10
 CONNECTIONS = 200
-KEY = Key(keccak(b"custodian"))
+KEY, GOVERNANCE = Key(keccak(b"custodian")), Key(keccak(b"governance"))
 SLEDGER = str(Path(sys.executable).with_name("sledger"))
 
 _BARE_SERVER = """
@@ -81,11 +81,11 @@ class LargeSite:
         ]
 
     def _enrol(self, key: Key) -> None:
-        governance, send = Key(keccak(b"governance")), self.chain.send
+        governance, send = GOVERNANCE, self.chain.send
         for _ in range(10):
             self.chain.fund(governance.address)
         self.chain.fund(key.address)
-        self.contracts = self.chain.deploy(governance)
+        self.contracts = self.chain.deploy(governance, settles=True)
         registry, site = self.contracts.registry.functions, pack_id(self.name)
         send(registry.addSite(site, self.first_hour, governance.address, key.address), governance)
         send(registry.acceptKey(site), key)
@@ -112,6 +112,8 @@ class LargeSite:
                 900_000 + number,
                 self.first_hour,
                 None,
+                party=f"Simulated tenant {number}",
+                refund_to=GOVERNANCE.address,
             )
         # All the simulated meters share one address.
         settings = "uploads_per_second = 1000000\n" + (f'kubo = "{kubo}"\n' if kubo else "")

@@ -160,3 +160,27 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: The custodian's disk is nearly full. On a full disk it takes no samples.
+
+  - interval: 1m
+    input_series:
+      - series: sledger_custodian_unbilled_gpus
+        values: 0x9 8x20
+      - series: sledger_custodian_expiring_agreements
+        values: 0x9 1x20
+      - series: sledger_custodian_leader
+        values: 1x80
+    alert_rule_test:
+      - {alertname: SledgerCustodianUnbilledGpus, eval_time: 15m}
+      - {alertname: SledgerCustodianAgreementExpiring, eval_time: 15m}
+      - alertname: SledgerCustodianUnbilledGpus
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: GPUs are held with no agreement, and earn nothing. `sledger custodian status` names the holders.
+      - alertname: SledgerCustodianAgreementExpiring
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: An agreement ends within 14 days. `sledger custodian status` names it.

@@ -13,6 +13,7 @@ from sledger.bundles.kubo import Kubo
 from sledger.chain import rpc
 from sledger.cli import main
 from sledger.protocol.fields import format_cid
+from tests.support.business import open_business
 from tests.support.market import open_shop
 from tests.support.postgres import postgres_server
 from tests.support.programs import kubo_node
@@ -141,3 +142,9 @@ def browser():
         pytest.skip("Chromium is not installed: there is no `chromium` on PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+
+
+@pytest.fixture
+def business(tmp_path, sledger, monkeypatch):
+    with open_business(tmp_path, sledger, monkeypatch) as business:
+        yield business

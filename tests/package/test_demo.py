@@ -63,3 +63,23 @@ def test_demo__folder_with_real_bundles__is_left_alone(sledger, tmp_path):
 
     assert sledger("demo", "--out", tmp_path).code == 2
     assert [path.name for path in tmp_path.iterdir()] == ["bundles"]
+
+
+def test_demo__month__gives_the_worked_figures(sledger, tmp_path):
+    result = sledger("demo", "--month", "--out", tmp_path, "--json")
+
+    def figures(name, *keys):
+        return [" ".join(row[f"{key}Usd"] for key in keys) for row in result.json[name]]
+
+    assert (result.code, result.json["audit"]) == (0, "valid")
+    assert figures("invoices", "recorded", "corrected", "total", "paid", "refunded", "due") == [
+        "950.40 1094.40 1094.40 1200.00 105.60 0.00",
+        "1058.40 604.80 806.40 403.20 0.00 403.20",
+    ]
+    assert figures("machines", "received", "power", "fee", "owner", "unpaidPower") == [
+        *["364.80 9.60 35.52 319.68 0.00"] * 3,
+        "268.80 9.60 25.92 233.28 0.00",
+        "0.00 0.00 0.00 0.00 2.40",
+        "134.40 9.60 12.48 112.32 0.00",
+    ]
+    assert figures("owners", "withdrawn") == ["706.752", "552.96", "44.928"]

@@ -11,6 +11,7 @@ from sledger.bundles.kubo import Kubo
 from sledger.demo.site import SITE, new_key, rental_contract
 from sledger.demo.workload import MODEL, RATES
 from sledger.protocol.units import dollars, hour_name
+from tests.support.business import TERMS
 from tests.support.docs import code_block
 from tests.support.guides import follow, in_this_process, shown_commands
 from tests.support.rig import Rig
@@ -110,11 +111,45 @@ def test_guide__allocations__runs(published, enter):
 
 
 def test_guide__governance__runs(site, enter, kubo):
-    run = enter(site, operator=site.operator)
+    run = enter(site, operator=site.operator, governance=site.governance)
     for name in ("front.jpg", "seal.jpg"):
         Path(name).write_bytes(png())
 
-    follow("governance.md", run, {"http://127.0.0.1:5001": kubo.api})
+    follow(
+        "governance.md",
+        run,
+        {"http://127.0.0.1:5001": kubo.api, "GPU-0002": "SIMULATED-1", "CR-IAD4-07-05": "SIM-0002"},
+    )
+
+
+def test_guides__closing_a_month_and_owners__run(business, sledger):
+    run, keys, rig = in_this_process(sledger), business.keys, business.rig
+    people = {"0xOWNER": "A", "0xPARTNER": "B", "0xBUYER": "C", "0xTENANT": "a"}
+    names = {
+        **{shown: keys[name].address for shown, name in people.items()},
+        "owner.json": "A.json",
+        "partner.json": "B.json",
+        "tenant.json": "a.json",
+        "research": "tenant-a",
+        "contracts.toml": business.site.contracts_file,
+        "http://127.0.0.1:8080": "bundles",
+    }
+    Path("lease.pdf").write_text("A simulated agreement")
+    business.site.chain.send(business.token.mint(keys["a"].address, 10**10), keys["a"])
+    business.meter(0, until=51)
+
+    def open_the_site():
+        business.post()
+        business.run(f"settlement set-terms SIM-1 {TERMS} --issuer @issuer", "governance")
+
+    def close_the_month():
+        follow("invoices.md", run, names, {"invoice draft": open_the_site})
+        business.wait_out_the_hold()
+
+    follow("owners.md", run, names, {"statement owner": close_the_month})
+
+    # The minimum is 8 GPUs at $1.80 for 51 hours. Power took $0.40 and the fee a tenth.
+    assert (rig.batches_posted, business.tokens("A")) == (1, 396_360_000)
 
 
 def test_guide__deployer__runs(site, enter):

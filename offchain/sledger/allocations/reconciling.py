@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import NamedTuple
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, select
 
 from sledger.allocations import schema
 from sledger.allocations.facts import HOUR, RESERVED, SECOND, hour_of, is_whole_card, number
 from sledger.allocations.metering import overlapping
 from sledger.allocations.rows import levels_of
 from sledger.audit.index import read_machines
-from sledger.audit.report import Standing
 from sledger.audit.schema import entries, machines
+from sledger.audit.usage import counted, machine_hours
 from sledger.errors import InputError
 
 _MINUTE = 60 * SECOND
@@ -126,13 +126,16 @@ def balance(holdings: Iterable[Holding], signed: Mapping[int, Signed]) -> Balanc
 
 
 def _signed(index: Connection, machine_id: str, since: int, until: int) -> dict[int, Signed]:
-    hour = entries.c.hour_start
-    query = (
-        select(hour, func.sum(entries.c.samples), func.sum(entries.c.gpu_seconds))
-        .filter_by(machine_id=machine_id, standing=Standing.GOOD.value)
-        .where(hour.between(since // SECOND, until // SECOND - 1))
-        .group_by(hour)
+    first, end = since // SECOND, until // SECOND
+    sites = index.scalars(select(machines.c.site).filter_by(machine_id=machine_id)).all()
+    hours = (
+        counted(each)
+        for site in sites
+        for each in machine_hours(index, site, first, end, entries.c.machine_id == machine_id)
     )
     return {
-        start * SECOND: Signed(int(samples), int(seconds)) for start, samples, seconds in index.execute(query)
+        parts[0].hour_start * SECOND: Signed(
+            sum(each.samples for each in parts), sum(each.gpu_seconds for each in parts)
+        )
+        for parts in hours
     }

@@ -217,7 +217,7 @@ class Accounts:
         for entry in self.journal(since, until):
             for account, amount in entry.postings.items():
                 kind, _, payee = account.rpartition(":")
-                if kind.startswith(("Expenses:", _TAX)) and amount > 0:
+                if kind.startswith("Expenses:") or (kind == _TAX and entry.event["event"] == "TaxCollected"):
                     sums[payee, kind.rpartition(":")[2].lower(), entry.event.get("machineId", "")] += amount
         rows = (
             (payee, role, name or None, dollars(amount))

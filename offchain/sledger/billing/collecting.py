@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from web3.contract.contract import ContractFunction
@@ -42,6 +42,7 @@ class Collector:
         self._periods = {each.start: each for each in self._invoicing.periods(site)}
         self._invoices, self._sweeps = self._invoicing.swept(site)
         self._bill = cache(lambda cid: fetch(Bill, require_source(source), site, cid))
+        self.pages = cache(self._pages)
         self._power = cache(lambda cid: fetch(Power, require_source(source), site, cid))
 
     def ready(self) -> list[Invoice]:
@@ -57,7 +58,7 @@ class Collector:
             )
         ]
 
-    def pages(self, payee: str | None = None) -> list[list[Claim]]:
+    def _pages(self, payee: str | None) -> list[list[Claim]]:
         """All that pays `payee`, or anyone. A machine's claims stay together, oldest invoice first."""
         by_machine = defaultdict(list)
         # A credit note first, so that its debts come out of what the others bring.
@@ -79,6 +80,14 @@ class Collector:
             yield from (
                 (claim, received, power) for claim, (received, power) in zip(claims, found, strict=True)
             )
+
+    def pays(self, payee: str) -> bool:
+        """Whether collecting would credit it anything. A machine's receipts may all go to power and debts."""
+        terms = cache(partial(self._invoicing.settlement.terms, self._site))
+        return any(not claim.machine_id for page in self.pages(payee) for claim in page) or any(
+            received > power or (power and payee == terms(claim.start).power_payee)
+            for claim, received, power in self.foreseen(payee)
+        )
 
     def actions(self, payee: str | None = None) -> list[Action]:
         invoicing, site, pages = self._invoicing, self._site, self.pages(payee)
@@ -189,7 +198,7 @@ def withdraw(
     for site in contracts.invoicing.sites() if contracts.has_invoices else ():
         collector = Collector(contracts, source, site)
         try:
-            actions += collector.actions(payee)
+            actions += collector.actions(payee) if collector.pays(payee) else []
         except SledgerError as error:
             warn(f"The invoices of {site} hold money that was not collected, and some may be yours. {error}")
     is_collecting = bool(actions)

@@ -1,7 +1,8 @@
 """Works out a period's invoices, its power, and the notes that earlier invoices need."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -13,6 +14,7 @@ from sledger.audit.report import Level
 from sledger.audit.schema import entries
 from sledger.billing.agreements import Agreement, Agreements
 from sledger.billing.documents import CarriedNote, Document, Payment
+from sledger.bundles.attachments import WrongFileError
 from sledger.chain.invoicing import Invoice
 from sledger.errors import InputError
 from sledger.protocol.fields import Uint32, json_object, to_hex
@@ -168,20 +170,17 @@ class _Drafter:
 
     def power(self, spans: Sequence[tuple[int, int]]) -> Power | None:
         books, (start, end) = self._books, spans[-1]
+        own, kept = next((each for each in books.periods if each.start == start), None), {}
+        if own and own.machines:
+            remark = books.check_power(own)
+            # Later totals build on these, so a change to an earlier period waits for the next to be closed.
+            if not remark or (remark.level is not Level.FAILED and own != books.periods[-1]):
+                return None
+            with suppress(WrongFileError):
+                kept = {first: each for first, each in books.power(own.cid).costs.items() if first < start}
         stated = [books.power(each.cid).costs for each in books.periods if each.start < start]
-        latest = {first: costs for each in stated for first, costs in each.items()}
-        own = next((each for each in books.periods if each.start == start), None)
-        kept = books.power(own.cid).costs if own and own.machines else {}
-        costs: dict[int, Mapping[str, int]] = {span[0]: books.usage(*span).power for span in spans}
-        costs = {
-            **kept,
-            **{first: each for first, each in costs.items() if first in kept or each != latest.get(first)},
-        }
-        power = Power(**vars(self.heading(start, end)), costs=costs, totals=power_totals([*stated, costs]))
-        if own and own.machines and (own.root == power.tree.root or own != books.periods[-1]) and kept:
-            # A later period's totals build on these, so the next period to close restates the costs.
-            return None
-        return power
+        costs = {**kept, **{span[0]: books.usage(*span).power for span in spans}}
+        return Power(**vars(self.heading(start, end)), costs=costs, totals=power_totals([*stated, costs]))
 
     def _spans(self, ref: bytes, start: int, end: int) -> list[Span]:
         since = max(start, self._books.state.first_hour)

@@ -57,6 +57,7 @@ def issue(contracts: Contracts, draft: Draft, bundles: Path | None, kubo: Kubo |
             yield invoicing.invoices.amend(site, document.number, document.note, committed)
             return
         if not accounts[ref].refund_to:
+            accounts[ref] = accounts[ref]._replace(refund_to=document.payment.refund_to)
             yield invoicing.invoices.openAccount(site, ref, document.payment.refund_to)
         elif accounts[ref].waiting:
             yield invoicing.invoices.sweep(site, ref)

@@ -76,8 +76,8 @@ class SimulatedSite:
         self._enrol()
         self.first_hour = self.now = self.contracts.registry.site(SITE).first_hour
         self.salts = {account: secrets.token_bytes(32) for account in RATES}
-        holder_key = secrets.token_bytes(32)
-        self.holder_ids = {account: holder_id(holder_key, account) for account in RATES}
+        self.holder_key = secrets.token_bytes(32)
+        self.holder_ids = {account: holder_id(self.holder_key, account) for account in RATES}
         self.payees = {role: self.funded_key() for role in ("owner", "power", "fee") if settles}
         if not is_bare:
             self._sign_contracts()

@@ -16,6 +16,7 @@ from sledger.audit import schema
 from sledger.audit.events import site_events
 from sledger.audit.findings import of_machine, read_findings
 from sledger.audit.index import Index, read_entries
+from sledger.audit.report import Standing
 from sledger.audit.statements import MACHINE_COLUMNS, read_prices
 from sledger.bundles.sources import Source
 from sledger.chain.contracts import Contracts
@@ -182,10 +183,13 @@ class Explorer:
             findings = read_findings(db, *of_machine(machine.machine_id, hour_start, hour_start + 1))
             remarks = [each.fields() for each in findings if max(each.batch, 0) == batch]
         indexed = next((each for each in entries if each.batch == batch), None)
-        supplements = sorted(each.batch for each in entries if each.batch and not batch)
+        later = sorted(each for each in entries if each.batch > batch)
         return self._live.record(machine, hour_start, batch, indexed) | {
             "findings": remarks,
-            "supplementBatches": supplements,
+            "supplementBatches": [each.batch for each in later if not (batch or each.reason)],
+            "correctionBatches": [
+                each.batch for each in later if each.reason and each.standing == Standing.GOOD
+            ],
         }
 
     def _file(self, request: web.Request) -> web.Response:
@@ -225,7 +229,7 @@ class Explorer:
     def _machine_hour(self, request: web.Request) -> tuple[Machine, int, int]:
         batch = request.query.get("batch", "0")
         if not re.fullmatch("[0-9]{1,9}", batch):
-            raise InputError("batch: write the number of a batch of supplements.")
+            raise InputError("batch: write the number of a batch of supplements or corrections.")
         with self._index.reading() as db:
             machine = views.require_machine(db, _id(request))
         return machine, _parsed(parse_hour, request.match_info["hour"]), int(batch)

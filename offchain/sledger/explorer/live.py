@@ -86,6 +86,9 @@ class Live:
             else None,
             "ipfsAndChain": None if report.verdict is None else report.verdict is Verdict.Valid,
         }
+        if report.reason and case.verdict is Verdict.Valid:
+            # The Ledger gives no verdict on a correction, but holds its root.
+            agreement["ipfsAndChain"] = True
         assert case.context.posted
         has_lines = "leases" in case.results and "leases" not in case.faults
         return {
@@ -157,6 +160,7 @@ def image_type(path: Path) -> str | None:
 def _verdict(report: Report) -> Fields:
     return {
         "outcome": report.outcome,
+        "reason": report.reason,
         "verdict": None if report.verdict is None else report.verdict.name,
         "checks": [check._asdict() for check in report.checks],
         "arithmetic": [words for words in (report.arithmetic, report.original, report.together) if words],

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from sqlalchemy import Connection, func, select
@@ -10,26 +12,23 @@ from sqlalchemy import Connection, func, select
 from sledger.audit import schema
 from sledger.audit.events import site_events
 from sledger.audit.findings import count_levels, in_range, of_machine, read_findings, read_overview
-from sledger.audit.index import (
-    Indexed,
-    SiteState,
-    read_bundles,
-    read_days,
-    read_entries,
-    read_machines,
-    read_site,
-)
+from sledger.audit.index import Indexed, SiteState, read_bundles, read_entries, read_machines, read_site
+from sledger.audit.invoices import read_takings
 from sledger.audit.report import LOGS, Entry, Finding, Level, Outcome, Standing
-from sledger.audit.statements import Period, gpu_hours, machine_statement, posted_by_day
+from sledger.audit.serials import MOVED_FROM, former_id, serials_of
+from sledger.audit.statements import Period, day_statement, gpu_hours, machine_statement
+from sledger.audit.usage import counted
 from sledger.errors import SledgerError
 from sledger.protocol.listings import Machine
 from sledger.protocol.units import HOUR, YEAR_10000, day_name, dollars, format_time, month_of
 
 Fields = dict[str, Any]
+# Those of a machine's entries that failed or were replaced, by batch and hour.
+_States = dict[tuple[int, int], str]
 
 _MACHINES_ON_A_PAGE = 50
 _MOST_FINDINGS = 200
-_HISTORY = ("MachineEnrolled", "MachineRetired", "MeterKeySet", "StatusLogged", "SealInspected")
+_HISTORY = ("MachineEnrolled", "MachineRetired", "MeterKeySet", "StatusLogged", "SealInspected", "OwnersSet")
 _USAGE = ("samples", "gpuHours", "utilisation", "energyKwh", "grossUsd")
 
 
@@ -55,12 +54,10 @@ def site(db: Connection, name: str, month: tuple[int, int] | None, after: str) -
     listed = read_machines(
         db, schema.machines.c.site == name, schema.machines.c.machine_id > after, most=_MACHINES_ON_A_PAGE + 1
     )
-    shown, days = listed[:_MACHINES_ON_A_PAGE], read_days(db, name, since, until)
-    counted = [each.posted for each in period.hours.values() if not each.posted.voided]
+    shown, days = listed[:_MACHINES_ON_A_PAGE], day_statement(db, period)
+    standing = [each.posted for each in period.hours.values() if not each.posted.voided]
     unaudited = len(range(period.since, period.until, HOUR)) - len(period.hours)
-    # A day that was closed after the timeout lacks the hours that were posted later.
-    posted = posted_by_day(period.hours.values())
-    uncounted = {day.start: max(0, posted[day.start]["gross"] - day.gross) for day in days}
+    added = sum(day["supplementUsd"] + day["correctionUsd"] for day in days)
     return {
         **_site_header(state),
         **_months(state.first_hour, state.next_hour, since),
@@ -68,13 +65,16 @@ def site(db: Connection, name: str, month: tuple[int, int] | None, after: str) -
         "hoursNotAudited": unaudited,
         "records": overview.records,
         "supplements": overview.supplements,
+        "corrections": overview.corrections,
         "levels": overview.levels,
-        "postedGrossUsd": dollars(sum(each.summary.gross_usdc for each in counted)),
-        "postedGpuHours": gpu_hours(sum(each.summary.gpu_seconds for each in counted)),
-        "receivedUsd": dollars(sum(day.received for day in days)) if days else None,
-        "gapUsd": dollars(sum(day.gap + uncounted[day.start] for day in days)) if days else None,
+        "postedGrossUsd": dollars(sum(each.summary.gross_usdc for each in standing)),
+        "postedGpuHours": gpu_hours(sum(each.summary.gpu_seconds for each in standing)),
+        "receivedUsd": sum(day["receivedUsd"] for day in days) if days else None,
+        "gapUsd": sum(day["gapUsd"] + day["uncountedUsd"] for day in days) if days else None,
+        "addedUsd": added if days else None,
+        "invoices": [each for takings in read_takings(db, name, since, until) for each in takings.invoices],
         "hours": [_post(start, each) for start, each in period.hours.items()],
-        "days": [day.fields() | {"uncountedUsd": dollars(uncounted[day.start])} for day in days],
+        "days": days,
         "keys": [
             {
                 "address": key.address,
@@ -113,7 +113,18 @@ def machine(db: Connection, machine_id: str, month: tuple[int, int] | None) -> F
     )
     history = site_events(db, schema.events.c.machine_id == machine_id, schema.events.c.name.in_(_HISTORY))
     served = period.hours_served(listed)
-    failed = {(each.batch, each.hour_start) for each in own if each.level == Level.FAILED}
+    states = {(each.batch, each.hour_start): "failed" for each in own if each.level == Level.FAILED}
+    for _, same_hour in groupby(
+        sorted(each for each in entries if each.standing == Standing.GOOD), itemgetter(1)
+    ):
+        good = list(same_hour)
+        states |= {(each.batch, each.hour_start): "replaced" for each in good if each not in counted(good)}
+    batched = [
+        _usage(each, listed)
+        | {"batch": each.batch, "state": _state(each, period, states), "reason": each.reason}
+        for each in sorted(entries)
+        if each.batch
+    ]
     levels = {level.value: sum(each.level == level for each in found) for level in Level}
     return {
         "machineId": machine_id,
@@ -128,19 +139,25 @@ def machine(db: Connection, machine_id: str, month: tuple[int, int] | None) -> F
         ),
         "gpus": listed.gpus,
         "model": listed.model,
-        "serials": next((event["serials"] for event in history if "serials" in event), None),
+        "serials": serials_of(history).get(machine_id),
+        "movedFrom": former_id(history),
+        "movedTo": _later_id(db, machine_id),
         "status": listed.status,
         "history": history,
         "statement": next(iter(machine_statement(db, period, [listed]).rows), None),
         "levels": levels,
         "findings": [each.fields() for each in found[:_MOST_FINDINGS]],
-        "hours": list(_hours(listed, served, period, entries, own, failed)),
-        "supplements": [
-            _usage(each, listed) | {"batch": each.batch, "state": _state(each, period, failed)}
-            for each in sorted(entries)
-            if each.batch
-        ],
+        "hours": list(_hours(listed, served, period, entries, own, states)),
+        "supplements": [row for row in batched if not row["reason"]],
+        "corrections": [row for row in batched if row["reason"]],
     }
+
+
+def _later_id(db: Connection, machine_id: str) -> str | None:
+    columns = schema.events.c
+    names_it = columns.body.contains(f'"{MOVED_FROM}{machine_id}"', autoescape=True)
+    found = site_events(db, columns.name == "MachineEnrolled", names_it)
+    return next((each["machineId"] for each in found if former_id([each]) == machine_id), None)
 
 
 def require_site(db: Connection, name: str) -> SiteState:
@@ -158,12 +175,12 @@ def require_machine(db: Connection, machine_id: str) -> Machine:
 def _outcome(db: Connection, outcome: Outcome, unaudited: int, period: Period) -> str:
     columns = schema.bundles.c
     batches = read_bundles(db, period.state.site, columns.batch > 0, columns.posted_at >= period.since)
-    counted = [each for each in (*period.hours.values(), *batches) if not each.posted.voided]
+    standing = [each for each in (*period.hours.values(), *batches) if not each.posted.voided]
     if outcome is Outcome.VALID and (
-        unaudited or not period.hours or any(each.lacks_checks for each in counted)
+        unaudited or not period.hours or any(each.lacks_checks for each in standing)
     ):
         outcome = Outcome.UNKNOWN
-    is_quick = outcome is Outcome.VALID and any(each.is_quick for each in counted)
+    is_quick = outcome is Outcome.VALID and any(each.is_quick for each in standing)
     return "valid without samples" if is_quick else outcome
 
 
@@ -210,7 +227,7 @@ def _hours(
     period: Period,
     entries: list[Entry],
     findings: list[Finding],
-    failed: set[tuple[int, int]],
+    states: _States,
 ) -> Iterator[Fields]:
     records, causes = {each.hour_start: each for each in entries if not each.batch}, defaultdict(list)
     for finding in findings:
@@ -218,10 +235,10 @@ def _hours(
             causes[finding.hour_start].append(finding.cause)
     for start in served:
         if record := records.get(start):
-            row = _usage(record, machine) | {"state": _state(record, period, failed)}
+            row = _usage(record, machine) | {"state": _state(record, period, states)}
         else:
             void = start in period.hours and period.hours[start].posted.voided
-            state = "void" if void else "failed" if (0, start) in failed else "unverified"
+            state = "void" if void else states.get((0, start), "unverified")
             row = {"hourStart": format_time(start), **dict.fromkeys(_USAGE), "state": state}
         yield row | {"causes": causes.get(start, [])}
 
@@ -238,7 +255,8 @@ def _usage(entry: Entry, machine: Machine) -> Fields:
     return {"hourStart": format_time(entry.hour_start), **dict(zip(_USAGE, figures, strict=True))}
 
 
-def _state(entry: Entry, period: Period, failed: set[tuple[int, int]]) -> str:
+def _state(entry: Entry, period: Period, states: _States) -> str:
+    state = states.get((entry.batch, entry.hour_start))
     if entry.standing == Standing.DISPUTED:
-        return "failed" if (entry.batch, entry.hour_start) in failed else "unverified"
-    return period.part_of(entry)
+        return state or "unverified"
+    return "replaced" if state == "replaced" else period.part_of(entry)

@@ -115,7 +115,7 @@ def _owners(cells: Mapping[str, str]) -> dict[str, int]:
     names = [each for each in re.split(r"[\s,;|]+", cells.get("owners", "")) if each]
     # A comma is a decimal mark in "62,5 37,5", and a separator in "60,40".
     text = cells.get("shares", "").replace("%", " ").strip()
-    percentages = re.split(r"\s*[;|/]\s*|,?\s+", text) if text else []
+    percentages = re.split(r"\s*[;|/]\s*|\s*,\s+|\s+", text) if text else []
     percentages = text.split(",") if len(percentages) == 1 < len(names) else percentages
     try:
         addresses = list(map(parse_address, names))

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from sledger.billing.agreements import end_agreement
+from sledger.billing.agreements import amend_agreement
 from sledger.bundles.kubo import Kubo
 from sledger.chain.contracts import Contracts
 from sledger.chain.rpc import NodeError
@@ -171,7 +171,7 @@ def test_post__contracts_file_broken__closes_nothing_rather_than_bill_nothing(ri
 
 
 def test_post__contract_has_ended__its_holder_is_not_billed(rig, site):
-    end_agreement(site.contracts_file, "tenant-a", site.hour_start(1))
+    amend_agreement(site.contracts_file, "tenant-a", end=site.hour_start(1))
     for hour in (0, 1):
         rig.meter(hour)
         rig.work(hour + 1)

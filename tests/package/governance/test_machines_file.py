@@ -4,7 +4,7 @@ import io
 import pytest
 
 from sledger.errors import InputError
-from sledger.governance.machines_file import Enrolment, read_enrolments
+from sledger.governance.machines_file import Enrolment, read_machines_file
 from tests.support.docs import code_block
 
 CLEAN = code_block("governance.md", "machine_id,")
@@ -46,7 +46,7 @@ def quoted(text):
 def test_read_enrolments__as_people_save_it__gives_the_same_machines(tmp_path, saved):
     (tmp_path / "machines.csv").write_bytes(saved)
 
-    assert read_enrolments(tmp_path / "machines.csv", "IAD-4") == EXPECTED
+    assert read_machines_file(tmp_path / "machines.csv", "IAD-4")[0] == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -74,4 +74,37 @@ def test_read_enrolments__wrong__names_the_file_line_and_cure(tmp_path, old, new
     (tmp_path / "machines.csv").write_text(CLEAN.replace(old, new))
 
     with pytest.raises(InputError, match=rf"machines\.csv: .*{said}"):
-        read_enrolments(tmp_path / "machines.csv", "IAD-4")
+        read_machines_file(tmp_path / "machines.csv", "IAD-4")[0]
+
+
+def with_owners(tmp_path, header, cells):
+    path = tmp_path / "machines.csv"
+    path.write_text(f"machine_id;gpus;model;meter_key;serials;{header}\nM1;8;L40S;{FIRST_KEY};SN;{cells}\n")
+    return read_machines_file(path, "IAD-4")[1]
+
+
+@pytest.mark.parametrize("shares", ["62.5 37.5", "62,5 37,5", "62.5%, 37.5%", "62.5,37.5", "62,5 % / 37,5 %"])
+def test_read__owners_as_people_type_them__gives_their_millionths(tmp_path, shares):
+    owners = with_owners(tmp_path, "Owners;Share", f"{FIRST_KEY.lower()}, {SECOND_KEY};{shares}")
+
+    assert owners == {"M1": {FIRST_KEY: 625_000, SECOND_KEY: 375_000}}
+    assert (with_owners(tmp_path, "owner", FIRST_KEY), with_owners(tmp_path, "owner", "")) == (
+        {"M1": {FIRST_KEY: 10**6}},
+        {},
+    )
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "said"),
+    [
+        ("owners;shares", f"{FIRST_KEY} {SECOND_KEY};0.6 0.4", "at least 1%"),
+        ("owners;shares", f"{FIRST_KEY} {SECOND_KEY};60 30", "add up to 90%"),
+        ("owners", f"{FIRST_KEY} {SECOND_KEY}", "one percentage for each of the 2"),
+        ("owners;shares", f"{FIRST_KEY} {FIRST_KEY};50 50", "named twice"),
+        ("owner", "Example Fund", "give each owner's address"),
+        ("Owner 1;Owner 2", f"{FIRST_KEY};{SECOND_KEY}", "one column named owners"),
+    ],
+)
+def test_read__wrong_owners__are_refused_and_never_dropped(tmp_path, header, cells, said):
+    with pytest.raises(InputError, match=said):
+        with_owners(tmp_path, header, cells)

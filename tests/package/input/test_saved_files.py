@@ -10,7 +10,7 @@ import pytest
 
 from sledger.demo.site import SITE
 from sledger.errors import InputError
-from sledger.governance.machines_file import read_enrolments
+from sledger.governance.machines_file import read_machines_file
 from sledger.holders.file import read_holders
 from sledger.protocol.fields import format_cid, parse_cid
 from sledger.system.config import Section, parse_toml
@@ -26,7 +26,7 @@ CIDS = (CASES / "cid-spellings.txt").read_text().split()
     [("machines-utf8-registered-sign.csv", "NVIDIA® H100"), ("machines-cp1252-nbsp.csv", "H100 SXM")],
 )
 def test_read_enrolments__a_model_beyond_ascii__is_spelled_as_typed(name, model):
-    assert [machine.model for machine in read_enrolments(CASES / name, "IAD-4")] == [model]
+    assert [machine.model for machine in read_machines_file(CASES / name, "IAD-4")[0]] == [model]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,218 @@
+import json
+from pathlib import Path
+
+from pypdf import PdfReader
+
+from sledger.bundles.kubo import Kubo
+from tests.support.business import FIRST_DAY, SECOND_DAY
+from tests.support.sites import execute_safe_file
+
+FIRST = "out/SIM-1-000001"
+HOSTILE = '#panic("x") *Søren* & $Söhne$ \\ <b>\nSecond line'
+
+
+def text_of(path):
+    return "".join(page.extract_text() for page in PdfReader(path).pages)
+
+
+def check(business, name=FIRST, more="", code=0):
+    found = business.json(f"invoice check {name}.json --bundles bundles --jobs 1 {more}", code=code)
+    return {each["name"]: each["status"] for each in found["checks"] if each["status"] != "passed"}
+
+
+def test_issue__minimum_tax_and_a_hostile_name__gives_documents_that_check_and_publishes_no_name(recorded):
+    recorded.run(
+        f"contract change a --minimum-gpus 10 --tax 8.875 --from 2026-09-28T21 --due-days 14 --party '{HOSTILE}'"
+    )
+    assert "set-tax-payee" in recorded.draft(code=2).err
+    recorded.run("settlement set-tax-payee SIM-1 @tax", "governance")
+
+    assert recorded.invoice() == [("invoice", "65.33"), ("invoice", "24.00")]
+
+    printed, document = text_of(f"{FIRST}.pdf"), json.loads(Path(f"{FIRST}.json").read_text())
+    for words in (
+        *HOSTILE.splitlines(),
+        "SIM-0001",
+        "$48.00",
+        "$12.00",
+        "8.875%",
+        "$5.33",
+        "$65.33",
+        "2026-10-13",
+        document["payment"]["deposit"],
+    ):
+        assert words in printed
+    assert sorted(path.suffix for path in Path("out").glob("*00001.*")) == [".json", ".pdf"]
+    published = "".join(path.read_text() for path in Path("bundles/SIM-1").glob("bafy*/*"))
+    assert (
+        "Tenant" in published,
+        "ren*" in published,
+        "minimum" in published,
+        "trueUpUsdc" in published,
+    ) == (False, False, False, True)
+    assert check(recorded, more="--agreement a.pdf --salt-file a.salt") == {}
+    assert check(recorded, more="--agreement b.pdf --salt-file b.salt", code=1) == {"tenant": "failed"}
+    assert (recorded.audit(), recorded.draft().json["drafts"]) == ([], [])
+
+    recorded.pay(1)
+    recorded.wait_out_the_hold()
+    assert (recorded.withdraw("tax"), recorded.withdraw("A")) == (5_330_000, 52_920_000)
+
+
+def test_check__a_changed_document__names_what_is_wrong(invoiced):
+    path = Path(f"{FIRST}.json")
+    text, deposit = path.read_text(), json.loads(path.read_text())["payment"]["deposit"]
+    for old, new, failed in [
+        (deposit, invoiced.keys["b"].address, "payment"),
+        ('"totalUsdc": "48000000"', '"totalUsdc": "58000000"', "issued"),
+        ('"gpuSeconds": 86400', '"gpuSeconds": 96400', "issued"),
+        ('"minimumGpus": 0', '"minimumGpus": 9', "terms"),
+    ]:
+        path.write_text(text.replace(old, new))
+        assert check(invoiced, code=1)[failed] == "failed"
+
+
+def test_pay__one_overpays_by_transfer_and_one_in_parts__each_has_its_own_account(invoiced):
+    invoiced.transfer(1, 50_000_000)
+    invoiced.pay(2, "10", by="C")
+    assert invoiced.due() == ["0.00", "14.00"]
+    assert "lacks $14.00" in invoiced.run("invoice pay SIM-1 2 15", "C", code=2).err
+    assert "is not the issuer" in invoiced.run("invoice refund SIM-1 1", "b", code=2).err
+    invoiced.run("invoice pay SIM-1 2 15 --overpay", "C")
+
+    invoiced.run("invoice refund SIM-1 1", "a")
+    invoiced.meter(3, until=27)
+    invoiced.invoice(SECOND_DAY)
+
+    assert (invoiced.tokens("a"), invoiced.due()) == (2_000_000, ["0.00", "0.00", "16.00", "7.00"])
+    assert "To pay $7.00" in text_of("out/SIM-1-000004.pdf")
+
+
+def test_issue_and_pay__from_a_safe_and_on_kubo__write_files_and_then_the_documents(recorded, kubo):
+    recorded.draft()
+    line = f"invoice issue out --kubo {kubo.api} --safe-file issue.json"
+
+    files = recorded.json(line)["files"]
+    assert not Path(f"{FIRST}.json").exists()
+    for file in files:
+        execute_safe_file(recorded.site, file)
+    assert len(recorded.json(line)["documents"]) == 2
+    recorded.site.chain.send(recorded.token.mint(recorded.keys["a"].address, 10**9), recorded.keys["a"])
+    for file in recorded.json("invoice pay SIM-1 1 --safe-file pay.json --safe @a")["files"]:
+        execute_safe_file(recorded.site, file)
+    recorded.wait_out_the_hold()
+    recorded.run(f"settlement push @A --bundles {kubo.gateway}", "C")
+
+    assert (recorded.due(), recorded.tokens("A")) == (["0.00", "24.00"], 42_120_000)
+    assert len(Kubo(kubo.api).pins("/SIM-1/bafy")) >= 3
+    assert set(recorded.audit(code=2)) == {("unknown", "missing")}
+
+
+def test_draft__correction_after_an_unpaid_invoice__gives_notes_that_change_what_is_due(invoiced):
+    invoiced.run("contract change a --rate 1.50 --from 2026-09-28T21")
+    invoiced.run("contract change b --rate 3 --from 2026-09-28T23")
+    assert "sledger correct --from 2026-09-28" in invoiced.draft(code=2).err
+    invoiced.correct()
+    assert (set(invoiced.audit()), check(invoiced)["records"]) == ({("warning", "outdated")}, "warning")
+    invoiced.meter(3, until=27)
+
+    kinds = invoiced.invoice(SECOND_DAY)
+
+    assert kinds == [
+        ("credit note", "-12.00"),
+        ("debit note", "4.00"),
+        ("invoice", "12.00"),
+        ("invoice", "12.00"),
+    ]
+    assert (invoiced.due(), invoiced.audit()) == (["36.00", "28.00", "12.00", "12.00"], [])
+    assert "SIM-1-000001-N1 changed that invoice from $48.00 to $36.00" in text_of("out/SIM-1-000003.pdf")
+    assert "-$12.00" in text_of(f"{FIRST}-N1.pdf")
+    assert (check(invoiced, f"{FIRST}-N1"), check(invoiced)["notes"]) == ({"tenant": "skipped"}, "warning")
+
+
+def test_credit_note__on_an_invoice_that_was_paid_out__is_taken_from_that_machines_next_receipts(invoiced):
+    invoiced.meter(3, 4, until=27)
+    invoiced.pay(1)
+    invoiced.wait_out_the_hold()
+    assert invoiced.withdraw("A") == 42_120_000
+    invoiced.run("contract change a --rate 1.50 --from 2026-09-28T21 --until 2026-09-29")
+    invoiced.correct()
+    assert invoiced.invoice(SECOND_DAY) == [
+        ("credit note", "-12.00"),
+        ("invoice", "32.00"),
+        ("invoice", "16.00"),
+    ]
+    assert "To pay $20.00" in text_of("out/SIM-1-000003.pdf")
+    invoiced.transfer(3, 20_000_000)
+    invoiced.wait_out_the_hold()
+
+    for _ in range(2):
+        invoiced.run("settlement collect SIM-1 --bundles bundles", "C")
+
+    # In all, the machine has received $36 and $32, and its power has cost $2.
+    assert (invoiced.due()[::2], invoiced.withdraw("A")) == (["0.00", "0.00"], 59_400_000 - 42_120_000)
+    assert invoiced.json("settlement collect SIM-1 --bundles bundles", "C")["transactions"] == []
+
+
+def test_draft__hours_voided_after_the_invoice__is_unknown_until_they_are_restated(invoiced):
+    invoiced.rig.govern("revokeKey", invoiced.site.keys[0].address, 0)
+    invoiced.rig.name_next_key()
+    invoiced.post()
+    assert set(invoiced.audit(code=2)) == {("unknown", "outdated")}
+
+    invoiced.correct()
+
+    assert (invoiced.audit(), invoiced.draft().json["drafts"]) == ([], [])
+
+
+def test_cancel__within_seven_days__returns_the_money_to_the_next_invoice(invoiced):
+    invoiced.pay(1)
+
+    invoiced.run("invoice cancel SIM-1 1", "governance")
+    invoiced.run("invoice cancel SIM-1 2 --what power", "governance")
+
+    assert check(invoiced, code=1) == {"issued": "failed"}
+    assert sorted(invoiced.audit()) == [("warning", "power"), ("warning", "uninvoiced")]
+    assert (invoiced.invoice(), invoiced.due(), invoiced.audit()) == (
+        [("invoice", "48.00")],
+        ["0.00", "24.00", "0.00"],
+        [],
+    )
+    invoiced.wait_out_the_hold()
+    assert "could be cancelled only until" in invoiced.run("invoice cancel SIM-1 3", "governance", code=2).err
+
+
+def test_draft__minimum_with_no_usage__goes_to_the_agreements_machines(recorded):
+    recorded.agree("C", "--rate 2 --minimum-gpus 5")
+    assert "--machine ID" in recorded.draft(code=2).err
+    recorded.run("contract change C --machine SIM-0001 --machine SIM-0002")
+
+    assert ("invoice", "30.00") in recorded.invoice()
+
+    assert json.loads(Path(f"{FIRST}.json").read_text())["bill"]["parts"] == {
+        "SIM-0001": "15000000",
+        "SIM-0002": "15000000",
+    }
+    assert recorded.audit() == []
+
+
+def test_commands__too_early_or_out_of_date__are_refused_with_the_cure(business):
+    assert "needs terms and an issuer" in business.draft(code=2).err
+    business.open()
+    business.agree("a", "--rate 2")
+    business.meter(0, 1)
+    assert "are not posted yet" in business.draft(code=2).err
+    business.meter(2)
+    assert "starts on 2026-09-28" in business.draft(SECOND_DAY, code=2).err
+    assert "1 to 31 whole" in business.draft("", code=2).err
+    assert "paid by invoice" in business.run(f"settlement pay SIM-1 1 {FIRST_DAY}", "a", code=2).err
+    business.draft("--from 2026-09-01 --until 2026-09-29")
+    business.agree("b", "--rate 2")
+    business.correct()
+    assert (
+        "Batch 1 has changed hours"
+        in business.run("invoice issue out --bundles bundles", "issuer", code=2).err
+    )
+    Path("bundles/SIM-1/2026-09-28T22").rename("elsewhere")
+    assert "--without-unchecked" in business.draft(code=2).err
+    assert business.draft(f"{FIRST_DAY} --without-unchecked").json["drafts"][0]["amountUsd"] == "32.00"
