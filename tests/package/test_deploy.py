@@ -140,7 +140,7 @@ def test_deploy__existing_deployment__gets_only_the_settlement_and_then_only_the
     assert (added.domain, added.deployment.block) == (contracts.domain, contracts.deployment.block)
     assert (added.settlement.token().address, chain.node.web3.eth.get_transaction_count(DEPLOYER)) == (
         token,
-        1,
+        2,
     )
 
     code, said = run(command[:-2], "--market")
@@ -150,7 +150,7 @@ def test_deploy__existing_deployment__gets_only_the_settlement_and_then_only_the
     assert (added.domain, added.settlement.token().address) == (contracts.domain, token)
     assert (added.market.terms, chain.node.web3.eth.get_transaction_count(DEPLOYER)) == (
         MarketTerms(DEPLOYER),
-        6,
+        7,
     )
 
 
@@ -158,8 +158,8 @@ def test_deploy__market_interrupted_and_its_nonces_spoilt__starts_its_parts_agai
     web3 = Node.at(rpc).web3
     web3.manager.request_blocking("evm_setAutomine", [False])
     with running([*command, "--market", "--fee", "5"], out.with_name("ape.log"), cwd=ROOT) as ape:
-        # The Registry, the Ledger, the token, the Settlement and the Admissions.
-        for sent in range(5):
+        # The Registry, the Ledger, the token, the Payouts, the Settlement and the Admissions.
+        for sent in range(6):
             wait_for(
                 lambda sent=sent: (
                     web3.eth.get_transaction_count(DEPLOYER, "pending") > sent or ape.popen.poll() is not None
@@ -167,7 +167,7 @@ def test_deploy__market_interrupted_and_its_nonces_spoilt__starts_its_parts_agai
                 "a transaction",
                 300,
             )
-            if sent < 4:
+            if sent < 5:
                 web3.manager.request_blocking("evm_mine", [])
     web3.manager.request_blocking("evm_mine", [])
     web3.manager.request_blocking("evm_setAutomine", [True])
@@ -181,7 +181,7 @@ def test_deploy__market_interrupted_and_its_nonces_spoilt__starts_its_parts_agai
         DOMAIN,
         MarketTerms(DEPLOYER, fee_bps=500, penalty_bps=250),
     )
-    assert (contracts.registry.pending_owner(), web3.eth.get_transaction_count(DEPLOYER)) == (SAFE, 12)
+    assert (contracts.registry.pending_owner(), web3.eth.get_transaction_count(DEPLOYER)) == (SAFE, 13)
 
 
 def test_deploy__market_on_a_chain_that_is_not_local__takes_no_test_token(out):
@@ -218,13 +218,13 @@ def test_deploy__through_a_provider_to_a_delegated_account__warns_and_writes_sou
         command = [BIN / "ape", "run", "deploy", "--network", proxy.url, "--out", out, "--account", "payer"]
         options = "--governance", SAFE, "--market", "--treasury", SAFE, "--stablecoin", token
         environment = os.environ | {"APE_DATA_FOLDER": str(home)}
-        (answers := out.with_name("answers")).write_text(f"y\n{PASSWORD}\nn\n" * 9)
+        (answers := out.with_name("answers")).write_text(f"y\n{PASSWORD}\nn\n" * 10)
         with answers.open() as typed:
             result = finished([*command, *options], cwd=ROOT, env=environment, stdin=typed)
 
         said = result.stdout + result.stderr
         assert (result.returncode, "is not a multisig" in said, KEY in said) == (0, True, False), said
-        assert node.web3.eth.get_transaction_count(DEPLOYER) == 9
+        assert node.web3.eth.get_transaction_count(DEPLOYER) == 10
 
     # In an empty folder, so that the compiler has only what the file holds.
     (empty := out.with_name("empty")).mkdir()
@@ -236,6 +236,8 @@ def test_deploy__through_a_provider_to_a_delegated_account__warns_and_writes_sou
         facts = json.loads(sources.with_name(f"{name}.json").read_text())
         code = built[facts["contractIdentifier"].partition(":")[0]][name]["evm"]["bytecode"]["object"]
         assert (facts["address"], facts["input"]) == (address, sources.name)
-        assert code + facts["constructorArguments"] in created
+        # The Payouts creates the Invoices, and so holds its code.
+        assert code + facts["constructorArguments"] in created or name == "Invoices"
+        assert any(code in each for each in created)
         assert re.fullmatch(r"0\.8\.\d+\+commit\.[0-9a-f]{8}", facts["compilerVersion"])
     assert str(ROOT) not in sources.read_text()

@@ -1,5 +1,6 @@
 """What the market of 0.1.0 still shows, and what it refuses. The release's tour takes its money out."""
 
+import os
 import shlex
 import shutil
 import subprocess
@@ -115,3 +116,46 @@ def test_node_database__moved_to_a_new_market__keeps_passkeys_and_receipts_but_n
 
     with closing(open_database(path, "SIM-2", old)) as store:
         assert [each.booking_id for each in read_access(store, name=name)] == [3]
+
+
+def test_settlement__replaced_beside_the_releases__shows_its_days_and_pays_both_credits(stored, sledger):
+    def run(line, by=None):
+        return sledger(*shlex.split(line), *(["--keystore", f"keys/{by}.json"] if by else []), "--json")
+
+    owner, options = (
+        address("owner"),
+        ["--network", os.environ["SLEDGER_RPC"], "--out", Path("new.json").absolute()],
+    )
+    days, credit = (
+        run("settlement show SIM-1").json["days"],
+        run(f"settlement credit {owner}").json["creditUsd"],
+    )
+    assert "release 0.1.0, which has no invoices" in run("invoice list SIM-1").err
+    shutil.copy("deployment.json", "new.json")
+    deployed = finished([BIN / "ape", "run", "deploy", *options, "--market"], cwd=ROOT)
+    assert deployed.returncode == 0, deployed.stderr
+
+    def new(line, by=None):
+        return run(f"{line} --deployment new.json", by)
+
+    terms = (
+        f"SIM-1 --owner {owner} --power-payee {owner} --fee-payee {owner} --tariff 0.1 --max-wh 900 --fee 5"
+    )
+    assert (
+        "paid on the former Settlement"
+        in new(f"settlement set-terms {terms} --from 2026-09-28", "governance").err
+    )
+    assert new(f"settlement set-terms {terms}", "governance").code == 0
+    stored.ask("evm_mine", stored.time() + 17 * 86_400)
+    first = new("settlement show SIM-1").json["days"][len(days)]["day"]
+    assert new(f"settlement pay SIM-1 1 --day {first} --overpay", "tenant").code == 0
+    assert new(f"settlement close SIM-1 --day {first}", "tenant").code == 0
+
+    assert new("settlement show SIM-1").json["days"][: len(days)] == days
+    assert {row["amountUsd"] for row in new("books payments SIM-1").json["payments"]} == {
+        "9.00",
+        "2.00",
+        "1.00",
+    }
+    sent = new("settlement withdraw", "owner").json["transactions"]
+    assert [each["description"].split()[1] for each in sent] == [f"${credit}", "$1.00"]

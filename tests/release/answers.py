@@ -1,5 +1,6 @@
 """What commands and servers answered, in a form that two versions of Sledger can be compared by."""
 
+import csv
 from collections import defaultdict
 
 # Sentences may be reworded. Hashes and numbers of transactions follow from fees, and from who sent first.
@@ -31,6 +32,9 @@ def differences(released, today, path=""):
     elif isinstance(released, list) and isinstance(today, list) and len(released) == len(today):
         for index, pair in enumerate(zip(released, today, strict=True)):
             yield from differences(*pair, f"{path}[{index}]")
+    elif all(isinstance(each, str) and each.startswith("\ufeff") for each in (released, today)):
+        # A CSV file may gain columns too.
+        yield from differences(*(list(csv.DictReader(each.splitlines())) for each in (released, today)), path)
     elif released != today:
         yield f"{path}: was {released!r:.600}, is {today!r:.600}"
 

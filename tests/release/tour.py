@@ -271,7 +271,8 @@ def explorer(stage):
         stage.visit("explorer", "GET /api/v1/machines/{machine}", varies=["audit"], **where)
         stage.do(f"audit SIM-1 --index index.db {_AUDIT}")
         for path in ("/sites", "/records/{machine}/{hour}?batch=1", *pages):
-            stage.visit("explorer", f"GET /api/v1{path}", **where)
+            # As the changelog says, a gap now counts the day's supplement.
+            stage.visit("explorer", f"GET /api/v1{path}", varies=["gapUsd"], **where)
         for path in ("/", "/check", *pages, "/machines/{machine}/statement.csv"):
             stage.visit("explorer", f"GET {path}", **where)
         stage.visit("explorer", "GET /machines/{machine}/history.csv", varies=[EVERYTHING], **where)

@@ -26,7 +26,8 @@ from sledger.audit.index import (
     read_bundle,
     store,
 )
-from sledger.audit.invoices import Books, InvoiceAuditor
+from sledger.audit.invoices import Books
+from sledger.audit.periods import InvoiceAuditor
 from sledger.audit.reading import find_post, read_post, read_posts
 from sledger.audit.report import Audited, Entry, Finding, Level, Outcome, Standing, Status
 from sledger.audit.schema import entries

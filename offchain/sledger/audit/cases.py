@@ -80,7 +80,7 @@ class Context:
 
 @dataclass(slots=True)
 class Case:
-    """A record, a supplement or a correction, as `context` holds it under `name`, and what its checks have found."""
+    """An entry of a bundle, as `context` holds it under `name`, and what its checks have found."""
 
     record: SignedRecord
     name: str

@@ -1,4 +1,4 @@
-"""The checks of a record, a supplement or a correction, for `verify`, `audit`, the explorer and the challenger.
+"""The checks of a bundle's entry. `verify`, `audit`, the explorer and the challenger all run these.
 
 They are numbered as in docs/verifying.md. The first nine are the contract's, in its order, and stop at the
 first fault. `cases.blame` alone decides whether a fault makes something invalid.

@@ -74,7 +74,7 @@ def read_overview(db: Connection, site: str, since: int, until: int) -> Overview
 
 
 def _stands() -> ColumnElement[bool]:
-    """An hour is no longer unfinished once a supplement has taken it further. A correction has its own flags."""
+    """A supplement can finish an unfinished hour, and a correction's flags replace those before it."""
     later = exists().where(
         entries.c.machine_id == findings.c.machine_id,
         entries.c.hour_start == findings.c.hour_start,

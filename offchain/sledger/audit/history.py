@@ -193,7 +193,7 @@ class ChainState:
             for machine, other in (pair, pair[::-1]):
                 if machine.site == self._site and machine.machine_id not in told:
                     told.add(machine.machine_id)
-                    detail = f"its serial number {serial[:64]!a} is also in service in {other.machine_id} at {other.site}"
+                    detail = f"its serial {serial[:64]!a} is also that of {other.machine_id} at {other.site}"
                     yield Finding(OF_THE_CHAIN, 0, machine.machine_id, Level.FLAG, "serial", detail)
 
     def _findings(self, db: Connection, state: SiteState) -> Iterator[Finding]:

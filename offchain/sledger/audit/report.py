@@ -154,7 +154,7 @@ class Finding(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """What an audit keeps of a record, a supplement or a correction. A quick one has no lines and no edges."""
+    """What an audit keeps of a record, a supplement or a correction. A quick one has no lines or edges."""
 
     machine_id: str
     hour_start: int

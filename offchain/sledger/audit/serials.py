@@ -32,9 +32,12 @@ def serials_of(events: Iterable[Mapping[str, Any]]) -> dict[str, list[str]]:
         name = event.get("machineId", "")
         if "serials" in event:
             serials[name] = [each for each in event["serials"] if not each.startswith(MOVED_FROM)]
-        elif event.get("status") == "module-replaced" and name in serials:
-            if replaced := _REPLACEMENT.match(event["note"]):
-                serials[name] = [*(each for each in serials[name] if each != replaced[1]), replaced[2]]
+        elif (
+            event.get("status") == "module-replaced"
+            and name in serials
+            and (replaced := _REPLACEMENT.match(event["note"]))
+        ):
+            serials[name] = [*(each for each in serials[name] if each != replaced[1]), replaced[2]]
     return serials
 
 
@@ -50,7 +53,7 @@ def read_all_serials(contracts: Contracts, calls: int) -> tuple[dict[str, list[s
         each for each in registry.abi if each.get("name") in (*SERIAL_EVENTS, "OwnershipTransferred")
     ]
     query = {
-        "address": registry.address,
+        "address": [registry.address],
         "topics": [[to_hex(event_abi_to_log_topic(each)) for each in wanted]],
     }
     with contracts.node.talking():

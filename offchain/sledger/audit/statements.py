@@ -12,7 +12,7 @@ from sqlalchemy import ColumnElement, Connection, case, func, select
 from sledger.audit import schema
 from sledger.audit.events import site_events
 from sledger.audit.index import Index, Indexed, SiteState, read_days, read_hours, read_machines
-from sledger.audit.invoices import read_takings
+from sledger.audit.periods import read_takings
 from sledger.audit.report import Entry, Outcome, Standing
 from sledger.audit.schema import entries, events
 from sledger.audit.serials import SERIAL_EVENTS, serials_of
@@ -50,7 +50,7 @@ class Period:
     """The posted hours of a range, and the settled days and invoiced periods that it holds whole."""
 
     def __init__(self, db: Connection, state: SiteState, since: int, until: int) -> None:
-        self.state = state
+        self.state, self.asked = state, (since, until)
         self.since, self.until = max(since, state.first_hour), min(until, state.next_hour)
         self.is_unfinished = self.until < until < YEAR_10000
         self.hours: Mapping[int, Indexed] = read_hours(db, state.site, self.since, self.until)
@@ -167,7 +167,7 @@ def day_statement(db: Connection, period: Period) -> list[Row]:
     invoiced = {day: amount for each in takings for day, amount in each.days}
     # A Settlement of release 0.1.0 leaves out the hours that were posted after a day closed.
     posted, rows = posted_by_day(period.hours.values()), []
-    for day in read_days(db, site, period.since, period.until):
+    for day in read_days(db, site, *period.asked):
         received, uncounted = (
             day.received + invoiced.get(day.start, 0),
             max(0, posted[day.start]["gross"] - day.gross),

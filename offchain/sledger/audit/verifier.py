@@ -120,7 +120,7 @@ class Verifier:
     def machine_hour(self, machine_id: str, hour: datetime | str | int) -> Report:
         """One machine's record, fetched. `hour` is its start, and UTC if it has no zone.
 
-        Its supplement and its corrections are looked for, and reported apart in `supplements` and `corrections`.
+        The batches are searched for it too. What they hold is in `supplements` and `corrections`.
         """
         source = require_source(self._source)
         machine = self._contracts.registry.machine(argument(parse_id, machine_id))
@@ -241,7 +241,7 @@ class Verifier:
         return replace(report, checks=tuple(checks), supplements=supplements, corrections=corrections)
 
     def _search_batches(self, case: Case, source: Source) -> Iterator[Report]:
-        """The chain does not say which hours a batch holds, so those posted since the hour are tried in order."""
+        """The chain does not say which hours a batch holds, so each since the hour is tried in order."""
         contracts, site, hour = self._contracts, case.record.site, case.context.posted
         name = f"{case.name}@{case.context.bundle.name}"
         post_of = cache(partial(contracts.ledger.batch, site))

@@ -1,1 +1,1 @@
-"""An invoiced site's business: its agreements, its invoices, and paying and collecting through the Settlement."""
+"""An invoiced site's business: its agreements, its invoices, and its money in the Settlement."""

@@ -49,7 +49,7 @@ class Entry(NamedTuple):
 
 
 class Accounts:
-    """Reads the site's events, and holds them against the contracts' state, since an endpoint may drop some."""
+    """Reads the site's events, and compares them with the contracts, since an endpoint may drop some."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Accounts:
             if self._is_whole():
                 return
         raise UnreachableError(
-            f"The events that the RPC endpoint gave do not add up to what the contracts hold for {site}, so the "
+            f"The events that were read do not add up to what the contracts hold for {site}, so the "
             "books would be wrong. Use --index, more --log-calls, and an endpoint that keeps old logs."
         )
 
@@ -181,14 +181,14 @@ class Accounts:
         return roles
 
     def _transfers(self) -> Iterator[Event]:
-        """Plain transfers to deposit addresses. What the token's logs do not explain has no payer and no time."""
+        """Plain transfers to deposit addresses. What the logs do not explain has no payer and no time."""
         node, refs = self._contracts.node, {each.deposit: ref for ref, each in self._accounts.items()}
         unexplained = Counter({each.deposit: each.waiting for each in self._accounts.values()})
         for each in self._events:
             if each["event"] == "Received" and each["payer"] in refs:
                 unexplained[each["payer"]] += each["amount"]
         topics = [_TRANSFER, None, [to_hex(int(each, 16).to_bytes(32)) for each in +unexplained]]
-        query = {"address": self._contracts.settlement.token().address, "topics": topics}
+        query = {"address": [self._contracts.settlement.token().address], "topics": topics}
         for log in (
             newest_logs(node, query, self._contracts.deployment.block, self._log_calls)
             if +unexplained

@@ -102,7 +102,7 @@ class Agreement(_Dated):
             yield Span(same[0][0], same[-1][1], *prices)
 
     def repriced_by(self, other: "Agreement") -> tuple[int, int]:
-        """From the first hour that the two bill differently, up to the end of the last. Zeros if there is none."""
+        """From the first hour that the two bill differently, to the end of the last, or else zeros."""
         edges = sorted(
             {edge for each in (self, other) for span in each.spans() for edge in (span.start, span.end)}
         )
@@ -162,7 +162,7 @@ class Agreements(Section):
         ]
 
     def usual_rates_unlike(self, rate: int) -> tuple[int, int] | None:
-        """The lowest and the highest of the rates that agreements began with, if this one is far from them."""
+        """The lowest and the highest of the agreements' first rates, if this one is far from them."""
         rates = [each.rate for each in self.contract if each.rate]
         is_odd = rate and rates and (rate > _ODD_FACTOR * max(rates) or _ODD_FACTOR * rate < min(rates))
         return (min(rates), max(rates)) if is_odd else None

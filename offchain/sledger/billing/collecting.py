@@ -73,7 +73,7 @@ class Collector:
         return pages
 
     def foreseen(self, payee: str) -> Iterator[tuple[Claim, int, int]]:
-        """Each machine's claims, with what the contracts would now split and how much of it pays for power."""
+        """Each machine's claims, with what would now be split and how much of it pays for power."""
         for page in self.pages(payee):
             claims = [each for each in page if each.machine_id]
             found = self._invoicing.tried([each.call for each in claims], self._sweeps)
@@ -193,7 +193,7 @@ def withdraw(
     source: Source | None,
     warn: Callable[[str], None],
 ) -> Plan:
-    """Collects for the payee at every site, and then takes all its credit. Another sender can only push it."""
+    """Collects for the payee at every site, and takes all its credit. Another sender can only push it."""
     actions: list[Action] = []
     for site in contracts.invoicing.sites() if contracts.has_invoices else ():
         collector = Collector(contracts, source, site)

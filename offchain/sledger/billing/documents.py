@@ -40,7 +40,7 @@ class Payment:
 @json_object
 @dataclass(frozen=True, kw_only=True)
 class Document:
-    """Only `bill` is published. `note` is zero for an invoice, and `before` is the bill that a note replaces."""
+    """Only `bill` is published. `note` is zero for an invoice. `before` is the bill that a note replaces."""
 
     version: Literal[1] = 1
     number: Uint32
@@ -128,12 +128,13 @@ def _printed(document: Document, is_draft: bool) -> dict[str, object]:
         "account": [(label, _signed(amount)) for label, amount in account if amount],
         "toPay": ("To pay" if to_pay >= 0 else "Left as your credit", money(abs(to_pay))),
         "notes": [
-            f"{document_name(site, each.invoice, each.note)} changed that invoice from {money(each.before_usdc)} "
-            f"to {money(each.after_usdc)}."
+            f"{document_name(site, each.invoice, each.note)} changed that invoice "
+            f"from {money(each.before_usdc)} to {money(each.after_usdc)}."
             for each in document.notes_carried_in
         ],
         "terms": [
-            f"{money(each.rate_usdc_per_gpu_hour)} a GPU-hour from {_hour(each.start)} until {_hour(each.end)}"
+            f"{money(each.rate_usdc_per_gpu_hour)} a GPU-hour "
+            + f"from {_hour(each.start)} until {_hour(each.end)}"
             + (f", for at least {each.minimum_gpus:,} GPUs." if each.minimum_gpus else ".")
             for each in document.terms
         ],

@@ -67,7 +67,7 @@ def draft_period(
     for first, end in spans:
         if Level.UNKNOWN in books.record_levels(first, end) and not without_unchecked:
             raise InputError(
-                f"Some records from {day_name(first)} on could not be checked, and `sledger audit` names them. "
+                f"Some records from {day_name(first)} on could not be checked. `sledger audit` names them. "
                 "Mend that, or pass --without-unchecked to leave them unbilled."
             )
     drafter = _Drafter(books, agreements, seller)
@@ -190,8 +190,8 @@ class _Drafter:
         """The latest of those with that ref that had begun."""
         if not (agreements := self._agreements.get(ref)):
             raise InputError(
-                f"The records bill {to_hex(ref)}, and no agreement has that ref. Put it back in the file, or take "
-                "its hours off the records with `sledger correct`."
+                f"The records bill {to_hex(ref)}, and no agreement has that ref. Put it back in the file, "
+                "or take its hours off the records with `sledger correct`."
             )
         return next((each for each in reversed(agreements) if each.start < end), agreements[0])
 
@@ -208,15 +208,16 @@ class _Drafter:
         lines = tuple(usage.lines.get(ref, ()))
         if line := off_the_terms(lines, spans):
             raise InputError(
-                f"The records bill {agreement.name} {money(line.rate_usdc_per_gpu_hour)} for {line.machine_id} "
-                f"in {hour_name(line.first_hour)} to {hour_name(line.last_hour)}, and the agreement does not. "
+                f"The records bill {agreement.name} {money(line.rate_usdc_per_gpu_hour)} a GPU-hour "
+                f"for {line.machine_id} in {hour_name(line.first_hour)} to {hour_name(line.last_hour)}, "
+                "and the agreement does not. "
                 f"Run `sledger correct --from {day_name(start)} --until {day_name(end)}` first."
             )
         shortfall = true_up(spans, lines)
         parts = parts_of(lines, shortfall, [name for name in agreement.machines if name in usage.power])
         if shortfall and not parts:
             raise InputError(
-                f"{agreement.name} used nothing and owes its minimum. Say which of the site's machines get it, with "
+                f"{agreement.name} used nothing and owes its minimum. Say which machines get it, with "
                 f"`sledger contract change {agreement.name} --machine ID`."
             )
         taxed = tax(sum(parts.values()), self._tax_rate(ref, end))

@@ -167,7 +167,7 @@ def cancel(contracts: Contracts, site: str, number: int, what: str) -> Plan:
 
 
 def check_document(books: Books, document: Document, own_ref: bytes | None) -> Iterator[Check]:
-    """`books` are those of an audit of its period. `own_ref` is that of the agreement that the tenant holds."""
+    """`books` are those of an audit of its period. `own_ref` is that of the tenant's own agreement."""
     bill, invoicing = document.bill, books.contracts.invoicing
     if not _is_issued(document, books.invoices):
         # An endpoint that is behind may lack it, but cannot hold another in its place.

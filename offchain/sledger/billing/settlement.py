@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from sledger.chain.abi import Action
 from sledger.chain.contracts import Contracts
-from sledger.chain.settlement import Day, Settlement, Terms, spending
+from sledger.chain.settlement import Day, Terms, spending
 from sledger.errors import InputError
 from sledger.governance.sending import Plan, plan_one
 from sledger.protocol.fields import pack_id
@@ -64,8 +64,10 @@ def pay(
 ) -> Plan:
     if (since, until) == (0, YEAR_10000):
         raise InputError("Say which days it is for, with --month, --day, or --from and --until.")
-    payments = _spread(amount, _paid_by_the_day(contracts, site, since, until), overpay=overpay)
-    return Plan(payment_actions(contracts, site, payer, payments), payer)
+    days = _paid_by_the_day(contracts, site, since, until)
+    payments = _spread(amount, days, overpay=overpay)
+    counting = _counting(contracts, site) if any(day.closed and day.start in payments for day in days) else ()
+    return Plan([*counting, *payment_actions(contracts, site, payer, payments)], payer)
 
 
 def close_days(contracts: Contracts, sender: str, site: str, since: int, until: int) -> Plan:
@@ -128,14 +130,14 @@ def payment_actions(contracts: Contracts, site: str, payer: str, payments: dict[
         f"Pay {money(total)} to {site} for {count(len(payments), 'day')} from {day_name(min(payments))}"
     )
     call = settlement.functions.pay(pack_id(site), list(payments.items()))
-    return [*_counting(contracts, settlement, site), *spending(settlement, payer, total, description, call)]
+    return spending(settlement, payer, total, description, call)
 
 
 def closing_actions(contracts: Contracts, site: str, days: Sequence[Day]) -> Iterator[Action]:
     """Closes each day that can be. On a Settlement of 0.1.0, it also takes out the hours voided since."""
     now, next_hour, name = contracts.node.time(), contracts.ledger.next_hour(site), pack_id(site)
     revoked = [key.void_since for key in contracts.registry.keys(site) if key.void_since]
-    counting = _counting(contracts, contracts.settlement, site)
+    counting = _counting(contracts, site)
     for day in days:
         if not day.closed and (next_hour >= day.start + DAY or now >= day.start + DAY + _CLOSING_TIMEOUT):
             yield from counting
@@ -150,8 +152,9 @@ def closing_actions(contracts: Contracts, site: str, days: Sequence[Day]) -> Ite
             yield Action(f"Take the void hours out of {day_name(day.start)} of {site}", call)
 
 
-def _counting(contracts: Contracts, settlement: Settlement, site: str) -> Iterator[Action]:
-    """Crediting a day first counts the power of the others, and a long backlog would not fit a transaction."""
+def _counting(contracts: Contracts, site: str) -> Iterator[Action]:
+    """Crediting a day first counts the power of the others, and a backlog may not fit a transaction."""
+    settlement = contracts.settlement
     if settlement.payouts and (first := settlement.own_first_day(site)):
         calls = (
             settlement.functions.progressOf(pack_id(site)),

@@ -132,7 +132,7 @@ Bundle = Hour | Batch
 
 
 class Attachment(NamedTuple):
-    """A folder of photos, or what is published of an invoice. Among a site's bundles, it is named by its CID."""
+    """A folder of photos, or an invoice's public part. Among a site's bundles, it is named by its CID."""
 
     site: str
     name: str

@@ -170,7 +170,7 @@ class Invoicing:
         return invoices[number - 1]
 
     def swept(self, site: str) -> tuple[list[Invoice], list[ContractFunction]]:
-        """The invoices as they will stand once each plain transfer is swept in, and the calls that do that."""
+        """The invoices as they will stand once plain transfers are swept in, and the calls that do that."""
         invoices = self.all_invoices(site)
         accounts = self.accounts(site, [each.tenant_ref for each in invoices])
         sweeps = [self.invoices.sweep(pack_id(site), ref) for ref, each in accounts.items() if each.waiting]

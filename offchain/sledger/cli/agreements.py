@@ -27,7 +27,7 @@ from sledger.cli.output import print_fields, print_json, print_list, print_table
 from sledger.cli.services import clock_option, config_option, open_clock
 from sledger.custodian import corrections
 from sledger.custodian.config import CustodianConfig
-from sledger.custodian.corrections import Difference, Restater
+from sledger.custodian.restating import Difference, Restater, public_reason
 from sledger.custodian.status import closed_hours, open_chain, open_database
 from sledger.protocol import units
 from sledger.protocol.fields import to_hex
@@ -96,7 +96,8 @@ def add(
 ) -> None:
     """Bill accounts under an agreement, and print the salt to give its tenant.
 
-    DOCUMENT is the signed agreement, in any format. If it starts in a closed hour, this offers the correction.
+    DOCUMENT is the signed agreement, in any format. If it starts in a closed hour, the command offers the
+    correction.
     """
     settings = read_toml(CustodianConfig, config)
     now = open_clock(clock_file, settings.deployment).now()
@@ -119,7 +120,7 @@ def add(
 @contract.command(
     epilog=example(
         "sledger contract change agreement --rate 0.80 --from 2027-01-01T00 --config custodian.toml",
-        "sledger contract change agreement --party 'Example Labs' --refund-to 0xTENANT --config custodian.toml",
+        "sledger contract change agreement --party Example --refund-to 0xTENANT --config custodian.toml",
     )
 )
 @click.argument("name")
@@ -246,8 +247,9 @@ def _offer_correction(config: Path, hours: range, *, ask: bool) -> None:
         return
     span = f"--from {hour_name(hours.start)} --until {hour_name(hours.stop)}"
     click.echo(
-        f"This changes {count(len(hours), 'closed hour')}, {hour_name(hours.start)} to {hour_name(hours[-1])}. "
-        f"To bill them as the agreement now says, run:\n  sledger correct {span} --config {shlex.quote(str(config))}",
+        f"This changes {count(len(hours), 'closed hour')}, {hour_name(hours.start)} to "
+        f"{hour_name(hours[-1])}. To bill them as the agreement now says, run:\n"
+        f"  sledger correct {span} --config {shlex.quote(str(config))}",
         err=True,
     )
     if ask and sys.stdin.isatty() and click.confirm("Show that correction now?", default=True, err=True):
@@ -282,7 +284,7 @@ def _correct(
 ) -> None:
     settings = read_toml(CustodianConfig, config)
     agreements, contracts = read_agreements(settings.contracts), open_chain(settings)
-    reason = corrections.public_reason(reason, agreements)
+    reason = public_reason(reason, agreements)
     with closing(open_database(settings, contracts.domain, to_change=True)) as database:
         corrections.require_none_waiting(database, contracts, settings.site)
         restater = Restater(contracts, settings.archive(contracts.domain), settings.site, since, until)

@@ -55,7 +55,7 @@ def sends(make_plan: Callable[..., Plan]) -> Command:
 
 
 def sends_and_then(then: Then) -> Callable[[Callable[..., Plan]], Command]:
-    """Like `sends`. Once the chain holds all of the plan, `then` gets the same arguments, and gives fields."""
+    """Like `sends`. Once the chain holds the plan, `then` gets the same arguments, and gives fields."""
     return lambda make_plan: _sending(
         make_plan, lambda contracts, _, options: make_plan(contracts, **options), then=then
     )

@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from sledger.audit.invoices import Books, invoice_fields
+from sledger.audit.invoices import Books
+from sledger.audit.periods import invoice_fields
 from sledger.audit.report import Outcome
 from sledger.billing import invoices
 from sledger.billing.agreements import agreement_ref, read_agreements
@@ -121,7 +122,8 @@ def _issued(contracts: Contracts, folder: Path, **_: object) -> dict[str, object
 def issue(contracts: Contracts, folder: Path, bundles: Path | None, kubo: str | None) -> Plan:
     """Issue the drafts in FOLDER, and write each as JSON and PDF there. For the issuer.
 
-    It publishes the amounts, and no name or term. With a Safe, run it again afterwards to write the documents.
+    It publishes the amounts, and no name or term. With a Safe, run it again afterwards to write the
+    documents.
     """
     if bundles and not bundles.is_dir():
         raise InputError(f"{bundles}: there is no such folder. Give the one that holds SITE/HOUR.")

@@ -27,8 +27,8 @@ def owner() -> None:
 def set_owners(contracts: Contracts, machine_id: str, shares: Sequence[tuple[str, int | None]]) -> Plan:
     """List a machine's owners, once. For governance.
 
-    After that, only an owner can transfer its share. If the machine and its site's terms have begun, the owners
-    are paid from the first period that starts 30 days from now. The site is then paid by invoice.
+    After that, only an owner can transfer its share. If the machine and its site's terms have begun, the
+    owners are paid from the first period that starts 30 days from now. The site is then paid by invoice.
     """
     try:
         whole = owners.whole_machine(list(shares))

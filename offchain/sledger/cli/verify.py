@@ -112,7 +112,8 @@ def _title(report: Report) -> str:
         "supplement": f"Supplement to {report.machine_id} at {hour}, in batch {report.batch}",
         "correction": f"Correction of {report.machine_id} at {hour}, in batch {report.batch}: "
         + printable(report.reason or ""),
-        "batch": f"{report.site}, batch {report.batch} of {'corrections' if report.corrections else 'supplements'}",
+        "batch": f"{report.site}, batch {report.batch} of "
+        + ("corrections" if report.corrections else "supplements"),
     }[report.kind]
 
 

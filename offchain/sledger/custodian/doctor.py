@@ -185,8 +185,8 @@ def _unbilled(config: CustodianConfig, contracts: Contracts, now: float) -> str:
         unbilled = UnbilledGpus().find(database, contracts, read_agreements(config.contracts), now)
     if gpus := sum(each.gpus for each in unbilled):
         raise SledgerError(
-            f"no agreement bills {count(gpus, 'held GPU')}. `sledger custodian status` names the holders. Add each "
-            "with `sledger contract add`, at a rate of 0 if it is not to pay."
+            f"no agreement bills {count(gpus, 'held GPU')}. `sledger custodian status` names the holders. "
+            "Add each with `sledger contract add`, at a rate of 0 if it is not to pay."
         )
     return "every GPU that is held is billed"
 

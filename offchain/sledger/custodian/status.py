@@ -64,7 +64,7 @@ class Unbilled(NamedTuple):
 
 
 class UnbilledGpus:
-    """Finds who has held GPUs in this hour or the last, and is not billed by the agreements as they are now."""
+    """Finds who has held GPUs in this hour or the last, and is billed by no agreement."""
 
     def __init__(self) -> None:
         # A booking on the market needs no agreement. Each holder is asked about once an hour.

@@ -1,4 +1,4 @@
-"""A simulated hosting company closes a period: two mistakes, their corrections, invoices, and three owners."""
+"""A simulated hosting company closes a period: two mistakes, corrections, invoices and three owners."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from sledger.billing.agreements import add_agreement, amend_agreement, read_agre
 from sledger.billing.drafting import draft_period
 from sledger.chain.settlement import Terms
 from sledger.custodian import corrections
-from sledger.custodian.corrections import Difference, Restater
 from sledger.custodian.custodian import Custodian
+from sledger.custodian.restating import USUAL_REASON, Difference, Restater
 from sledger.demo.site import SITE, SimulatedSite, rental_contract
 from sledger.demo.workload import GPUS, Workload, gpu_readings, gpu_uuids, machine_id
 from sledger.governance.owners import listing_actions
@@ -81,10 +81,10 @@ class MonthStory:
             billing.set_terms(self._contracts, SITE, terms, None, self.keys["issuer"].address),
             site.governance,
         )
-        yield "Governance lists the owners A, B and C, names an issuer, and sets power at $0.10 a kWh and a 10% fee"
+        yield "Governance lists the owners A, B and C. Power costs $0.10 a kWh, and the fee is 10%"
 
         self._enter(SECOND, 21_000_000, minimum_gpus=16)
-        yield "The second tenant's rate of $2.10 is typed as $21, and the first tenant's agreement is forgotten"
+        yield "The second tenant's rate of $2.10 is typed as $21, and the first's agreement is forgotten"
         with site.custodian() as (custodian, url):
             for hour in range(STEADY.hours):
                 if hour == 2:
@@ -93,14 +93,14 @@ class MonthStory:
                 elif hour == 3:
                     self._enter(FIRST, 2_000_000)
                     self.change(FIRST, 1_800_000, from_hour=12)
-                    yield "Three hours on, the first tenant's agreement is entered: $2.00 until noon, then $1.80"
+                    yield "Three hours on, the first's agreement is entered: $2.00 until noon, then $1.80"
                 site.run_hour(hour, custodian, url)
             difference = self.correct(custodian)
         changes = [
             (money(difference.before[ref]), money(difference.after[ref])) for ref in self.refs.values()
         ]
         told = ", and the second's ".join(f"from {before} to {after}" for before, after in changes)
-        yield f"After the day, {count(difference.corrections, 'correction')} take the first tenant's wrong hours {told}"
+        yield f"{count(difference.corrections, 'correction')} take the first tenant's wrong hours {told}"
 
     def issue(self) -> Iterator[str]:
         agreements = read_agreements(self.site.contracts_file)
@@ -192,7 +192,7 @@ class MonthStory:
 
     def correct(self, custodian: Custodian) -> Difference:
         restater = Restater(self._contracts, custodian.archive, SITE, *self.span)
-        restated = list(restater.restate(read_agreements(self.site.contracts_file), corrections.USUAL_REASON))
+        restated = list(restater.restate(read_agreements(self.site.contracts_file), USUAL_REASON))
         corrections.queue(custodian.database, restated)
         self.site.post(custodian)
         return Difference.of(restated)

@@ -13,7 +13,7 @@ from sledger.audit import schema
 from sledger.audit.events import site_events
 from sledger.audit.findings import count_levels, in_range, of_machine, read_findings, read_overview
 from sledger.audit.index import Indexed, SiteState, read_bundles, read_entries, read_machines, read_site
-from sledger.audit.invoices import read_takings
+from sledger.audit.periods import read_takings
 from sledger.audit.report import LOGS, Entry, Finding, Level, Outcome, Standing
 from sledger.audit.serials import MOVED_FROM, former_id, serials_of
 from sledger.audit.statements import Period, day_statement, gpu_hours, machine_statement

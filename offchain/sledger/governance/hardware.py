@@ -28,7 +28,7 @@ def enrol(
     for row in rows:
         if {*serials.get(row.machine_id, row.serials)} != {*row.serials}:
             raise InputError(
-                f"{row.machine_id} is listed with the serial numbers {' '.join(serials[row.machine_id])}. Mend "
+                f"{row.machine_id} has the serial numbers {' '.join(serials[row.machine_id])}. Mend "
                 "the file, or log the change with `sledger machine replace-gpu`. Nothing was enrolled."
             )
     listed, next_hour = contracts.registry.machines(site), hour_of(contracts.node.time()) + HOUR
@@ -123,9 +123,7 @@ def _carry_owners(contracts: Contracts, former: Machine, moved: Machine, now: in
 def _serials(contracts: Contracts, warn: Warn) -> dict[str, Sequence[str]]:
     serials, is_whole = read_all_serials(contracts, LOG_CALLS)
     if not is_whole:
-        warn(
-            "The RPC endpoint did not give all the Registry's logs, so older serial numbers were not compared."
-        )
+        warn("The RPC endpoint did not give all logs, so older serial numbers were not compared.")
     return dict(serials)
 
 

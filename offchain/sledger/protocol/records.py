@@ -83,7 +83,7 @@ class SignedSupplement(SignedRecord):
 
 @dataclass(frozen=True)
 class Correction(Record):
-    """Bills the whole hour anew. `prev_hash` is the hash of the record that it replaces, unless that is void."""
+    """Bills the whole hour anew. `prev_hash` is the hash of the hour's record, unless that is void."""
 
     TYPE = "Correction"
 

@@ -216,9 +216,9 @@ def test_verify__unfinished_hour_of_a_machine__shows_its_supplement_after_the_re
     [
         (lambda folder: edit_json(folder / ENTRY, energyWh=1), "shown apart: could not check"),
         (lambda folder: (folder / ENTRY).write_text("{"), "so verify batch 1"),
-        (lambda folder: (folder / ENTRY).unlink(), "none from batches 1 to 2"),
+        (lambda folder: (folder / ENTRY).unlink(), "no batch that was posted since the hour has one"),
         (lambda folder: shutil.copy(folder / f"SIM-0002@{HOUR}.json", folder / ENTRY), "so verify batch 1"),
-        (shutil.rmtree, "the search for it stopped"),
+        (shutil.rmtree, "the search stopped"),
     ],
 )
 def test_verify__supplement_bad_or_not_found__warns_and_leaves_the_record_valid(
@@ -242,5 +242,5 @@ def test_verify__search__skips_a_finished_hour_and_earlier_batches_and_is_bounde
     monkeypatch.setattr("sledger.audit.verifier._MOST_BATCHES", 1)
 
     assert "supplement" not in checks("SIM-0001", "2026-09-27T14")
-    assert checks("SIM-0002", "2026-09-27T14")["supplement"].endswith("none from batches 2 to 2")
-    assert checks("SIM-0002", "2026-09-27T13")["supplement"].endswith("later ones were not searched")
+    assert checks("SIM-0002", "2026-09-27T14")["supplement"].endswith("since the hour has one")
+    assert checks("SIM-0002", "2026-09-27T13")["supplement"].endswith("batches from 2 on were not searched")

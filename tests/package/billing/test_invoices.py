@@ -21,9 +21,8 @@ def check(business, name=FIRST, more="", code=0):
 
 
 def test_issue__minimum_tax_and_a_hostile_name__gives_documents_that_check_and_publishes_no_name(recorded):
-    recorded.run(
-        f"contract change a --minimum-gpus 10 --tax 8.875 --from 2026-09-28T21 --due-days 14 --party '{HOSTILE}'"
-    )
+    recorded.run("contract change a --minimum-gpus 10 --tax 8.875 --from 2026-09-28T21")
+    recorded.run(f"contract change a --due-days 14 --party '{HOSTILE}'")
     assert "set-tax-payee" in recorded.draft(code=2).err
     recorded.run("settlement set-tax-payee SIM-1 @tax", "governance")
 

@@ -84,7 +84,7 @@ def test_supplement__hour_is_void__none_is_issued(rig, site, caplog):
     rig.work(1, 60)
 
     assert rig.batches_posted == 0
-    assert "cannot be billed" in caplog.text
+    assert "can restate a void hour" in caplog.text
 
 
 def test_supplement__key_rotated_since__is_signed_by_the_new_one(rig, site):

@@ -252,6 +252,7 @@ def test_database__version_1_in_mid_hour__is_migrated_and_takes_tallies(rig_on_e
     rig.meter(0, minutes=[0])
     with rig.database.changing() as db:
         schema.tallies.drop(db)
+        schema.corrections.drop(db)
         db.execute(schema.version.update().values(version_num="1"))
 
     rig.restart()

@@ -30,8 +30,10 @@ def test_site__gives_the_days_the_keys_and_each_hours_post(url):
     site = api(url, f"/sites/{SITE}")
 
     assert (site["audit"], site["month"], len(site["hours"])) == ("valid", "2026-09", 26)
+    # The first day's posted gross is paid, and its supplement is not.
+    assert site["days"][0]["supplementUsd"] != "0.00"
     assert [(day["closed"], day["gapUsd"]) for day in site["days"]] == [
-        (True, "0.00"),
+        (True, site["days"][0]["supplementUsd"]),
         (True, "2.736"),
         (False, "0.00"),
     ]
@@ -158,7 +160,7 @@ def test_site__a_day_timed_out_before_its_hours_were_posted__is_not_shown_as_pai
             shown = api(url, f"/sites/{SITE}")
 
     assert (shown["days"][0]["gapUsd"], shown["days"][0]["uncountedUsd"], shown["gapUsd"]) == (
-        "0.00",
         "5.00",
+        "0.00",
         "5.00",
     )

@@ -92,15 +92,15 @@ def test_safe_file__no_safe_named__is_governances_for_terms_and_refused_for_a_pa
     assert (refused.code, "needs --safe" in refused.err) == (2, True)
 
 
-def test_close__hours_voided_since__takes_them_out(run, site):
+def test_close__hours_voided_since__has_nothing_to_do_since_days_follow_the_ledger(run, site):
     run("close", SITE, by=site.tenant)
     site.chain.send(site.contracts.registry.functions.revokeKey(site.keys[0].address, 0), site.governance)
 
-    assert [len(run("close", SITE, by=site.tenant).json["transactions"]) for _ in range(2)] == [2, 0]
+    assert run("close", SITE, by=site.tenant).json["transactions"] == []
     assert column(run, "grossUsd") == ["0.00"] * 3
 
 
-def test_set_terms__by_governance__hold_from_tomorrow(run, site):
+def test_set_terms__by_governance__hold_after_30_days(run, site):
     payee = site.operator.address
     terms = (
         "--owner",
@@ -120,7 +120,7 @@ def test_set_terms__by_governance__hold_from_tomorrow(run, site):
     assert "is not governance" in run("set-terms", SITE, *terms, by=site.operator).err
     assert run("set-terms", SITE, *terms, by=site.governance).code == 0
 
-    shown = [run("terms", SITE, *day).json for day in ((), ("--day", "2026-10-01"))]
+    shown = [run("terms", SITE, *day).json for day in (("--day", "2026-10-29"), ("--day", "2026-10-31"))]
     assert [(each["tariffUsdPerKwh"], each["feePercent"]) for each in shown] == [
         ("0.11", "15.00"),
         ("0.20", "12.50"),
@@ -139,3 +139,16 @@ def test_commands__bad_input__exit_2_with_the_cure(run, site):
     ]:
         result = run(*arguments, by=site.tenant)
         assert (result.code, cure in result.err) == (2, True), result.err
+
+
+def test_close__a_long_backlog__counts_its_power_in_steps(run, site):
+    site.advance_to(site.hour_start(24 * 40))
+    for first in range(48, 24 * 40, 152):
+        post = site.contracts.ledger.functions.postHours(pack_id(SITE), site.hour_start(first), [USUAL] * 152)
+        site.chain.send(post, site.keys[0])
+    run("pay", SITE, "1000", "--day", "2026-09-28", "--overpay", by=site.tenant)
+
+    sent = run("close", SITE, "--day", "2026-09-28", by=site.tenant).json["transactions"]
+
+    assert [each["description"].split()[0] for each in sent] == ["Count", "Close"]
+    assert column(run, "powerUsd")[0] == "528.00"

@@ -5,6 +5,7 @@ import requests
 import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
+from sledger.billing.agreements import amend_agreement
 from sledger.demo.site import SITE
 from sledger.protocol.fields import pack_id
 from tests.package.unattended.launcher import MARK
@@ -238,3 +239,21 @@ def test_run__fee_cap_holds_a_post_with_two_nodes__goes_on_measuring(plant, site
     plant.set_time(site.hour_start(1) + 630)
 
     wait_for(lambda: metric(plant.custodian, "silent_meters") == 2, "the count of silent meters")
+
+
+def test_run__holder_with_no_agreement__shows_in_the_metrics_and_is_corrected_while_it_runs(plant, site):
+    custodian, path = plant.custodian, plant.folder / "contracts.toml"
+    amend_agreement(path, "tenant-a", start=site.hour_start(1))
+    amend_agreement(path, "tenant-b", end=site.hour_start(48))
+    plant.start()
+    meter_an_hour(plant, 0)
+    finish(plant, 0)
+    wait_for(lambda: metric(custodian, "unbilled_gpus") == 16, "the GPUs of both machines")
+    assert metric(custodian, "expiring_agreements") == 1
+    amend_agreement(path, "tenant-a", start=site.hour_start(0))
+
+    command = [BIN / "sledger", "correct", "--month", "2026-09", "--yes", "--config", custodian.config]
+    corrected = finished(command)
+
+    assert "Posted 2 corrections." in corrected.stdout, corrected.stderr
+    assert plant.ledger.batch(SITE, 1).summary.gpu_seconds == 16 * 4 * 60
