@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from decimal import Decimal
+from operator import attrgetter
 from statistics import median_high, median_low
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ MACHINE_COLUMNS = {
         "unverifiedHours",
     ),
     "receipts": ("receivedUsd", "powerUsd", "feeUsd", "ownerUsd"),
-    "corrected": ("correctedHours", "correctionUsd", "earnedUsd", "invoicedUsd"),
+    "corrected": ("correctedHours", "correctionGpuHours", "correctionUsd", "earnedUsd", "invoicedUsd"),
 }
 TENANT_COLUMNS = ("machineId", "part", "rateUsd", "hours", "gpuHours", "owedUsd")
 
@@ -105,7 +106,12 @@ def machine_statement(
         ids = [each.machine_id for each in serving[offset : offset + _MACHINES_IN_A_QUERY]]
         serials |= serials_of(site_events(db, events.c.machine_id.in_(ids), events.c.name.in_(SERIAL_EVENTS)))
         for history in corrected_hours(db, period, entries.c.machine_id.in_(ids)):
-            sums[history[0].machine_id].update(corrected_hours=1, correction=net_correction(history))
+            sums[history[0].machine_id].update(
+                corrected_hours=1,
+                correction=net_correction(history, "gross"),
+                correction_seconds=net_correction(history, "gpu_seconds"),
+                restated_hours=bool(history[0].batch),
+            )
         for machine_id, by_day in _add_up(db, period, ids, sums).items():
             for day in by_day.keys() & settled.keys():
                 sums[machine_id].update(_share(settled[day], by_day[day], posted[day]))
@@ -117,7 +123,7 @@ def machine_statement(
             own.update(each.machines.get(machine.machine_id, {}))
         own["void_hours"] = sum(start in served for start in period.void)
         own["unverified_hours"] = len(served) - own["void_hours"] - own["hours"]
-        own["capacity"] = own["hours"] * machine.gpus * HOUR
+        own["capacity"] = (own["hours"] + own["restated_hours"]) * machine.gpus * HOUR
         total.update(own)
         named = {
             "machineId": machine.machine_id,
@@ -143,11 +149,10 @@ def corrected_hours(
         yield from machine_hours(db, site, period.since, period.until, is_corrected(), *conditions)
 
 
-def net_correction(history: list[Entry]) -> int:
-    """By how much a machine-hour's corrections change its gross."""
-    return sum(each.gross for each in counted(history)) - sum(
-        each.gross for each in history if not each.reason
-    )
+def net_correction(history: list[Entry], figure: str) -> int:
+    """By how much a machine-hour's corrections change that field."""
+    recorded = (each for each in history if not each.reason)
+    return int(sum(map(attrgetter(figure), counted(history))) - sum(map(attrgetter(figure), recorded)))
 
 
 def day_statement(db: Connection, period: Period) -> list[Row]:
@@ -162,7 +167,7 @@ def day_statement(db: Connection, period: Period) -> list[Row]:
     ):
         added[day_of(hour)] += gross
     for history in corrected_hours(db, period):
-        corrected[day_of(history[0].hour_start)] += net_correction(history)
+        corrected[day_of(history[0].hour_start)] += net_correction(history, "gross")
     takings = read_takings(db, site, period.since, period.until)
     invoiced = {day: amount for each in takings for day, amount in each.days}
     # A Settlement of release 0.1.0 leaves out the hours that were posted after a day closed.
@@ -243,7 +248,9 @@ def _figures(sums: Counter[str], is_settled: bool) -> Row:
     return {
         "hours": sums["hours"],
         "gpuHours": gpu_hours(sums["seconds"]),
-        "utilisation": round(Decimal(100 * sums["seconds"]) / sums["capacity"], 1)
+        "utilisation": round(
+            Decimal(100 * (sums["seconds"] + sums["correction_seconds"])) / sums["capacity"], 1
+        )
         if sums["capacity"]
         else None,
         "energyKwh": Decimal(sums["energy"]).scaleb(-3),
@@ -259,6 +266,7 @@ def _figures(sums: Counter[str], is_settled: bool) -> Row:
             for name in ("received", "power", "fee", "owner")
         },
         "correctedHours": sums["corrected_hours"],
+        "correctionGpuHours": gpu_hours(sums["correction_seconds"]),
         "correctionUsd": dollars(sums["correction"]),
         "earnedUsd": dollars(sums["gross"] + sums["supplement_gross"] + sums["correction"]),
         "invoicedUsd": dollars(sums["invoiced"]),

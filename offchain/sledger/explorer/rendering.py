@@ -41,9 +41,10 @@ def by_day(hours: Sequence[Fields]) -> list[tuple[str, list[Fields]]]:
     return [(day, list(rows)) for day, rows in groupby(hours, lambda row: row["hourStart"][:10])]
 
 
-def _usd(amount: Decimal | None) -> str:
-    if amount is None:
+def _usd(given: Decimal | str | None) -> str:
+    if given is None:
         return "\N{EN DASH}"
+    amount = Decimal(given)
     cents = abs(amount).quantize(Decimal("0.01"), ROUND_HALF_UP)
     sign = "\N{MINUS SIGN}" if amount < 0 and cents else ""
     return f"{sign}${cents:,}"
