@@ -12,12 +12,14 @@ from figures import Figure, report
 from web3.contract.contract import Contract
 from web3.types import RPCEndpoint
 
+from sledger.chain.abi import artifact
 from sledger.chain.contracts import Contracts
 from sledger.chain.wallet import Wallet
 from sledger.demo.chain import DevChain, anvil
 from sledger.governance.machines import enrolment_actions
 from sledger.governance.machines_file import Enrolment
 from sledger.protocol.fields import keccak, pack_id
+from sledger.protocol.invoices import HOLD, MILLION, Amounts
 from sledger.protocol.listings import Summary, summarise
 from sledger.protocol.records import (
     Record,
@@ -34,7 +36,9 @@ from sledger.protocol.verdicts import Claim
 
 START = 1_790_503_200
 POST_TARGET, BATCH_TARGET, VERIFY_TARGET = 103_000, 85_000, 28_000
+COLLECT_TARGET = 200_000
 BATCH = 24
+MONTH = 30 * DAY
 MODEL = "NVIDIA L40S"
 NOBODY = "0x" + "00" * 20
 EAS = Path(__file__).parent.parent / ".cache/published/eas/artifacts/contracts"
@@ -236,13 +240,95 @@ def settlement_figures(chain: DevChain, contracts: Contracts) -> Iterator[Figure
     yield Figure("Withdraw", send(settlement.functions.withdraw(payees[0].address), payees[0])["gasUsed"])
 
 
+class InvoicedSite:
+    """One tenant rents all of its machines. None of its parties has been paid before."""
+
+    def __init__(self, chain: DevChain, contracts: Contracts, count: int) -> None:
+        name, send, governance = f"FRA-{count}", chain.send, key("governance")
+        self._chain, self._site, self._ref = chain, pack_id(name), keccak(name.encode())
+        self._issuer, self._tenant = key(f"issuer {count}"), key(f"tenant {count}")
+        settlement, token = contracts.settlement.contract, contracts.settlement.token().functions
+        self._payouts, self._invoices = (
+            chain.node.web3.eth.contract(address, abi=artifact(part)["abi"]).functions
+            for part, address in zip(
+                ("Payouts", "Invoices"), chain.node.call(settlement.functions.parts()), strict=True
+            )
+        )
+        self.ids = [f"{name}-{number:05}" for number in range(count)]
+        add_site(chain, contracts, name, key(f"custodian {name}"))
+        enrol(contracts, name, self.ids)
+        owner, power, fee = (key(f"{role} {count}").address for role in ("owner", "power", "fee"))
+        send(self._payouts.setIssuer(self._site, self._issuer.address), governance)
+        send(
+            settlement.functions.setTerms(self._site, 0, (owner, 110_000, 4000, 1500, power, fee)), governance
+        )
+        self._first_day = int(chain.node.call(settlement.functions.firstDayOf(self._site)))
+        for account in (self._issuer, self._tenant):
+            chain.fund(account.address)
+        send(token.mint(self._tenant.address, 10**15), self._tenant)
+        send(token.approve(settlement.address, 10**15), self._tenant)
+        send(self._invoices.openAccount(self._site, self._ref, self._tenant.address), self._issuer)
+
+    def list_owners(self, machine: int, count: int) -> int:
+        owners = [(key(f"owner {n} of {machine}").address, MILLION // count) for n in range(count)]
+        listing = self._payouts.setOwners(self._site, [pack_id(self.ids[machine])], owners)
+        return self._chain.send(listing, key("governance"))["gasUsed"]
+
+    def bill(self, number: int) -> list[int]:
+        """The gas of closing that month, of issuing its invoice, and of paying it."""
+        start, total, send = self._first_day + (number - 1) * MONTH, 4_924_800_000, self._chain.send
+        parts = self._parts = Amounts(dict.fromkeys(self.ids, total))
+        power = self._power = Amounts(dict.fromkeys(self.ids, number * 270_230_400))
+        self._number, total = number, total * parts.count
+        self._chain.advance_to(start + MONTH)
+        closing = start, start + MONTH, power.root, power.count, keccak(power.root)
+        bill = total, 0, parts.count, parts.root, keccak(parts.root)
+        return [
+            send(self._payouts.closePeriod(self._site, *closing), self._issuer)["gasUsed"],
+            send(self._invoices.issue(self._site, number, self._ref, start, bill), self._issuer)["gasUsed"],
+            send(self._invoices.pay(self._site, number, total), self._tenant)["gasUsed"],
+        ]
+
+    def collect(self, machine: int) -> int:
+        name = self.ids[machine]
+        leaves = self._parts.leaf(name), self._power.leaf(name)
+        call = self._invoices.collect(self._site, self._number, pack_id(name), *leaves)
+        return self._chain.send(call, self._tenant)["gasUsed"]
+
+
+def invoice_figures(chain: DevChain, contracts: Contracts) -> Iterator[Figure]:
+    """A first month is the dearest: its slots are empty, and its machines start after it does."""
+    small, large = (InvoicedSite(chain, contracts, count) for count in (6, 1024))
+    yield Figure("List a machine's one owner", large.list_owners(1, 1))
+    large.list_owners(2, 2)
+    large.list_owners(4, 4)
+    steps = "Close a first period", "Issue a first invoice", "Pay a first invoice"
+    for step, few, many in zip(steps, small.bill(1), large.bill(1), strict=True):
+        yield Figure(f"{step} of 6 machines", few)
+        yield Figure(f"{step} of 1,024 machines", many, few * 11 // 10, few * 9 // 10)
+
+    for number, month in enumerate(("first", "second"), start=1):
+        if number > 1:
+            large.bill(number)
+        chain.advance_to(chain.node.time() + HOLD)
+        for count, owners in {
+            1: "one owner",
+            2: "two owners",
+            0: "no listed owner",
+            4: "four owners",
+        }.items():
+            what = f"Collect a machine's {month} month among 1,024, with {owners}"
+            yield Figure(what, large.collect(count), COLLECT_TARGET if count <= 2 else None)
+
+
 def main() -> int:
     with anvil(START) as url:
         chain = DevChain.running_at(url)
         chain.fund(key("governance").address)
         contracts = chain.deploy(key("governance"), settles=True)
         figures = [baseline(chain), *site_figures(chain, contracts, 1), *site_figures(chain, contracts, 1024)]
-        return report([*figures, *settlement_figures(chain, contracts), *attestation_figures(chain)])
+        figures += [*settlement_figures(chain, contracts), *attestation_figures(chain)]
+        return report([*figures, *invoice_figures(chain, contracts)])
 
 
 if __name__ == "__main__":

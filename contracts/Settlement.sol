@@ -166,6 +166,11 @@ contract Settlement is ISettlement, ReentrancyGuardTransient {
     }
 
     /// @inheritdoc ISettlement
+    function welcome(address payee) external onlyParts {
+        _welcome(payee);
+    }
+
+    /// @inheritdoc ISettlement
     function send(address to, uint256 amount) external onlyParts nonReentrant {
         TOKEN.safeTransfer(to, amount);
     }
@@ -275,6 +280,10 @@ contract Settlement is ISettlement, ReentrancyGuardTransient {
                 owed = Math.saturatingSub(_powerThrough(site, end - 1 days, nextHour), paid);
             }
             power += Math.min(received - before - within, owed - power);
+            // Or else an invoice could pay for the same power again.
+            uint40 until = _sites[site].paidUntil;
+            while (until < end && _counts[site][until - 1 days].powerSoFar < paid + power) until += 1 days;
+            _sites[site].paidUntil = until;
         }
         _sites[site].powerPaid = uint96(paid + power);
         return uint96(power);

@@ -147,6 +147,7 @@ contract Invoices is IInvoices, Multicall {
         if (amount == 0) revert ZeroAmount();
         (account.credit, account.refunded) = (0, account.refunded + amount);
         emit Refunded(site, tenantRef, account.refundTo, amount);
+        // solhint-disable-next-line check-send-result
         SETTLEMENT.send(account.refundTo, amount);
     }
 
@@ -316,7 +317,11 @@ contract Invoices is IInvoices, Multicall {
         } else {
             uint256 earned =
                 invoice.paid >= version.total ? part : uint256(invoice.paid) * part / version.total;
-            gain = uint64(Math.min(Math.saturatingSub(earned, draw.amount), invoice.paid - invoice.drawn));
+            uint256 owed = Math.saturatingSub(earned, draw.amount);
+            uint256 funds = invoice.paid - invoice.drawn;
+            // A debit note can undo a credit note. The debt is then set off, which needs no money.
+            if (funds < owed) funds += _nextDebtTo(site, number, debtor);
+            gain = uint64(Math.min(owed, funds));
             invoice.drawn += gain;
         }
         _draws[site][number][machineId] = Draw(draw.amount + gain, part, invoice.current + 1);
@@ -350,6 +355,14 @@ contract Invoices is IInvoices, Multicall {
         if (msg.sender != REGISTRY.owner()) revert NotGovernance(msg.sender);
         uint40 heldUntil = _heldUntil(site, number, note);
         if (block.timestamp >= heldUntil) revert HoldOver(heldUntil);
+    }
+
+    /// @dev The debt that `_repay` takes first, if it is to this invoice.
+    function _nextDebtTo(bytes32 site, uint32 number, bytes32 debtor) private view returns (uint256) {
+        Debt[] storage debts = _debts[debtor];
+        if (debts.length == 0) return 0;
+        Debt storage debt = debts[debts.length - 1];
+        return debt.site == site && debt.number == number ? debt.amount : 0;
     }
 
     function _due(bytes32 site, uint32 number) private view returns (uint256) {

@@ -299,7 +299,7 @@ contract Payouts is IPayouts {
         uint256 sum;
         for (uint256 i; i < owners.length; ++i) {
             if (owners[i].parts == 0) continue;
-            SETTLEMENT.requirePayable(owners[i].owner);
+            SETTLEMENT.welcome(owners[i].owner);
             if (owners[i].parts < LEAST_SHARE) revert InvalidShares(machineId);
             for (uint256 j; j < i; ++j) {
                 if (owners[j].owner == owners[i].owner) revert InvalidShares(machineId);
@@ -319,12 +319,13 @@ contract Payouts is IPayouts {
         Period storage period = _periods[site][start];
         uint40 heldUntil = period.count == 0 ? NEVER : uint40(period.committedAt + HOLD);
         if (block.timestamp < heldUntil) revert PowerNotCommitted(site, start, heldUntil);
-        // One site's issuer must not be able to put another site's machine in debt.
+        // One site's issuer must not be able to put another site's machine in debt. The first two
+        // questions are cheap, and answer for a machine's first period and its last.
         if (
-            REGISTRY.gpusInService(site, machineId, start) == 0 && REGISTRY.getMachine(machineId).site != site
-        ) {
-            revert NotOfSite(site, machineId);
-        }
+            REGISTRY.gpusInService(site, machineId, period.end - 1 hours) == 0
+                && REGISTRY.gpusInService(site, machineId, start) == 0
+                && REGISTRY.getMachine(machineId).site != site
+        ) revert NotOfSite(site, machineId);
         if (!Billing.proves(power, machineId, period.root, period.count)) revert WrongLeaf(machineId);
         cost = uint64(Math.min(power.amount, period.ceiling));
         Machine storage machine = _machines[machineId];

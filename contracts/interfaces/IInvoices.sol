@@ -162,7 +162,7 @@ interface IInvoices {
 
     /// @notice Pays a machine's power, fee and owners from its part of what the invoice has been paid. Anyone may.
     /// @dev If a credit note has put its part below what it has collected, the difference becomes its debt. A
-    /// machine's debts come out of whatever it next collects.
+    /// machine's debts come out of whatever it next collects, the newest first.
     /// @param part Its leaf in the invoice's current version.
     /// @param power Its leaf in the period's power.
     /// @return received What was split.

@@ -132,6 +132,10 @@ interface ISettlement {
     /// @notice Adds to a payee's credit. Only the Payouts and the Invoices may.
     function credit(address payee, uint256 amount) external;
 
+    /// @notice Checks a payee as `requirePayable` does, and pays now for the storage of its first credit. Only
+    /// the Payouts and the Invoices may.
+    function welcome(address payee) external;
+
     /// @notice Sends tokens out. Only the Payouts and the Invoices may.
     function send(address to, uint256 amount) external;
 
@@ -152,7 +156,7 @@ interface ISettlement {
 
     /// @notice Where a site stands. Each is zero until it first happens.
     /// @return termsSetAt When its first terms were set.
-    /// @return paidUntil The end of the latest day that has been paid for by the day.
+    /// @return paidUntil The end of the latest day that has been paid for by the day, even if only for its power.
     /// @return countedUntil The end of the latest day whose power has been counted.
     function progressOf(bytes32 site)
         external

@@ -40,7 +40,7 @@ contract TestDollar is ERC20("Simulated dollar", "SIMUSD"), ERC20Permit("Simulat
         return DECIMALS;
     }
 
-    function _update(address from, address to, uint256 value) internal override {
+    function _update(address from, address to, uint256 value) internal virtual override {
         if (paused) revert Paused();
         if (frozen[from] || frozen[to]) revert Frozen();
         super._update(from, to, value);

@@ -5,7 +5,7 @@ from dataclasses import astuple, fields, replace
 from typing import NamedTuple
 
 import pytest
-from ape import chain
+from ape import chain, project
 from ape.exceptions import ContractLogicError
 
 from sledger.protocol.fields import ZERO_HASH, keccak, to_address
@@ -37,6 +37,24 @@ METER_KEY = address_for("meter")
 TENANT_REF = keccak(b"tenant")
 CID = keccak(b"bundle")
 ONE_LEASE = (LeaseLine(TENANT_REF, 27_360, 900_000),)
+
+
+def next_address(account, ahead=0):
+    return account.get_deployment_address(account.nonce + ahead)
+
+
+def deploy_settlement(governance, ledger, token):
+    """After its Payouts, which creates the Invoices."""
+    payouts = governance.deploy(project.Payouts, ledger.registry(), next_address(governance, 1))
+    return governance.deploy(project.Settlement, ledger, token, payouts)
+
+
+def parts_of(settlement):
+    payouts, invoices = settlement.parts()
+    return tuple(
+        chain.contracts.instance_at(address, contract_type=source.contract_type)
+        for source, address in ((project.Payouts, payouts), (project.Invoices, invoices))
+    )
 
 
 @contextmanager
@@ -91,6 +109,15 @@ class Summary(NamedTuple):
     gpu_seconds: int = 0
     energy_wh: int = 0
     gross_usdc: int = 0
+
+
+class Terms(NamedTuple):
+    owner: str
+    tariff: int
+    cap: int
+    fee_bps: int
+    power_payee: str
+    fee_payee: str
 
 
 class Evidence(NamedTuple):

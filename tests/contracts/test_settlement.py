@@ -1,36 +1,33 @@
 """The site's three machines have posted nothing yet, and `day` is its first with terms."""
 
-from typing import NamedTuple
-
 import pytest
 
 from sledger.protocol.units import DAY, HOUR
+from tests.contracts.calls import events, refusal
 from tests.contracts.helpers import (
+    CID,
     OTHER_SITE,
     SITE,
     ZERO_ADDRESS,
+    Enrolment,
     Summary,
+    Terms,
     call_back,
+    deploy_settlement,
     logged,
     mine_at,
+    next_address,
     next_block_at,
+    pack,
+    parts_of,
     reverts,
     rotate,
-    view_reverts,
 )
 
 # Each hour grosses $20 and draws 10 kWh, so a day grosses $480 and its power line is $24.
 USUAL = Summary(energy_wh=10_000, gross_usdc=20_000_000)
 GROSS, POWER = 480_000_000, 24_000_000
-
-
-class Terms(NamedTuple):
-    owner: str
-    tariff: int
-    cap: int
-    fee_bps: int
-    power_payee: str
-    fee_payee: str
+IDLE = USUAL._replace(gross_usdc=0)
 
 
 @pytest.fixture(scope="module")
@@ -49,12 +46,17 @@ def dollar(project, governance):
 
 
 @pytest.fixture(scope="module")
-def settlement(project, governance, ledger, dollar, terms, tenant):
-    settlement = governance.deploy(project.Settlement, ledger, dollar)
-    settlement.setTerms(SITE, 0, terms, sender=governance)
+def settlement(governance, registry, ledger, dollar, terms, tenant):
+    settlement = deploy_settlement(governance, ledger, dollar)
+    settlement.setTerms(SITE, (registry.getSite(SITE).firstHour // DAY + 1) * DAY, terms, sender=governance)
     dollar.mint(tenant, 2**100, sender=tenant)
     dollar.approve(settlement, 2**100, sender=tenant)
     return settlement
+
+
+@pytest.fixture(scope="module")
+def payouts(settlement):
+    return parts_of(settlement)[0]
 
 
 @pytest.fixture
@@ -70,14 +72,20 @@ def post(ledger, custodian, day):
         start = ledger.nextHour(SITE)
         summaries = [Summary()] * max(0, (day - start) // HOUR) + summaries
         next_block_at(at or start + len(summaries) * HOUR)
-        ledger.postHours(SITE, start, summaries, sender=key)
+        for n in range(0, len(summaries), 240):
+            ledger.postHours(SITE, start + n * HOUR, summaries[n : n + 240], sender=key)
 
     return post
 
 
 @pytest.fixture
 def pay(settlement, tenant, day):
-    return lambda amount: settlement.pay(SITE, [(day, amount)], sender=tenant)
+    return lambda amount, later=0: settlement.pay(SITE, [(day + later * DAY, amount)], sender=tenant)
+
+
+@pytest.fixture
+def close(settlement, tenant, day):
+    return lambda later=0: settlement.closeDay(SITE, day + later * DAY, sender=tenant)
 
 
 @pytest.fixture
@@ -90,31 +98,187 @@ def credits(settlement, terms):
     return lambda: [settlement.creditOf(payee) for payee in (terms.power_payee, terms.fee_payee, terms.owner)]
 
 
-def test_deploy__token_with_other_decimals__reverts(project, governance, ledger, settlement):
-    token = governance.deploy(project.TestDollar, 18)
+@pytest.mark.parametrize("later", [0, 29])
+def test_pay__a_month_into_one_day__pays_the_whole_months_power(post, pay, close, credits, later):
+    post([USUAL._replace(energy_wh=5500)] * 30 * 24)
+    pay(30 * GROSS, later)
 
-    with view_reverts(settlement.WrongDecimals):
-        governance.deploy(project.Settlement, ledger, token)
+    close(later)
+
+    assert credits() == [396_000_000, 2_100_600_000, 11_903_400_000]
 
 
-def test_set_terms__for_a_day_that_has_begun__is_moved_up_and_leaves_that_day(
-    settlement, governance, terms, day
+def test_pay__after_an_idle_day__pays_that_days_power_too(post, pay, close, credits):
+    post([IDLE] * 24 + [USUAL] * 48)
+    for later in range(3):
+        close(later)
+
+    pay(GROSS, 1)
+    assert credits() == [2 * POWER, 64_800_000, 367_200_000]
+    pay(GROSS, 2)
+    assert credits()[0] == 3 * POWER
+
+
+def test_pay__no_more_than_the_gross__leaves_later_days_their_own_power(post, pay, close, credits):
+    post([USUAL] * 48)
+    close()
+
+    pay(GROSS)
+    assert credits()[0] == POWER
+    pay(5)
+    assert credits()[0] == POWER + 5
+
+
+@pytest.mark.parametrize(("later", "hours"), [(0, 20), (2, 44)])
+def test_pay__hours_voided_since_the_close__credits_none_of_their_energy(
+    registry, governance, custodian, successor, post, pay, close, credits, day, later, hours
 ):
-    dearer = terms._replace(tariff=200_000)
+    """The last four hours of the first day are void, and all of the second."""
+    post([USUAL] * 20)
+    post([USUAL] * 28)
+    rotate(registry, governance, successor)
+    post([USUAL] * 24, successor)
+    for each in range(3):
+        close(each)
+    registry.revokeKey(custodian, day + 22 * HOUR, sender=governance)
+
+    pay(100_000_000, later)
+
+    assert credits()[0] == hours * 1_000_000
+
+
+def test_pay__void_hours_between_two_keys_hours__finds_them(
+    registry, governance, custodian, successor, post, pay, close, credits, day
+):
+    post([USUAL] * 5)
+    post([USUAL] * 5)
+    rotate(registry, governance, successor)
+    post([USUAL] * 14, successor)
+    close()
+    registry.revokeKey(custodian, day + 7 * HOUR, sender=governance)
+
+    pay(GROSS // 2)
+
+    assert credits()[0] == 19_000_000
+
+
+def test_pay__the_sites_first_day__is_credited(
+    settlement, registry, ledger, governance, operator, successor, tenant, terms, credits, day
+):
+    registry.addSite(OTHER_SITE, day + 20 * HOUR, operator, successor, sender=governance)
+    registry.acceptKey(OTHER_SITE, sender=successor)
+    registry.enrolMachines(OTHER_SITE, [Enrolment(pack("sled-9"))], sender=governance)
+    next_block_at(day + 3 * DAY)
+    hours = [Summary(record_count=1, energy_wh=1000, gross_usdc=2_000_000)] * 4
+    ledger.postHours(OTHER_SITE, day + 20 * HOUR, hours, sender=successor)
+    settlement.setTerms(OTHER_SITE, 0, terms, sender=governance)
+
+    settlement.pay(OTHER_SITE, [(day, 8_000_000)], sender=tenant)
+    settlement.closeDay(OTHER_SITE, day, sender=tenant)
+
+    assert (settlement.firstDayOf(OTHER_SITE), credits()) == (day, [400_000, 1_140_000, 6_460_000])
+
+
+def test_pay__above_the_gross__pays_no_power_of_other_terms(
+    settlement, governance, stranger, terms, post, pay, close, credits, day
+):
     next_block_at(day)
+    settlement.setTerms(SITE, 0, terms._replace(power_payee=stranger.address), sender=governance)
+    post([USUAL] * 33 * 24)
+    close()
+
+    pay(33 * GROSS)
+
+    assert (credits()[0], settlement.creditOf(stranger)) == (30 * POWER, 0)
+
+
+def test_pay__day_is_invoiced__reverts(settlement, payouts, governance, stranger, tenant, post, pay, day):
+    post([USUAL] * 72)
+    pay(1, 1)
+
+    payouts.setIssuer(SITE, stranger, sender=governance)
+
+    first = day + 2 * DAY
+    assert refusal(settlement.pay, SITE, [(first, 1)], sender=tenant) == ("DayInvoiced", SITE, first)
+    for method in (settlement.closeDay, settlement.recountDay):
+        assert refusal(method, SITE, first) == ("DayInvoiced", SITE, first)
+        assert refusal(method, SITE, first - DAY) is None
+    closing = SITE, first - DAY, first, CID, 1, CID
+    assert refusal(payouts.closePeriod, *closing, sender=stranger) == ("InvalidPeriod", SITE, first)
+
+
+def test_pay__above_the_gross__pays_no_power_of_invoiced_days(
+    payouts, governance, stranger, post, pay, close, credits
+):
+    post([USUAL] * 72)
+    pay(3 * GROSS)
+    payouts.setIssuer(SITE, stranger, sender=governance)
+
+    close()
+
+    assert credits()[0] == POWER
+
+
+@pytest.mark.parametrize(("extra", "days"), [(0, 1), (1, 2), (POWER, 2), (POWER + 1, 3), (9 * GROSS, 4)])
+def test_set_issuer__later_days_power_is_paid__leaves_those_days_out_of_invoices(
+    payouts, governance, stranger, post, pay, close, day, extra, days
+):
+    post([USUAL] * 96)
+    close()
+    pay(GROSS + extra)
+
+    payouts.setIssuer(SITE, stranger, sender=governance)
+
+    assert payouts.invoicedFrom(SITE) == day + days * DAY
+
+
+def test_push__by_anyone__pays_only_the_payee(settlement, dollar, terms, post, pay, close, credits, stranger):
+    post([USUAL] * 24)
+    pay(GROSS)
+    close()
+
+    receipt = settlement.push(terms.power_payee, sender=stranger)
+
+    assert events(receipt, "Withdrawn") == [(terms.power_payee, terms.power_payee, POWER)]
+    assert (dollar.balanceOf(terms.power_payee), credits()[0]) == (POWER, 0)
+    assert refusal(settlement.push, terms.power_payee) == ("ZeroAmount",)
+
+
+def test_move_money__not_one_of_its_parts__reverts(settlement, governance, tenant):
+    refused = "NotSettlementPart", governance
+    for method in (settlement.take, settlement.credit, settlement.send):
+        assert refusal(method, tenant, 1, sender=governance) == refused
+    assert refusal(settlement.welcome, tenant, sender=governance) == refused
+
+
+def test_deploy__wrong_token_or_payouts__reverts(project, governance, ledger, dollar, payouts):
+    token = governance.deploy(project.TestDollar, 18)
+    of_no_registry = governance.deploy(project.Payouts, dollar, next_address(governance, 1))
+
+    assert refusal(project.Settlement, ledger, token, payouts) == ("WrongDecimals", 18)
+    for wrong in (payouts, of_no_registry):
+        refused = refusal(project.Settlement, ledger, dollar, wrong, sender=governance)
+        assert refused == ("NotSettlementPart", wrong)
+
+
+@pytest.mark.parametrize(("second", "days"), [(0, 30), (1, 31)])
+def test_set_terms__others_have_begun__gives_30_days_notice(settlement, governance, terms, day, second, days):
+    dearer = terms._replace(tariff=200_000)
+    next_block_at(day + second)
 
     [(*event, _)] = logged(settlement.setTerms(SITE, day, dearer, sender=governance))
 
-    assert event == ["TermsSet", SITE, day + DAY]
-    assert [tuple(settlement.getTerms(SITE, day + n * DAY)) for n in (0, 1, 9)] == [terms, dearer, dearer]
+    assert event == ["TermsSet", SITE, day + days * DAY]
+    found = [tuple(settlement.getTerms(SITE, day + n * DAY)) for n in (0, days - 1, days, 99)]
+    assert found == [terms, terms, dearer, dearer]
 
 
 def test_set_terms__again_before_they_begin__replaces_them(settlement, governance, terms, day):
     mine_at(day)
-    for from_day, fee in ((day + 5 * DAY, 1), (day + 2 * DAY, 2)):
+    for from_day, fee in ((day + 45 * DAY, 1), (day + 42 * DAY, 2)):
         settlement.setTerms(SITE, from_day, terms._replace(fee_bps=fee), sender=governance)
 
-    assert [settlement.getTerms(SITE, day + n * DAY).feeBps for n in (1, 2, 5)] == [1500, 2, 2]
+    assert [settlement.getTerms(SITE, day + n * DAY).feeBps for n in (41, 42, 45)] == [1500, 2, 2]
 
 
 def test_set_terms__site_starts_later__begin_with_it(settlement, registry, governance, operator, terms, day):
@@ -132,9 +296,9 @@ def test_set_terms__not_governance_or_out_of_bounds__reverts(settlement, governa
     with reverts(settlement.NotWholeDay, day + HOUR):
         settlement.setTerms(SITE, day + HOUR, terms, sender=governance)
     for field in ("owner", "power_payee", "fee_payee"):
-        for payee in (ZERO_ADDRESS, settlement.address):
-            with reverts(settlement.InvalidPayee, payee):
-                settlement.setTerms(SITE, 0, terms._replace(**{field: payee}), sender=governance)
+        for payee in (ZERO_ADDRESS, settlement.address, *settlement.parts()):
+            lost = terms._replace(**{field: payee})
+            assert refusal(settlement.setTerms, SITE, 0, lost, sender=governance) == ("InvalidPayee", payee)
     for change in ({"tariff": 10**8 + 1}, {"cap": 100_001}, {"fee_bps": 10_001}):
         with reverts(settlement.TermsAboveLimit):
             settlement.setTerms(SITE, 0, terms._replace(**change), sender=governance)
@@ -202,20 +366,23 @@ def test_pay__token_keeps_a_fee__reverts(settlement, dollar, tenant, pay, day):
         pay(100)
 
 
-def test_close_day__hours_missing__waits_14_days_and_then_keeps_what_it_had(
-    settlement, post, shown, stranger, day
+def test_close_day__hours_missing__waits_14_days_and_counts_them_when_they_come(
+    settlement, post, pay, close, shown, credits, day
 ):
     post([USUAL] * 23)
+    pay(GROSS // 2)
     timeout = day + 15 * DAY
     next_block_at(timeout - 60)
     with reverts(settlement.DayNotPosted, day, timeout):
-        settlement.closeDay(SITE, day, sender=stranger)
+        close()
     next_block_at(timeout)
 
-    settlement.closeDay(SITE, day, sender=stranger)
+    close()
 
+    assert credits()[0] == 23_000_000
     post([USUAL], at=timeout + HOUR)
-    assert (shown().hoursCounted, shown().grossUsdc) == (2**23 - 1, GROSS - 20_000_000)
+    pay(GROSS // 2)
+    assert (shown().hoursCounted, shown().gap, credits()[0]) == (2**24 - 1, 0, POWER)
 
 
 def test_close_day__the_largest_totals__hold_the_energy_to_the_cap(settlement, post, shown, stranger, day):
@@ -240,26 +407,24 @@ def test_close_day__void_hours_and_supplements__are_not_counted(
     assert (shown().hoursCounted, shown().grossUsdc, shown().powerLine) == (0xF00000, 80_000_000, 4_000_000)
 
 
-@pytest.mark.parametrize(("early", "line"), [(1, 20_000_000), (22_000_000, 22_000_000), (GROSS, POWER)])
+@pytest.mark.parametrize(("early", "power"), [(1, 20_000_000), (22_000_000, 22_000_000), (GROSS, POWER)])
 def test_recount_day__hours_voided_since__stops_only_what_is_not_yet_credited(
-    settlement, registry, governance, custodian, post, pay, shown, credits, day, early, line
+    settlement, registry, governance, custodian, post, pay, close, shown, credits, day, early, power
 ):
     post([USUAL] * 20)
     post([USUAL] * 4)
-    with reverts(settlement.DayNotClosed, day):
-        settlement.recountDay(SITE, day, sender=governance)
-    settlement.closeDay(SITE, day, sender=governance)
+    close()
     pay(early)
     before = credits()
-    with reverts(settlement.NothingVoid, day):
-        settlement.recountDay(SITE, day, sender=governance)
+    assert logged(settlement.recountDay(SITE, day, sender=governance)) == []
     registry.revokeKey(custodian, day + 22 * HOUR, sender=governance)
 
-    settlement.recountDay(SITE, day, sender=governance)
+    receipt = settlement.recountDay(SITE, day, sender=governance)
 
-    assert (shown().grossUsdc, shown().powerLine, credits()) == (400_000_000, line, before)
+    assert logged(receipt) == [("DayCounted", SITE, day, 2**20 - 1, 400_000_000, 200_000, 20_000_000)]
+    assert (shown().grossUsdc, shown().powerLine, credits()) == (400_000_000, 20_000_000, before)
     pay(GROSS)
-    assert (credits()[0], sum(credits()), list(shown().credited)) == (line, early + GROSS, credits())
+    assert (credits()[0], sum(credits()), list(shown().credited)) == (power, early + GROSS, credits())
 
 
 def test_withdraw__one_payee_frozen__blocks_nobody_else(
@@ -293,26 +458,29 @@ def test_set_terms__each_at_its_limit__is_accepted(settlement, governance, terms
     assert tuple(settlement.getTerms(SITE, day)) == highest
 
 
-def test_set_terms__others_begin_tomorrow__replaces_them(settlement, governance, terms, day):
-    mine_at(day + DAY - 60)
-    for from_day, fee in ((day + DAY, 1), (day + 2 * DAY, 2)):
-        settlement.setTerms(SITE, from_day, terms._replace(fee_bps=fee), sender=governance)
+def test_set_terms__others_begin_tomorrow__replaces_them_with_new_notice(settlement, governance, terms, day):
+    for later, fee in ((0, 1), (30 * DAY - 60, 2)):
+        next_block_at(day + later)
+        settlement.setTerms(SITE, 0, terms._replace(fee_bps=fee), sender=governance)
 
-    assert [settlement.getTerms(SITE, day + n * DAY).feeBps for n in range(3)] == [1500, 1500, 2]
+    assert [settlement.getTerms(SITE, day + n * DAY).feeBps for n in (30, 59, 60)] == [1500, 1500, 2]
 
 
-def test_get_terms__changed_every_day__finds_each_days_own(settlement, governance, terms, day):
+def test_get_terms__changed_every_month__finds_each_days_own(settlement, governance, terms, day):
     for n in range(4):
-        next_block_at(day + n * DAY)
+        next_block_at(day + n * 30 * DAY)
         settlement.setTerms(SITE, 0, terms._replace(fee_bps=n), sender=governance)
 
-    assert [settlement.getTerms(SITE, day + n * DAY).feeBps for n in range(6)] == [1500, 0, 1, 2, 3, 3]
+    assert [settlement.getTerms(SITE, day + n * 30 * DAY).feeBps for n in range(6)] == [1500, 0, 1, 2, 3, 3]
     assert settlement.firstDayOf(SITE) == day
 
 
 def test_pay__closed_day__logs_only_what_this_payment_adds(settlement, post, pay, day, tenant):
     post([USUAL] * 24)
-    assert [event[0] for event in logged(settlement.closeDay(SITE, day, sender=tenant))] == ["DayCounted"]
+    assert [event[0] for event in logged(settlement.closeDay(SITE, day, sender=tenant))] == [
+        "DayCounted",
+        "Credited",
+    ]
     pay(POWER + 100)
 
     assert logged(pay(200))[1] == ("Credited", SITE, day, 0, 30, 170)
@@ -326,14 +494,16 @@ def test_close_day__one_unit_received__credits_it_only_then(settlement, post, pa
     assert logged(settlement.closeDay(SITE, day, sender=tenant))[1] == ("Credited", SITE, day, 1, 0, 0)
 
 
-def test_recount_day__hour_posted_after_the_close__does_not_count_it(settlement, post, stranger, day):
-    post([USUAL] * 23)
-    next_block_at(day + 15 * DAY)
-    settlement.closeDay(SITE, day, sender=stranger)
-    post([USUAL], at=day + 16 * DAY)
+def test_recount_day__in_steps__counts_each_posted_day_once(settlement, post, pay, stranger, day):
+    post([USUAL] * 72)
+    pay(1)
 
-    with reverts(settlement.NothingVoid, day):
-        settlement.recountDay(SITE, day, sender=stranger)
+    def counted(later):
+        receipt = settlement.recountDay(SITE, day + later * DAY, sender=stranger)
+        return [(each[1] - day) // DAY for each in events(receipt, "DayCounted")]
+
+    assert [counted(1), counted(9), counted(9)] == [[0, 1], [2], []]
+    assert tuple(settlement.progressOf(SITE))[1:] == (day + DAY, day + 3 * DAY)
 
 
 def test_pay__token_calls_back__reverts(settlement, dollar, pay, stranger, day):

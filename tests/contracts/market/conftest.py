@@ -8,18 +8,19 @@ from typing import NamedTuple
 import pytest
 
 from sledger.protocol.units import HOUR, hour_of
+from tests.contracts.calls import clock_stopped, now
 from tests.contracts.helpers import (
     MACHINE,
     MACHINE_IDS,
     SITE,
     Enrolment,
     Summary,
+    deploy_settlement,
     make_record,
     mine_at,
     next_block_at,
     pack,
     seal,
-    undone_afterwards,
 )
 from tests.contracts.market.helpers import (
     BOND,
@@ -35,7 +36,6 @@ from tests.contracts.market.helpers import (
     deploy_market,
     fund,
     leaf,
-    now,
     provide,
     signed_tally,
 )
@@ -73,10 +73,8 @@ def newcomer(accounts):
 @pytest.fixture(scope="package")
 def stopped_clock(chain):
     """Leases are billed by the second, so the wall clock must not move the chain's."""
-    with undone_afterwards():
-        chain.provider.make_request("anvil_setBlockTimestampInterval", [0])
+    with clock_stopped():
         yield
-        chain.provider.make_request("anvil_removeBlockTimestampInterval", [])
 
 
 @pytest.fixture(scope="package")
@@ -89,7 +87,7 @@ def core(stopped_clock, project, governance, operator, custodian):
     registry.enrolMachines(SITE, machines, sender=governance)
     mine_at(hour)
     ledger, dollar = governance.deploy(project.Ledger, registry), governance.deploy(project.TestDollar, 6)
-    return Core(hour, registry, ledger, dollar, governance.deploy(project.Settlement, ledger, dollar))
+    return Core(hour, registry, ledger, dollar, deploy_settlement(governance, ledger, dollar))
 
 
 @pytest.fixture(scope="package", autouse=True)

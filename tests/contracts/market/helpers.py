@@ -1,19 +1,17 @@
-"""Deploys the market, signs as a wallet does, and reads refusals without sending anything."""
+"""Deploys the market, and signs as a wallet does."""
 
-from functools import cache
 from typing import NamedTuple
 
 from ape import chain, project
-from ape.contracts import ContractContainer
-from eth_abi import decode, encode
+from eth_abi import encode
 from eth_account import Account
 from eth_account.messages import encode_typed_data
 
-from sledger.protocol.fields import ZERO_HASH, keccak, to_address
+from sledger.protocol.fields import ZERO_HASH, keccak
 from sledger.protocol.signing import Key
 from sledger.protocol.tallies import Tally
 from sledger.protocol.units import DAY, HOUR
-from tests.contracts.helpers import MACHINE, MACHINE_IDS, SITE, domain_of, logged, pack
+from tests.contracts.helpers import MACHINE, MACHINE_IDS, SITE, domain_of, next_address, pack
 
 # This is 222 a second, so that nothing is rounded unless a test means it to be.
 RATE = 799_200
@@ -102,10 +100,6 @@ class Deployment(NamedTuple):
     challenges: object
 
 
-def next_address(account, ahead=0):
-    return account.get_deployment_address(account.nonce + ahead)
-
-
 def deploy_parts(governance, ledger):
     """The Market must be what `governance` deploys next."""
     admissions = governance.deploy(project.Admissions, next_address(governance, 4), ledger)
@@ -162,55 +156,3 @@ def signed_tally(ledger, rule, number, first_hour, gpu_minutes, meter=METER, mac
 def leaf(evidence):
     record, _, index, proof = evidence.arguments
     return record, index, proof
-
-
-def now():
-    return int(chain.provider.make_request("eth_getBlockByNumber", ["latest", False])["timestamp"], 16)
-
-
-def send_quickly(method, *arguments, sender):
-    """Sends with no signature and reads no receipt, for a test that needs hundreds of transactions."""
-    data = "0x" + bytes(method.encode_input(*arguments)).hex()
-    call = {"from": sender.address, "to": method.contract.address, "data": data, "gas": hex(10**7)}
-    chain.provider.make_request("eth_sendTransactionSync", [call])
-
-
-def events(receipt, name):
-    return [plain(values) for event, *values in logged(receipt) if event == name]
-
-
-def plain(value):
-    """Ape's structs, as nested tuples."""
-    if hasattr(value, "items"):
-        value = [item for _, item in value.items()]
-    return tuple(map(plain, value)) if isinstance(value, list | tuple) else value
-
-
-def refusal(method, *arguments, sender=None, gas=None):
-    """The name and inputs of the error that a call or a deployment would revert with now, or None.
-
-    Ape traces each failed transaction, which is slow, and does not decode the errors of a view.
-    """
-    call = {"from": sender.address} if sender else {}
-    if gas:
-        call["gas"] = hex(gas)
-    if isinstance(method, ContractContainer):
-        data = method.contract_type.get_deployment_bytecode() + method.constructor.encode_input(*arguments)
-    else:
-        call["to"], data = method.contract.address, method.encode_input(*arguments)
-    call["data"] = "0x" + bytes(data).hex()
-    answer = chain.provider.web3.provider.make_request("eth_call", [call, "latest"])
-    if "error" not in answer:
-        return None
-    reason = bytes.fromhex(answer["error"]["data"][2:])
-    assert reason[:4] in _errors(), answer["error"]
-    error = _errors()[reason[:4]]
-    inputs = decode([each.canonical_type for each in error.inputs], reason[4:])
-    return error.name, *(to_address(bytes.fromhex(v[2:])) if isinstance(v, str) else v for v in inputs)
-
-
-@cache
-def _errors():
-    names = ("Market", "Admissions", "Leases", "Rentals", "Challenges", "Registry", "TestDollar")
-    errors = (error for name in names for error in project.get_contract(name).contract_type.errors)
-    return {keccak(error.selector.encode())[:4]: error for error in errors}

@@ -4,6 +4,7 @@ import pytest
 
 from sledger.protocol.fields import ZERO_HASH
 from sledger.protocol.units import DAY, HOUR
+from tests.contracts.calls import plain, refusal
 from tests.contracts.helpers import (
     MACHINE,
     NO_LAST_HOUR,
@@ -26,9 +27,7 @@ from tests.contracts.market.helpers import (
     NOTICE,
     SECOND_MACHINE,
     Policy,
-    plain,
     provide,
-    refusal,
 )
 
 NOT_POSTING, OUT_OF_SERVICE = ("SiteNotPosting", SITE), ("NotInService", MACHINE)

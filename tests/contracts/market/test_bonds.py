@@ -1,19 +1,9 @@
 import pytest
 
 from sledger.protocol.units import DAY, HOUR
+from tests.contracts.calls import events, plain, refusal
 from tests.contracts.helpers import MACHINE, OTHER_SITE, SITE, ZERO_ADDRESS, logged, mine_at
-from tests.contracts.market.helpers import (
-    BOND,
-    COOL_DOWN,
-    MODEL,
-    RATE,
-    Policy,
-    events,
-    fund,
-    plain,
-    provide,
-    refusal,
-)
+from tests.contracts.market.helpers import BOND, COOL_DOWN, MODEL, RATE, Policy, fund, provide
 
 # Only a provider's first bond vouches for anything.
 NO_KEYS = ZERO_ADDRESS, 0

@@ -1,17 +1,7 @@
 from sledger.protocol.units import HOUR
+from tests.contracts.calls import plain, refusal
 from tests.contracts.helpers import MACHINE, SITE, logged, mine_at
-from tests.contracts.market.helpers import (
-    BOND,
-    FUNDS,
-    NO_LIMIT,
-    NOTICE,
-    PENDING,
-    RATE,
-    Money,
-    plain,
-    ref_of,
-    refusal,
-)
+from tests.contracts.market.helpers import BOND, FUNDS, NO_LIMIT, NOTICE, PENDING, RATE, Money, ref_of
 
 
 def test_book__as_quoted__locks_the_whole_term_from_the_next_hour_and_pays_nothing(

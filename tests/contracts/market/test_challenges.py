@@ -3,6 +3,7 @@ import pytest
 from sledger.protocol.fields import ZERO_HASH, keccak
 from sledger.protocol.records import record_hash
 from sledger.protocol.units import HOUR, MAX_RATE
+from tests.contracts.calls import events, plain, refusal
 from tests.contracts.helpers import (
     MACHINE,
     MACHINE_IDS,
@@ -18,7 +19,7 @@ from tests.contracts.helpers import (
     pack,
     rotate,
 )
-from tests.contracts.market.helpers import BOND, events, leaf, plain, refusal
+from tests.contracts.market.helpers import BOND, leaf
 
 BROKEN_RULE, DUPLICATE, BROKEN_CHAIN = range(3)
 NO_FAULT = ("NoFault",)

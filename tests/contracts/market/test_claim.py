@@ -4,16 +4,14 @@ import pytest
 
 from sledger.protocol.signing import Key
 from sledger.protocol.units import HOUR
+from tests.contracts.calls import events, plain, refusal
 from tests.contracts.helpers import MACHINE, MACHINE_IDS, WEEK, logged, mine_at
 from tests.contracts.market.helpers import (
     METER,
     NEXT_METER,
     RATE,
     SECOND_MACHINE,
-    events,
-    plain,
     ref_of,
-    refusal,
     sign_typed,
     signed_tally,
 )

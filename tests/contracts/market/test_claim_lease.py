@@ -3,8 +3,9 @@
 import pytest
 
 from sledger.protocol.units import HOUR
+from tests.contracts.calls import events, plain
 from tests.contracts.helpers import SITE, WEEK, logged, mine_at
-from tests.contracts.market.helpers import FUNDS, MODEL, RATE, SETTLED, Money, events, plain
+from tests.contracts.market.helpers import FUNDS, MODEL, RATE, SETTLED, Money
 
 
 def test_claim__twenty_metered_minutes_on_one_gpu__costs_266400(

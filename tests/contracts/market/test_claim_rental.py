@@ -3,6 +3,7 @@
 import pytest
 
 from sledger.protocol.units import HOUR
+from tests.contracts.calls import events, plain
 from tests.contracts.helpers import SITE, WEEK, logged, mine_at
 from tests.contracts.market.helpers import (
     BOND,
@@ -14,8 +15,6 @@ from tests.contracts.market.helpers import (
     RATE,
     TERM_OVER,
     Money,
-    events,
-    plain,
 )
 
 

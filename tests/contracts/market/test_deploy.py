@@ -1,18 +1,9 @@
 import pytest
 
 from sledger.protocol.units import DAY, HOUR
-from tests.contracts.helpers import MACHINE, SITE, WEEK, ZERO_ADDRESS, mine_at
-from tests.contracts.market.helpers import (
-    NO_LIMIT,
-    RATE,
-    LeaseTerms,
-    MarketTerms,
-    RentalTerms,
-    deploy_parts,
-    next_address,
-    plain,
-    refusal,
-)
+from tests.contracts.calls import plain, refusal
+from tests.contracts.helpers import MACHINE, SITE, WEEK, ZERO_ADDRESS, mine_at, next_address
+from tests.contracts.market.helpers import NO_LIMIT, RATE, LeaseTerms, MarketTerms, RentalTerms, deploy_parts
 
 
 @pytest.fixture

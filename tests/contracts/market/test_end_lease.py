@@ -3,19 +3,9 @@
 import pytest
 
 from sledger.protocol.units import HOUR
+from tests.contracts.calls import events, refusal
 from tests.contracts.helpers import SITE, WEEK, logged, mine_at
-from tests.contracts.market.helpers import (
-    ALL_GPUS,
-    CANCELLED,
-    EXPIRED,
-    MODEL,
-    RATE,
-    SETTLED,
-    STARTED,
-    Money,
-    events,
-    refusal,
-)
+from tests.contracts.market.helpers import ALL_GPUS, CANCELLED, EXPIRED, MODEL, RATE, SETTLED, STARTED, Money
 
 
 def test_report_ready__in_its_last_second__starts_the_whole_duration_then(

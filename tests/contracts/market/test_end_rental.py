@@ -3,6 +3,7 @@
 import pytest
 
 from sledger.protocol.units import DAY, HOUR
+from tests.contracts.calls import events, plain, refusal
 from tests.contracts.helpers import MACHINE, SITE, WEEK, logged, mine_at
 from tests.contracts.market.helpers import (
     ALL_GPUS,
@@ -18,9 +19,6 @@ from tests.contracts.market.helpers import (
     RENTER_CANCELLED,
     TOO_MANY_MISSES,
     Money,
-    events,
-    plain,
-    refusal,
 )
 
 # What a tenth off for a day or more takes off one GPU's hour, and what it leaves.

@@ -3,6 +3,7 @@
 import pytest
 
 from sledger.protocol.units import DAY, HOUR
+from tests.contracts.calls import events, plain, refusal, send_quickly
 from tests.contracts.helpers import MACHINE, SITE, TENANT_REF, mine_at
 from tests.contracts.market.helpers import (
     BOND,
@@ -16,12 +17,8 @@ from tests.contracts.market.helpers import (
     SECOND_MACHINE,
     SETTLED,
     Money,
-    events,
-    plain,
     provide,
     ref_of,
-    refusal,
-    send_quickly,
 )
 
 NOT_EXTENDABLE = "NotExtendable", 1

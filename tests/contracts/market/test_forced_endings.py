@@ -3,6 +3,7 @@
 import pytest
 
 from sledger.protocol.units import DAY, HOUR
+from tests.contracts.calls import events, plain, refusal, send_quickly
 from tests.contracts.helpers import MACHINE, SITE, WEEK, logged, mine_at
 from tests.contracts.market.helpers import (
     CLOSED,
@@ -15,12 +16,8 @@ from tests.contracts.market.helpers import (
     PENALTY,
     RATE,
     Money,
-    events,
-    plain,
     provide,
     ref_of,
-    refusal,
-    send_quickly,
     signed_tally,
 )
 

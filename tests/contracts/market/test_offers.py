@@ -2,6 +2,7 @@
 
 from sledger.protocol.fields import ZERO_HASH
 from sledger.protocol.units import HOUR, MAX_RATE
+from tests.contracts.calls import events, plain, refusal
 from tests.contracts.helpers import MACHINE, SITE, TENANT_REF, ZERO_ADDRESS, Enrolment, mine_at, pack
 from tests.contracts.market.helpers import (
     ALL_GPUS,
@@ -13,10 +14,7 @@ from tests.contracts.market.helpers import (
     SECOND_MACHINE,
     Money,
     Policy,
-    events,
-    plain,
     ref_of,
-    refusal,
 )
 
 NOBODY = ZERO_HASH, 0, 0

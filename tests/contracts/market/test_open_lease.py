@@ -1,19 +1,9 @@
 from sledger.protocol.fields import keccak
 from sledger.protocol.signing import CURVE_ORDER
 from sledger.protocol.units import HOUR, MAX_RATE
+from tests.contracts.calls import plain, refusal
 from tests.contracts.helpers import MACHINE, MACHINE_IDS, SITE, logged, mine_at, pack
-from tests.contracts.market.helpers import (
-    ALL_GPUS,
-    FUNDS,
-    RATE,
-    WAITING,
-    LeaseTerms,
-    Money,
-    Quote,
-    plain,
-    ref_of,
-    refusal,
-)
+from tests.contracts.market.helpers import ALL_GPUS, FUNDS, RATE, WAITING, LeaseTerms, Money, Quote, ref_of
 
 NOT_SIGNED = ("QuoteNotSigned",)
 

@@ -9,8 +9,9 @@ from itertools import pairwise
 import pytest
 
 from sledger.protocol.units import DAY, HOUR, MAX_RATE
+from tests.contracts.calls import plain
 from tests.contracts.helpers import MACHINE, SITE, mine_at
-from tests.contracts.market.helpers import ALL_GPUS, MODEL, NOTICE, RATE, Policy, plain
+from tests.contracts.market.helpers import ALL_GPUS, MODEL, NOTICE, RATE, Policy
 
 DOLLAR, FLOOR, CEILING = 1_000_000, 250_000, 4_000_000
 POLICY = Policy(capacity=8, floor=FLOOR, ceiling=CEILING)

@@ -3,6 +3,7 @@
 import pytest
 
 from sledger.protocol.units import DAY, HOUR
+from tests.contracts.calls import events, plain, refusal
 from tests.contracts.helpers import MACHINE, MACHINE_IDS, SITE, WEEK, logged, mine_at, pack, rotate
 from tests.contracts.market.helpers import (
     BOND,
@@ -17,11 +18,8 @@ from tests.contracts.market.helpers import (
     NOTICE,
     PAID,
     SETTLED,
-    events,
     fund,
-    plain,
     provide,
-    refusal,
 )
 
 # At this rate the bond covers twenty hours, and after a slash eighteen.

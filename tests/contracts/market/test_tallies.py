@@ -12,8 +12,9 @@ from sledger.protocol.listings import Machine, MeterKey
 from sledger.protocol.signing import CURVE_ORDER
 from sledger.protocol.tallies import TALLY_WINDOW, Tally
 from sledger.protocol.units import HOUR, MAX_GPUS
+from tests.contracts.calls import refusal
 from tests.contracts.helpers import MACHINE_IDS, SITE_ID, domain_of
-from tests.contracts.market.helpers import METER, MODEL, NEXT_METER, ref_of, refusal
+from tests.contracts.market.helpers import METER, MODEL, NEXT_METER, ref_of
 
 # No example changes the chain, so all of them can share one booking.
 quick = settings(

@@ -1,18 +1,8 @@
 import pytest
 
-from tests.contracts.helpers import ZERO_ADDRESS, call_back, logged
-from tests.contracts.market.helpers import (
-    BOND,
-    FUNDS,
-    RATE,
-    Money,
-    deploy_market,
-    events,
-    fund,
-    plain,
-    refusal,
-    sign_typed,
-)
+from tests.contracts.calls import events, plain, refusal
+from tests.contracts.helpers import ZERO_ADDRESS, call_back, deploy_settlement, logged
+from tests.contracts.market.helpers import BOND, FUNDS, RATE, Money, deploy_market, fund, sign_typed
 
 PERMIT_TYPE = "address owner,address spender,uint256 value,uint256 nonce,uint256 deadline"
 
@@ -116,7 +106,7 @@ def test_market__token_paused__stops_only_deposits_and_withdrawals(
 
 def test_vault__token_returns_nothing__deposits_and_withdraws(project, governance, ledger, treasury, renter):
     silent = governance.deploy(project.SilentDollar)
-    settlement = governance.deploy(project.Settlement, ledger, silent)
+    settlement = deploy_settlement(governance, ledger, silent)
     market = deploy_market(governance, ledger, settlement, treasury).market
 
     fund(market, silent, renter, 500)
