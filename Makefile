@@ -86,8 +86,10 @@ prove: setup
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/uv tool run --quiet --isolated --python $(BIN)/python \
 		--from halmos==0.3.3 python tests/proofs/prove.py $(PROVE)
 
+# INVARIANTS=Billing or INVARIANTS=Market runs only that one.
+invariants: INVARIANTS ?= Billing|Market
 invariants: compiled
-	FOUNDRY_SRC=tests/invariants FOUNDRY_PROFILE=long $(BIN)/forge test -vv --threads 1 --match-contract MarketInvariants
+	FOUNDRY_SRC=tests/invariants FOUNDRY_PROFILE=long $(BIN)/forge test -vv --threads 1 --match-contract '$(INVARIANTS)'
 
 # Fails unless docs/slither.md answers exactly the findings that there are.
 slither: setup
@@ -111,7 +113,7 @@ bench .cache/gas.snapshot .cache/market_gas.snapshot: export XDG_CONFIG_HOME := 
 	$(BIN)/python benchmarks/$*.py >$@ || { cat $@; exit 1; }
 
 bench: bench-gas
-	status=0; for name in start calls meter audit custodian keeper allocations; do PYTHONPATH=. $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+	status=0; for name in start calls meter audit custodian keeper allocations invoices; do PYTHONPATH=. $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: MIT
 pragma solidity 0.8.39;
 
+import {ILedger} from "../../contracts/interfaces/ILedger.sol";
+import {ISettlement} from "../../contracts/interfaces/ISettlement.sol";
 import {VM} from "./Vm.sol";
 
 interface ITestDollar {
@@ -19,4 +21,16 @@ function deploy(string memory name, bytes memory arguments) returns (address mad
         made := create(0, add(code, 32), mload(code))
     }
     require(made != address(0), name);
+}
+
+/// @dev After its Payouts, which creates the Invoices.
+function deploySettlement(ILedger ledger, ITestDollar token) returns (ISettlement) {
+    // A free function has no `this`.
+    address deployer;
+    assembly ("memory-safe") {
+        deployer := address()
+    }
+    address next = VM.computeCreateAddress(deployer, VM.getNonce(deployer) + 1);
+    address payouts = deploy("Payouts", abi.encode(ledger.registry(), next));
+    return ISettlement(deploy("Settlement", abi.encode(ledger, token, payouts)));
 }

@@ -11,13 +11,6 @@ import {VM} from "./Vm.sol";
 /// @dev The numbers are those of SECURITY.md. What holds of a state is checked here. What holds of a
 /// call is checked where the call is made.
 contract MarketInvariants is MarketExits, MarketReach {
-    struct Target {
-        address addr;
-        bytes4[] selectors;
-    }
-
-    bytes4[] private _actions;
-
     function setUp() external {
         _deployAll();
         for (uint256 who; who < HOLDERS; ++who) {
@@ -70,16 +63,6 @@ contract MarketInvariants is MarketExits, MarketReach {
         for (uint256 i; i < rest.length; ++i) {
             _weigh(rest[i], 1);
         }
-    }
-
-    function targetContracts() external view returns (address[] memory targets) {
-        targets = new address[](1);
-        targets[0] = address(this);
-    }
-
-    function targetSelectors() external view returns (Target[] memory targets) {
-        targets = new Target[](1);
-        targets[0] = Target(address(this), _actions);
     }
 
     /// @dev One function, because Forge would run every sequence again for each. An action takes only a
@@ -196,9 +179,4 @@ contract MarketInvariants is MarketExits, MarketReach {
     }
 
     /// @dev Forge draws evenly from the list, so an action is listed as often as it should be drawn.
-    function _weigh(bytes4 action, uint256 weight) private {
-        for (uint256 i; i < weight; ++i) {
-            _actions.push(action);
-        }
-    }
 }

@@ -2,16 +2,11 @@
 pragma solidity 0.8.39;
 
 import {MarketWorld} from "./MarketWorld.sol";
-import {VM} from "./Vm.sol";
 
-/// @dev Fails a suite that no longer gets deep. Only the environment outlives a run, so it keeps the sums.
+/// @dev Fails a suite that no longer gets deep.
 abstract contract MarketReach is MarketWorld {
-    event log_named_uint(string key, uint256 val);
-
     function _countReach() internal {
-        // Forge plays the last run again for its logs, and it must not count twice.
-        bool fresh = _swap("last run", _roll(type(uint256).max));
-        uint256 calls = _sum("calls", fresh);
+        _addUpRun();
         bytes32[36] memory common = [
             bytes32("bookings"),
             "quotes of an agent",
@@ -63,32 +58,7 @@ abstract contract MarketReach is MarketWorld {
         for (uint256 i; i < common.length + rare.length; ++i) {
             (bytes32 state, uint256 dueBy) =
                 i < common.length ? (common[i], 9000) : (rare[i - common.length], 200_000);
-            require(_sum(state, fresh) != 0 || calls < dueBy, string.concat("never reached: ", _text(state)));
+            _requireReached(state, dueBy);
         }
-    }
-
-    function _sum(bytes32 state, bool fresh) private returns (uint256 total) {
-        total = CHEATS.envOr(_variable(state), 0) + (fresh ? reached[state] : 0);
-        _swap(state, total);
-        emit log_named_uint(_text(state), total);
-    }
-
-    function _swap(bytes32 name, uint256 value) private returns (bool changed) {
-        changed = CHEATS.envOr(_variable(name), 0) != value;
-        CHEATS.setEnv(_variable(name), VM.toString(value));
-    }
-
-    function _variable(bytes32 name) private pure returns (string memory) {
-        return string.concat("SLEDGER_REACHED ", _text(name));
-    }
-
-    function _text(bytes32 word) private pure returns (string memory) {
-        bytes memory text = abi.encode(word);
-        uint256 length;
-        while (word << 8 * length != 0) ++length;
-        assembly ("memory-safe") {
-            mstore(text, length)
-        }
-        return string(text);
     }
 }

@@ -8,20 +8,17 @@ import {ILedger} from "../../contracts/interfaces/ILedger.sol";
 import {IMarket} from "../../contracts/interfaces/IMarket.sol";
 import {IRegistry} from "../../contracts/interfaces/IRegistry.sol";
 import {IRentals} from "../../contracts/interfaces/IRentals.sol";
-import {ITestDollar, deploy} from "./Deploy.sol";
+import {ITestDollar, deploy, deploySettlement} from "./Deploy.sol";
+import {Dice} from "./Dice.sol";
 import {VM, Vm} from "./Vm.sol";
 
 interface MarketVm is Vm {
     function addr(uint256 key) external pure returns (address);
     function sign(uint256 key, bytes32 digest) external pure returns (uint8 v, bytes32 r, bytes32 s);
-    function getNonce(address account) external view returns (uint64);
-    function computeCreateAddress(address deployer, uint256 nonce) external pure returns (address);
-    function envOr(string calldata name, uint256 otherwise) external view returns (uint256);
-    function setEnv(string calldata name, string calldata value) external;
 }
 
-/// @dev The real contracts, the cast and the dice. This contract is governance.
-abstract contract MarketWorld {
+/// @dev The real contracts and the cast. This contract is governance.
+abstract contract MarketWorld is Dice {
     MarketVm internal constant CHEATS = MarketVm(address(VM));
 
     // Accounts go by number: two renters, two operators for each site, these three, and two agents.
@@ -51,16 +48,8 @@ abstract contract MarketWorld {
     IChallenges internal challenges;
     address[ACCOUNTS + 1] internal accounts;
 
-    mapping(bytes32 state => uint256) internal reached;
     /// @dev The error of the latest `_try`.
     bytes4 internal refusal;
-    uint256 private _dice;
-
-    /// @dev The fuzzer repeats its favourite numbers, so the clock is mixed in.
-    modifier step(uint256 seed) {
-        _begin(seed);
-        _;
-    }
 
     function _deployAll() internal {
         VM.warp(FIRST_HOUR - 1);
@@ -71,7 +60,7 @@ abstract contract MarketWorld {
         registry = IRegistry(deploy("Registry", abi.encode(this)));
         ledger = ILedger(deploy("Ledger", abi.encode(registry)));
         dollar = ITestDollar(deploy("TestDollar", abi.encode(6)));
-        address settlement = deploy("Settlement", abi.encode(ledger, dollar));
+        address settlement = address(deploySettlement(ledger, dollar));
 
         address next = CHEATS.computeCreateAddress(address(this), CHEATS.getNonce(address(this)) + 4);
         admissions = IAdmissions(deploy("Admissions", abi.encode(next, ledger)));
@@ -105,23 +94,9 @@ abstract contract MarketWorld {
         require(reason.length >= 4 && refusal != 0x4e487b71, "a contract panicked");
     }
 
-    /// @dev A number below `sides`.
-    function _roll(uint256 sides) internal returns (uint256) {
-        _dice = uint256(keccak256(abi.encode(_dice)));
-        return _dice % sides;
-    }
-
-    function _oneIn(uint256 sides) internal returns (bool) {
-        return _roll(sides) == 0;
-    }
-
     /// @dev Usually `who`, and now and then anyone.
     function _mostly(uint256 who) internal returns (uint256) {
         return _oneIn(8) ? _roll(ACCOUNTS) : who;
-    }
-
-    function _note(bytes32 state) internal {
-        ++reached[state];
     }
 
     function _sign(uint256 key, bytes32 digest) internal pure returns (bytes memory) {
@@ -141,20 +116,7 @@ abstract contract MarketWorld {
         return bytes32(bytes1(uint8(0x61 + machine)));
     }
 
-    function _min(uint256 a, uint256 b) internal pure returns (uint256) {
-        return a < b ? a : b;
-    }
-
-    function _max(uint256 a, uint256 b) internal pure returns (uint256) {
-        return a > b ? a : b;
-    }
-
     function _hourOf(uint256 time) internal pure returns (uint256) {
         return time - time % 1 hours;
-    }
-
-    function _begin(uint256 seed) private {
-        _dice = uint256(keccak256(abi.encode(seed, block.timestamp)));
-        _note("calls");
     }
 }

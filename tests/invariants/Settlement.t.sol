@@ -2,66 +2,73 @@
 pragma solidity 0.8.39;
 
 import {ISettlement} from "../../contracts/interfaces/ISettlement.sol";
-import {SITE, SettlementHandler} from "./SettlementHandler.sol";
+import {SettlementHandler} from "./SettlementHandler.sol";
 import {VM} from "./Vm.sol";
 
 /// @dev The numbers are those of SECURITY.md.
-contract SettlementInvariants {
-    SettlementHandler private handler;
-    ISettlement private settlement;
-
+contract SettlementInvariants is SettlementHandler {
     function setUp() external {
-        VM.warp(1_790_000_000);
-        handler = new SettlementHandler();
-        settlement = handler.SETTLEMENT();
+        _deployAll();
+        _weigh(this.pay.selector, 4);
+        _weigh(this.wait.selector, 3);
+        _weigh(this.post.selector, 3);
+        _weigh(this.close.selector, 3);
+        _weigh(this.setTerms.selector, 1);
+        _weigh(this.revoke.selector, 1);
+        _weigh(this.recount.selector, 1);
+        _weigh(this.startInvoicing.selector, 1);
+        _weigh(this.withdraw.selector, 1);
     }
 
-    function targetContracts() external view returns (address[] memory targets) {
-        targets = new address[](1);
-        targets[0] = address(handler);
-    }
-
-    /// forge-config: default.invariant.runs = 48
-    function invariant_S1_to_S4_moneyIsAllThereAndSplitAsTheTermsSay() external view {
-        ISettlement.Day[] memory shown = settlement.getDays(SITE, handler.FIRST_DAY(), handler.daysBegun());
-        uint256 held;
-        uint256[4] memory earned;
-        for (uint40 i; i < shown.length; ++i) {
-            ISettlement.Day memory day = shown[i];
-            uint40 start = handler.FIRST_DAY() + i * 1 days;
-            ISettlement.Terms memory terms = settlement.getTerms(SITE, start);
-            require(keccak256(abi.encode(terms)) == handler.termsAtStart(start), "S3: a day's terms changed");
-            require(day.received == handler.paid(start), "S1: a day's receipts are not what was paid");
-            if (!day.closed) {
-                held += day.received;
-                continue;
-            }
-            uint256 power = day.received < day.powerLine ? day.received : day.powerLine;
-            uint256 fee = (day.received - power) * terms.feeBps / 10_000;
-            earned[uint160(terms.powerPayee) % 4] += power;
-            earned[uint160(terms.feePayee) % 4] += fee;
-            earned[uint160(terms.owner) % 4] += day.received - power - fee;
-        }
+    /// forge-config: default.invariant.runs = 40
+    /// forge-config: default.invariant.dictionary-weight = 0
+    /// forge-config: default.invariant.include-storage = false
+    /// forge-config: default.invariant.include-push-bytes = false
+    function invariant_S1_to_S5_moneyIsAllThereAndSplitAsTheTermsSay() public view {
+        _checkDay(latestDay);
+        uint256 owed = held;
         for (uint256 i; i < 4; ++i) {
-            address payee = handler.payee(i);
-            uint256 credit = settlement.creditOf(payee);
-            require(credit + handler.DOLLAR().balanceOf(payee) == earned[i], "S2: a payee has the wrong sum");
-            held += credit;
+            uint256 credit = settlement.creditOf(_payee(i));
+            require(
+                credit + dollar.balanceOf(_payee(i)) == earned[_payee(i)], "S2: a payee has the wrong sum"
+            );
+            owed += credit;
         }
-        require(
-            handler.DOLLAR().balanceOf(address(settlement)) == held, "S1: the balance is not what is owed"
-        );
+        require(dollar.balanceOf(address(settlement)) == owed, "S1: the balance is not what is owed");
     }
 
     function afterInvariant() external {
-        uint256 count = handler.daysBegun();
+        uint256 today = _today();
         VM.warp(block.timestamp + 15 days);
-        for (uint40 i; i < count; ++i) {
-            settlement.closeDay(SITE, handler.FIRST_DAY() + i * 1 days);
+        for (uint256 day; day <= today; ++day) {
+            if (books[day].received == 0) continue;
+            if (!books[day].closed) _close(day);
+            _checkDay(day);
         }
         for (uint256 i; i < 4; ++i) {
-            handler.withdraw(i);
+            _withdraw(_payee(i));
         }
-        require(handler.DOLLAR().balanceOf(address(settlement)) == 0, "S4: money was left behind");
+        invariant_S1_to_S5_moneyIsAllThereAndSplitAsTheTermsSay();
+        require(dollar.balanceOf(address(settlement)) == 0, "S4: money was left behind");
+
+        _addUpRun();
+        _requireReached("earlier days' power paid", 4000);
+        _requireReached("later days' power paid", 4000);
+        _requireReached("credits under later terms", 4000);
+        _requireReached("payments for an invoiced day", 4000);
+    }
+
+    function _checkDay(uint256 day) private view {
+        ISettlement.Day memory shown = settlement.getDays(SITE, _start(day), 1)[0];
+        require(shown.received == books[day].received, "S1: a day's receipts are not what was paid");
+        require(
+            shown.credited.power == books[day].power && shown.credited.fee == books[day].fee,
+            "S2: a day shows the wrong split"
+        );
+        require(
+            keccak256(abi.encode(settlement.getTerms(SITE, _start(day))))
+                == keccak256(abi.encode(_termsOf(day))),
+            "S3: a day's terms changed, or began without notice"
+        );
     }
 }
