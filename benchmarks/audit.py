@@ -195,7 +195,7 @@ def fill_index(site: LargeSite, path: Path) -> tuple[str, int]:
                 ZERO_HASH,
                 59,
             )
-            entries = [Entry._make((name, start, 0, "BIG", *rest, None)) for name in names]
+            entries = [Entry._make((name, start, 0, "BIG", *rest, None, None)) for name in names]
             posted = PostedHour(summary, start + HOUR, KEY.address, False, False)
             store(db, Audited(Hour("BIG", start), posted, Outcome.VALID, entries, []), "made up", b"")
     return names[len(names) // 2], len(names) * (until - since) // HOUR

@@ -33,7 +33,7 @@ END = START + 31 * DAY
 def post_month(site: LargeSite) -> None:
     payee, ledger = GOVERNANCE.address, site.contracts.ledger.functions
     terms = Terms(payee, 100_000, 5000, 1000, payee, payee)
-    for action in set_terms(site.contracts, site.name, terms, None, payee).actions:
+    for action in set_terms(site.contracts, site.name, terms, None, payee, print).actions:
         site.chain.send(action.call, GOVERNANCE)
     site.chain.advance_to(END)
     for day in range(START, END, DAY):
@@ -66,7 +66,7 @@ def fill_index(site: LargeSite) -> None:
                 edges = True, dice.randbytes(33), 59
                 entries.append(
                     Entry._make(
-                        (name, start, 0, site.name, *figures, "good", pack_lines(lines), *edges, None)
+                        (name, start, 0, site.name, *figures, "good", pack_lines(lines), *edges, None, None)
                     )
                 )
             posted = site.contracts.ledger.hour(site.name, start)

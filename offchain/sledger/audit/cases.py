@@ -145,11 +145,13 @@ class Case:
         reason = record.reason if isinstance(record, Correction) else None
         signed = (machine_id, hour_start, batch, site, *figures, self.digest, Standing.GOOD.value)
         if not (evidence and head and self.proof):
-            return Entry._make((*signed, None, None, None, None, reason))
+            return Entry._make((*signed, None, None, None, None, reason, None))
         if isinstance(evidence, LateEvidence):
             head = Head(evidence.after_head, evidence.after_count, evidence.samples[0].minute)
         edge = head.hash + bytes([head.length]), head.minute
-        return Entry._make((*signed, pack_lines(self.proof.leases), evidence.ended, *edge, reason))
+        held = {holder for holders, _ in evidence.readings.holders for holder in holders}
+        unbilled = b"".join(sorted(held - evidence.contracts.keys())) or None
+        return Entry._make((*signed, pack_lines(self.proof.leases), evidence.ended, *edge, reason, unbilled))
 
 
 def require(shape: type[T], context: Context, name: str, cause: str) -> T:

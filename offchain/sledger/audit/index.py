@@ -74,8 +74,8 @@ class Sealer:
     def of_bundle(self, audited: Audited, depth: str) -> bytes:
         summary, *post = audited.posted
         findings = sorted(tuple(map(str, finding)) for finding in audited.findings)
-        # An entry that is no correction is sealed without a reason, as indexes of version 1 hold it.
-        entries = sorted(each[: None if each.reason else -1] for each in audited.entries)
+        # The last two fields are left out if they are empty, as indexes of version 1 were sealed.
+        entries = sorted(each[: None if each.reason or each.unbilled else -2] for each in audited.entries)
         return self.seal(*audited.bundle, *summary, *post, str(audited.outcome), depth, entries, findings)
 
 

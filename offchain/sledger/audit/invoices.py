@@ -15,7 +15,7 @@ from sledger.bundles.sources import Source
 from sledger.chain.contracts import Contracts
 from sledger.chain.invoicing import Account, Invoice, Period
 from sledger.errors import SledgerError
-from sledger.protocol.invoices import Bill, Line, Power, parts_of, power_totals
+from sledger.protocol.invoices import Bill, Line, Power, charged, parts_of, power_totals
 from sledger.protocol.listings import Machine
 from sledger.protocol.units import DAY, FINALITY, HOUR, day_name, hour_name, money
 
@@ -163,7 +163,7 @@ class Books:
             return Remark(
                 Level.UNKNOWN, "outdated", f"posts may have been voided since: {fault.detail}. {cure}"
             )
-        return fault
+        return fault._replace(detail=f"{fault.detail}. {cure}")
 
     def shared_hours(self, period: Period) -> Iterator[Remark]:
         """A correction can move an hour to another tenant, whose invoice must not join the first one's."""
@@ -196,10 +196,6 @@ def _unread(error: SledgerError) -> Remark:
     )
 
 
-def _fields(line: Line) -> tuple[str, int, int]:
-    return line.machine_id, line.rate_usdc_per_gpu_hour, line.gpu_seconds
-
-
 def _seconds(lines: Iterable[Line]) -> Counter[str]:
     seconds = Counter[str]()
     for line in lines:
@@ -208,7 +204,7 @@ def _seconds(lines: Iterable[Line]) -> Counter[str]:
 
 
 def _repeated(bill: Bill, period: Period) -> Remark | None:
-    seen = Counter(fields[:2] for fields in map(_fields, bill.lines))
+    seen = Counter((line.machine_id, line.rate_usdc_per_gpu_hour) for line in bill.lines)
     for line in bill.lines:
         if seen[line.machine_id, line.rate_usdc_per_gpu_hour] > 1:
             return Remark(Level.FAILED, "twice", f"two lines bill {line.machine_id} at one rate")
@@ -220,9 +216,9 @@ def _repeated(bill: Bill, period: Period) -> Remark | None:
 
 
 def _wrong_lines(given: Sequence[Line], due: Sequence[Line]) -> Remark | None:
-    if omitted := sorted(_seconds(due).keys() - _seconds(given).keys()):
+    if omitted := sorted({name for name, _, _ in charged(due)} - _seconds(given).keys()):
         return Remark(Level.FAILED, "omitted", f"it leaves out {words.some(omitted)}, which the tenant used")
-    if not (wrong := sorted({name for name, _, _ in {*map(_fields, given)} ^ {*map(_fields, due)}})):
+    if not (wrong := sorted({name for name, _, _ in charged(given) ^ charged(due)})):
         return None
     excess = sum(line.amount for line in given) - sum(line.amount for line in due)
     billed, owed = (

@@ -176,6 +176,8 @@ class Entry(NamedTuple):
     edge_minute: int | None
     # Only a correction has one.
     reason: str | None
+    # The holders in its samples that it does not bill, one after another.
+    unbilled: bytes | None
 
     def record(self) -> Record:
         record = (Supplement if self.batch else Record)(

@@ -88,6 +88,7 @@ entries = Table(
     Column("edge_head", LargeBinary),
     Column("edge_minute", Integer),
     Column("reason", Text),
+    Column("unbilled", LargeBinary),
     Index("audit_entries_by_bundle", "site", "batch", "hour_start"),
 )
 # The site, and then the fields of `Finding`.
@@ -120,7 +121,10 @@ def _create(db: Connection, owner: str) -> None:
 
 
 def _add_billing(db: Connection) -> None:
-    db.exec_driver_sql(f"ALTER TABLE {entries.name} ADD COLUMN reason TEXT")
+    for column in (entries.c.reason, entries.c.unbilled):
+        db.exec_driver_sql(
+            f"ALTER TABLE {entries.name} ADD COLUMN {column.name} {column.type.compile(db.dialect)}"
+        )
     periods.create(db)
 
 

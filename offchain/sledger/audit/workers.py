@@ -141,9 +141,7 @@ def _check(whole: Whole, models: GpuModels | None) -> _Found:
 def _unverified(entry: Entry) -> Entry:
     """Its figures are left out, since they are not counted and may not fit a column."""
     hashes = entry.tenant_ref, entry.prev_hash, entry.hash
-    return Entry._make(
-        (*entry[:4], 0, 0, 0, 0, 0, *hashes, Standing.UNVERIFIED.value, None, None, None, None, None)
-    )
+    return Entry._make((*entry[:4], 0, 0, 0, 0, 0, *hashes, Standing.UNVERIFIED.value, *[None] * 6))
 
 
 def _remarks(case: Case, models: GpuModels | None) -> Iterator[tuple[str, str, str]]:

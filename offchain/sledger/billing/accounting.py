@@ -126,7 +126,8 @@ class Accounts:
         )
 
         def row(number: int | None, tenant: str | None, issued: int, due_on: int, due: int) -> Row:
-            overdue = (today - due_on) // DAY
+            # What a credit note has still to give back is never overdue.
+            overdue = (today - due_on) // DAY if due > 0 else 0
             age = next(name for name, least in _AGES.items() if overdue >= least)
             cells = number, tenant, day_name(issued), day_name(due_on), max(0, overdue), dollars(due)
             ages = {name: dollars(due if name == age else 0) for name in reversed(_AGES)}
@@ -136,7 +137,7 @@ class Accounts:
             if day.gap > 0 and since <= day.start < until:
                 yield row(None, None, day.start, day.start + DAY, day.gap)
         for each in invoices:
-            if each.balance > 0 and since <= each.start < until:
+            if each.balance and since <= each.start < until:
                 issued, agreement = day_of(each.versions[0].issued_at), self._agreements.get(each.tenant_ref)
                 due_on = issued + (agreement.due_days * DAY if agreement else 0)
                 yield row(each.number, self._tenant(each.tenant_ref), issued, due_on, each.balance)

@@ -162,8 +162,8 @@ class Agreements(Section):
         ]
 
     def usual_rates_unlike(self, rate: int) -> tuple[int, int] | None:
-        """The lowest and the highest of the agreements' first rates, if this one is far from them."""
-        rates = [each.rate for each in self.contract if each.rate]
+        """The lowest and the highest of the agreements' last rates, if this one is far from them."""
+        rates = [*filter(None, ([*each.spans()][-1].rate_usdc_per_gpu_hour for each in self.contract))]
         is_odd = rate and rates and (rate > _ODD_FACTOR * max(rates) or _ODD_FACTOR * rate < min(rates))
         return (min(rates), max(rates)) if is_odd else None
 

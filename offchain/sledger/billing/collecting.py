@@ -1,7 +1,7 @@
 """Finds what machines can collect from their invoices, and plans the transactions that collect it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -31,6 +31,9 @@ class Claim(NamedTuple):
     start: int
     call: ContractFunction
     gas: int
+    # Those whom it can pay.
+    payees: Collection[str]
+    books_a_debt: bool
 
 
 class Collector:
@@ -59,12 +62,18 @@ class Collector:
         ]
 
     def _pages(self, payee: str | None) -> list[list[Claim]]:
-        """All that pays `payee`, or anyone. A machine's claims stay together, oldest invoice first."""
-        by_machine = defaultdict(list)
-        # A credit note first, so that its debts come out of what the others bring.
-        for invoice in sorted(self.ready(), key=lambda each: (not each.note, each.start)):
-            for claim in self._claims(invoice, payee):
-                by_machine[claim.machine_id].append(claim)
+        """Every claim of each machine that pays `payee`, or anyone.
+
+        Debts come first, so that receipts pay them. Then the oldest, so that each period pays its own power.
+        """
+        found = defaultdict(list)
+        for claim in (claim for invoice in self.ready() for claim in self._claims(invoice)):
+            found[claim.machine_id].append(claim)
+        by_machine = {
+            name: sorted(claims, key=lambda each: (not each.books_a_debt, each.start))
+            for name, claims in found.items()
+            if not payee or any(payee in each.payees for each in claims)
+        }
         pages: list[list[Claim]] = []
         for claims in by_machine.values():
             if not pages or sum(each.gas for each in (*pages[-1], *claims)) > _GAS_IN_A_TRANSACTION:
@@ -85,7 +94,8 @@ class Collector:
         """Whether collecting would credit it anything. A machine's receipts may all go to power and debts."""
         terms = cache(partial(self._invoicing.settlement.terms, self._site))
         return any(not claim.machine_id for page in self.pages(payee) for claim in page) or any(
-            received > power or (power and payee == terms(claim.start).power_payee)
+            payee in claim.payees
+            and (received > power or (power and payee == terms(claim.start).power_payee))
             for claim, received, power in self.foreseen(payee)
         )
 
@@ -98,21 +108,21 @@ class Collector:
         ]
         claimed = list({each.machine_id for page in pages for each in page} - {""})
         for standing in invoicing.standings(claimed, YEAR_10000).values():
-            actions += (
-                charging(self._contracts, self._source, standing.former_id) if standing.former_id else []
-            )
+            for former in all_ids(self._contracts, standing.former_id):
+                actions += charging(self._contracts, self._source, former)
         for page in pages:
             description = f"Collect {count(len(page), 'part')} of the invoices of {site}"
             actions.append(Action(description, invoicing.together([each.call for each in page])))
-        for invoice in self.ready():
-            if invoice.balance < 0 and (pages or (not payee and invoice.paid > invoice.drawn)):
-                call = invoicing.invoices.release(pack_id(site), invoice.number)
-                actions.append(
-                    Action(f"Give the tenant of invoice {invoice.number} its credit note's money", call)
-                )
-        return actions
+        has_spare = any(each.balance < 0 and each.paid > each.drawn for each in self.ready())
+        return [*actions, *(self.releases() if pages or (has_spare and not payee) else ())]
 
-    def _claims(self, invoice: Invoice, payee: str | None) -> Iterator[Claim]:
+    def releases(self) -> Iterator[Action]:
+        for invoice in self.ready():
+            if invoice.balance < 0:
+                call = self._invoicing.invoices.release(pack_id(self._site), invoice.number)
+                yield Action(f"Give the tenant of invoice {invoice.number} its credit note's money", call)
+
+    def _claims(self, invoice: Invoice) -> Iterator[Claim]:
         invoicing, site, start = self._invoicing, pack_id(self._site), invoice.start
         bill, terms = self._bill(invoice.current.cid), invoicing.settlement.terms(self._site, start)
         parts = {**bill.parts, "": bill.tax_usdc}
@@ -127,18 +137,26 @@ class Collector:
             can_draw = invoice.received(part) > draw.amount and invoice.paid > invoice.drawn
             if not (is_stale or can_draw):
                 continue
+            claim = partial(Claim, name, start, books_a_debt=draw.amount > part)
             if not name:
-                if payee in (None, invoice.tax_payee):
-                    yield Claim(
-                        "", start, invoicing.invoices.collectTax(site, invoice.number), _GAS_OF_A_CLAIM
-                    )
-                continue
-            owners = standings[name].owners or {terms.owner: 0}
-            power = self._power(self._periods[start].cid)
-            if payee in (None, terms.power_payee, terms.fee_payee, *owners) and name in power.totals:
-                leaves = bill.tree.leaf(name), power.tree.leaf(name)
+                yield claim(
+                    invoicing.invoices.collectTax(site, invoice.number), _GAS_OF_A_CLAIM, [invoice.tax_payee]
+                )
+            elif name in (power := self._power(self._periods[start].cid)).totals:
+                owners, leaves = (
+                    standings[name].owners or [terms.owner],
+                    (bill.tree.leaf(name), power.tree.leaf(name)),
+                )
                 call = invoicing.invoices.collect(site, invoice.number, pack_id(name), *leaves)
-                yield Claim(name, start, call, _GAS_OF_A_CLAIM + _GAS_OF_AN_OWNER * len(owners))
+                payees = {terms.power_payee, terms.fee_payee, *owners}
+                yield claim(call, _GAS_OF_A_CLAIM + _GAS_OF_AN_OWNER * len(owners), payees)
+
+
+def all_ids(contracts: Contracts, machine_id: str) -> Iterator[str]:
+    """The machine's id, and each that it had before a move."""
+    while machine_id:
+        yield machine_id
+        machine_id = contracts.invoicing.standings([machine_id], YEAR_10000)[machine_id].former_id
 
 
 def latest_power(contracts: Contracts, source: Source | None, machine_id: str) -> tuple[Power | None, int]:
@@ -164,25 +182,37 @@ def charging(contracts: Contracts, source: Source | None, machine_id: str) -> li
     return [Action(f"Prove the unpaid power of {machine_id}", call)]
 
 
-def pay_debts(contracts: Contracts, payer: str, source: Source | None, machine_id: str) -> Plan:
-    """A machine's unpaid power, and what credit notes have left it to give back."""
-    invoicing, name = contracts.invoicing, pack_id(machine_id)
-    power, debt = (
-        latest_power(contracts, source, machine_id)[1],
-        contracts.node.call(invoicing.invoices.debtOf(name)),
+def pay_debts(contracts: Contracts, payer: str, source: Source | None, debtor: str) -> Plan:
+    """What credit notes have left a machine or a tax payee to give back, and a machine's unpaid power."""
+    invoicing, is_payee = contracts.invoicing, len(debtor) > 32
+    name, ids = (
+        int(debtor, 16).to_bytes(32) if is_payee else pack_id(debtor),
+        [] if is_payee else list(all_ids(contracts, debtor)),
     )
-    if not (power or debt):
-        raise InputError(f"{machine_id} owes nothing for any period that is out of its seven days' hold.")
+    debts = [
+        ("power", invoicing.payouts.payPower, pack_id(each), latest_power(contracts, source, each)[1])
+        for each in ids
+    ]
+    debts.append(
+        ("credit notes", invoicing.invoices.repay, name, contracts.node.call(invoicing.invoices.debtOf(name)))
+    )
     payments = [
-        Action(f"Pay {money(amount)} of {what} for {machine_id}", pay(name, amount))
-        for what, pay, amount in (
-            ("power", invoicing.payouts.payPower, power),
-            ("debt", invoicing.invoices.repay, debt),
-        )
+        Action(f"Pay {money(amount)} for the {what} of {debtor}", pay(of, amount))
+        for what, pay, of, amount in debts
         if amount
     ]
-    *approvals, first = spending(invoicing.settlement, payer, power + debt, *payments[0][:2])
-    return in_order([*charging(contracts, source, machine_id), *approvals, first, *payments[1:]], payer)
+    if not payments:
+        raise InputError(
+            f"{debtor} owes nothing yet. A debt can be paid from seven days after its period is closed or "
+            "its credit note is issued, and a credit note's only after `sledger settlement collect`."
+        )
+    *approvals, first = spending(
+        invoicing.settlement, payer, sum(each[-1] for each in debts), *payments[0][:2]
+    )
+    proofs = [action for each in ids for action in charging(contracts, source, each)]
+    sites = invoicing.sites() if debts[-1][-1] else []
+    releases = [action for site in sites for action in Collector(contracts, source, site).releases()]
+    return in_order([*proofs, *approvals, first, *payments[1:], *releases], payer)
 
 
 def withdraw(

@@ -50,9 +50,9 @@ class Document:
     issued_on: Time
     due_on: Time
     total_usdc: Amount
-    # Of the tenant's account just before, what it owed on other invoices and what it had as credit.
-    owed_before_usdc: Amount
-    credit_before_usdc: Amount
+    # What the tenant owed and had as credit apart from this. They are filled in when it is issued.
+    owed_before_usdc: Amount = 0
+    credit_before_usdc: Amount = 0
     notes_carried_in: tuple[CarriedNote, ...]
     terms: tuple[Span, ...]
     tax_parts_per_million: Annotated[int, Field(strict=True, ge=0, le=MILLION)]
@@ -143,7 +143,8 @@ def _printed(document: Document, is_draft: bool) -> dict[str, object]:
         "deposit": document.payment.deposit,
         "refundTo": document.payment.refund_to,
         "pay": f"sledger invoice pay {site} {document.number}",
-        "check": f"sledger invoice check {document.name}.json",
+        "check": f"sledger invoice check {document.name}.json --bundles GATEWAY",
+        "isCredit": document.change < 0,
         "ledger": bill.ledger,
         "tenantRef": to_hex(bill.tenant_ref),
     }
@@ -153,7 +154,7 @@ def _row(line: Line, sign: int) -> list[str]:
     return [
         line.machine_id,
         f"{_hour(line.first_hour)} to {_hour(line.last_hour + HOUR)}",
-        f"{sign * Decimal(line.gpu_seconds) / HOUR:,.2f}",
+        f"{sign * Decimal(line.gpu_seconds) / HOUR:,.{4 if line.gpu_seconds % 36 else 2}f}",
         money(line.rate_usdc_per_gpu_hour),
         _signed(sign * line.amount),
     ]

@@ -4,24 +4,26 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from sqlalchemy import select
 
 from sledger.audit.auditor import Auditor
+from sledger.audit.index import read_hours
 from sledger.audit.invoices import Books
-from sledger.audit.report import Level
-from sledger.audit.schema import entries
+from sledger.audit.report import OF_THE_INVOICES, Level
+from sledger.audit.schema import entries, findings
 from sledger.billing.agreements import Agreement, Agreements
 from sledger.billing.documents import CarriedNote, Document, Payment
-from sledger.bundles.attachments import WrongFileError
+from sledger.bundles.attachments import MAX_BYTES, WrongFileError
 from sledger.chain.invoicing import Invoice
 from sledger.errors import InputError
-from sledger.protocol.fields import Uint32, json_object, to_hex
+from sledger.protocol.codec import encode
+from sledger.protocol.fields import Uint32, json_object, keccak, to_hex
 from sledger.protocol.invoices import (
     LONGEST_PERIOD,
     Bill,
-    Line,
     Power,
     Published,
     Span,
@@ -30,7 +32,12 @@ from sledger.protocol.invoices import (
     tax,
     true_up,
 )
-from sledger.protocol.units import DAY, FINALITY, HOUR, day_name, day_of, hour_name, money
+from sledger.protocol.units import DAY, FINALITY, HOUR, count, day_name, day_of, hour_name, money
+from sledger.system.files import read_bytes, read_json, write_atomically
+
+MAX_DRAFT_BYTES = 4 * MAX_BYTES
+
+_DRAFT_FILE, _EARLIER = "draft.json", "earlier-drafts"
 
 # Audits a range, and gives the site's books.
 Audit = Callable[[int, int], Books]
@@ -47,6 +54,25 @@ class Draft:
     power: Power | None
     documents: tuple[Document, ...]
 
+    @property
+    def published(self) -> list[Published]:
+        return [*filter(None, [self.power]), *(each.bill for each in self.documents)]
+
+
+def save_draft(draft: Draft, folder: Path) -> None:
+    """An earlier draft is kept. If it was issued, it may hold the only copy of its documents."""
+    if (path := folder / _DRAFT_FILE).exists():
+        earlier = read_bytes(path, MAX_DRAFT_BYTES)
+        write_atomically(folder / _EARLIER / f"{keccak(earlier).hex()[:16]}.json", earlier, mode=0o600)
+    write_atomically(path, encode(draft), mode=0o600)
+
+
+def read_drafts(folder: Path) -> list[Draft]:
+    """The latest, and then the earlier ones of its site, newest first."""
+    earlier = sorted((folder / _EARLIER).glob("*.json"), key=lambda path: -path.stat().st_mtime)
+    drafts = [read_json(Draft, path, MAX_DRAFT_BYTES) for path in (folder / _DRAFT_FILE, *earlier)]
+    return [each for each in drafts if each.period.site == drafts[0].period.site]
+
 
 def draft_period(
     auditor: Auditor,
@@ -55,6 +81,7 @@ def draft_period(
     seller: str,
     since: int,
     until: int,
+    warn: Callable[[str], None],
     *,
     without_unchecked: bool = False,
 ) -> Draft:
@@ -63,17 +90,33 @@ def draft_period(
     books = audit(start, until)
     if earlier := _changed_periods(auditor, books, start):
         books = audit(earlier[0][0], until)
-    spans = [*earlier, (start, until)]
-    for first, end in spans:
-        if Level.UNKNOWN in books.record_levels(first, end) and not without_unchecked:
+    spans, closed = [], {each.start for each in books.periods}
+    for first, end in (*earlier, (start, until)):
+        is_unchecked = Level.UNKNOWN in books.record_levels(first, end)
+        if is_unchecked and not without_unchecked:
             raise InputError(
                 f"Some records from {day_name(first)} on could not be checked. `sledger audit` names them. "
                 "Mend that, or pass --without-unchecked to leave them unbilled."
             )
+        if is_unchecked and first in closed:
+            # A note would credit the hours that are only missing.
+            warn(
+                f"The period from {day_name(first)} has unchecked records, so it is left as it was invoiced."
+            )
+        else:
+            spans.append((first, end))
+    with auditor.index.reading() as db:
+        hours = read_hours(db, books.site, spans[0][0], until) if spans else {}
+    if void := sum(each.posted.voided for each in hours.values()):
+        warn(f"The records of {count(void, 'hour')} are void. To bill them, run `sledger correct` first.")
+
     drafter = _Drafter(books, agreements, seller)
-    documents = [*(note for span in spans for note in drafter.notes(*span)), *drafter.invoices(start, until)]
+    documents = [
+        each for draft in (drafter.notes, drafter.invoices) for span in spans for each in draft(*span)
+    ]
+    power = drafter.power(spans) if (start, until) in spans else None
     revoked = sum(bool(key.void_since) for key in books.state.keys)
-    return Draft(1, drafter.heading(start, until), revoked, drafter.power(spans), tuple(documents))
+    return Draft(1, drafter.heading(start, until), revoked, power, tuple(documents))
 
 
 def _period_start(auditor: Auditor, since: int, until: int) -> int:
@@ -101,7 +144,7 @@ def _period_start(auditor: Auditor, since: int, until: int) -> int:
 
 
 def _changed_periods(auditor: Auditor, books: Books, start: int) -> list[tuple[int, int]]:
-    """The earlier ones that a batch or a revocation may have changed since the last of them was closed."""
+    """The earlier ones that a batch or a revocation may have changed, or that an audit found fault with."""
     earlier = [each for each in books.periods if each.start < start]
     if not earlier:
         return []
@@ -109,6 +152,7 @@ def _changed_periods(auditor: Auditor, books: Books, start: int) -> list[tuple[i
     query = select(column.hour_start - column.hour_start % DAY).filter_by(site=books.site)
     with auditor.index.reading() as db:
         days = {*db.scalars(query.where(column.batch > books.power(last.cid).last_batch).distinct())}
+        days |= {*db.scalars(select(findings.c.hour_start).filter_by(site=books.site, batch=OF_THE_INVOICES))}
     voided = [
         each.void_since for each in books.state.keys if (each.void_since or 0) + FINALITY >= last.committed_at
     ]
@@ -132,7 +176,6 @@ class _Drafter:
             invoicing.accounts(books.site, refs),
             invoicing.settlement.token().address,
         )
-        self._credits = {ref: each.credit for ref, each in books.accounts().items()}
         self._has_tax_payee = bool(invoicing.site(books.site).tax_payee)
         self._made: list[Document] = []
 
@@ -154,18 +197,15 @@ class _Drafter:
             bill = replace(
                 bill, parts=dict(sorted((dict.fromkeys(before.parts, 0) | {**bill.parts}).items()))
             )
-            if replace(bill, last_batch=before.last_batch) != before or bill.total != invoice.current.total:
+            if bill.amounts != before.amounts or bill.total != invoice.current.total:
                 yield self._document(invoice.number, len(invoice.versions), bill, before)
 
     def invoices(self, start: int, end: int) -> Iterator[Document]:
-        invoiced, number = (
-            {each.tenant_ref for each in self._books.of_period(start)},
-            len(self._books.invoices),
-        )
+        invoiced = {each.tenant_ref for each in self._books.of_period(start)}
         refs = {*self._agreements, *self._books.usage(start, end).lines} - invoiced
         for ref in sorted(refs, key=lambda ref: (self._agreement(ref, end).name, ref)):
             if (bill := self._bill(ref, start, end)).total:
-                number += 1
+                number = len(self._books.invoices) + sum(not each.note for each in self._made) + 1
                 yield self._document(number, 0, bill, None)
 
     def power(self, spans: Sequence[tuple[int, int]]) -> Power | None:
@@ -206,13 +246,17 @@ class _Drafter:
             self._spans(ref, start, end),
         )
         lines = tuple(usage.lines.get(ref, ()))
-        if line := off_the_terms(lines, spans):
+        cure = f"Run `sledger correct --from {day_name(start)} --until {day_name(end)}` first."
+        if wrong := usage.off_the_terms(ref, spans):
             raise InputError(
-                f"The records bill {agreement.name} {money(line.rate_usdc_per_gpu_hour)} a GPU-hour "
-                f"for {line.machine_id} in {hour_name(line.first_hour)} to {hour_name(line.last_hour)}, "
-                "and the agreement does not. "
-                f"Run `sledger correct --from {day_name(start)} --until {day_name(end)}` first."
+                f"The records bill {agreement.name} {money(wrong.rate)} a GPU-hour for {wrong.machine_id} in "
+                f"{hour_name(wrong.hour)}, and the agreement does not. {cure}"
             )
+        for each in self._agreements[ref]:
+            if hour := usage.first_unbilled(each.holders, each.spans(start, end)):
+                raise InputError(
+                    f"{each.name} held GPUs in {hour_name(hour)}, and the records do not bill them. {cure}"
+                )
         shortfall = true_up(spans, lines)
         parts = parts_of(lines, shortfall, [name for name in agreement.machines if name in usage.power])
         if shortfall and not parts:
@@ -240,9 +284,6 @@ class _Drafter:
             )
         own = [each for each in self._books.invoices if each.tenant_ref == ref]
         drafted = [each for each in self._made if each.bill.tenant_ref == ref]
-        balances = {each.number: each.balance for each in own}
-        for each in drafted:
-            balances[each.number] = balances.get(each.number, 0) + each.change
         document = Document(
             number=number,
             note=note,
@@ -251,8 +292,6 @@ class _Drafter:
             issued_on=self._today,
             due_on=self._today + agreement.due_days * DAY,
             total_usdc=bill.total,
-            owed_before_usdc=sum(max(0, each) for each in balances.values()),
-            credit_before_usdc=self._credits.get(ref, 0) + sum(max(0, -each) for each in balances.values()),
             notes_carried_in=() if note else tuple(_notes_since_the_last(own, drafted)),
             terms=tuple(self._spans(ref, bill.start, bill.end)),
             tax_parts_per_million=self._tax_rate(ref, bill.end),
@@ -277,15 +316,3 @@ def _notes_since_the_last(invoices: Sequence[Invoice], drafted: Sequence[Documen
         for each in drafted
         if each.before
     )
-
-
-def off_the_terms(lines: Sequence[Line], spans: Sequence[Span]) -> Line | None:
-    """The first line whose first or last hour the terms do not price at its rate."""
-    for line in lines:
-        priced = [each for each in spans if each.rate_usdc_per_gpu_hour == line.rate_usdc_per_gpu_hour]
-        if not all(
-            any(each.start <= hour < each.end for each in priced)
-            for hour in (line.first_hour, line.last_hour)
-        ):
-            return line
-    return None

@@ -4,7 +4,11 @@
 #let rule = 0.5pt + luma(190)
 #let label(words) = text(size: 8.5pt, fill: faint, tracking: 0.04em, upper(words))
 #let code(words) = raw(words)
-#let section(title, body) = block(above: 1.6em, breakable: false)[#label(title) #v(-0.3em) #body]
+#let section(title, body, whole: true) = block(above: 1.6em, breakable: not whole)[
+  #block(sticky: true, below: 0.8em, label(title)) #body
+]
+// A word that is wider than its column may break anywhere.
+#let party(words) = { show regex("\\S{30}"): it => it.text.clusters().join(sym.zws); words }
 
 #set document(title: data.title + " " + data.name, date: none)
 #set text(size: 10.5pt, number-type: "lining", number-width: "tabular")
@@ -20,7 +24,7 @@
     ..data.facts.map(fact => (label(fact.first()), fact.last())).flatten()),
 )
 #v(1em)
-#grid(columns: (1fr, 1fr), column-gutter: 2em, row-gutter: 0.7em, label("From"), label("To"), data.seller, data.buyer)
+#grid(columns: (1fr, 1fr), column-gutter: 2em, row-gutter: 0.7em, label("From"), label("To"), party(data.seller), party(data.buyer))
 #v(1.2em)
 
 #table(
@@ -42,10 +46,14 @@
   ..if data.account.len() > 0 { (..data.account.flatten(), table.hline(stroke: rule), ..data.toPay.map(strong)) },
 )))
 
-#if data.notes.len() > 0 { section("Notes carried in", data.notes.join(linebreak())) }
-#section("Terms")[#data.terms.join(linebreak()) \ Amounts are in US dollars. Each line is rounded down to the cent.]
-#section("How to pay")[
-  Transfer the stablecoin to your deposit address, which is the same for all your invoices.
+#if data.notes.len() > 0 { section("Notes carried in", data.notes.join(linebreak()), whole: false) }
+#section("Terms", whole: false)[#data.terms.join(linebreak()) \ Amounts are in US dollars. Each line is rounded down to the cent.]
+#if data.isCredit { section("How you get this back")[
+  It lowers what is due on the invoice. If you have paid that already, the money returns when the machines next earn
+  it back. It then pays your open invoices, or can be refunded to #code(data.refundTo).
+] } else { section("How to pay")[
+  Transfer the stablecoin to your deposit address, which is the same for all invoices under this agreement.
+  Send only this token, and only on this chain.
   #grid(columns: 2, column-gutter: 1.2em, row-gutter: 0.6em, align: horizon,
     [Deposit address], strong(code(data.deposit)),
     [Stablecoin], code(data.token),
@@ -53,10 +61,11 @@
     [Refunds go to], code(data.refundTo),
   )
   From a wallet or a Safe, you can also use #code(data.pay).
-]
+] }
 #section("How to check")[
   Every line comes from signed meter records that are anchored on the chain. To recompute this document, and to
-  confirm its deposit address, run #code(data.check).
+  confirm its deposit address, run #code(data.check). The sender can give you the
+  gateway's address, and the deployment file that the command also needs.
   #grid(columns: 2, column-gutter: 1.2em, row-gutter: 0.6em, align: horizon,
     [Ledger], code(data.ledger),
     [Your tenantRef], code(data.tenantRef),

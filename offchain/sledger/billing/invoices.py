@@ -1,4 +1,4 @@
-"""Plans the transactions that issue, pay, refund and cancel invoices, and checks one for its tenant."""
+"""Plans the transactions that issue, pay, refund and cancel invoices."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,47 +6,54 @@ from pathlib import Path
 
 from web3.contract.contract import ContractFunction
 
-from sledger.audit.invoices import Books
 from sledger.audit.reading import read_post
-from sledger.audit.report import Check, Level, Status
-from sledger.billing.documents import Document, Payment, write_document
-from sledger.billing.drafting import Draft, off_the_terms
+from sledger.audit.report import Status
+from sledger.billing.checking import check_payment, check_sums, is_issued
+from sledger.billing.documents import Document, write_document
+from sledger.billing.drafting import Draft
 from sledger.bundles.attachments import cid_of, publish
 from sledger.bundles.kubo import Kubo
 from sledger.bundles.layout import Batch
 from sledger.bundles.sources import Folder, Location, Source, bundle_limits, on_disk
 from sledger.chain.abi import Action
 from sledger.chain.contracts import Contracts
-from sledger.chain.invoicing import Invoice
 from sledger.chain.settlement import spending
 from sledger.errors import InputError
 from sledger.governance.sending import Plan, in_order, plan_one
 from sledger.protocol.fields import pack_id
-from sledger.protocol.invoices import Bill, tax, true_up
 from sledger.protocol.units import count, day_name, day_of, hour_name, money
 
 # Each takes up to half a million gas, with its account.
 _IN_A_TRANSACTION = 20
 
 
-def issue(contracts: Contracts, draft: Draft, bundles: Path | None, kubo: Kubo | None) -> Plan:
-    """Publishes the draft's files. What the chain holds already is left out, so it can be run again."""
-    invoicing, period, site = contracts.invoicing, draft.period, pack_id(draft.period.site)
+def issue(contracts: Contracts, drafts: Sequence[Draft], bundles: Path | None, kubo: Kubo | None) -> Plan:
+    """Issues the first draft, and publishes again whatever the chain holds of any.
+
+    What the chain holds already is left out, so it can be run again.
+    """
+    draft, invoicing = drafts[0], contracts.invoicing
+    period, power, site = draft.period, draft.power, pack_id(draft.period.site)
     if (period.chain_id, period.ledger) != (contracts.domain.chain_id, contracts.domain.ledger):
         raise InputError("The draft is of another deployment. Check --deployment.")
     source = Folder(bundles) if bundles else kubo
     if source is None:
         raise InputError("Say where to publish, with --bundles DIR, --kubo URL, or both.")
     invoices = invoicing.all_invoices(period.site)
-    waiting = [each for each in draft.documents if not _is_issued(each, invoices)]
-    power = draft.power
-    is_closed = not power or any(
-        each.cid == cid_of(power) and each.machines for each in invoicing.periods(period.site)
-    )
+    held = {version.cid for each in invoices for version in each.versions}
+    held |= {each.cid for each in invoicing.periods(period.site) if each.machines}
+    for published in (published for each in drafts for published in each.published):
+        if cid_of(published) in held:
+            publish(published, bundles, kubo)
+
+    waiting = [each for each in draft.documents if not is_issued(each, invoices)]
+    is_closed = not power or cid_of(power) in held
     if waiting or not is_closed:
         _require_current(contracts, draft, source)
-    for each in (*filter(None, [power]), *(each.bill for each in draft.documents)):
-        publish(each, bundles, kubo)
+        for document in waiting:
+            _require_intact(contracts, document)
+        for published in draft.published:
+            publish(published, bundles, kubo)
 
     accounts = invoicing.accounts(period.site, [each.bill.tenant_ref for each in waiting])
 
@@ -81,21 +88,40 @@ def issue(contracts: Contracts, draft: Draft, bundles: Path | None, kubo: Kubo |
     return in_order(actions, invoicing.site(period.site).issuer or "")
 
 
-def write_issued(contracts: Contracts, draft: Draft, folder: Path) -> list[Path]:
-    """Those of its documents that the chain holds, dated by it."""
-    invoices, paths = contracts.invoicing.all_invoices(draft.period.site), []
-    for each in draft.documents:
-        if _is_issued(each, invoices):
-            day = day_of(invoices[each.number - 1].versions[each.note].issued_at)
-            dated = replace(each, issued_on=day, due_on=each.due_on + day - each.issued_on)
-            paths.append(write_document(dated, folder, is_draft=False))
-            (folder / f"draft-{each.name}.pdf").unlink(missing_ok=True)
-    return paths
+def write_issued(contracts: Contracts, drafts: Sequence[Draft], folder: Path) -> list[Path]:
+    """Each document that the chain holds, with its date and its tenant's balance. None is overwritten."""
+    site, paths = drafts[0].period.site, {}
+    invoices, sweeps = contracts.invoicing.swept(site)
+    accounts = contracts.invoicing.accounts(site, [each.tenant_ref for each in invoices], sweeps)
+    for each in (each for draft in drafts for each in draft.documents if is_issued(each, invoices)):
+        paths[each.name] = path = folder / f"{each.name}.pdf"
+        (folder / f"draft-{path.name}").unlink(missing_ok=True)
+        if path.exists() and path.with_suffix(".json").exists():
+            continue
+        ref, issued_at = each.bill.tenant_ref, invoices[each.number - 1].versions[each.note].issued_at
+        # Its own invoice counts as it stood before this document, so what that took of the credit is credit.
+        balances = [
+            it.balance - each.change * (it.number == each.number)
+            for it in invoices
+            if it.tenant_ref == ref and (it.number <= each.number or it.versions[0].issued_at < issued_at)
+        ]
+        dated = replace(
+            each,
+            issued_on=day_of(issued_at),
+            due_on=each.due_on + day_of(issued_at) - each.issued_on,
+            owed_before_usdc=sum(max(0, it) for it in balances),
+            credit_before_usdc=accounts[ref].credit + sum(max(0, -it) for it in balances),
+        )
+        write_document(dated, folder, is_draft=False)
+    return list(paths.values())
 
 
-def _is_issued(document: Document, invoices: Sequence[Invoice]) -> bool:
-    versions = invoices[document.number - 1].versions if 0 < document.number <= len(invoices) else ()
-    return document.note < len(versions) and versions[document.note].cid == cid_of(document.bill)
+def _require_intact(contracts: Contracts, document: Document) -> None:
+    bill = document.bill
+    adds_up = document.total_usdc == bill.total == sum(bill.parts.values()) + bill.tax_usdc
+    checks = check_sums(document), check_payment(contracts, document)
+    if not adds_up or any(each.status is Status.FAILED for each in checks):
+        raise InputError(f"The draft of {document.name} has been changed. Run `sledger invoice draft` again.")
 
 
 def _require_current(contracts: Contracts, draft: Draft, source: Source) -> None:
@@ -144,7 +170,8 @@ def refund(
     if not account.credit:
         raise InputError(
             f"The tenant of invoice {number} has no credit. A credit note's money becomes credit when "
-            "`sledger settlement collect` has taken it back from the machines."
+            "`sledger settlement collect` has taken it back from the machines' next receipts, or when "
+            "`sledger settlement pay-debts` has paid it for them."
         )
     description, call = (
         (f"Pay invoice {number} from its tenant's credit", invoicing.invoices.applyCredit(name, number))
@@ -154,102 +181,17 @@ def refund(
     return plan_one(description, invoicing.together([sweep, call]), sender)
 
 
-def cancel(contracts: Contracts, site: str, number: int, what: str) -> Plan:
-    """`what` is the invoice, its notes, or the power of its period."""
-    invoicing, name = contracts.invoicing, pack_id(site)
-    invoice = invoicing.invoice(site, number)
-    description, call = {
-        "invoice": ("", invoicing.invoices.cancel(name, number)),
-        "notes": ("the latest notes on ", invoicing.invoices.cancelNotes(name, number)),
-        "power": ("the power of the period of ", invoicing.payouts.cancelPower(name, invoice.start)),
-    }[what]
-    return plan_one(f"Cancel {description}invoice {number} of {site}", call, contracts.registry.owner())
+def cancel(contracts: Contracts, site: str, number: int, *, notes: bool) -> Plan:
+    functions = contracts.invoicing.invoices
+    call = (functions.cancelNotes if notes else functions.cancel)(pack_id(site), number)
+    description = f"Cancel {'the latest notes on ' * notes}invoice {number} of {site}"
+    return plan_one(description, call, contracts.registry.owner())
 
 
-def check_document(books: Books, document: Document, own_ref: bytes | None) -> Iterator[Check]:
-    """`books` are those of an audit of its period. `own_ref` is that of the tenant's own agreement."""
-    bill, invoicing = document.bill, books.contracts.invoicing
-    if not _is_issued(document, books.invoices):
-        # An endpoint that is behind may lack it, but cannot hold another in its place.
-        is_taken = 0 < document.number <= len(books.invoices) and document.note < len(
-            books.invoices[document.number - 1].versions
-        )
-        yield Check(
-            "issued",
-            Status.FAILED if is_taken else Status.UNKNOWN,
-            f"the chain does not hold this as {document.name}",
-        )
-        return
-    invoice = books.invoices[document.number - 1]
-    version = invoice.versions[document.note]
-    if invoice.cancelled or document.note not in (0, *invoice.standing_notes):
-        yield Check("issued", Status.FAILED, "governance has cancelled it, so do not pay it")
-        return
-    before = cid_of(document.before) if document.before else None
-    agrees = (document.total_usdc, document.issued_on, before) == (
-        version.total,
-        day_of(version.issued_at),
-        invoice.versions[version.follows].cid if document.note else None,
-    )
-    yield _check(
-        "issued",
-        agrees,
-        f"the chain holds it, for {money(version.total)}",
-        "its total or its date is not the chain's",
-    )
-    if invoice.note != document.note:
-        yield Check(
-            "notes",
-            Status.WARNING,
-            f"note {invoice.note} has since made it {money(invoice.current.total)}, which is checked here",
-        )
-
-    period = next(each for each in books.periods if each.start == invoice.start)
-    if remark := books.check_invoice(invoice, period):
-        yield Check("records", Status(remark.level), f"{remark.cause}: {remark.detail}")
-    else:
-        yield Check("records", Status.PASSED, "the verified records give each line, and each machine's part")
-        if books.record_levels(period.start, period.end) & {Level.FAILED, Level.UNKNOWN}:
-            yield Check(
-                "audit",
-                Status.WARNING,
-                "some of the period's records did not verify, and it bills none of those",
-            )
-    yield _check_terms(document, bill)
-
-    account = invoicing.accounts(bill.site, [bill.tenant_ref])[bill.tenant_ref]
-    payment = Payment(invoicing.settlement.token().address, account.deposit, str(account.refund_to))
-    passed = f"pay to {payment.deposit}, and refunds go to {payment.refund_to}"
-    yield _check(
-        "payment", payment == document.payment, passed, f"its addresses are not the chain's: {passed}"
-    )
-    if own_ref is None:
-        yield Check("tenant", Status.SKIPPED, "give --agreement and --salt-file to check that it is yours")
-    else:
-        yield _check(
-            "tenant",
-            own_ref == bill.tenant_ref,
-            "it bills your agreement",
-            "it bills another agreement than yours",
-        )
-
-
-def _check_terms(document: Document, bill: Bill) -> Check:
-    if line := off_the_terms(bill.lines, document.terms):
-        return Check(
-            "terms", Status.FAILED, f"they do not give {line.machine_id} {money(line.rate_usdc_per_gpu_hour)}"
-        )
-    shortfall = true_up(
-        [each for each in document.terms if bill.start <= each.start < each.end <= bill.end], bill.lines
-    )
-    taxed = tax(bill.usage + shortfall, document.tax_parts_per_million)
-    given = f"its stated terms give a true-up of {money(shortfall)} and tax of {money(taxed)}"
-    # A note may waive all of an invoice that was issued twice.
-    agrees = (bill.true_up_usdc, bill.tax_usdc) == (shortfall, taxed) or not bill.total
-    return _check(
-        "terms", agrees, f"{given}. Compare the terms with your agreement", f"{given}, and it bills others"
-    )
-
-
-def _check(name: str, holds: bool, passed: str, failed: str) -> Check:
-    return Check(name, Status.PASSED, passed) if holds else Check(name, Status.FAILED, failed)
+def cancel_power(contracts: Contracts, site: str, day: int) -> Plan:
+    for period in contracts.invoicing.periods(site):
+        if period.start <= day < period.end:
+            call = contracts.invoicing.payouts.cancelPower(pack_id(site), period.start)
+            description = f"Cancel the power costs of the period from {day_name(period.start)}"
+            return plan_one(description, call, contracts.registry.owner())
+    raise InputError(f"No closed period of {site} holds {day_name(day)}.")

@@ -10,10 +10,22 @@ from sledger.bundles.sources import Source
 from sledger.chain.contracts import Contracts
 from sledger.chain.invoicing import Period
 from sledger.governance.owners import share_percent
+from sledger.protocol.fields import pack_id
 from sledger.protocol.invoices import MILLION, split
 from sledger.protocol.units import dollars
 
-AMOUNTS = ("earned", "invoiced", "received", "stillOwed", "held", "power", "fee", "paidOut", "unpaidPower")
+AMOUNTS = (
+    "earned",
+    "invoiced",
+    "received",
+    "stillOwed",
+    "held",
+    "power",
+    "fee",
+    "paidOut",
+    "unpaidPower",
+    "noteDebt",
+)
 OWNER_COLUMNS = ("site", "machineId", "sharePercent", *(f"{name}Usd" for name in AMOUNTS))
 
 
@@ -56,6 +68,7 @@ def owner_statement(books: Books, source: Source, owner: str, since: int, until:
     spans = _spans(books.periods, invoicing.site(site).next_start, since, until, books.state.next_hour)
 
     sums, shares = defaultdict[str, Counter[str]](Counter), dict[str, int]()
+    has_notes = any(each.note for each in books.invoices)
     for start, end in spans:
         usage, terms = books.usage(start, end), books.terms(start)
         period = next((each for each in books.periods if each.start == start), None)
@@ -82,6 +95,9 @@ def owner_statement(books: Books, source: Source, owner: str, since: int, until:
                 paid = standing.power_paid + sum(it["power"] for (of, _), it in pending.items() if of == name)
                 sums[name]["unpaidPower"] = 0
                 whole["unpaidPower"] = max(0, books.power(period.cid).totals.get(name, 0) - paid)
+            if has_notes:
+                sums[name]["noteDebt"] = 0
+                whole["noteDebt"] = books.contracts.node.call(invoicing.invoices.debtOf(pack_id(name)))
             place, shares[name] = list(owners).index(owner), owners[owner]
             sums[name].update(
                 {key: split(amount, list(owners.values()))[place] for key, amount in whole.items()}

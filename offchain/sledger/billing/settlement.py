@@ -1,6 +1,6 @@
 """Plans the transactions that set a site's terms, pay for its days and close them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from sledger.chain.abi import Action
 from sledger.chain.contracts import Contracts
@@ -19,7 +19,12 @@ _HIGHEST_TARIFF = 100 * 10**6
 
 
 def set_terms(
-    contracts: Contracts, site: str, terms: Terms, first_day: int | None, issuer: str | None
+    contracts: Contracts,
+    site: str,
+    terms: Terms,
+    first_day: int | None,
+    issuer: str | None,
+    warn: Callable[[str], None],
 ) -> Plan:
     if terms.tariff > _HIGHEST_TARIFF:
         raise InputError("--tariff is above the limit of $100. Give dollars per kWh, like 0.11.")
@@ -40,15 +45,18 @@ def set_terms(
     )
     call = contracts.settlement.functions.setTerms(pack_id(site), first_day or 0, terms)
     # The issuer first, so that nobody can pay a day by the day in between.
-    named = set_issuer(contracts, site, issuer).actions if issuer else []
+    named = set_issuer(contracts, site, issuer, warn).actions if issuer else []
     return Plan([*named, Action(description, call)], contracts.registry.owner())
 
 
-def set_issuer(contracts: Contracts, site: str, issuer: str) -> Plan:
+def set_issuer(contracts: Contracts, site: str, issuer: str, warn: Callable[[str], None]) -> Plan:
     if issuer == contracts.registry.site(site).next_key:
         raise InputError(
             f"{issuer} is named as the next custodian key of {site}, so it cannot issue. Use another."
         )
+    days = contracts.settlement.days(site, 0, YEAR_10000)
+    if (ahead := -sum(day.gap for day in days if day.received)) > 0:
+        warn(f"Days paid by the day got {money(ahead)} above their gross. Invoices will not count that.")
     call = contracts.invoicing.payouts.setIssuer(pack_id(site), issuer)
     return plan_one(f"Let {issuer} issue the invoices of {site}", call, contracts.registry.owner())
 

@@ -10,7 +10,7 @@ from sledger.bundles.copies import Limits
 from sledger.bundles.kubo import Kubo
 from sledger.bundles.layout import Attachment, bundle_folder, folder_cid
 from sledger.bundles.sources import Location, Source, on_disk
-from sledger.errors import InputError, UnreachableError
+from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.protocol.codec import decode_file, encode
 from sledger.protocol.fields import format_cid
 from sledger.protocol.invoices import Published
@@ -47,12 +47,14 @@ def publish(document: Published, bundles: Path | None, kubo: Kubo | None) -> Non
 
 def fetch(shape: type[P], source: Source, site: str, cid: bytes) -> P:
     name = format_cid(cid)
-    with on_disk(source, Location(Attachment(site, name), cid), _LIMITS) as folder:
-        if folder_cid(folder) != cid:
-            raise UnreachableError(f"The source gave other bytes for {name}. Try another.")
-        if not (path := folder / _file(shape)).is_file():
-            raise WrongFileError(f"{name} has no {path.name}.")
-        data = read_bytes(path, MAX_BYTES)
+    try:
+        with on_disk(source, Location(Attachment(site, name), cid), _LIMITS) as folder:
+            if folder_cid(folder) != cid:
+                raise UnreachableError(f"The source gave other bytes for {name}.")
+            data = read_bytes(path, MAX_BYTES) if (path := folder / _file(shape)).is_file() else b""
+    except SledgerError as error:
+        cure = "Try another source, or have the issuer run `sledger invoice issue` again for that period."
+        raise UnreachableError(f"{error} {cure}") from None
     try:
         return decode_file(shape, data, f"{name}/{path.name}")
     except InputError as error:

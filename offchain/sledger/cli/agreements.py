@@ -23,7 +23,7 @@ from sledger.cli.options import (
     range_options,
     stack,
 )
-from sledger.cli.output import print_fields, print_json, print_list, print_table
+from sledger.cli.output import print_fields, print_json, print_list, print_table, warn
 from sledger.cli.services import clock_option, config_option, open_clock
 from sledger.custodian import corrections
 from sledger.custodian.config import CustodianConfig
@@ -169,6 +169,10 @@ def change(
     ]
     print_list("terms", rows, as_json)
     old = next(each for each in before.contract if each.name == name)
+    if dated.keys() - {"rate"} and (since or now) < hour_of(now):
+        warn("If those hours are invoiced already, draft their period again to get the note.")
+    if old.refund_to not in (None, agreement.refund_to):
+        warn("If the tenant has had an invoice, its refunds still go to the address that was fixed then.")
     _offer_correction(
         config, closed_hours(settings, *old.repriced_by(agreement), now), ask=not (yes or as_json)
     )

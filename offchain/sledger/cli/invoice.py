@@ -10,15 +10,16 @@ from sledger.audit.periods import invoice_fields
 from sledger.audit.report import Outcome
 from sledger.billing import invoices
 from sledger.billing.agreements import agreement_ref, read_agreements
+from sledger.billing.checking import check_document
 from sledger.billing.documents import Document, write_document
-from sledger.billing.drafting import Draft, draft_period
-from sledger.bundles.attachments import MAX_BYTES
+from sledger.billing.drafting import MAX_DRAFT_BYTES, draft_period, read_drafts, save_draft
 from sledger.bundles.kubo import Kubo
 from sledger.chain.contracts import Contracts
 from sledger.cli.audit import audit_options, audit_with_progress, open_audit
 from sledger.cli.chain import reads, sends, sends_and_then, sends_as_anyone, site_argument
 from sledger.cli.options import (
     ADDRESS,
+    DAY,
     DOLLARS,
     PATH,
     URL,
@@ -26,18 +27,14 @@ from sledger.cli.options import (
     from_environment,
     group_with_example,
     json_option,
-    one_of,
     range_options,
 )
-from sledger.cli.output import EXIT, print_check, print_json, print_list, print_table, printable
+from sledger.cli.output import EXIT, print_check, print_json, print_list, print_table, printable, warn
 from sledger.errors import InputError
 from sledger.governance.sending import Plan
-from sledger.protocol.codec import encode
 from sledger.protocol.units import day_name, dollars, money
-from sledger.system.files import read_json, write_atomically
+from sledger.system.files import read_json
 from sledger.system.secrets import read_secret
-
-_DRAFT_FILE = "draft.json"
 
 _number_argument = click.argument("number", type=click.IntRange(1, 2**32 - 1))
 
@@ -59,9 +56,7 @@ def invoice() -> None:
     "--contracts", "agreements", type=PATH, required=True, help="The custodian's file of agreements."
 )
 @from_environment("--seller", click.STRING, "Your name and postal address, for the invoices.", required=True)
-@click.option(
-    "--out", type=PATH, required=True, help="The folder for the drafts. It replaces earlier drafts."
-)
+@click.option("--out", type=PATH, required=True, help="The folder for the period's drafts and documents.")
 @click.option("--without-unchecked", is_flag=True, help="Go on although some records cannot be checked.")
 @audit_options(0)
 @json_option
@@ -87,11 +82,11 @@ def draft(
             return auditor.books(audit_with_progress(auditor, first, end))
 
         made = draft_period(
-            auditor, audit, entered, seller, since, until, without_unchecked=without_unchecked
+            auditor, audit, entered, seller, since, until, warn, without_unchecked=without_unchecked
         )
     for stale in out.glob(f"draft-{site}-*.pdf"):
         stale.unlink()
-    write_atomically(out / _DRAFT_FILE, encode(made), mode=0o600)
+    save_draft(made, out)
     rows = [
         {
             "kind": each.kind,
@@ -107,11 +102,7 @@ def draft(
 
 
 def _issued(contracts: Contracts, folder: Path, **_: object) -> dict[str, object]:
-    return {
-        "documents": invoices.write_issued(
-            contracts, read_json(Draft, folder / _DRAFT_FILE, 4 * MAX_BYTES), folder
-        )
-    }
+    return {"documents": invoices.write_issued(contracts, read_drafts(folder), folder)}
 
 
 @invoice.command(epilog=example("sledger invoice issue invoices --bundles bundles --keystore issuer.json"))
@@ -127,8 +118,7 @@ def issue(contracts: Contracts, folder: Path, bundles: Path | None, kubo: str | 
     """
     if bundles and not bundles.is_dir():
         raise InputError(f"{bundles}: there is no such folder. Give the one that holds SITE/HOUR.")
-    made = read_json(Draft, folder / _DRAFT_FILE, 4 * MAX_BYTES)
-    return invoices.issue(contracts, made, bundles, Kubo(kubo) if kubo else None)
+    return invoices.issue(contracts, read_drafts(folder), bundles, Kubo(kubo) if kubo else None)
 
 
 @invoice.command("list", epilog=example("sledger invoice list IAD-4 --month 2026-09"))
@@ -166,7 +156,7 @@ def check(file: Path, agreement: Path | None, salt_file: Path | None, as_json: b
         raise click.UsageError("Give --agreement and --salt-file together.")
     if file.suffix.lower() == ".pdf":
         raise InputError(f"{file}: a PDF cannot be checked. Give the JSON file that came with it.")
-    document = read_json(Document, file, 4 * MAX_BYTES)
+    document = read_json(Document, file, MAX_DRAFT_BYTES)
     bill, own_ref = (
         document.bill,
         agreement_ref(agreement, read_secret(salt_file)) if agreement and salt_file else None,
@@ -180,7 +170,7 @@ def check(file: Path, agreement: Path | None, salt_file: Path | None, as_json: b
                 f"{file}: it is of the Ledger {bill.ledger} on chain {bill.chain_id}. Check --deployment."
             )
         books = auditor.books(audit_with_progress(auditor, bill.start, bill.end))
-        checks = list(invoices.check_document(books, document, own_ref))
+        checks = list(check_document(books, document, own_ref))
     outcome = Outcome.of(each.status for each in checks)
     due = books.invoices[document.number - 1].balance if outcome is Outcome.VALID else None
     if as_json:
@@ -231,13 +221,7 @@ def refund(contracts: Contracts, sender: str, **what: Any) -> Plan:
 @invoice.command(epilog=example("sledger invoice cancel IAD-4 1 --safe-file cancel.json"))
 @site_argument
 @_number_argument
-@click.option(
-    "--what",
-    type=one_of("invoice", "notes", "power"),
-    default="invoice",
-    show_default=True,
-    help="Cancel the invoice, only its latest notes, or its period's power.",
-)
+@click.option("--notes", is_flag=True, help="Cancel only its latest notes.")
 @sends
 def cancel(contracts: Contracts, **which: Any) -> Plan:
     """Cancel a wrong invoice within seven days of its issue. For governance.
@@ -245,3 +229,12 @@ def cancel(contracts: Contracts, **which: Any) -> Plan:
     What was paid for it returns to the tenant's credit.
     """
     return invoices.cancel(contracts, **which)
+
+
+@invoice.command(epilog=example("sledger invoice cancel-power IAD-4 2026-09-01 --safe-file cancel.json"))
+@site_argument
+@click.argument("day", type=DAY)
+@sends
+def cancel_power(contracts: Contracts, site: str, day: int) -> Plan:
+    """Cancel the power costs of the period that holds DAY, within seven days. For governance."""
+    return invoices.cancel_power(contracts, site, day)

@@ -14,7 +14,7 @@ from sledger.cli.options import (
     ADDRESS,
     DAY,
     DOLLARS,
-    ID,
+    ID_OR_ADDRESS,
     PERCENT,
     example,
     fetch_options,
@@ -101,7 +101,9 @@ def set_terms(
     A site's first terms hold from its first day. Later terms need 30 days' notice, and replace any that have
     not begun.
     """
-    return billing.set_terms(contracts, site, Terms(max_wh_per_machine_hour=max_wh, **terms), day, issuer)
+    return billing.set_terms(
+        contracts, site, Terms(max_wh_per_machine_hour=max_wh, **terms), day, issuer, warn
+    )
 
 
 @settlement.command(epilog=example("sledger settlement set-issuer IAD-4 0xISSUER --safe-file issuer.json"))
@@ -113,7 +115,7 @@ def set_issuer(contracts: Contracts, site: str, issuer: str) -> Plan:
 
     Every day after the last that was paid by the day is then paid by invoice.
     """
-    return billing.set_issuer(contracts, site, issuer)
+    return billing.set_issuer(contracts, site, issuer, warn)
 
 
 @settlement.command(epilog=example("sledger settlement set-tax-payee IAD-4 0xTAX --safe-file tax.json"))
@@ -195,11 +197,12 @@ def collect(contracts: Contracts, sender: str, site: str, bundles: str | None, k
 @settlement.command(
     epilog=example("sledger settlement pay-debts CR-IAD4-07-04 --bundles bundles --keystore owner.json")
 )
-@click.argument("machine_id", metavar="MACHINE", type=ID)
+@click.argument("debtor", metavar="MACHINE|ADDRESS", type=ID_OR_ADDRESS)
 @fetch_options
 @sends_as_anyone
-def pay_debts(
-    contracts: Contracts, sender: str, machine_id: str, bundles: str | None, kubo: str | None
-) -> Plan:
-    """Pay a machine's unpaid power, and what credit notes have left it to give back. Anyone can."""
-    return collecting.pay_debts(contracts, sender, open_source(bundles, kubo), machine_id)
+def pay_debts(contracts: Contracts, sender: str, debtor: str, bundles: str | None, kubo: str | None) -> Plan:
+    """Pay a machine's unpaid power, and what credit notes have left it to give back. Anyone can.
+
+    Give a tax payee's address to pay back the tax of credit notes.
+    """
+    return collecting.pay_debts(contracts, sender, open_source(bundles, kubo), debtor)

@@ -78,7 +78,7 @@ class MonthStory:
             site.payees["owner"].address, power_payee=site.payees["power"].address, fee_payee=host, **_TERMS
         )
         self.send(
-            billing.set_terms(self._contracts, SITE, terms, None, self.keys["issuer"].address),
+            billing.set_terms(self._contracts, SITE, terms, None, self.keys["issuer"].address, print),
             site.governance,
         )
         yield "Governance lists the owners A, B and C. Power costs $0.10 a kWh, and the fee is 10%"
@@ -104,10 +104,10 @@ class MonthStory:
 
     def issue(self) -> Iterator[str]:
         agreements = read_agreements(self.site.contracts_file)
-        draft = draft_period(self._auditor, self.books, agreements, SELLER, *self.span)
-        self.send(invoices.issue(self._contracts, draft, self.site.bundles, None), self.keys["issuer"])
+        draft = draft_period(self._auditor, self.books, agreements, SELLER, *self.span, print)
+        self.send(invoices.issue(self._contracts, [draft], self.site.bundles, None), self.keys["issuer"])
         for document, path in zip(
-            draft.documents, invoices.write_issued(self._contracts, draft, self.folder), strict=True
+            draft.documents, invoices.write_issued(self._contracts, [draft], self.folder), strict=True
         ):
             shortfall = document.bill.true_up_usdc
             minimum = f", of which {money(shortfall)} is the minimum's true-up" if shortfall else ""

@@ -108,6 +108,11 @@ class Bill(Published):
     def total(self) -> int:
         return self.usage + self.true_up_usdc + self.tax_usdc
 
+    @property
+    def amounts(self) -> object:
+        """Equal for two bills unless one would move a cent."""
+        return charged(self.lines), self.true_up_usdc, self.tax_usdc, self.parts
+
     @cached_property
     def tree(self) -> Amounts:
         return Amounts(self.parts)
@@ -125,6 +130,11 @@ class Power(Published):
     @cached_property
     def tree(self) -> Amounts:
         return Amounts(self.totals)
+
+
+def charged(lines: Iterable[Line]) -> set[tuple[str, int, int]]:
+    """The machine, the rate and the amount of each that comes to a cent."""
+    return {(each.machine_id, each.rate_usdc_per_gpu_hour, each.amount) for each in lines if each.amount}
 
 
 def true_up(spans: Iterable[Span], lines: Iterable[Line]) -> int:

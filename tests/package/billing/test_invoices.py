@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 from pypdf import PdfReader
@@ -168,7 +169,7 @@ def test_cancel__within_seven_days__returns_the_money_to_the_next_invoice(invoic
     invoiced.pay(1)
 
     invoiced.run("invoice cancel SIM-1 1", "governance")
-    invoiced.run("invoice cancel SIM-1 2 --what power", "governance")
+    invoiced.run("invoice cancel-power SIM-1 2026-09-28", "governance")
 
     assert check(invoiced, code=1) == {"issued": "failed"}
     assert sorted(invoiced.audit()) == [("warning", "power"), ("warning", "uninvoiced")]
@@ -215,3 +216,93 @@ def test_commands__too_early_or_out_of_date__are_refused_with_the_cure(business)
     Path("bundles/SIM-1/2026-09-28T22").rename("elsewhere")
     assert "--without-unchecked" in business.draft(code=2).err
     assert business.draft(f"{FIRST_DAY} --without-unchecked").json["drafts"][0]["amountUsd"] == "32.00"
+
+
+def test_draft__records_that_the_agreements_no_longer_give__is_refused_whichever_hour_it_is(business):
+    business.open()
+    business.agree("a", "--rate 2")
+    business.meter(0, 1, 2)
+    business.run("contract change a --rate 1 --from 2026-09-28T22 --until 2026-09-28T23")
+    assert "$2.00 a GPU-hour for SIM-0001 in 2026-09-28T22" in business.draft(code=2).err
+    business.correct()
+    business.agree("b", "--rate 2")
+
+    assert "b held GPUs in 2026-09-28T21" in business.draft(code=2).err
+
+    business.correct()
+    assert business.invoice() == [("invoice", "40.00"), ("invoice", "24.00")]
+
+
+def test_draft__tenant_entered_after_its_period_was_closed__gets_that_invoice_too(business):
+    business.open()
+    business.agree("a", "--rate 2")
+    business.meter(0, 1, 2)
+    business.invoice()
+    business.agree("b", "--rate 2")
+    business.correct()
+    business.post(27)
+
+    assert (business.invoice(SECOND_DAY), business.audit()) == ([("invoice", "24.00")], [])
+
+
+def test_draft__an_invoiced_periods_bundle_is_missing__credits_none_of_it(invoiced):
+    invoiced.run("contract change b --rate 3 --from 2026-09-28T23")
+    invoiced.correct()
+    invoiced.post(27)
+    Path("bundles/SIM-1/2026-09-28T22").rename("elsewhere")
+
+    drafted = invoiced.draft(f"{SECOND_DAY} --without-unchecked")
+
+    assert (drafted.json["drafts"], "left as it was invoiced" in drafted.err) == ([], True)
+
+
+def test_issue__drafted_again_and_the_files_lost__still_writes_and_publishes_what_was_issued(recorded):
+    recorded.draft()
+    for file in recorded.json("invoice issue out --bundles bundles --safe-file issue.json")["files"]:
+        execute_safe_file(recorded.site, file)
+    assert recorded.draft().json["drafts"] == []
+    for folder in Path("bundles/SIM-1").glob("bafy*"):
+        shutil.rmtree(folder)
+    assert "run `sledger invoice issue` again" in recorded.draft(code=2).err
+
+    assert len(recorded.json("invoice issue out --bundles bundles", "issuer")["documents"]) == 2
+
+    assert (check(recorded), recorded.audit()) == ({"tenant": "skipped"}, [])
+
+
+def test_issue__draft_edited_or_paid_meanwhile__is_refused_or_prints_the_new_balance(invoiced):
+    invoiced.meter(3, until=27)
+    invoiced.draft(SECOND_DAY)
+    text = (path := Path("out/draft.json")).read_text()
+    deposit = json.loads(text)["documents"][0]["payment"]["deposit"]
+    for old, new in ((deposit, invoiced.keys["C"].address), ('{"SIM-0001":"16000000"}', "{}")):
+        path.write_text(text.replace(old, new))
+        assert "has been changed" in invoiced.run("invoice issue out --bundles bundles", "issuer", 2).err
+    path.write_text(text)
+    invoiced.pay(1, "40")
+
+    invoiced.run("invoice issue out --bundles bundles", "issuer")
+
+    assert "To pay $24.00" in text_of("out/SIM-1-000003.pdf")
+
+
+def test_pay_debts__tenant_has_left_with_a_taxed_credit_note__lets_it_be_refunded_in_full(recorded):
+    recorded.run("settlement set-tax-payee SIM-1 @tax", "governance")
+    recorded.run("contract change a --tax 10 --from 2026-09-28T21")
+    recorded.invoice()
+    recorded.transfer(1, 52_800_000)
+    for rate in (2, 1):
+        recorded.run(f"contract change a --rate {rate} --from 2026-09-28T21")
+        recorded.correct()
+        recorded.invoice()
+        recorded.wait_out_the_hold()
+        recorded.run("settlement collect SIM-1 --bundles bundles", "C")
+    recorded.site.chain.send(recorded.token.mint(recorded.keys["C"].address, 10**8), recorded.keys["C"])
+    assert "pay-debts" in recorded.run("invoice refund SIM-1 1", "a", code=2).err
+    assert recorded.json("statement owner @A --bundles bundles --jobs 1")["total"]["noteDebtUsd"] == "24.00"
+
+    for debtor in ("SIM-0001", "@tax"):
+        recorded.run(f"settlement pay-debts {debtor} --bundles bundles", "C")
+    recorded.run("invoice refund SIM-1 1", "a")
+
+    assert recorded.tokens("a") == 26_400_000

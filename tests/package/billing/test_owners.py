@@ -36,6 +36,7 @@ def test_statement__through_the_hold_and_a_part_payment__adds_up_and_is_what_wit
         "feeUsd": "5.328",
         "paidOutUsd": "47.952",
         "unpaidPowerUsd": "0.00",
+        "noteDebtUsd": "0.00",
     }
     assert [row["sharePercent"] for row in before["machines"]] == ["100", "60"]
     assert (invoiced.withdraw("A"), statement(invoiced, "A", FIRST_DAY)) == (47_952_000, before)
@@ -145,3 +146,23 @@ def test_split__any_amount__adds_up_and_no_part_shrinks_as_it_grows(amount, more
 
     assert (sum(before), sum(after)) == (amount, amount + more)
     assert all(old <= new for old, new in zip(before, after, strict=True))
+
+
+def test_withdraw__the_buyer_before_the_seller__leaves_each_its_own_periods_power(business):
+    business.open()
+    business.agree("a", "--rate 2")
+    business.meter(0)
+    business.run("owner sell SIM-0001 @C", "A")
+    business.meter(1, 2, 3, until=27)
+    business.invoice()
+    business.invoice(SECOND_DAY)
+    for number in (1, 2):
+        business.pay(number)
+    business.wait_out_the_hold()
+
+    stated = [statement(business, name)["total"]["paidOutUsd"] for name in "CA"]
+
+    assert (stated, [business.withdraw(name) for name in "CA"]) == (
+        ["14.04", "42.12"],
+        [14_040_000, 42_120_000],
+    )

@@ -1,0 +1,111 @@
+"""Checks an invoice or a note for its tenant."""
+
+from collections.abc import Iterator, Sequence
+
+from sledger.audit.invoices import Books
+from sledger.audit.report import Check, Level, Status
+from sledger.billing.documents import Document, Payment
+from sledger.bundles.attachments import cid_of
+from sledger.chain.contracts import Contracts
+from sledger.chain.invoicing import Invoice, Version
+from sledger.protocol.invoices import tax, true_up
+from sledger.protocol.units import day_of, hour_name, money
+
+
+def version_of(document: Document, invoices: Sequence[Invoice]) -> Version | None:
+    """Whatever the chain holds under its number."""
+    versions = invoices[document.number - 1].versions if 0 < document.number <= len(invoices) else ()
+    return versions[document.note] if document.note < len(versions) else None
+
+
+def is_issued(document: Document, invoices: Sequence[Invoice]) -> bool:
+    version = version_of(document, invoices)
+    return version is not None and version.cid == cid_of(document.bill)
+
+
+def check_document(books: Books, document: Document, own_ref: bytes | None) -> Iterator[Check]:
+    """`books` are those of an audit of its period. `own_ref` is that of the tenant's own agreement."""
+    bill, version = document.bill, version_of(document, books.invoices)
+    if not (version and is_issued(document, books.invoices)):
+        # An endpoint that is behind may lack it, but cannot hold another in its place.
+        status = Status.FAILED if version else Status.UNKNOWN
+        yield Check("issued", status, f"the chain does not hold this as {document.name}")
+        return
+    invoice = books.invoices[document.number - 1]
+    if invoice.cancelled or document.note not in (0, *invoice.standing_notes):
+        yield Check("issued", Status.FAILED, "governance has cancelled it, so do not pay it")
+        return
+    stated = document.total_usdc, document.issued_on, cid_of(document.before) if document.before else None
+    held = (
+        version.total,
+        day_of(version.issued_at),
+        invoice.versions[version.follows].cid if document.note else None,
+    )
+    passed = f"the chain holds it, for {money(version.total)}"
+    yield _check("issued", stated == held, passed, "its total or its date is not the chain's")
+    if invoice.note != document.note:
+        detail = (
+            f"note {invoice.note} has since made it {money(invoice.current.total)}, which is checked here"
+        )
+        yield Check("notes", Status.WARNING, detail)
+
+    yield from _check_records(books, invoice)
+    usage = books.usage(bill.start, bill.end, bill.last_batch)
+    if wrong := usage.off_the_terms(bill.tenant_ref, document.terms):
+        detail = f"they do not give {wrong.machine_id} {money(wrong.rate)} in {hour_name(wrong.hour)}"
+        yield Check("terms", Status.FAILED, detail)
+    else:
+        yield check_sums(document)
+    yield check_payment(books.contracts, document)
+
+    owed = sum(each.balance for each in books.invoices if each.tenant_ref == bill.tenant_ref)
+    owed -= books.accounts()[bill.tenant_ref].credit
+    standing = f"you owe {money(owed)}" if owed >= 0 else f"you have {money(-owed)} of credit"
+    doubt = "The names, the due date and the earlier balance that it prints are the issuer's word"
+    yield Check("account", Status.PASSED, f"over all your invoices, {standing} now. {doubt}")
+    if own_ref is None:
+        yield Check("tenant", Status.SKIPPED, "give --agreement and --salt-file to check that it is yours")
+    else:
+        yield _check(
+            "tenant", own_ref == bill.tenant_ref, "it bills your agreement", "it bills another agreement"
+        )
+
+
+def _check_records(books: Books, invoice: Invoice) -> Iterator[Check]:
+    period = next(each for each in books.periods if each.start == invoice.start)
+    if remark := books.check_invoice(invoice, period):
+        yield Check("records", Status(remark.level), f"{remark.cause}: {remark.detail}")
+        return
+    yield Check("records", Status.PASSED, "the verified records give each line, and each machine's part")
+    if books.record_levels(period.start, period.end) & {Level.FAILED, Level.UNKNOWN}:
+        yield Check(
+            "audit", Status.WARNING, "some of the period's records did not verify, and it bills none of those"
+        )
+
+
+def check_sums(document: Document) -> Check:
+    bill = document.bill
+    spans = [each for each in document.terms if bill.start <= each.start < each.end <= bill.end]
+    shortfall = true_up(spans, bill.lines)
+    taxed = tax(bill.usage + shortfall, document.tax_parts_per_million)
+    given = f"its stated terms give a true-up of {money(shortfall)} and tax of {money(taxed)}"
+    # A note may waive all of an invoice that was issued twice.
+    agrees = (bill.true_up_usdc, bill.tax_usdc) == (shortfall, taxed) or not bill.total
+    return _check(
+        "terms", agrees, f"{given}. Compare the terms with your agreement", f"{given}, and it bills others"
+    )
+
+
+def check_payment(contracts: Contracts, document: Document) -> Check:
+    """Until the account is opened, any refund address will do."""
+    bill, token = document.bill, contracts.settlement.token().address
+    account = contracts.invoicing.accounts(bill.site, [bill.tenant_ref])[bill.tenant_ref]
+    payment = Payment(token, account.deposit, account.refund_to or document.payment.refund_to)
+    passed = f"pay to {payment.deposit}, and refunds go to {payment.refund_to}"
+    return _check(
+        "payment", payment == document.payment, passed, f"its addresses are not the chain's: {passed}"
+    )
+
+
+def _check(name: str, holds: bool, passed: str, failed: str) -> Check:
+    return Check(name, Status.PASSED, passed) if holds else Check(name, Status.FAILED, failed)
