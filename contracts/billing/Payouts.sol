@@ -183,8 +183,9 @@ contract Payouts is IPayouts {
     /// @inheritdoc IPayouts
     function payPower(bytes32 machineId, uint256 amount) external {
         bytes32 site = REGISTRY.getMachine(machineId).site;
-        amount = _payCharged(site, machineId, amount);
-        emit PowerPaid(site, machineId, msg.sender, amount);
+        address payee;
+        (payee, amount) = _payCharged(site, machineId, amount);
+        emit PowerPaid(site, machineId, msg.sender, payee, amount);
         SETTLEMENT.take(msg.sender, amount);
     }
 
@@ -195,11 +196,10 @@ contract Payouts is IPayouts {
     {
         if (msg.sender != INVOICES) revert NotInvoices(msg.sender);
         uint256 cost = _charge(site, start, machineId, power);
-        for (bytes32 id = machineId; _machines[id].hasFormer; id = _formers[id].machineId) {
-            powerPart += _payCharged(_formers[id].site, _formers[id].machineId, amount - powerPart);
-        }
+        powerPart = _payFormerPower(site, machineId, amount);
         ISettlement.Terms memory terms = SETTLEMENT.getTerms(site, start);
-        powerPart += _payUpTo(machineId, cost, amount - powerPart, terms.powerPayee);
+        uint256 powerHere = _payUpTo(machineId, cost, amount - powerPart, terms.powerPayee);
+        powerPart += powerHere;
 
         // Splits the running total and credits the difference, so that instalments round as one payment would.
         Receipts storage receipts = _receipts[machineId][start];
@@ -209,7 +209,7 @@ contract Payouts is IPayouts {
         (receipts.received + uint128(amount), receipts.power + uint128(powerPart));
         (uint256 feeWas, uint256 feeDue) = (was * terms.feeBps / BPS, due * terms.feeBps / BPS);
         SETTLEMENT.credit(terms.feePayee, feeDue - feeWas);
-        emit Collected(site, machineId, start, powerPart, feeDue - feeWas);
+        emit Collected(site, machineId, start, powerHere, feeDue - feeWas);
         _creditOwners(site, start, machineId, terms.owner, was - feeWas, due - feeDue);
     }
 
@@ -332,11 +332,23 @@ contract Payouts is IPayouts {
         if (start >= machine.chargedFor) (machine.powerCharged, machine.chargedFor) = (cost, start);
     }
 
-    function _payCharged(bytes32 site, bytes32 machineId, uint256 most) private returns (uint256) {
+    function _payFormerPower(bytes32 site, bytes32 id, uint256 most) private returns (uint256 total) {
+        for (; _machines[id].hasFormer; id = _formers[id].machineId) {
+            (address payee, uint256 paid) =
+                _payCharged(_formers[id].site, _formers[id].machineId, most - total);
+            if (paid != 0) emit PowerPaid(site, _formers[id].machineId, address(0), payee, paid);
+            total += paid;
+        }
+    }
+
+    function _payCharged(bytes32 site, bytes32 machineId, uint256 most)
+        private
+        returns (address payee, uint256 amount)
+    {
         Machine storage machine = _machines[machineId];
-        if (machine.powerCharged <= machine.powerPaid) return 0;
-        address payee = SETTLEMENT.getTerms(site, machine.chargedFor).powerPayee;
-        return _payUpTo(machineId, machine.powerCharged, most, payee);
+        if (machine.powerCharged <= machine.powerPaid) return (payee, 0);
+        payee = SETTLEMENT.getTerms(site, machine.chargedFor).powerPayee;
+        amount = _payUpTo(machineId, machine.powerCharged, most, payee);
     }
 
     function _payUpTo(bytes32 machineId, uint256 cost, uint256 most, address payee)

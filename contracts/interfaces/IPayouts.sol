@@ -54,14 +54,17 @@ interface IPayouts {
     event OwnersSet(bytes32 indexed site, bytes32 indexed machineId, uint40 from, Share[] owners);
     /// @notice The machine has the owners and the debts of `formerId`.
     event MachineMoved(bytes32 indexed site, bytes32 indexed machineId, bytes32 formerId);
-    /// @notice Of what the machine received, this much paid for power and the fee.
+    /// @notice Of what the machine received, this much paid for its power at this site and the fee.
     event Collected(
         bytes32 indexed site, bytes32 indexed machineId, uint40 start, uint256 power, uint256 fee
     );
     /// @notice Of what the machine received, this much went to one owner.
     event OwnerCredited(bytes32 indexed site, bytes32 machineId, address owner, uint256 amount);
-    /// @notice `payer` paid for some of the machine's unpaid power.
-    event PowerPaid(bytes32 indexed site, bytes32 indexed machineId, address payer, uint256 amount);
+    /// @notice `payer` paid for some of the machine's unpaid power. It is zero if the machine has moved to `site`
+    /// and its receipts there paid.
+    event PowerPaid(
+        bytes32 indexed site, bytes32 indexed machineId, address payer, address payee, uint256 amount
+    );
 
     /// @notice The caller is not the Registry's owner.
     error NotGovernance(address caller);

@@ -100,6 +100,11 @@ class Accounts:
             for each in invoicing.standings(machines, start).values()
         )
         billed = {(each["number"], each["note"]) for each in self._events if each["event"] == "Billed"}
+        former_power = sum(
+            each["amount"]
+            for each in self._events
+            if each["event"] == "PowerPaid" and not int(each["payer"], 16)
+        )
         pairs = [
             (total("Paid"), sum(day.received for day in self._days)),
             (
@@ -109,7 +114,7 @@ class Accounts:
             (total("Received"), sum(each.received for each in accounts)),
             (total("Refunded"), sum(each.refunded for each in accounts)),
             (total("Applied") - total("Released"), sum(each.paid for each in self._invoices)),
-            (total("Collected", "power", "fee") + total("OwnerCredited"), collected),
+            (total("Collected", "power", "fee") + total("OwnerCredited") + former_power, collected),
             (len(billed), sum(len(each.versions) for each in self._invoices)),
         ]
         return all(logged == held for logged, held in pairs)
@@ -286,11 +291,15 @@ class Accounts:
                     _HELD: amount,
                     "Income:Repayments": -amount,
                 }
-            case "PowerPaid":
+            case "PowerPaid" if int(event["payer"], 16):
                 return f"Power of {event['machineId']} paid by {event['payer']}", {
-                    "Expenses:Power:Arrears": amount,
+                    f"Expenses:Power:{event['payee']}": amount,
                     "Income:Repayments": -amount,
                 }
+            case "PowerPaid":
+                return f"Power of {event['machineId']} before its move", paid_out(
+                    Power=(event["payee"], amount)
+                )
             case "Paid":
                 return f"Payment for {event['day'][:10]} by {event['payer']}", {_HELD: amount, _RENT: -amount}
             case "Credited":

@@ -168,7 +168,9 @@ def test_move__owned_and_in_debt__carries_its_owners_its_debts_and_its_power(
     for costs in ({}, {}, {NEW: 5 * USD}):
         other_books.close(costs)
     other_books.paid_invoice({NEW: 155 * USD})
-    other_books.collect(1, NEW)
+    receipt = other_books.collect(1, NEW)
+    assert events(receipt, "PowerPaid") == [(OTHER_SITE, pack(M1), ZERO_ADDRESS, POWER, 20 * USD)]
+    assert [power for *_, power, _ in events(receipt, "Collected")] == [5 * USD]
     books.release(1)
     assert (credits(POWER, alice), books.credit()) == ([25 * USD, 180 * USD], 30 * USD)
     assert (books.standing(M1).powerPaid, books.standing(NEW).formerId) == (20 * USD, pack(M1))

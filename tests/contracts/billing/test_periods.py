@@ -65,7 +65,7 @@ def test_pay_power__proved_and_unpaid__takes_only_that(payouts, dollar, books, c
 
     paid = [events(payouts.payPower(pack(M1), n * USD, sender=tenant), "PowerPaid") for n in (10, 99)]
 
-    assert paid == [[(SITE, pack(M1), tenant, n * USD)] for n in (10, 20)]
+    assert paid == [[(SITE, pack(M1), tenant, POWER, n * USD)] for n in (10, 20)]
     books.collect(1, M1)
     assert (before - dollar.balanceOf(tenant), credits()) == (30 * USD, [30 * USD, 10 * USD, 90 * USD])
 

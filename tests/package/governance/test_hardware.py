@@ -91,6 +91,9 @@ def test_move__to_a_new_slot__carries_serials_owners_and_unpaid_power(business):
     business.pay(2, by="C")
     business.wait_out_the_hold()
     assert (business.withdraw("B"), business.withdraw("power")) == (16_848_000, 1_200_000)
+    payouts = business.json("books payouts SIM-1")["payouts"]
+    power = {row["machineId"]: row["amountUsd"] for row in payouts if row["as"] == "power"}
+    assert power == {"SIM-0002": "1.20"}
 
 
 def test_move__to_a_site_with_another_owner__keeps_the_former_sites_owner(business):
