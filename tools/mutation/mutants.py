@@ -10,7 +10,7 @@ from .operators import STATEMENTS, Change, Operators
 from .solc import Json, Sources
 from .syntax import Span, span_of, walk
 
-FOLDERS = ("contracts", "contracts/libraries", "contracts/market")
+FOLDERS = ("contracts", "contracts/billing", "contracts/libraries", "contracts/market")
 # These cannot be copied whole: they hold other statements, or declare a name.
 _HEADED = ("IfStatement", "ForStatement", "WhileStatement", "VariableDeclarationStatement")
 
