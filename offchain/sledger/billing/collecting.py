@@ -133,7 +133,7 @@ class Collector:
         for name, part in parts.items():
             draw = draws[name]
             # A tenant gets a credit note's money once each machine has said what it holds under that note.
-            is_stale = draw.amount and draw.version_after != invoice.note + 1
+            is_stale = draw.version_after not in (0, invoice.note + 1)
             can_draw = invoice.received(part) > draw.amount and invoice.paid > invoice.drawn
             if not (is_stale or can_draw):
                 continue

@@ -5,6 +5,7 @@ from pathlib import Path
 from pypdf import PdfReader
 
 from sledger.bundles.kubo import Kubo
+from sledger.protocol.fields import pack_id
 from tests.support.business import FIRST_DAY, SECOND_DAY
 from tests.support.sites import execute_safe_file
 
@@ -152,6 +153,21 @@ def test_credit_note__on_an_invoice_that_was_paid_out__is_taken_from_that_machin
     # In all, the machine has received $36 and $32, and its power has cost $2.
     assert (invoiced.due()[::2], invoiced.withdraw("A")) == (["0.00", "0.00"], 59_400_000 - 42_120_000)
     assert invoiced.json("settlement collect SIM-1 --bundles bundles", "C")["transactions"] == []
+
+
+def test_debit_note__undoing_a_credit_note_for_all_that_was_paid_out__clears_the_debt(invoiced):
+    invoiced.pay(1)
+    debts = []
+    for rate in (None, 0, 2):
+        if rate is not None:
+            invoiced.run(f"contract change a --rate {rate} --from 2026-09-28T21 --yes")
+            invoiced.correct()
+            invoiced.invoice()
+        invoiced.wait_out_the_hold()
+        invoiced.run("settlement collect SIM-1 --bundles bundles", "C")
+        debts.append(invoiced.contracts.invoicing.invoices.debtOf(pack_id("SIM-0001")).call())
+
+    assert (debts, invoiced.withdraw("A")) == ([0, 48_000_000, 0], 42_120_000)
 
 
 def test_draft__hours_voided_after_the_invoice__is_unknown_until_they_are_restated(invoiced):
