@@ -19,8 +19,13 @@ import {BPS, FINALITY, MAX_WATTS} from "./libraries/Limits.sol";
 contract Settlement is ISettlement, ReentrancyGuardTransient {
     using SafeERC20 for IERC20Metadata;
 
+    /// @dev Unpaid power is carried from terms to terms only while their payees and fee stay the same. Otherwise
+    /// the order in which days are closed would decide who pays it. `first` is where such a run begins, and only
+    /// that one keeps `powerPaid`.
     struct DatedTerms {
         uint40 fromDay;
+        uint32 first;
+        uint96 powerPaid;
         Terms terms;
     }
 
@@ -30,7 +35,6 @@ contract Settlement is ISettlement, ReentrancyGuardTransient {
         uint40 countedUntil;
         // The power of each earlier day is counted for good.
         uint40 finalUntil;
-        uint96 powerPaid;
         DatedTerms[] terms;
     }
 
@@ -110,7 +114,9 @@ contract Settlement is ISettlement, ReentrancyGuardTransient {
         if (dated.length == 0) _sites[site].termsSetAt = uint40(block.timestamp);
         else earliest = Billing.dayUp(block.timestamp + NOTICE);
         if (fromDay < earliest) fromDay = earliest;
-        dated.push(DatedTerms(fromDay, terms));
+        uint256 first = dated.length;
+        if (first != 0 && _paysAlike(dated[first - 1].terms, terms)) first = dated[first - 1].first;
+        dated.push(DatedTerms(fromDay, uint32(first), 0, terms));
         emit TermsSet(site, fromDay, terms);
     }
 
@@ -141,6 +147,8 @@ contract Settlement is ISettlement, ReentrancyGuardTransient {
     /// @inheritdoc ISettlement
     function recountDay(bytes32 site, uint40 day) external {
         _requirePaidByTheDay(site, day);
+        // Terms that have not begun can still be replaced by earlier ones.
+        if (day > block.timestamp) revert DayNotBegun(day);
         _powerThrough(site, day, LEDGER.nextHour(site));
     }
 
@@ -264,15 +272,16 @@ contract Settlement is ISettlement, ReentrancyGuardTransient {
 
     /// @dev How much of the day's receipts from `before` up to `received` goes to power.
     function _payPower(bytes32 site, uint40 day, uint256 before, uint256 received) private returns (uint96) {
-        uint256 paid = _sites[site].powerPaid;
+        DatedTerms[] storage dated = _sites[site].terms;
+        DatedTerms storage first = dated[dated[_termsBegunBy(site, day) - 1].first];
         uint256 nextHour = LEDGER.nextHour(site);
+        uint256 paid = _powerThrough(site, first.fromDay - 1 days, nextHour) + first.powerPaid;
         uint256 owed = Math.saturatingSub(_powerThrough(site, day, nextHour), paid);
         uint256 within = Math.saturatingSub(Math.min(received, _counts[site][day].grossUsdc), before);
         uint256 power = Math.min(within, owed);
 
         // Rent that is paid into the wrong day must not escape the power of the days that it is for.
         if (received > before + within) {
-            DatedTerms[] storage dated = _sites[site].terms;
             uint256 next = _termsBegunBy(site, day);
             uint256 end = Math.min(Billing.dayDown(nextHour), PAYOUTS.invoicedFrom(site));
             if (next < dated.length) end = Math.min(end, dated[next].fromDay);
@@ -285,7 +294,7 @@ contract Settlement is ISettlement, ReentrancyGuardTransient {
             while (until < end && _counts[site][until - 1 days].powerSoFar < paid + power) until += 1 days;
             _sites[site].paidUntil = until;
         }
-        _sites[site].powerPaid = uint96(paid + power);
+        first.powerPaid += uint96(power);
         return uint96(power);
     }
 
@@ -383,6 +392,11 @@ contract Settlement is ISettlement, ReentrancyGuardTransient {
             else low = middle + 1;
         }
         if (low == 0) revert NoTerms(site, day);
+    }
+
+    function _paysAlike(Terms storage was, Terms calldata terms) private view returns (bool) {
+        return was.owner == terms.owner && was.powerPayee == terms.powerPayee
+            && was.feePayee == terms.feePayee && was.feeBps == terms.feeBps;
     }
 
     function _splitFeeDown(bytes32 site, uint40 day, uint256 received, uint256 power)

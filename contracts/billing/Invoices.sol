@@ -68,6 +68,17 @@ contract Invoices is IInvoices, Multicall {
     }
 
     /// @inheritdoc IInvoices
+    function redirectRefunds(bytes32 site, bytes32 tenantRef, address refundTo) external {
+        Account storage account = _account(site, tenantRef);
+        if (msg.sender != account.refundTo && msg.sender != REGISTRY.owner()) {
+            revert NotGovernance(msg.sender);
+        }
+        SETTLEMENT.requirePayable(refundTo);
+        (account.refundTo, account.redirectedAt) = (refundTo, uint40(block.timestamp));
+        emit RefundsRedirected(site, tenantRef, refundTo);
+    }
+
+    /// @inheritdoc IInvoices
     function issue(bytes32 site, uint32 number, bytes32 tenantRef, uint40 start, Bill calldata bill)
         external
     {
@@ -76,6 +87,8 @@ contract Invoices is IInvoices, Multicall {
         if (number != ++invoiceCount[site]) revert NumberOutOfOrder(invoiceCount[site], number);
         if (PAYOUTS.getPeriod(site, start).end == 0) revert PeriodNotClosed(site, start);
         (_invoices[site][number].start, _invoices[site][number].tenantRef) = (start, tenantRef);
+        // Drops the invoices that were paid by number, which would otherwise fill the queue.
+        _place(site, tenantRef, 0);
         _addVersion(site, number, bill);
         _apply(site, number, type(uint256).max);
     }
@@ -128,7 +141,7 @@ contract Invoices is IInvoices, Multicall {
     /// @inheritdoc IInvoices
     function giveBack(bytes32 site, bytes32 tenantRef, address token) external {
         address refundTo = _account(site, tenantRef).refundTo;
-        if (token == SETTLEMENT.token()) revert ZeroAmount();
+        if (token == SETTLEMENT.token()) revert TokenIsStablecoin();
         Deposit deposit = _deposit(site, tenantRef);
         uint256 amount = deposit.approveAll(IERC20(token), address(this));
         SafeERC20.safeTransferFrom(IERC20(token), address(deposit), refundTo, amount);
@@ -259,7 +272,7 @@ contract Invoices is IInvoices, Multicall {
         SETTLEMENT.take(payer, amount);
         Account storage account = _accounts[site][tenantRef];
         account.credit += SafeCast.toUint96(amount);
-        account.received += uint128(amount);
+        account.received += uint104(amount);
         emit Received(site, tenantRef, payer, amount);
     }
 

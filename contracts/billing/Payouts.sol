@@ -319,15 +319,18 @@ contract Payouts is IPayouts {
         Period storage period = _periods[site][start];
         uint40 heldUntil = period.count == 0 ? NEVER : uint40(period.committedAt + HOLD);
         if (block.timestamp < heldUntil) revert PowerNotCommitted(site, start, heldUntil);
-        // One site's issuer must not be able to put another site's machine in debt. The first two
+        if (!Billing.proves(power, machineId, period.root, period.count)) revert WrongLeaf(machineId);
+        cost = uint64(Math.min(power.amount, period.ceiling));
+        // An issuer must not put in debt a machine that is another site's, or has long left. These two
         // questions are cheap, and answer for a machine's first period and its last.
         if (
             REGISTRY.gpusInService(site, machineId, period.end - 1 hours) == 0
                 && REGISTRY.gpusInService(site, machineId, start) == 0
-                && REGISTRY.getMachine(machineId).site != site
-        ) revert NotOfSite(site, machineId);
-        if (!Billing.proves(power, machineId, period.root, period.count)) revert WrongLeaf(machineId);
-        cost = uint64(Math.min(power.amount, period.ceiling));
+        ) {
+            IRegistry.Machine memory listed = REGISTRY.getMachine(machineId);
+            if (listed.site != site) revert NotOfSite(site, machineId);
+            if (start > listed.lastHour + LONGEST_PERIOD) return cost;
+        }
         Machine storage machine = _machines[machineId];
         if (start >= machine.chargedFor) (machine.powerCharged, machine.chargedFor) = (cost, start);
     }

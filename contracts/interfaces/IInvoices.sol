@@ -53,14 +53,16 @@ interface IInvoices {
         address taxPayee;
     }
 
-    /// @param refundTo Where refunds go. It never changes. Zero if the account is not open.
+    /// @param refundTo Where refunds go. Zero if the account is not open.
     /// @param credit What the tenant has paid and no invoice has taken.
     /// @param received All that has been paid in for the tenant.
+    /// @param redirectedAt When `refundTo` was last changed, or zero.
     struct Account {
         address refundTo;
         uint96 credit;
-        uint128 received;
-        uint128 refunded;
+        uint104 received;
+        uint104 refunded;
+        uint40 redirectedAt;
     }
 
     /// @notice What one machine has collected from one invoice.
@@ -74,6 +76,8 @@ interface IInvoices {
 
     /// @notice The tenant has an account.
     event AccountOpened(bytes32 indexed site, bytes32 indexed tenantRef, address refundTo, address deposit);
+    /// @notice The tenant's refunds now go to this address.
+    event RefundsRedirected(bytes32 indexed site, bytes32 indexed tenantRef, address refundTo);
     /// @notice The invoice now has these amounts. `note` is zero when it is issued.
     event Billed(
         bytes32 indexed site,
@@ -123,9 +127,14 @@ interface IInvoices {
     error WrongLeaf(bytes32 machineId);
     /// @notice There is nothing to refund.
     error ZeroAmount();
+    /// @notice The stablecoin at a deposit address is a payment, so only `refund` returns it.
+    error TokenIsStablecoin();
 
     /// @notice Opens a tenant's account, and creates its deposit address. The issuer only.
     function openAccount(bytes32 site, bytes32 tenantRef, address refundTo) external;
+
+    /// @notice Changes a tenant's refund address. Only that address and governance may.
+    function redirectRefunds(bytes32 site, bytes32 tenantRef, address refundTo) external;
 
     /// @notice Issues the site's next invoice, which takes what it can of the tenant's credit. The issuer only.
     function issue(bytes32 site, uint32 number, bytes32 tenantRef, uint40 start, Bill calldata bill) external;

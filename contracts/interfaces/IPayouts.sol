@@ -124,6 +124,7 @@ interface IPayouts {
     function cancelPower(bytes32 site, uint40 start) external;
 
     /// @notice Proves what a machine's power has cost, so that it can be paid or follow a move. Anyone may.
+    /// @dev A period that starts over 31 days after the machine's last hour changes nothing.
     function chargePower(bytes32 site, uint40 start, bytes32 machineId, Leaf calldata power) external;
 
     /// @notice Pays up to `amount` of what has been proved and is unpaid. Approve the Settlement first.

@@ -111,9 +111,9 @@ interface ISettlement {
     function pay(bytes32 site, Payment[] calldata payments) external;
 
     /// @notice Credits a day's receipts. Anyone may, once its last hour is posted or 14 days after its end.
-    /// @dev Receipts first pay for the unpaid power of that day and all before it. What is above the day's gross
-    /// also pays for that of the later days under the same terms. A day that is closed is left as it is, so
-    /// that a rival cannot make a batch of calls fail.
+    /// @dev Receipts first pay for the unpaid power of that day and all before it, back to the last change of a
+    /// payee or the fee. What is above the day's gross also pays for that of the later posted days under the same
+    /// terms. A day that is closed is left as it is, so that a rival cannot make a batch of calls fail.
     function closeDay(bytes32 site, uint40 day) external;
 
     /// @notice Counts the power of the posted days up to this one, as crediting does by itself. Anyone may.

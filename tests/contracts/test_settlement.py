@@ -192,6 +192,26 @@ def test_pay__above_the_gross__pays_no_power_of_other_terms(
     assert (credits()[0], settlement.creditOf(stranger)) == (30 * POWER, 0)
 
 
+@pytest.mark.parametrize("changed", ["owner", "power_payee", "fee_payee", "fee_bps", "cap"])
+def test_close_day__the_first_of_new_terms__pays_earlier_power_only_if_they_pay_alike(
+    settlement, governance, stranger, terms, post, pay, close, day, changed
+):
+    next_block_at(day)
+    value = 5000 if changed in ("fee_bps", "cap") else stranger.address
+    settlement.setTerms(SITE, 0, terms._replace(**{changed: value}), sender=governance)
+    post([USUAL._replace(energy_wh=500)] * 31 * 24)
+    pay(GROSS, 30)
+    pay(GROSS, 29)
+
+    paid = [events(close(later), "Credited")[0][2] // 1_200_000 for later in (30, 29)]
+
+    assert paid == ([31, 0] if changed == "cap" else [1, 30])
+
+
+def test_recount_day__not_begun__reverts(settlement, day):
+    assert refusal(settlement.recountDay, SITE, day) == ("DayNotBegun", day)
+
+
 def test_pay__day_is_invoiced__reverts(settlement, payouts, governance, stranger, tenant, post, pay, day):
     post([USUAL] * 72)
     pay(1, 1)
@@ -502,7 +522,7 @@ def test_recount_day__in_steps__counts_each_posted_day_once(settlement, post, pa
         receipt = settlement.recountDay(SITE, day + later * DAY, sender=stranger)
         return [(each[1] - day) // DAY for each in events(receipt, "DayCounted")]
 
-    assert [counted(1), counted(9), counted(9)] == [[0, 1], [2], []]
+    assert [counted(1), counted(3), counted(3)] == [[0, 1], [2], []]
     assert tuple(settlement.progressOf(SITE))[1:] == (day + DAY, day + 3 * DAY)
 
 

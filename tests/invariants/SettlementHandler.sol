@@ -46,7 +46,9 @@ abstract contract SettlementHandler is Dice {
     Post[] private _posts;
     ISettlement.Terms[] private _terms;
     uint256[] private _termsFrom;
-    uint256 private _powerPaid;
+    // For each set of terms, the first day of those before it that pay alike.
+    uint256[] private _owingFrom;
+    mapping(uint256 owingFrom => uint256) private _powerPaid;
     // How many days have had receipts, or power paid.
     uint256 private _daysPaid;
     uint160 private _key = 0x1000;
@@ -136,6 +138,7 @@ abstract contract SettlementHandler is Dice {
         dollar.approve(address(settlement), type(uint256).max);
         _terms.push(ISettlement.Terms(_payee(0), 100_000, 4000, 1500, _payee(1), _payee(2)));
         _termsFrom.push(0);
+        _owingFrom.push(0);
         settlement.setTerms(SITE, 0, _terms[0]);
         VM.warp(FIRST_DAY + 15 hours);
     }
@@ -177,19 +180,27 @@ abstract contract SettlementHandler is Dice {
     }
 
     function _setTerms(uint256 day) private {
-        ISettlement.Terms memory terms;
-        (terms.owner, terms.powerPayee, terms.feePayee) =
-        (_payee(_roll(4)), _payee(_roll(4)), _payee(_roll(4)));
-        (terms.tariffUsdcPerKwh, terms.maxWhPerMachineHour) = (uint32(_anySize(26)), uint32(_roll(100_001)));
-        terms.feeBps = uint16(_roll(10_001));
-        settlement.setTerms(SITE, _start(day), terms);
         if (_termsFrom[_terms.length - 1] > _today()) {
             _terms.pop();
             _termsFrom.pop();
+            _owingFrom.pop();
         }
+        ISettlement.Terms memory terms = _terms[_terms.length - 1];
+        bytes32 before = _whoIsPaid(terms);
+        if (_oneIn(5)) terms.owner = _payee(_roll(4));
+        if (_oneIn(5)) terms.powerPayee = _payee(_roll(4));
+        if (_oneIn(5)) terms.feePayee = _payee(_roll(4));
+        if (_oneIn(5)) terms.feeBps = uint16(_roll(10_001));
+        (terms.tariffUsdcPerKwh, terms.maxWhPerMachineHour) = (uint32(_anySize(26)), uint32(_roll(100_001)));
+        settlement.setTerms(SITE, _start(day), terms);
         while (_start(day) < block.timestamp + 30 days) ++day;
         _terms.push(terms);
         _termsFrom.push(day);
+        _owingFrom.push(_whoIsPaid(terms) == before ? _owingFrom[_owingFrom.length - 1] : day);
+    }
+
+    function _whoIsPaid(ISettlement.Terms memory terms) private pure returns (bytes32) {
+        return keccak256(abi.encode(terms.owner, terms.powerPayee, terms.feePayee, terms.feeBps));
     }
 
     /// @dev Credits the last `amount` of the day's receipts.
@@ -210,18 +221,19 @@ abstract contract SettlementHandler is Dice {
     function _payPower(uint256 day, uint256 amount) private returns (uint256 power) {
         (uint256[] memory energy, uint256 gross) = _addUp(day);
         uint256 above = _min(amount, books[day].received - _min(books[day].received, gross));
-        uint256 owed;
-        for (uint256 each; each < energy.length; ++each) {
+        (uint256 owed, uint256 from) = (0, _owingFrom[_termsIndex(day)]);
+        for (uint256 each = from; each < energy.length; ++each) {
             bool isLater = each > day;
             if (isLater) {
                 if (each >= invoicedFrom || _termsIndex(each) != _termsIndex(day)) break;
                 if (_start(each + 1) > _posts[_posts.length - 1].end) break;
             }
             owed += energy[each] * _termsOf(each).tariffUsdcPerKwh / 1000;
-            uint256 part =
-                _min(owed - _min(owed, _powerPaid), isLater ? _min(above, amount - power) : amount - power);
+            uint256 part = isLater ? _min(above, amount - power) : amount - power;
+            part = _min(owed - _min(owed, _powerPaid[from]), part);
             if (part == 0) continue;
-            (power, _powerPaid, _daysPaid) = (power + part, _powerPaid + part, _max(_daysPaid, each + 1));
+            _powerPaid[from] += part;
+            (power, _daysPaid) = (power + part, _max(_daysPaid, each + 1));
             if (isLater) above -= part;
             if (each != day) {
                 _note(isLater ? bytes32("later days' power paid") : bytes32("earlier days' power paid"));

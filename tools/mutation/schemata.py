@@ -30,6 +30,7 @@ _IMPORT = b'\nimport {_on, _seen} from "Switch.sol";\n'
 # Where each modifier is defined, and when it refuses a call.
 _MODIFIERS = {
     "onlyOwner": ("@openzeppelin/contracts/access/Ownable.sol", "msg.sender != owner()"),
+    "onlyParts": ("contracts/Settlement.sol", "msg.sender != address(PAYOUTS) && msg.sender != INVOICES"),
     "nonReentrant": (
         "@openzeppelin/contracts/utils/ReentrancyGuardTransient.sol",
         "_reentrancyGuardEntered()",
@@ -55,7 +56,8 @@ def weave(sources: Sources, mutants: list[Mutant]) -> Sources:
         text = _weave_file(source, [mutant for mutant in mutants if mutant.file == file])
         woven[file] = re.sub(rb"\bpure\b", b"view", text) + _IMPORT
     for name, (file, refuses) in _MODIFIERS.items():
-        woven[file] = _with_twin(Path("node_modules", file).read_bytes(), name, refuses) + _IMPORT
+        source = woven.get(file) or Path("node_modules", file).read_bytes() + _IMPORT
+        woven[file] = _with_twin(source, name, refuses)
     return woven
 
 

@@ -1,6 +1,7 @@
 """Checks an invoice or a note for its tenant."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from sledger.audit.invoices import Books
 from sledger.audit.report import Check, Level, Status
@@ -101,7 +102,10 @@ def check_payment(contracts: Contracts, document: Document) -> Check:
     bill, token = document.bill, contracts.settlement.token().address
     account = contracts.invoicing.accounts(bill.site, [bill.tenant_ref])[bill.tenant_ref]
     payment = Payment(token, account.deposit, account.refund_to or document.payment.refund_to)
-    passed = f"pay to {payment.deposit}, and refunds go to {payment.refund_to}"
+    passed = f"pay to {payment.deposit}, and make sure that the refund address {payment.refund_to} is yours"
+    is_since = account.redirected_at >= document.issued_on
+    if is_since and payment != document.payment == replace(payment, refund_to=document.payment.refund_to):
+        return Check("payment", Status.WARNING, f"the refund address has since been changed: {passed}")
     return _check(
         "payment", payment == document.payment, passed, f"its addresses are not the chain's: {passed}"
     )

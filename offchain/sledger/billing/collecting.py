@@ -12,12 +12,12 @@ from sledger.bundles.attachments import fetch
 from sledger.bundles.sources import Source
 from sledger.chain.abi import Action
 from sledger.chain.contracts import Contracts
-from sledger.chain.invoicing import Invoice, Period
+from sledger.chain.invoicing import Invoice
 from sledger.chain.settlement import spending
 from sledger.errors import InputError, SledgerError
 from sledger.governance.sending import Plan, in_order
 from sledger.protocol.fields import pack_id
-from sledger.protocol.invoices import Bill, Power
+from sledger.protocol.invoices import LONGEST_PERIOD, Bill, Power
 from sledger.protocol.units import YEAR_10000, count, money
 
 # Each takes about 200,000 gas, and 30,000 more for each further owner.
@@ -161,9 +161,12 @@ def all_ids(contracts: Contracts, machine_id: str) -> Iterator[str]:
 
 def latest_power(contracts: Contracts, source: Source | None, machine_id: str) -> tuple[Power | None, int]:
     """The newest statement of a machine's power that is out of its hold, and what the machine owes by it."""
-    site, now = contracts.registry.machine(machine_id).site, contracts.node.time()
-    periods: list[Period] = [each for each in contracts.invoicing.periods(site) if not each.is_held(now)]
-    power = fetch(Power, require_source(source), site, periods[-1].cid) if periods else None
+    machine, now = contracts.registry.machine(machine_id), contracts.node.time()
+    # The chain lets no later period charge a machine that has left.
+    last_start = (machine.last_hour or YEAR_10000) + LONGEST_PERIOD
+    periods = contracts.invoicing.periods(machine.site)
+    periods = [each for each in periods if each.start <= last_start and not each.is_held(now)]
+    power = fetch(Power, require_source(source), machine.site, periods[-1].cid) if periods else None
     if not power or machine_id not in power.totals:
         return None, 0
     paid = contracts.invoicing.standings([machine_id], YEAR_10000)[machine_id].power_paid

@@ -181,6 +181,12 @@ def refund(
     return plan_one(description, invoicing.together([sweep, call]), sender)
 
 
+def refund_to(contracts: Contracts, sender: str, site: str, number: int, address: str) -> Plan:
+    ref = contracts.invoicing.invoice(site, number).tenant_ref
+    call = contracts.invoicing.invoices.redirectRefunds(pack_id(site), ref, address)
+    return plan_one(f"Send the refunds of the tenant of invoice {number} to {address}", call, sender)
+
+
 def cancel(contracts: Contracts, site: str, number: int, *, notes: bool) -> Plan:
     functions = contracts.invoicing.invoices
     call = (functions.cancelNotes if notes else functions.cancel)(pack_id(site), number)

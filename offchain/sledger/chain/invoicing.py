@@ -94,6 +94,7 @@ class Account(NamedTuple):
     credit: int
     received: int
     refunded: int
+    redirected_at: int
     deposit: str
     waiting: int
 
@@ -184,12 +185,8 @@ class Invoicing:
         token = self.settlement.token().functions
         balances = self.node.call_all([token.balanceOf(deposit) for _, deposit in found])
         return {
-            ref: Account(
-                to if int(to, 16) else None, credit, received, refunded, deposit, 0 if after else held
-            )
-            for ref, ((to, credit, received, refunded), deposit), held in zip(
-                refs, found, balances, strict=True
-            )
+            ref: Account._make((to if int(to, 16) else None, *figures, deposit, 0 if after else held))
+            for ref, ((to, *figures), deposit), held in zip(refs, found, balances, strict=True)
         }
 
     def standings(self, machine_ids: Sequence[str], start: int) -> dict[str, Standing]:

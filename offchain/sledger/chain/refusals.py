@@ -14,7 +14,7 @@ from sledger.protocol.units import money
 
 _CONTRACTS = (*DESCRIBED, "Ledger", "Market", "Admissions", "Leases", "Rentals", "Challenges")
 _WORDS = {
-    "AccountExists": "The tenant {tenantRef} has an account already, whose refund address cannot change.",
+    "AccountExists": "The tenant {tenantRef} has an account already. Draft the period again.",
     "AgentLimitReached": "The agent may pay no more penalties until {resetsAt}. Use the provider's key.",
     "AlreadyMoved": "{machineId} has been moved. Use its new id.",
     "AlreadyOwned": "{machineId} has owners, and only they can change that, with `sledger owner sell`.",
@@ -93,6 +93,7 @@ _WORDS = {
     "StartTooLate": "The term would now start at {start}, not by {latestStart}. Get a new quote.",
     "TallyNotSigned": "The meter of booking {id}, {meter}, did not sign that tally.",
     "TermsAboveLimit": "The tariff can be $100 at most, the cap 100,000 Wh and the fee 100%.",
+    "TokenIsStablecoin": "That token is the stablecoin, which counts as a payment. Leave out --token.",
     "UnknownKey": "{key} never served as a custodian key. `sledger key list` shows those that did.",
     "UnknownMachine": "The Registry lists no machine {machineId}. Ids are case-sensitive.",
     "UnknownSite": "The Registry lists no site {site}. Ids are case-sensitive, and governance adds sites.",

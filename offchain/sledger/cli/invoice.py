@@ -218,6 +218,16 @@ def refund(contracts: Contracts, sender: str, **what: Any) -> Plan:
     return invoices.refund(contracts, sender, **what)
 
 
+@invoice.command(epilog=example("sledger invoice refund-to IAD-4 1 0xTENANT --keystore tenant.json"))
+@site_argument
+@_number_argument
+@click.argument("address", type=ADDRESS)
+@sends_as_anyone
+def refund_to(contracts: Contracts, sender: str, **change: Any) -> Plan:
+    """Change the refund address of an invoice's tenant. For that address, or governance."""
+    return invoices.refund_to(contracts, sender, **change)
+
+
 @invoice.command(epilog=example("sledger invoice cancel IAD-4 1 --safe-file cancel.json"))
 @site_argument
 @_number_argument

@@ -176,6 +176,18 @@ def test_move__owned_and_in_debt__carries_its_owners_its_debts_and_its_power(
     assert (books.standing(M1).powerPaid, books.standing(NEW).formerId) == (20 * USD, pack(M1))
 
 
+@pytest.mark.parametrize(("months", "charged"), [(2, 50 * USD), (3, 0)])
+def test_charge_power__machine_left_over_a_period_ago__adds_no_debt(books, move, months, charged):
+    move(M1, NEW)
+    for _ in range(months):
+        books.close({M1: 50 * USD})
+    wait(HOLD)
+
+    books.charge(M1)
+
+    assert books.standing(M1).powerCharged == charged
+
+
 def test_move__twice_with_a_sale_between__keeps_each_periods_owners(
     payouts, books, own, move, alice, bob, start
 ):

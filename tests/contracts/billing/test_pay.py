@@ -89,7 +89,7 @@ def test_open_account__new_tenant__has_the_deposit_address_that_was_foretold(
     assert logged(receipt) == [("AccountOpened", SITE, CID, alice, deposit)]
     assert deposit not in (books.deposit(), invoices.getAccount(OTHER_SITE, CID)[1])
     invoices.sweep(SITE, CID, sender=alice)
-    assert plain(invoices.getAccount(SITE, CID)[0]) == (alice, 5, 5, 0)
+    assert plain(invoices.getAccount(SITE, CID)[0]) == (alice, 5, 5, 0, 0)
 
 
 def test_open_account__wrong_caller_address_or_again__reverts(invoices, issuer, other_issuer, alice):
@@ -141,6 +141,32 @@ def test_sweep__more_than_64_open_invoices__keeps_the_rest_as_credit(invoices, b
     assert events(books.sweep(3), "Applied") == [(SITE, TENANT_REF, 65, 3)]
 
 
+def test_sweep__64_invoices_were_paid_by_number__pays_the_next(invoices, books, issuer, tenant, start):
+    books.close()
+    for number in range(1, 66):
+        send_quickly(invoices.issue, SITE, number, TENANT_REF, start, bill({M1: 10}), sender=issuer)
+        send_quickly(invoices.pay, SITE, number, 10 if number < 65 else 1, sender=tenant)
+
+    assert events(books.sweep(9), "Applied") == [(SITE, TENANT_REF, 65, 9)]
+
+
+def test_redirect_refunds__by_that_address_or_governance__changes_who_is_refunded(
+    invoices, dollar, books, governance, issuer, tenant, alice, bob
+):
+    books.sweep(7)
+
+    def redirect(to, sender):
+        return refusal(invoices.redirectRefunds, SITE, TENANT_REF, to, sender=sender)
+
+    assert redirect(issuer, issuer) == ("NotGovernance", issuer)
+    assert redirect(ZERO_ADDRESS, tenant) == ("InvalidPayee", ZERO_ADDRESS)
+    for to, sender in ((alice, tenant), (bob, governance)):
+        receipt = invoices.redirectRefunds(SITE, TENANT_REF, to, sender=sender)
+        assert logged(receipt) == [("RefundsRedirected", SITE, TENANT_REF, to)]
+    invoices.refund(SITE, TENANT_REF, sender=issuer)
+    assert (dollar.balanceOf(bob), invoices.getAccount(SITE, TENANT_REF)[0].redirectedAt) == (7, now())
+
+
 def test_give_back__another_token__goes_to_the_refund_address(
     project, invoices, dollar, books, tenant, stranger
 ):
@@ -151,7 +177,7 @@ def test_give_back__another_token__goes_to_the_refund_address(
     invoices.giveBack(SITE, TENANT_REF, other, sender=stranger)
 
     assert other.balanceOf(tenant) == 9
-    assert refusal(invoices.giveBack, SITE, TENANT_REF, dollar) == ("ZeroAmount",)
+    assert refusal(invoices.giveBack, SITE, TENANT_REF, dollar) == ("TokenIsStablecoin",)
     assert refusal(invoices.giveBack, SITE, CID, other) == ("NoAccount", CID)
 
 
@@ -176,7 +202,7 @@ def test_apply_credit_and_refund__tenant_or_issuer__use_up_the_credit(
 
     assert events(receipt, "Refunded") == [(SITE, TENANT_REF, tenant, 30)]
     assert (books.paid(), dollar.balanceOf(tenant) - before) == ([100, 20], 30)
-    assert plain(invoices.getAccount(SITE, TENANT_REF)[0]) == (tenant, 0, 150, 30)
+    assert plain(invoices.getAccount(SITE, TENANT_REF)[0]) == (tenant, 0, 150, 30, 0)
     assert refusal(invoices.refund, SITE, TENANT_REF, sender=sender) == ("ZeroAmount",)
 
 

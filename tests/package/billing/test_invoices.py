@@ -73,6 +73,17 @@ def test_check__a_changed_document__names_what_is_wrong(invoiced):
         assert check(invoiced, code=1)[failed] == "failed"
 
 
+def test_refund_to__a_wrong_address__is_mended_by_governance_and_the_invoice_still_checks(invoiced):
+    invoiced.pay(1, "50 --overpay")
+    assert "not governance" in invoiced.run("invoice refund-to SIM-1 1 @issuer", "issuer", code=2).err
+
+    invoiced.run("invoice refund-to SIM-1 1 @C", "governance")
+
+    invoiced.run("invoice refund SIM-1 1", "issuer")
+    assert invoiced.tokens("C") == 2_000_000
+    assert "has since been changed" in invoiced.run(f"invoice check {FIRST}.json --bundles bundles").out
+
+
 def test_pay__one_overpays_by_transfer_and_one_in_parts__each_has_its_own_account(invoiced):
     invoiced.transfer(1, 50_000_000)
     invoiced.pay(2, "10", by="C")
