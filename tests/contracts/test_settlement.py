@@ -200,6 +200,8 @@ def test_close_day__the_first_of_new_terms__pays_earlier_power_only_if_they_pay_
     value = 5000 if changed in ("fee_bps", "cap") else stranger.address
     settlement.setTerms(SITE, 0, terms._replace(**{changed: value}), sender=governance)
     post([USUAL._replace(energy_wh=500)] * 31 * 24)
+    mine_at(day + 40 * DAY)
+    settlement.recountDay(SITE, day + 15 * DAY, sender=stranger)
     pay(GROSS, 30)
     pay(GROSS, 29)
 
