@@ -2,8 +2,8 @@
 
 import pytest
 
-from sledger.protocol.units import DAY, HOUR
-from tests.contracts.calls import events, refusal
+from sledger.protocol.units import DAY, FINALITY, HOUR
+from tests.contracts.calls import clock_stopped, events, refusal
 from tests.contracts.helpers import (
     CID,
     OTHER_SITE,
@@ -210,8 +210,73 @@ def test_close_day__the_first_of_new_terms__pays_earlier_power_only_if_they_pay_
     assert paid == ([31, 0] if changed == "cap" else [1, 30])
 
 
-def test_recount_day__not_begun__reverts(settlement, day):
+def test_recount_day__not_begun__reverts(settlement, stranger, day):
     assert refusal(settlement.recountDay, SITE, day) == ("DayNotBegun", day)
+    next_block_at(day)
+    assert logged(settlement.recountDay(SITE, day, sender=stranger)) == []
+
+
+def test_pay__days_in_any_order__are_paid_until_the_latest(settlement, pay, day):
+    mine_at(day + DAY)
+
+    for later, until in ((0, 1), (1, 2), (0, 2)):
+        pay(1, later)
+        assert settlement.progressOf(SITE)[1] == day + until * DAY
+
+
+def test_pay__above_the_gross_of_a_day_half_posted__pays_those_hours_power(
+    post, pay, close, credits, shown, day
+):
+    post([USUAL] * 12)
+    mine_at(day + 15 * DAY)
+    close()
+
+    pay(GROSS)
+
+    assert (credits()[0], shown().hoursCounted) == (POWER // 2, 2**12 - 1)
+
+
+def test_pay__power_paid_ahead_is_voided__takes_no_further_day_from_invoices(
+    settlement, registry, governance, custodian, post, pay, close, day
+):
+    post([USUAL] * 48)
+    close()
+    pay(2 * GROSS)
+    registry.revokeKey(custodian, 0, sender=governance)
+
+    pay(GROSS)
+
+    assert settlement.progressOf(SITE)[1] == day + 2 * DAY
+
+
+def test_pay__only_a_keys_last_hour_is_void__finds_it(
+    registry, governance, custodian, successor, post, pay, close, credits, day
+):
+    post([USUAL] * 9)
+    post([USUAL])
+    rotate(registry, governance, successor)
+    post([USUAL] * 14, successor)
+    close()
+    registry.revokeKey(custodian, day + 10 * HOUR, sender=governance)
+
+    pay(GROSS // 2)
+
+    assert credits()[0] == 23_000_000
+
+
+def test_pay__void_in_the_last_second_before_it_is_final__pays_none_of_its_power(
+    registry, governance, custodian, post, pay, close, credits, day
+):
+    post([USUAL] * 47)
+    post([USUAL])
+    with clock_stopped():
+        mine_at(day + 2 * DAY + FINALITY)
+        close(1)
+        registry.revokeKey(custodian, 0, sender=governance)
+
+        pay(GROSS, 1)
+
+        assert credits()[0] == 47_000_000
 
 
 def test_pay__day_is_invoiced__reverts(settlement, payouts, governance, stranger, tenant, post, pay, day):
@@ -524,7 +589,7 @@ def test_recount_day__in_steps__counts_each_posted_day_once(settlement, post, pa
         receipt = settlement.recountDay(SITE, day + later * DAY, sender=stranger)
         return [(each[1] - day) // DAY for each in events(receipt, "DayCounted")]
 
-    assert [counted(1), counted(3), counted(3)] == [[0, 1], [2], []]
+    assert [counted(1), counted(3), counted(3), counted(0)] == [[0, 1], [2], [], []]
     assert tuple(settlement.progressOf(SITE))[1:] == (day + DAY, day + 3 * DAY)
 
 

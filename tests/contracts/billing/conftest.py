@@ -142,3 +142,10 @@ def credits(settlement):
 @pytest.fixture
 def own(payouts, governance):
     return lambda machine, *owners: payouts.setOwners(SITE, [pack(machine)], list(owners), sender=governance)
+
+
+@pytest.fixture
+def new_site(registry, governance, operator, start):
+    """With no terms, no issuer and no machine."""
+    registry.addSite(pack("NEW-1"), start, operator, ZERO_ADDRESS, sender=governance)
+    return pack("NEW-1")

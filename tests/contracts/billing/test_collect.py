@@ -286,3 +286,22 @@ def test_issue__tax_above_the_total_or_for_nobody__reverts(invoices, books, othe
         each.close()
         refused = refusal(invoices.issue, each.site, 1, TENANT_REF, start, taxed, sender=each.issuer)
         assert refused == ("InvalidTax", each.site)
+
+
+def test_collect__a_leaf_with_the_id_that_stands_for_tax__reverts(books):
+    books.close({"": 0})
+    books.paid_invoice({"": 100})
+
+    assert books.collect_refusal(1, "") == ("WrongLeaf", ZERO_HASH)
+
+
+def test_collect__a_second_instalment__logs_only_its_own_fee(books):
+    books.issue({M1: 100})
+    wait(HOLD)
+
+    fees = []
+    for amount in (30, 70):
+        books.pay(1, amount)
+        fees += [fee for *_, fee in events(books.collect(1, M1), "Collected")]
+
+    assert fees == [3, 7]

@@ -2,8 +2,8 @@ import pytest
 
 from sledger.protocol.invoices import HOLD
 from sledger.protocol.units import DAY
-from tests.contracts.billing.helpers import M1, M2, OTHER_REF, OWNER, TAX, USD, bill, wait
-from tests.contracts.calls import events, now, refusal
+from tests.contracts.billing.helpers import M1, M2, NOTICE, OTHER_REF, OWNER, TAX, USD, bill, wait
+from tests.contracts.calls import events, now, plain, refusal
 from tests.contracts.helpers import SITE, TENANT_REF, ZERO_ADDRESS, logged, mine_at, pack
 
 
@@ -241,3 +241,56 @@ def test_cancel_notes__one_issued_in_anothers_hold__goes_back_past_both(invoices
     assert (credits(OWNER), books.credit()) == ([72], 70)
     books.amend(1, {M1: 81})
     assert [version[-1] for version in invoices.getInvoice(SITE, 1)[1]] == [0, 0, 1, 2, 1]
+
+
+def test_amend__two_invoices_in_debt__sets_off_only_a_notes_own(books):
+    for number in (1, 2):
+        books.paid_invoice({M1: 100})
+        books.collect(number, M1)
+    for number in (1, 2):
+        books.amend(number, {M1: 70})
+    wait(HOLD)
+    for number in (1, 2, 2):
+        books.collect(number, M1)
+    assert books.debt(M1) == 60
+    for number in (1, 2):
+        books.amend(number, {M1: 100})
+    wait(HOLD)
+
+    debts = []
+    for number in (1, 2, 1):
+        books.collect(number, M1)
+        debts.append(books.debt(M1))
+
+    assert debts == [60, 30, 0]
+
+
+def test_collect__again_under_one_version__counts_the_machine_once(invoices, books):
+    books.issue({M1: 100})
+    wait(HOLD)
+
+    for amount in (30, 20):
+        books.pay(1, amount)
+        books.collect(1, M1)
+
+    assert plain(invoices.getInvoice(SITE, 1))[1][0][:3] == (100, 0, 50)
+
+
+def test_amend__to_zero_before_any_payment__can_still_be_collected(books):
+    books.issue({M1: 100})
+    books.amend(1, {M1: 0})
+    wait(HOLD)
+
+    books.collect(1, M1)
+
+    assert books.received(M1) == [0]
+
+
+def test_amend__tax_payee_has_changed__keeps_the_invoices_own(payouts, books, governance, alice):
+    books.issue({M1: 100}, 10)
+    payouts.setTaxPayee(SITE, alice, sender=governance)
+    wait(NOTICE)
+
+    books.amend(1, {M1: 0}, 10)
+
+    assert books.invoice(1).tax_payee == TAX

@@ -8,6 +8,7 @@ from tests.contracts.billing.helpers import (
     M2,
     M3,
     MONTH,
+    NEVER,
     NEW,
     NOTICE,
     OWNER,
@@ -223,3 +224,88 @@ def test_move__wrong_caller_or_machines__reverts(
     assert moving(M2, NEW) == ("InvalidMove", pack(M2), pack(NEW))
     mine_at(start + DAY)
     assert moving(M2, FAR) == ("InvalidMove", pack(M2), pack(FAR))
+
+
+@pytest.mark.parametrize(("owners", "invoiced_from"), [(0, NEVER), (1, 0)])
+def test_move__to_a_site_paid_by_the_day__ends_that_only_if_it_has_owners(
+    registry, payouts, governance, own, alice, new_site, owners, invoiced_from
+):
+    if owners:
+        own(M1, (alice, WHOLE))
+    registry.retireMachine(pack(M1), 0, sender=governance)
+
+    payouts.move(pack(M1), new_site, pack(NEW), sender=governance)
+
+    assert payouts.invoicedFrom(new_site) == invoiced_from
+
+
+@pytest.mark.parametrize(("terms_age", "is_new"), [(None, True), (DAY - 1, True), (DAY, False)])
+def test_set_owners__in_the_machines_first_second__is_late_once_the_terms_are_a_day_old(
+    registry, settlement, payouts, governance, terms, alice, new_site, start, terms_age, is_new
+):
+    first_hour = start + 2 * DAY
+    registry.enrolMachines(new_site, [Enrolment(pack(NEW), first_hour=first_hour)], sender=governance)
+    if terms_age:
+        mine_at(first_hour - terms_age)
+        settlement.setTerms(new_site, 0, terms, sender=governance)
+    mine_at(first_hour)
+
+    receipt = payouts.setOwners(new_site, [pack(NEW)], [(alice, WHOLE)], sender=governance)
+
+    assert events(receipt, "OwnersSet")[0][2] == (0 if is_new else first_hour + NOTICE)
+
+
+def test_transfer_share__in_a_days_last_second__holds_from_midnight(payouts, books, own, alice, bob, start):
+    own(M1, (alice, WHOLE))
+    mine_at(start + DAY - 1)
+
+    payouts.transferShare(pack(M1), bob, WHOLE, sender=alice)
+
+    assert books.owners(M1, start + DAY) == [(bob, WHOLE)]
+
+
+def test_collect__moved_twice_with_power_unpaid__pays_no_more_than_it_receives(other_books, move, credits):
+    books, costs = other_books, {FAR: 20, NEW: 30}
+    move(FAR, NEW)
+    move(NEW, "sled-10")
+    books.close(costs | {"sled-10": 40})
+    books.issue({"sled-10": 100})
+    wait(HOLD)
+    for machine in costs:
+        books.charge(machine)
+
+    paid = []
+    for amount in (1, 39, 20):
+        books.pay(1, amount)
+        paid.append([each[-1] for each in events(books.collect(1, "sled-10"), "PowerPaid")])
+
+    assert (paid, credits()) == ([[1], [29, 10], [10]], [60, 0, 0])
+
+
+def test_charge_power__31_days_after_the_last_hour__still_counts(registry, books, governance, start):
+    registry.retireMachine(pack(M1), start + 29 * DAY, sender=governance)
+    for _ in range(3):
+        books.close({M1: 50})
+    wait(HOLD)
+
+    books.charge(M1)
+
+    assert books.standing(M1).powerCharged == 50
+
+
+def test_collect__debt_to_another_sites_invoice_of_that_number__is_not_set_off(books, other_books, move):
+    books.paid_invoice({M1: 100})
+    books.collect(1, M1)
+    books.amend(1, {M1: 70})
+    wait(HOLD)
+    books.collect(1, M1)
+    move(M1, NEW)
+    other_books.close({NEW: 0})
+    other_books.paid_invoice({FAR: 100})
+    other_books.collect(1, FAR)
+    other_books.amend(1, {FAR: 0, NEW: 100})
+    wait(HOLD)
+
+    other_books.collect(1, NEW)
+
+    assert books.debt(NEW) == 30

@@ -253,3 +253,17 @@ def test_pay__token_calls_back_to_collect__finds_nothing_of_that_payment(invoice
     books.pay(1, 60)
 
     assert (books.paid(), books.received(M1)) == ([100], [40])
+
+
+@pytest.mark.parametrize(("amount", "paid"), [(1, [0, 1, 0, 5]), (20, [0, 0, 20, 5]), (12, [10, 1, 1, 5])])
+def test_sweep__tenant_has_other_credit__places_only_the_transfer(invoices, books, amount, paid):
+    for total in (10, 1, 20, 5):
+        books.issue({M1: total})
+    books.pay(4, 105)
+
+    books.sweep(amount)
+
+    assert (books.paid(), books.credit()) == (paid, 100)
+    assert invoices.getAccount(SITE, TENANT_REF)[0].received == 105 + amount
+    books.issue({M1: 200})
+    assert books.paid() == [*paid, 100]

@@ -1,6 +1,8 @@
+import pytest
+
 from sledger.protocol.invoices import HOLD
 from sledger.protocol.units import DAY, HOUR
-from tests.contracts.billing.helpers import M1, M2, MONTH, NEVER, POWER, TAX, USD, wait
+from tests.contracts.billing.helpers import M1, M2, MONTH, NEVER, NEW, POWER, TAX, USD, WHOLE, wait
 from tests.contracts.calls import events, now, plain, refusal
 from tests.contracts.helpers import (
     CID,
@@ -141,11 +143,12 @@ def test_set_issuer__before_the_first_terms__no_day_can_be_paid(settlement, tena
 def test_set_issuer__is_was_or_becomes_a_custodian_key__reverts(
     registry, payouts, invoices, governance, custodian, issuer
 ):
+    invoices.openAccount(SITE, CID, issuer, sender=issuer)
     rotate(registry, governance, issuer)
 
+    assert refusal(invoices.refund, SITE, TENANT_REF, sender=issuer) == ("IssuerIsCustodian", SITE, issuer)
     for key in (custodian, issuer):
         assert refusal(payouts.setIssuer, SITE, key, sender=governance) == ("IssuerIsCustodian", SITE, key)
-    assert refusal(invoices.refund, SITE, TENANT_REF, sender=issuer) == ("IssuerIsCustodian", SITE, issuer)
 
 
 def test_set_issuer_and_tax_payee__not_governance_or_nobody__reverts(payouts, governance, issuer):
@@ -161,3 +164,39 @@ def test_deploy__defaults__each_part_names_the_others(registry, settlement, payo
         NEVER,
         (ZERO_ADDRESS, ZERO_ADDRESS, 0),
     )
+
+
+def test_charge_power__period_committed_again__replaces_the_charge(books, start):
+    for cost, again in ((30, None), (20, start)):
+        books.close({M1: cost}, again)
+        wait(HOLD)
+        books.charge(M1)
+
+    assert books.standing(M1).powerCharged == 20
+
+
+def test_close_period__with_no_end__reverts(payouts, issuer, start):
+    found = refusal(payouts.closePeriod, SITE, start, 0, CID, 1, CID, sender=issuer)
+
+    assert found == ("InvalidPeriod", SITE, start)
+
+
+@pytest.mark.parametrize("has_terms", [False, True])
+def test_get_site__only_terms_or_only_an_issuer__has_no_next_period(
+    settlement, payouts, governance, issuer, terms, new_site, has_terms
+):
+    if has_terms:
+        settlement.setTerms(new_site, 0, terms, sender=governance)
+    else:
+        payouts.setOwners(new_site, [pack(NEW)], [(issuer, WHOLE)], sender=governance)
+        payouts.setIssuer(new_site, issuer, sender=governance)
+
+    payouts.setTaxPayee(new_site, TAX, sender=governance)
+
+    assert tuple(payouts.getSite(new_site))[1:] == (TAX, 0)
+
+
+def test_set_issuer__a_new_site__invoices_all_its_days(payouts, governance, issuer, new_site):
+    payouts.setIssuer(new_site, issuer, sender=governance)
+
+    assert payouts.invoicedFrom(new_site) == 0
