@@ -408,8 +408,8 @@ contract Payouts is IPayouts {
     }
 
     function _nextStart(bytes32 site) private view returns (uint40) {
+        if (!_sites[site].isInvoiced) return 0;
         uint40 firstDay = SETTLEMENT.firstDayOf(site);
-        if (firstDay == 0 || !_sites[site].isInvoiced) return 0;
         return uint40(Math.max(Math.max(firstDay, _sites[site].invoicedFrom), _sites[site].closedUntil));
     }
 
