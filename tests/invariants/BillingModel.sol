@@ -156,6 +156,9 @@ abstract contract BillingModel is Dice {
         // Four kilowatts at ten cents.
         cost = _min(closed.power.amounts[machine], uint256(closed.end - FIRST_DAY) / 1 hours * 400_000);
         if (cost < closed.power.amounts[machine]) _note("power above the ceiling");
+        if (closed.start > uint256(registry.getMachine(closed.power.ids[machine]).lastHour) + 31 days) {
+            return cost;
+        }
         if (period >= listing.provedFor) (listing.powerProved, listing.provedFor) = (cost, period);
     }
 
