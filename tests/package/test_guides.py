@@ -17,7 +17,7 @@ from tests.support.guides import follow, in_this_process, shown_commands
 from tests.support.rig import Rig
 from tests.support.settled import png
 from tests.support.shared import ROOT
-from tests.support.sites import simulated_site, write_keystore
+from tests.support.sites import set_environment, simulated_site, write_keystore
 from tests.support.slurm import job, node, scontrol
 
 RUN_ELSEWHERE = {
@@ -41,12 +41,7 @@ def enter(monkeypatch, tmp_path, sledger):
         (folder / "bundles").symlink_to(site.bundles)
         for name, key in keys.items():
             write_keystore(folder / f"{name}.json", key)
-        for name, value in {
-            "DEPLOYMENT": site.deployment,
-            "RPC": site.rpc,
-            "PASSWORD_FILE": "password.txt",
-        }.items():
-            monkeypatch.setenv(f"SLEDGER_{name}", str(value))
+        set_environment(monkeypatch, site.deployment, site.rpc)
         return in_this_process(sledger)
 
     return enter

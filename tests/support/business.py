@@ -17,7 +17,7 @@ from sledger.demo.workload import GPUS, Workload, gpu_readings, gpu_uuids
 from sledger.meter.sampler import Observation
 from sledger.protocol.units import DAY, HOUR
 from tests.support.rig import Rig
-from tests.support.sites import copied_site, write_keystore
+from tests.support.sites import copied_site, set_environment, write_keystore
 
 FIRST_DAY, SECOND_DAY = "--day 2026-09-28", "--day 2026-09-29"
 TERMS = "--owner @host --power-payee @power --tariff 0.10 --max-wh 5000 --fee-payee @fee --fee 10"
@@ -137,12 +137,7 @@ def open_business(folder, sledger, monkeypatch):
         site.workload = _Steady(2, 3)
         site.contracts_file.write_text("version = 1\n")
         monkeypatch.chdir(folder)
-        for name, value in {
-            "DEPLOYMENT": site.deployment,
-            "RPC": site.rpc,
-            "PASSWORD_FILE": "password.txt",
-        }.items():
-            monkeypatch.setenv(f"SLEDGER_{name}", str(value))
+        set_environment(monkeypatch, site.deployment, site.rpc)
         text = configuration("SIM-1", "deployment.json", [site.rpc]).replace('"custodian-data"', '"."')
         Path("custodian.toml").write_text(text.replace('"contracts.toml"', f'"{site.contracts_file}"'))
         Path("bundles").mkdir()

@@ -90,6 +90,12 @@ def write_keystore(path, key):
     return path
 
 
+def set_environment(monkeypatch, deployment, rpc):
+    """The password is the one that `write_keystore` leaves in the working folder."""
+    for name, value in {"DEPLOYMENT": deployment, "RPC": rpc, "PASSWORD_FILE": "password.txt"}.items():
+        monkeypatch.setenv(f"SLEDGER_{name}", str(value))
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 

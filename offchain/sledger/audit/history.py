@@ -184,11 +184,12 @@ class ChainState:
         serials = (
             serials | self._serials | {name: serials[name] for name in self.machines.keys() & serials.keys()}
         )
-        own = {serial.upper() for name in self.machines for serial in serials.get(name, ())}
-        shared = {name: [each for each in listed if each.upper() in own] for name, listed in serials.items()}
         told = set()
         for serial, *pair in listed_twice(
-            shared, lambda name: self.machines.get(name) or self._contracts.registry.machine(name), now
+            serials,
+            self.machines,
+            lambda name: self.machines.get(name) or self._contracts.registry.machine(name),
+            now,
         ):
             for machine, other in (pair, pair[::-1]):
                 if machine.site == self._site and machine.machine_id not in told:

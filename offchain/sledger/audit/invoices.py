@@ -182,8 +182,8 @@ class Books:
                 )
 
     def _fetch(self, shape: type[P], source: Source, cid: bytes) -> P:
-        found, domain = fetch(shape, source, self.site, cid), self.contracts.domain
-        if (found.chain_id, found.ledger, found.site) != (domain.chain_id, domain.ledger, self.site):
+        found = fetch(shape, source, self.site, cid)
+        if not found.is_of(self.contracts.domain) or found.site != self.site:
             raise WrongFileError("its published file is of another site or deployment")
         return found
 

@@ -45,9 +45,8 @@ def takings(books: Books, period: Period) -> Takings:
             machines[name].update(invoiced=part, received=invoice.received(part))
         for day, rent in books.usage(period.start, period.end).rent_by_day[invoice.tenant_ref].items():
             days[day] += invoice.received(rent)
-    fee_bps = books.terms(period.start).fee_bps
     for name, standing in books.contracts.invoicing.standings(list(machines), period.start).items():
-        fee = (standing.received - standing.power) * fee_bps // 10_000
+        fee = books.terms(period.start).fee_on(standing.received - standing.power)
         machines[name].update(power=standing.power, fee=fee, owner=standing.received - standing.power - fee)
     shown = [invoice_fields(each) for each in books.invoices if each.start == period.start]
     return Takings(

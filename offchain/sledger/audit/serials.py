@@ -63,13 +63,13 @@ def read_all_serials(contracts: Contracts, calls: int) -> tuple[dict[str, list[s
 
 
 def listed_twice(
-    serials: Mapping[str, Sequence[str]], listing: Callable[[str], Machine], now: int
+    serials: Mapping[str, Sequence[str]], of: Iterable[str], listing: Callable[[str], Machine], now: int
 ) -> Iterator[tuple[str, Machine, Machine]]:
-    """Each serial number that two machines have in one hour, from now on."""
-    holders = defaultdict(set)
+    """Each serial number of those machines that two machines have in one hour, from now on."""
+    wanted, holders = {serial.upper() for name in of for serial in serials.get(name, ())}, defaultdict(set)
     for name, own in serials.items():
-        for serial in own:
-            holders[serial.upper()].add(name)
+        for serial in wanted.intersection(map(str.upper, own)):
+            holders[serial].add(name)
     for serial, names in sorted(holders.items()):
         machines = (
             sorted(map(listing, names), key=lambda each: (each.first_hour, each.machine_id))

@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
-from decimal import Decimal
 from itertools import groupby, pairwise
 from math import inf
 from pathlib import Path
@@ -16,7 +15,7 @@ from sledger.errors import InputError
 from sledger.holders import holder_id
 from sledger.protocol.billing import Terms
 from sledger.protocol.fields import ZERO_HASH, Address, Hash, Id, to_hex
-from sledger.protocol.invoices import Span
+from sledger.protocol.invoices import Span, share_percent
 from sledger.protocol.records import tenant_ref
 from sledger.protocol.units import DAY, YEAR_10000, dollars
 from sledger.system.config import Section, Text, parse_toml, read_toml
@@ -226,7 +225,7 @@ def _spelled(fields: Mapping[str, Any]) -> dict[str, object]:
             case "rate":
                 spelled[name] = str(dollars(value))
             case "tax_ppm":
-                spelled["tax_percent"] = f"{Decimal(value).scaleb(-4).normalize():f}"
+                spelled["tax_percent"] = str(share_percent(value))
             case _:
                 spelled[name] = value
     return spelled

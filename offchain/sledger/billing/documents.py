@@ -9,10 +9,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from sledger.governance.owners import share_percent
 from sledger.protocol.codec import encode
 from sledger.protocol.fields import Address, Amount, Time, Uint32, json_object, to_hex
-from sledger.protocol.invoices import MILLION, Bill, Line, Span
+from sledger.protocol.invoices import MILLION, Bill, Line, Span, share_percent
 from sledger.protocol.units import DAY, HOUR, day_name, format_time, money
 from sledger.system.files import write_atomically
 

@@ -34,7 +34,7 @@ def issue(contracts: Contracts, drafts: Sequence[Draft], bundles: Path | None, k
     """
     draft, invoicing = drafts[0], contracts.invoicing
     period, power, site = draft.period, draft.power, pack_id(draft.period.site)
-    if (period.chain_id, period.ledger) != (contracts.domain.chain_id, contracts.domain.ledger):
+    if not period.is_of(contracts.domain):
         raise InputError("The draft is of another deployment. Check --deployment.")
     source = Folder(bundles) if bundles else kubo
     if source is None:

@@ -9,9 +9,8 @@ from sledger.billing.collecting import Collector
 from sledger.bundles.sources import Source
 from sledger.chain.contracts import Contracts
 from sledger.chain.invoicing import Period
-from sledger.governance.owners import share_percent
 from sledger.protocol.fields import pack_id
-from sledger.protocol.invoices import MILLION, split
+from sledger.protocol.invoices import MILLION, share_percent, split
 from sledger.protocol.units import dollars
 
 AMOUNTS = (
@@ -81,7 +80,7 @@ def owner_statement(books: Books, source: Source, owner: str, since: int, until:
             received = sum(invoice.received(parts.get(name, 0)) for invoice, parts in bills)
             collected = standing.received + pending[name, start]["received"]
             power = standing.power + pending[name, start]["power"]
-            fee = (collected - power) * terms.fee_bps // 10_000
+            fee = terms.fee_on(collected - power)
             whole = {
                 "earned": usage.earned[name],
                 "invoiced": invoiced,

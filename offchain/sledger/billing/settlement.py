@@ -89,7 +89,7 @@ def close_days(contracts: Contracts, sender: str, site: str, since: int, until: 
 
 
 def _paid_by_the_day(contracts: Contracts, site: str, since: int, until: int) -> list[Day]:
-    if days := [day for day in invoiced_days(contracts, site, since, until) if not day.invoiced]:
+    if days := [day for day in days_with_terms(contracts, site, since, until) if not day.invoiced]:
         return days
     raise InputError(
         f"Those days of {site} are paid by invoice, since it has an issuer or its machines have owners. "
@@ -97,7 +97,7 @@ def _paid_by_the_day(contracts: Contracts, site: str, since: int, until: int) ->
     )
 
 
-def invoiced_days(contracts: Contracts, site: str, since: int, until: int) -> list[Day]:
+def days_with_terms(contracts: Contracts, site: str, since: int, until: int) -> list[Day]:
     contracts.registry.site(site)
     first = contracts.settlement.first_day(site)
     if first is None:

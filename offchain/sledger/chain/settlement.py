@@ -26,6 +26,9 @@ class Terms(NamedTuple):
     power_payee: str
     fee_payee: str
 
+    def fee_on(self, after_power: int) -> int:
+        return after_power * self.fee_bps // 10_000
+
 
 class Day(NamedTuple):
     """`power`, `fee` and `owner` are what has been credited."""

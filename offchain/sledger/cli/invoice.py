@@ -162,10 +162,7 @@ def check(file: Path, agreement: Path | None, salt_file: Path | None, as_json: b
         agreement_ref(agreement, read_secret(salt_file)) if agreement and salt_file else None,
     )
     with open_audit(bill.site, **options) as auditor:
-        if (bill.chain_id, bill.ledger) != (
-            auditor.contracts.domain.chain_id,
-            auditor.contracts.domain.ledger,
-        ):
+        if not bill.is_of(auditor.contracts.domain):
             raise InputError(
                 f"{file}: it is of the Ledger {bill.ledger} on chain {bill.chain_id}. Check --deployment."
             )

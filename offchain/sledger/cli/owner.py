@@ -10,6 +10,7 @@ from sledger.cli.options import ADDRESS, ID, OWNER, SHARE, example, group_with_e
 from sledger.cli.output import print_list
 from sledger.governance import owners
 from sledger.governance.sending import Plan
+from sledger.protocol.invoices import share_percent
 from sledger.protocol.units import YEAR_10000
 
 
@@ -64,8 +65,8 @@ def list_owners(contracts: Contracts, site: str, as_json: bool) -> None:
         {
             "machineId": name,
             "owner": address,
-            "sharePercent": owners.share_percent(present[name].owners.get(address, 0)),
-            "laterPercent": owners.share_percent(latest[name].owners.get(address, 0)),
+            "sharePercent": share_percent(present[name].owners.get(address, 0)),
+            "laterPercent": share_percent(latest[name].owners.get(address, 0)),
         }
         for name in machines
         for address in present[name].owners | latest[name].owners

@@ -40,7 +40,7 @@ def show(contracts: Contracts, site: str, since: int, until: int, as_json: bool)
 
     `sledger statement days` adds supplements, corrections and invoices.
     """
-    days = billing.invoiced_days(contracts, site, since, until)
+    days = billing.days_with_terms(contracts, site, since, until)
     print_list("days", [day.fields() for day in days], as_json)
 
 

@@ -130,10 +130,8 @@ def _serials(contracts: Contracts, warn: Warn) -> dict[str, Sequence[str]]:
 def _require_single(
     contracts: Contracts, serials: Mapping[str, Sequence[str]], new: Mapping[str, Machine]
 ) -> None:
-    wanted = {serial.upper() for name in new for serial in serials[name]}
-    shared = {name: [each for each in own if each.upper() in wanted] for name, own in serials.items()}
     twice = listed_twice(
-        shared, lambda name: new.get(name) or contracts.registry.machine(name), contracts.node.time()
+        serials, new, lambda name: new.get(name) or contracts.registry.machine(name), contracts.node.time()
     )
     for serial, *pair in twice:
         own, other = sorted(pair, key=lambda each: each.machine_id not in new)

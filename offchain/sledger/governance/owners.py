@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from decimal import Decimal
 
 from sledger.chain.abi import Action
 from sledger.chain.contracts import Contracts
 from sledger.errors import InputError
 from sledger.governance.sending import Plan, plan_one
 from sledger.protocol.fields import pack_id
-from sledger.protocol.invoices import MILLION
+from sledger.protocol.invoices import MILLION, share_percent
 from sledger.protocol.units import YEAR_10000, count
 
 LEAST_SHARE = MILLION // 100
@@ -19,10 +18,6 @@ _SHARES_IN_A_TRANSACTION = 300
 
 # Each owner's millionths.
 Shares = Mapping[str, int]
-
-
-def share_percent(parts: int) -> Decimal:
-    return Decimal(f"{Decimal(parts).scaleb(-4).normalize():f}")
 
 
 def whole_machine(shares: list[tuple[str, int | None]]) -> dict[str, int]:

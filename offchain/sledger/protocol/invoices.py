@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from typing import Literal
 
@@ -19,7 +20,7 @@ from sledger.protocol.fields import (
     pack_id,
 )
 from sledger.protocol.records import charge_down
-from sledger.protocol.signing import abi_words
+from sledger.protocol.signing import Domain, abi_words
 from sledger.protocol.tree import Tree
 from sledger.protocol.units import DAY, HOUR
 
@@ -88,6 +89,9 @@ class Published:
     end: Time
     last_batch: Uint32
 
+    def is_of(self, domain: Domain) -> bool:
+        return (self.chain_id, self.ledger) == (domain.chain_id, domain.ledger)
+
 
 @dataclass(frozen=True)
 class Bill(Published):
@@ -130,6 +134,10 @@ class Power(Published):
     @cached_property
     def tree(self) -> Amounts:
         return Amounts(self.totals)
+
+
+def share_percent(parts: int) -> Decimal:
+    return Decimal(f"{Decimal(parts).scaleb(-4).normalize():f}")
 
 
 def charged(lines: Iterable[Line]) -> set[tuple[str, int, int]]:
