@@ -45,7 +45,9 @@ _terms_options = stack(
     click.option(
         "--due-days", type=click.IntRange(0), help="The days it has to pay an invoice. At first, 30."
     ),
-    click.option("--refund-to", type=ADDRESS, help="Where refunds go. The first invoice fixes it for good."),
+    click.option(
+        "--refund-to", type=ADDRESS, help="Where refunds go. The first invoice sets it on the chain."
+    ),
     click.option(
         "--machine",
         "machines",
@@ -172,7 +174,9 @@ def change(
     if dated.keys() - {"rate"} and (since or now) < hour_of(now):
         warn("If those hours are invoiced already, draft their period again to get the note.")
     if old.refund_to not in (None, agreement.refund_to):
-        warn("If the tenant has had an invoice, its refunds still go to the address that was fixed then.")
+        warn(
+            "If the tenant has had an invoice, also run `sledger invoice refund-to` to redirect its refunds."
+        )
     _offer_correction(
         config, closed_hours(settings, *old.repriced_by(agreement), now), ask=not (yes or as_json)
     )

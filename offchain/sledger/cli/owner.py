@@ -47,7 +47,7 @@ def set_owners(contracts: Contracts, machine_id: str, shares: Sequence[tuple[str
 )
 @sends_as_anyone
 def sell(contracts: Contracts, sender: str, machine_id: str, buyer: str, parts: int | None) -> Plan:
-    """Transfer your share of a machine, from the next period on. The buyer pays you apart from this."""
+    """Transfer your share of a machine, from the next period on. Sledger does not handle its price."""
     if parts == 0:
         raise click.UsageError("--share must be above zero. Leave it out to transfer all of yours.")
     return owners.sell(contracts, sender, machine_id, buyer, parts)
