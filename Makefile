@@ -101,13 +101,13 @@ invariants: INVARIANTS ?= Billing|Market
 invariants: compiled
 	FOUNDRY_SRC=tests/invariants FOUNDRY_PROFILE=long $(BIN)/forge test -vv --threads 1 --match-contract '$(INVARIANTS)'
 
-# Fails unless docs/slither.md answers exactly the findings that there are.
+# Fails unless docs/assurance/slither.md answers exactly the findings that there are.
 slither: setup
 	mkdir -p .cache
 	PATH="$(CURDIR)/$(BIN):$$PATH" FOUNDRY_PROFILE=slither $(BIN)/uv tool run --quiet --isolated --python $(BIN)/python \
 		--from slither-analyzer==0.11.6 slither . --checklist --fail-none > .cache/slither.md
 	sed -n 's/^ - \[\(.*\)\](.*) (\([0-9]*\) results) (\(.*\))$$/| `\1` | \3 | \2 |/p' .cache/slither.md | sort > .cache/slither.found
-	grep -oE '^\| `[a-z0-9-]+` \| [A-Za-z]+ \| [0-9]+ \|' docs/slither.md | sort | diff - .cache/slither.found
+	grep -oE '^\| `[a-z0-9-]+` \| [A-Za-z]+ \| [0-9]+ \|' docs/assurance/slither.md | sort | diff - .cache/slither.found
 
 # Fails on a missed target, and on any figure that is not as committed.
 bench-gas: $(SNAPSHOTS:%=.cache/%.snapshot)

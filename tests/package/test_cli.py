@@ -11,9 +11,9 @@ from sledger.chain.signers import open_keystore
 from sledger.cli import SECTIONS
 from sledger.cli import sledger as root
 from tests.support.devices import serve_folder, snmp_agent
-from tests.support.docs import code_block
+from tests.support.docs import PAGES, code_block
 from tests.support.programs import closed_port
-from tests.support.shared import ROOT, shared
+from tests.support.shared import shared
 
 
 def commands(command=root, path=()):
@@ -143,8 +143,8 @@ def test_completion__in_bash__offers_commands_and_flags():
 
 
 def test_docs__every_command_shown__exists_with_those_flags():
-    text = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md")).replace("\\\n", "")
-    lines = re.findall(r"(?:^ *|`)(sledger [^`\n]*)", text, re.MULTILINE)
+    text = "".join(page.read_text() for page in PAGES.values()).replace("\\\n", "")
+    lines = re.findall(r"(?:^ *(?:\$ )?|`)(sledger [^`\n]*)", text, re.MULTILINE)
 
     assert len(lines) > 30
     assert {line: unknown_words(line) for line in lines if unknown_words(line)} == {}

@@ -1,4 +1,4 @@
-"""Runs the Halmos proofs, and fails on anything short of a proof. See docs/proofs.md."""
+"""Runs the Halmos proofs, and fails on anything short of a proof. See docs/assurance/proofs.md."""
 
 import argparse
 import json

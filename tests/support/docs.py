@@ -4,7 +4,13 @@ import re
 
 from tests.support.shared import ROOT
 
+PAGES = {page.name: page for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]}
+
+
+def code_blocks(page):
+    """Each block's language and text."""
+    return re.findall(r"```(\w*)\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+
 
 def code_block(page, containing):
-    blocks = re.findall(r"```\w*\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    return next(block for block in blocks if containing in block)
+    return next(block for _, block in code_blocks(page) if containing in block)

@@ -1,4 +1,8 @@
-"""Runs the commands that a page of the manual shows, as they stand there."""
+"""Runs the commands that a page of the manual shows, as they stand there, and checks what they print.
+
+A `console` block shows each command after `$`, with lines of its output below. An `sh` block shows only
+commands, so the test must say what each of those prints.
+"""
 
 import re
 import shlex
@@ -7,28 +11,62 @@ from contextlib import contextmanager
 from threading import Event, current_thread, main_thread
 from unittest.mock import patch
 
-from tests.support.shared import ROOT
+from tests.support.docs import code_blocks
 
 _STOPS = signal.SIGTERM, signal.SIGINT
 # Only what the page says of its reader's world is changed, to what the test has.
 NAMES = {"CR-IAD4-07-04": "SIM-0001", "IAD-4": "SIM-1"}
+# What differs in every run: an address or a hash, a CID, and a date with its time. They match their like.
+_VARYING = r"0x[0-9a-fA-F…]+", r"baf[a-z2-7…]+", r"\d{4}-\d\d(?:-\d\d(?:T[\d:]+Z?)?)?"
 
 
 def shown_commands(page):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    return [line for line in "".join(blocks).replace("\\\n", "").splitlines() if line.startswith("sledger ")]
+    """Each `sledger` command, with the output that the page shows for it."""
+    shown = []
+    for language, block in code_blocks(page):
+        block = block.replace("\\\n", "")
+        if language == "sh":
+            shown += [(line, "") for line in block.splitlines()]
+        if language == "console":
+            shown += [step.partition("\n")[::2] for step in re.split(r"(?m)^\$ ", block)]
+    return [(line, output) for line, output in shown if line.startswith("sledger ")]
 
 
-def follow(page, run, names, before=None, statuses=None):
-    """By words in a command, `before` gives what happens ahead of it, and `statuses` its exit if not 0."""
+def follow(page, run, names, before=None, statuses=None, prints=None):
+    """By words in a command: what happens `before` it, its status if not 0, and part of what it `prints`.
+
+    `run` gives the status, and then each stream of output.
+    """
     assert shown_commands(page)
-    for line in shown_commands(page):
-        for words, happen in (before or {}).items():
-            if words in line:
-                happen()
-        expected = next((status for words, status in (statuses or {}).items() if words in line), 0)
-        result = run(typed := _renamed(line, NAMES | names))
-        assert result[0] == expected, f"{typed}\n{result}"
+    for line, shown in shown_commands(page):
+        for happen in _given(before, line):
+            happen()
+        status, *streams = result = run(typed := _renamed(line, NAMES | names))
+        assert status == next(iter(_given(statuses, line)), 0), f"{typed}\n{result}"
+        expected = [*shown.splitlines(), *(f"…{part}…" for part in _given(prints, line))]
+        printed = "\n".join(text.decode() if isinstance(text, bytes) else text for text in streams)
+        assert expected, f"Show in {page}, or give in `prints`, what this prints: {line}\n{printed}"
+        assert_prints(printed, [_renamed(text, NAMES | names) for text in expected])
+
+
+def assert_prints(printed, expected):
+    """Every expected line is a whole line of the output, but for its spacing. … stands for anything."""
+    lines = [" ".join(line.split()) for line in printed.splitlines()]
+    if expected == ["……"]:
+        assert not any(lines), f"Nothing should be printed, but this was:\n{printed}"
+        return
+    for text in filter(str.strip, expected):
+        parts = re.split(f"({'|'.join(_VARYING)}|…)", " ".join(text.split()))
+        pattern = "".join(_like(part) if odd % 2 else re.escape(part) for odd, part in enumerate(parts))
+        assert any(re.fullmatch(pattern, line) for line in lines), f"No line is `{text}` in:\n{printed}"
+
+
+def _like(part):
+    return next((kind for kind in _VARYING if re.fullmatch(kind, part)), ".*")
+
+
+def _given(by_words, line):
+    return [value for words, value in (by_words or {}).items() if words in line]
 
 
 def _renamed(line, names):

@@ -1,1 +1,1 @@
-"""Mutation testing of the contracts. See docs/mutation-contracts.md."""
+"""Mutation testing of the contracts. See docs/assurance/mutation-contracts.md."""

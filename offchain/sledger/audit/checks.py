@@ -1,7 +1,7 @@
 """The checks of a bundle's entry. `verify`, `audit`, the explorer and the challenger all run these.
 
-They are numbered as in docs/verifying.md. The first nine are the contract's, in its order, and stop at the
-first fault. `cases.blame` alone decides whether a fault makes something invalid.
+They are numbered as in docs/guides/verifying.md. The first nine are the contract's, in its order, and
+stop at the first fault. `cases.blame` alone decides whether a fault makes something invalid.
 """
 
 from collections.abc import Callable, Iterator

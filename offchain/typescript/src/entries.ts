@@ -1,4 +1,4 @@
-/** The checks of a record, a supplement or a correction, numbered as in docs/verifying.md. */
+/** The checks of a record, a supplement or a correction, numbered as in docs/guides/verifying.md. */
 
 import type { GenericSchema, InferOutput } from "valibot";
 import type { Hex } from "viem";

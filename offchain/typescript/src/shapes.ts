@@ -1,4 +1,4 @@
-/** The files of docs/formats.md. Times become Unix seconds, amounts bigints, and hex lower case. */
+/** The files of docs/reference/formats.md. Times become Unix seconds, amounts bigints, and hex lower case. */
 
 import * as v from "valibot";
 import { type Address, getAddress, type Hex, isAddress } from "viem";

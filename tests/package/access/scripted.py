@@ -1,6 +1,6 @@
 """A launcher with no virtual machine: a workspace is a folder, and its shell is the host's `sh`, in there.
 
-Usage: scripted.py SETTINGS.json VERB [NAME]. See docs/launchers.md for the verbs.
+Usage: scripted.py SETTINGS.json VERB [NAME]. See docs/reference/launchers.md for the verbs.
 """
 
 import json

@@ -19,7 +19,7 @@ from sledger.wire.node_api import Credential, NodeIdentity
 from tests.support.shared import ROOT
 from tests.support.vectors import CUSTODIAN, DOMAIN, HOUR, RECORDS
 
-DOCS = (ROOT / "docs/formats.md").read_text() + (ROOT / "docs/node-api.md").read_text()
+DOCS = (ROOT / "docs/reference/formats.md").read_text() + (ROOT / "docs/reference/node-api.md").read_text()
 WALLET, SALT, DIGEST = CUSTODIAN.address, b"\5" * 32, keccak(b"message")
 NODE = NodeIdentity("https://node.example", DOMAIN.chain_id, DOMAIN.ledger)
 QUOTE = Quote(

@@ -38,7 +38,7 @@ def test_hour_vector__tree__has_its_root_and_proofs():
 
 
 def documented_type(name):
-    text = re.search(rf"    {name}\((.*)\)", (ROOT / "docs/formats.md").read_text())[1]
+    text = re.search(rf"    {name}\((.*)\)", (ROOT / "docs/reference/formats.md").read_text())[1]
     return [dict(zip(("type", "name"), field.split(), strict=True)) for field in text.split(",")]
 
 

@@ -1,4 +1,4 @@
-"""Each verdict at its boundary, with the limits as docs/formats.md gives them."""
+"""Each verdict at its boundary, with the limits as docs/reference/formats.md gives them."""
 
 import re
 from dataclasses import replace
