@@ -25,6 +25,7 @@ from sledger.system.typed import parse_hour, parse_parts_per_million, parse_rate
 # How long before its end an agreement is said to expire.
 EXPIRY_NOTICE = 14 * DAY
 MAX_PARTY_LENGTH = 500
+DUE_DAYS = 30
 
 _MAX_BYTES = 16 * MIB
 # A misplaced decimal point is a factor of ten, and models of GPU differ by less than this from the next.
@@ -39,7 +40,9 @@ _Tax = Annotated[int, BeforeValidator(parse_parts_per_million)]
 class _Dated(Section):
     """It covers the hours from `start` up to, and not including, `end`."""
 
+    #: The first hour that it covers.
     start: _Hour
+    #: The first hour that it does not cover. Without this, it has no end.
     end: _Hour | None = None
 
     @model_validator(mode="after")
@@ -55,26 +58,40 @@ class _Dated(Section):
 class Change(_Dated):
     """One `[[contract.change]]`. Where two cover one hour, the later in the file holds."""
 
+    #: The new price of one GPU for one hour.
     rate: _Rate | None = None
+    #: The new minimum.
     minimum_gpus: _Gpus | None = None
+    #: The new rate of tax.
     tax_ppm: _Tax | None = Field(default=None, alias="tax_percent")
 
 
 class Agreement(_Dated):
     """One `[[contract]]`."""
 
+    #: The name that the `sledger contract` commands know the agreement by.
     name: str = ""
+    #: The holder id of each of the tenant's scheduler accounts.
     holders: tuple[Hash, ...] = Field(min_length=1, fail_fast=True)
+    #: The hash that stands for this tenant in the public records.
     tenant_ref: Hash
+    #: The secret that was hashed with the agreement's document to give `tenant_ref`.
     salt: Hash | None = Field(default=None, repr=False)
+    #: The price of one GPU for one hour.
     rate: _Rate
+    #: The tenant pays for at least this many GPUs, on average over an invoice's period.
     minimum_gpus: _Gpus = 0
+    #: The tax on the tenant's invoices.
     tax_ppm: _Tax = Field(default=0, alias="tax_percent")
-    # Those that get the minimum, in a period with no usage.
+    #: The machines whose owners are paid the minimum if the tenant uses nothing in a period.
     machines: tuple[Id, ...] = Field(default=(), fail_fast=True)
+    #: The tenant's name and postal address, for its invoices.
     party: Annotated[Text, Field(max_length=MAX_PARTY_LENGTH)] = ""
-    due_days: int = Field(default=30, strict=True, ge=0, le=366)
+    #: How many days the tenant has to pay an invoice.
+    due_days: int = Field(default=DUE_DAYS, strict=True, ge=0, le=366)
+    #: Where the tenant's refunds go.
     refund_to: Address | None = None
+    #: One table for each change of terms. If two cover the same hour, the later in the file applies.
     change: tuple[Change, ...] = Field(default=(), max_length=1000, fail_fast=True)
 
     @model_validator(mode="after")
@@ -115,13 +132,14 @@ class Agreement(_Dated):
 
 class Agreements(Section):
     version: Literal[1]
+    #: One table for each agreement with a tenant.
     contract: tuple[Agreement, ...] = Field(default=(), fail_fast=True)
 
     @model_validator(mode="after")
     def _are_unambiguous(self) -> Self:
         for one, other in self._overlapping(lambda agreement: set(agreement.holders)):
             raise ValueError(
-                f"contract[{one}] and contract[{other}] bill one holder at once; end the earlier"
+                f"contract[{one}] and contract[{other}] bill one account in the same hours; end the earlier"
             )
         for one, other in self._overlapping(lambda agreement: [agreement.tenant_ref]):
             pair = self.contract[one], self.contract[other]
@@ -129,7 +147,7 @@ class Agreements(Section):
             shared = (hour for hour in hours if all(each.covers(hour) for each in pair))
             if any(pair[0].at(hour, "rate") != pair[1].at(hour, "rate") for hour in shared):
                 raise ValueError(
-                    f"contract[{one}] and contract[{other}] give one ref two rates; end the earlier"
+                    f"contract[{one}] and contract[{other}] give one tenant_ref two rates; end the earlier"
                 )
         return self
 
@@ -204,7 +222,9 @@ def amend_agreement(
     agreements = parse_toml(Agreements, text, path, _MAX_BYTES).contract
     named = [index for index, agreement in enumerate(agreements) if agreement.name == name]
     if len(named) != 1:
-        raise InputError(f"{path}: {len(named)} agreements are named {name!r}. See `sledger contract list`.")
+        raise InputError(
+            f"{path}: {len(named) or 'no'} agreements are named {name!r}. See `sledger contract list`."
+        )
     document = tomlkit.parse(text)
     entry = document["contract"][named[0]]
     entry.update(_spelled(terms))

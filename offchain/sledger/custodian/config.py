@@ -34,7 +34,6 @@ class KeySource(Section):
     address: Address | None = None
     token_file: RelativePath | None = None
     ca_file: RelativePath | None = None
-    # The custodian's own, for a signer that asks for one.
     certificate: RelativePath | None = None
     key_file: RelativePath | None = None
 
@@ -98,6 +97,7 @@ class CustodianConfig(Rules):
     rpc_seconds: int = Field(default=20, ge=1, le=120, strict=True)
     takeover_seconds: int = Field(default=30, ge=1, le=3600, strict=True)
     uploads_per_second: int = Field(default=500, ge=1, strict=True)
+    #: Only after bundles are lost for good: the time before which you are sure that every post is your own.
     own_posts_before: Annotated[int, BeforeValidator(parse_time)] | None = None
 
     @model_validator(mode="after")
@@ -155,67 +155,83 @@ def _open(source: KeySource) -> Signer:
 _TEMPLATE = """\
 # A Sledger custodian. Paths are relative to this file.
 version = 1
+# The site's id, as the Registry lists it.
 site = {site}
+# The deployment file, which gives the chain's id and the contracts' addresses.
 deployment = {deployment}
 # One RPC endpoint, or a list to fail over through. If it holds an API key, keep this file private.
 rpc = {rpc}
 
-# Where meters send. Those on other hosts need a management address here, and [tls] below.
+# Where meters send their samples. Meters on other hosts need a management address here, and [tls] below.
 listen = "127.0.0.1:8710"
-# /metrics and /health.
+# Where /metrics and /health are served.
 monitor = "127.0.0.1:8711"
 
-# Holds the SQLite database.
+# The folder that holds the SQLite database.
 data = "custodian-data"
-# PostgreSQL instead, which allows a standby. Put its password in ~/.pgpass.
+# A PostgreSQL database to use in place of SQLite, which allows a standby. Put its password in ~/.pgpass.
 # database = "postgresql://sledger@127.0.0.1/sledger"
 
+# The folder that each hour's bundle of records is written to.
 bundles = "bundles"
 # Kubo's API, or a list of several. Without it, bundles are only in the folder.
 # kubo = "http://127.0.0.1:5001"
 
-# Who is billed at what rate. `sledger contract add` writes it.
+# The file of agreements, which says who is billed at what rate. `sledger contract add` writes it.
 contracts = "contracts.toml"
-# Every meter of the site needs a copy of this file.
+# The secret that hides the names of accounts. Every meter of the site needs a copy of this file.
 holder_key_file = "holders.key"
 
-# How long after the hour a meter that was working is waited for. At most 480.
+# How long after the hour to wait for the last samples of a meter that was working.
 # grace_seconds = 120
-# How long the meters get after the custodian's own outage. It is extended while backlogs arrive.
+# How long to wait for the meters after the custodian's own outage. It is extended while backlogs arrive.
 # drain_seconds = 300
-# The least time between two batches of supplements.
+# The least time between two batches of supplements, which bill samples that arrived late.
 # supplement_seconds = 600
-# The most that a unit of gas may cost, and how long a transaction may wait before it is outbid.
+# The most to pay for a unit of gas.
 # max_fee_gwei = 100
+# How long a transaction may wait before it is sent again with a higher fee.
 # bump_seconds = 45
 # How long an RPC endpoint may take to answer before the next is tried.
 # rpc_seconds = 20
 # How long a standby waits for a leader that has gone quiet.
 # takeover_seconds = 30
-# For each network address. Raise it if all meters come through one proxy.
+# The most uploads a second from each network address. Raise it if all meters come through one proxy.
 # uploads_per_second = 500
 
+# Add this table to serve the meters over HTTPS.
 # [tls]
 # certificate = "custodian.pem"
 # key_file = "custodian-key.pem"
 
-# To rotate, add another [[key]]. It is taken up when governance names it, with no restart.
+# A key that signs the site's hours. To rotate, add another [[key]]. The custodian starts to use it when
+# governance names it, with no restart.
 [[key]]
+# The encrypted key.
 keystore = "custodian.json"
+# A file that holds the keystore's password.
 password_file = "password.txt"
 
-# Or a remote signer, such as Web3Signer. Only signer and address are always needed.
+# Or use a remote signer. Only signer and address are always needed.
 # [[key]]
+# The address of a remote signer, such as Web3Signer, in place of a keystore.
 # signer = "https://signer.example.com:9000"
+# The Ethereum address of the key that the signer holds.
 # address = "0x70997970C51812dc3A010C7d01b50e0d17dc79C8"
+# A file that holds a bearer token, if the signer asks for one.
 # token_file = "signer-token.txt"
+# The authority that issued the signer's certificate, unless that is a public one.
 # ca_file = "signer-ca.pem"
+# The custodian's client certificate, if the signer asks for one.
 # certificate = "client.pem"
+# That certificate's private key.
 # key_file = "client-key.pem"
 
 # A hosted service that keeps a copy of each bundle. It needs kubo above.
 # [[pinning]]
+# The address of the service's IPFS Pinning Service API.
 # url = "https://pinning.example.com/psa"
+# A file that holds the service's access token.
 # token_file = "pinning-token.txt"
 """
 

@@ -21,9 +21,13 @@ def _fingerprint(text: str) -> str:
 
 
 class Endpoint(Section):
+    #: The server's address, such as `https://10.0.0.7`.
     url: Url
+    #: The authority that issued the server's certificate, unless that is a public one.
     ca_file: RelativePath | None = None
+    #: Trust only the certificate with this SHA-256 fingerprint. This suits a self-signed certificate.
     fingerprint: Annotated[str, AfterValidator(_fingerprint)] | None = None
+    #: Trust any certificate, and allow a password or a token to go over plain HTTP to another host.
     insecure: StrictBool = False
 
     @model_validator(mode="after")

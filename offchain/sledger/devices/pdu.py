@@ -40,10 +40,15 @@ class Pdu(Agent):
     """One `[[pdu]]` table: some outlets of one unit and cord."""
 
     outlets: Annotated[tuple[_PositiveIndex, ...], AfterValidator(_distinct)]
+    #: Which unit of a chain of PDUs has the outlets. The default is the first.
     unit: _Index | None = None
+    #: Which of the unit's input cords has the outlets. The default is the first.
     cord: _PositiveIndex | None = None
+    #: The PDU's make. Without it, the meter recognises the make by itself.
     vendor: Annotated[str, one_of(*VENDORS)] | None = None
+    #: For any other make: the OID of an outlet's power, with `{outlet}` in place of its number.
     oid: Annotated[str, AfterValidator(_oid_template)] | None = None
+    #: The watts for each count at `oid`, such as 0.1 for tenths of a watt. The default is 1.
     scale: Annotated[Decimal, Field(gt=0, le=MAX_WATTS)] | None = None
 
     @model_validator(mode="after")

@@ -54,9 +54,13 @@ class Bmc(Endpoint):
 
     user: Annotated[str, Field(min_length=1)] | None = None
     password_file: RelativePath | None = None
+    #: The Redfish path of the server's chassis, if the meter does not find it by itself.
     chassis: ResourcePath | None = None
+    #: The Redfish path of the resource with the server's watts, if the meter does not find it by itself.
     power: ResourcePath | None = None
+    #: The path to a vendor's own property that holds the watts, in place of the standard ones.
     power_property: Property | None = None
+    #: Each GPU's Redfish path, by its UUID, for a BMC that does not report UUIDs.
     gpus: dict[Uuid, ResourcePath] = Field(default_factory=dict)
 
     @model_validator(mode="after")

@@ -46,11 +46,17 @@ class Agent(Section):
 
     address: Annotated[str, AfterValidator(_address)]
     community_file: RelativePath | None = None
+    #: The SNMPv3 user, in place of a community.
     user: Annotated[str, Field(min_length=1, max_length=32)] | None = None
+    #: How the SNMPv3 user is authenticated. The default is `"sha"`.
     auth_protocol: Annotated[str, one_of(*AUTH_PROTOCOLS)] | None = None
+    #: A file that holds the SNMPv3 authentication password.
     auth_password_file: RelativePath | None = None
+    #: How SNMPv3 messages are encrypted. The default is `"aes"`.
     privacy_protocol: Annotated[str, one_of(*PRIVACY_PROTOCOLS)] | None = None
+    #: A file that holds the SNMPv3 privacy password. Without it, messages are not encrypted.
     privacy_password_file: RelativePath | None = None
+    #: The SNMPv3 context, if the PDU needs one.
     context: Annotated[str, Field(max_length=32)] | None = None
 
     @model_validator(mode="after")

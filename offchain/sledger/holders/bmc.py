@@ -23,6 +23,7 @@ class BmcSource(AccountSource):
 
     property: Annotated[Property, AfterValidator(_under_oem)]
     resource: ResourcePath | None = None
+    #: Values of the property, besides `""`, that mean that nobody holds the GPU.
     free: Annotated[tuple[Text, ...], ONE_OR_MORE] = ()
 
     def accounts(self, host: Host) -> Callable[[float], Mapping[str, str]]:

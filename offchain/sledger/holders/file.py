@@ -23,6 +23,7 @@ class _HoldersFile:
 
 class FileSource(AccountSource):
     file: RelativePath
+    #: If the file is older than this, the meter takes no sample, so billing stops if the scheduler dies.
     max_age_seconds: int = Field(default=180, ge=1, strict=True)
 
     def accounts(self, host: Host) -> Callable[[float], Mapping[str, str]]:

@@ -16,8 +16,10 @@ PLACEHOLDER_NAMESPACES = frozenset({"runai-reservation", "kai-resource-reservati
 
 
 class KubernetesSource(AccountSource):
+    #: The exporter that has the pod labels. The default is `gpus.url`.
     url: Url | None = None
     trust_idle: StrictBool = False
+    #: Leave a shared GPU unbilled, and bill the rest. Otherwise the machine takes no samples.
     skip_shared: StrictBool = False
 
     def accounts(self, host: Host) -> Callable[[float], Mapping[str, str]]:

@@ -30,9 +30,9 @@ class MarketSource(Source):
     read_seconds: ClassVar[int] = 55
 
     rpc: Urls
-    # Unless it is given, the deployment file's limit counts.
+    #: An endpoint whose last block is older counts as stalled. The deployment file can change the default.
     max_age_seconds: int = Field(default=MAX_BLOCK_AGE, ge=1, strict=True)
-    # Allowed, since the file that `meter init` writes has it. A booking's ref is its own holder id.
+    #: Not used by this source. It is allowed because the file that `sledger meter init` writes has it.
     key_file: RelativePath | None = None
 
     def reader(self, host: Host) -> Read:

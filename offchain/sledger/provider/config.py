@@ -72,67 +72,79 @@ class NodeConfig(Section):
 _TEMPLATE = """\
 # A Sledger provider's node. Paths are relative to this file.
 version = 1
+# The site's id, as the Registry lists it.
 site = {site}
+# The deployment file, which gives the chain's id and the contracts' addresses.
 deployment = {deployment}
-# One URL, or a list to fail over through. If it holds an API key, keep this file private.
+# One RPC endpoint, or a list to fail over through. If it holds an API key, keep this file private.
 rpc = {rpc}
 
-# Where renters reach it. Passkeys are tied to this address, and all must be made again if it changes.
+# Where renters reach the node. Passkeys are tied to this address, and all must be made again if it changes.
 url = {url}
-# Put a proxy that does TLS in front of this, or listen publicly with [tls] below.
+# Where the node listens. Put a proxy that does TLS in front of this, or listen publicly with [tls] below.
 listen = {listen}
-# Set this if that proxy adds X-Forwarded-For, so that each renter has a rate limit of its own.
+# Set this if a proxy adds X-Forwarded-For, so that each renter has a rate limit of its own.
 behind_proxy = false
-# /metrics and /health.
+# Where /metrics and /health are served.
 monitor = "127.0.0.1:8751"
 # The issuer of the certificate at `url`, unless it is a public one.
 # ca_file = "ca.pem"
 
-# Holds the SQLite database, and any transaction that is not yet mined.
+# The folder that holds the SQLite database, and any transaction that is not yet mined.
 data = "node-data"
 
-# The agent quotes, reports readiness and ends bookings. The keeper submits tallies. Neither can withdraw.
+# The key that signs quotes, reports that workspaces are ready and ends bookings. It cannot withdraw money.
 agent_keystore = "agent.json"
+# The key that submits tallies, so that bookings are paid. It cannot withdraw money.
 keeper_keystore = "keeper.json"
+# A file that holds the password of both keystores.
 password_file = "password.txt"
-# Whoever has this can open access to every workspace, and end every booking by revoking it.
+# The operator's token. Whoever has it can open access to every workspace, and end every booking.
 admin_token_file = "admin-token.txt"
 
-# Where the keeper reads the tallies that the site publishes. Keep one.
+# The Kubo API from which the keeper reads the site's tallies. Give one of kubo, gateway and bundles.
 kubo = "http://127.0.0.1:5001"
+# An IPFS gateway, in place of kubo.
 # gateway = "http://127.0.0.1:8080"
+# The custodian's folder of bundles, in place of kubo.
 # bundles = "bundles"
 
-# An audit's index, from which offers show the price index.
+# The database that `sledger audit` keeps. With it, each offer also shows the price index.
 # index = "index.db"
 
 # How often the chain is read while a lease runs, and so how soon its end closes its shells.
 # poll_seconds = 1
+# How often the keeper looks for work.
 # keeper_seconds = 60
 # How long a launcher or a workspace may fail before the node ends the bookings that it cannot serve.
 # recovery_seconds = 300
-# The most that the agent and the keeper pay for a unit of gas.
+# The most that the agent pays for a unit of gas.
 # max_fee_gwei = 100
+# The most that the keeper pays for a unit of gas.
 # keeper_max_fee_gwei = 5
-# For each network address.
+# The most requests a second from each network address.
 # requests_per_second = 20
 
+# Add this table to serve renters over HTTPS, with no proxy.
 # [tls]
 # certificate = "node.pem"
 # key_file = "node-key.pem"
 
-# One for each machine that is let. These figures are an example.
+# One table for each machine that you rent out.
 [[machine]]
+# The machine's id, as the Registry lists it.
 id = {machine}
+# Each GPU's memory, as renters are shown it.
 gpu_memory_gib = 48
-# A workspace gets this much of the host for each of its GPUs. Leave some for the host.
+# The cores that a workspace gets for each of its GPUs. Leave some for the host.
 cores_per_gpu = 8
+# The host's memory that a workspace gets for each of its GPUs. Leave some for the host.
 memory_mib_per_gpu = 65536
-# Without a launcher, the machine gives no quotes and no shells.
+# The command that starts and stops workspaces. Without it, the machine gives no quotes and no shells.
 # launcher = ["sudo", "-n", "/usr/local/bin/sledger", "qemu"]
-# Whether its workspaces can reach the internet.
+# Whether the machine's workspaces can reach the internet.
 internet = false
-# Set this if it also serves an enclave. It then gives no shells.
+# Set this if the machine also serves an enclave. It then gives no shells.
 trusted_execution = false
 """
 

@@ -139,7 +139,9 @@ def in_background(
 
 
 class Tls(Section):
+    #: The server's certificate, as PEM.
     certificate: RelativePath
+    #: The certificate's private key, as unencrypted PEM.
     key_file: RelativePath
 
 

@@ -23,7 +23,9 @@ db = {db}
 monitor = "127.0.0.1:8741"
 """
 _KUBERNETES = """
+# Follow a Kubernetes cluster. A collector has either this table or [slurm].
 [kubernetes]
+# The address of the cluster's API server.
 url = {url}
 # The token of an account that may list and watch pods and resourceclaims. It is read again for each request.
 token_file = {token_file}
@@ -33,12 +35,15 @@ ca_file = {ca_file}
 # tenant_label = "team"
 """
 _SLURM = """
+# Follow a Slurm cluster. A collector has either this table or [kubernetes].
 [slurm]
+# The `sacct` program to run.
 sacct = "sacct"
 # A job's tenant is its "account" or its "user".
 tenant = "account"
-# How often to ask, and how far back to look for late records and corrections.
+# How often to ask Slurm.
 every = "5m"
+# How far back to look for late records and corrections.
 look_back = "1d"
 """
 
@@ -53,7 +58,7 @@ class KubernetesConfig(Section):
     token_file: RelativePath
     ca_file: RelativePath | None = None
     tenant_label: Text | None = None
-    # A watch that is silent for a minute counts as lost.
+    #: How often the watch on the cluster is renewed. At most 45s, since a minute's silence counts as a loss.
     every: Annotated[_Seconds, Field(le=45)] = "15s"  # type: ignore[assignment]
 
 

@@ -45,6 +45,7 @@ def _gpu_order(order: tuple[str, ...]) -> tuple[str, ...]:
 class SlurmSource(Source):
     key_file: RelativePath
     url: Url
+    #: This machine's name in Slurm. The default is its host name, without the domain.
     node: Annotated[Text, Field(min_length=1)] | None = None
     gpu_order: Annotated[Uuids, ONE_OR_MORE, AfterValidator(_gpu_order)] | None = None
 

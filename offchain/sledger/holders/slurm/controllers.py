@@ -114,7 +114,9 @@ _List = TypeVar("_List", _Jobs, _Nodes)
 class Slurmrestd(Endpoint):
     """The `[slurmrestd]` table."""
 
+    #: A file that holds what `scontrol token` prints. It is read each minute, so renew it in place.
     token_file: RelativePath
+    #: The Slurm user that the token belongs to.
     user: Annotated[str, Field(pattern=r"^[!-~]+$")] | None = None
     _version: str | None = None
 

@@ -28,10 +28,15 @@ _ASK_AT_SECOND = 50
 
 class RelayConfig(Section):
     version: Literal[1]
+    #: Where the meters reach the relay.
     listen: Annotated[tuple[str, int], host_and_port(8720)] = "127.0.0.1"  # type: ignore[assignment]
+    #: A copy of the custodian's `holder_key_file`, the secret that hides the names of accounts.
     holder_key_file: RelativePath
+    #: The `scontrol` program to run, if it is not on the PATH.
     scontrol: Annotated[str, Field(min_length=1)] | None = None
+    #: Ask Slurm's REST service, in place of running `scontrol`.
     slurmrestd: Slurmrestd | None = None
+    #: Leave a GPU unbilled if a job has only part of it. Otherwise its machine takes no samples.
     skip_shared: StrictBool = False
 
     @model_validator(mode="after")
