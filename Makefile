@@ -15,7 +15,7 @@ PYTEST = $(BIN)/pytest --numprocesses $(WORKERS)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-all test-invariants test-typescript test-guests test-install compiled lint format
-.PHONY: artifacts faults invariants prove slither bench bench-gas snapshot lock
+.PHONY: artifacts docs faults invariants prove slither bench bench-gas snapshot lock
 
 setup: .venv/ready
 
@@ -74,6 +74,7 @@ lint: compiled
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python tools/reference.py --check
 	$(NPM) run lint
 	$(BIN)/forge fmt --check
 	node_modules/.bin/solhint --disc --noPoster --max-warnings 0 $(SOLIDITY)
@@ -87,6 +88,9 @@ format: setup
 artifacts: setup
 	$(BIN)/ape run artifacts
 	$(TYPESCRIPT) page
+
+docs: setup
+	$(BIN)/python tools/reference.py
 
 faults: setup
 	SLEDGER_KILLS=200 $(BIN)/pytest -s tests/package/unattended/test_faults.py

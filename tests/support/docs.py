@@ -4,7 +4,7 @@ import re
 
 from tests.support.shared import ROOT
 
-PAGES = {page.name: page for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]}
+PAGES = {page.name: page for page in [*(ROOT / "docs").rglob("*.md"), ROOT / "README.md"]}
 
 
 def code_blocks(page):
