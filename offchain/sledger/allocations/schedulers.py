@@ -1,7 +1,7 @@
 """A scheduler states the same job or pod again and again, and not always as well. This says what stands."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from fractions import Fraction
 from typing import Any, TypeVar
 
@@ -39,6 +39,15 @@ def standing_runs(facts: Sequence[Fact]) -> list[Fact]:
     cancelled = [fact.time for fact in facts if fact.kind == Kind.DEADLINE]
     ended = (run._replace(until=_end_of_run(run, cancelled), body=run.body | {"isJob": True}) for run in runs)
     return sorted([*ended, *(fact for fact in facts if fact not in stated)], key=lambda fact: fact.time)
+
+
+def overruled_runs(facts: Sequence[Fact], imports: Container[int]) -> list[Fact]:
+    """The statements of a job's runs that a later one, from those imports, has restated."""
+    runs = [fact for fact in facts if fact.kind == Kind.JOB]
+    rivals = [run for run in runs if run.import_id in imports]
+    return [
+        run for run in runs if any(each.import_id > run.import_id and _overlap(each, run) for each in rivals)
+    ]
 
 
 def _enriched(standing: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:

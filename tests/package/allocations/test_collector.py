@@ -153,6 +153,25 @@ def test_record__one_pod_that_cannot_be_read_or_contradicts__holds_up_no_other(a
     assert (recorder.running(), sorted(recorder.refused)) == ({"good"}, ["contradicts", "unreadable"])
 
 
+def test_record__slurm_changes_a_job_and_changes_it_back__counts_its_last_word_unless_a_person_overruled(
+    allocations,
+):
+    def job(hours):
+        times = {"Start": 1790503200, "End": 1790503200 + hours * 3600}
+        return {"JobID": "7", "Account": "lab", **times, "AllocTRES": "gres/gpu=1"}
+
+    def hours_after(hours):
+        Recorder(allocations.database, "hpc", Reading()).record([("7", job(hours))])
+        allocations.run("2026-09-28")
+        return totals(allocations).get("gpu whole")
+
+    assert [hours_after(each) for each in (5, 3, 5, 5, 3)] == ["5", "3", "5", "5", "3"]
+    allocations.add([job(1)])
+    assert hours_after(3) == "1"
+    allocations.withdraw(resource_id="7")
+    assert hours_after(5) is None
+
+
 def test_follow_slurm__a_forged_row_and_a_mended_runaway__count_for_nothing(allocations, tmp_path):
     def sacct(recent, by_id):
         (path := tmp_path / "sacct").write_text(

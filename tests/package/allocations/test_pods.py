@@ -210,6 +210,41 @@ def test_pods__each_way_to_ask_for_a_gpu__is_a_card_or_a_part(
     assert f"{row['profile']} {row['quantity'].normalize()} {row['unit']}" == f"{counted}-hours"
 
 
+WHOLE_CARD, A_QUARTER = {"nvidia.com/gpu": 1}, {"nvidia.com/gpu": 1, "nvidia.com/gpucores": 25}
+
+
+@pytest.mark.parametrize(
+    ("starting", "running", "counted"),
+    [
+        ([A_QUARTER], WHOLE_CARD, {"whole": "1.000000"}),
+        ([WHOLE_CARD, A_QUARTER], A_QUARTER, {"whole": "1.000000"}),
+        ([WHOLE_CARD], A_QUARTER | {"nvidia.com/gpucores": 100}, {"whole": "1.000000"}),
+        ([WHOLE_CARD], A_QUARTER | {"nvidia.com/gpu": 8}, {"share": "2.000000"}),
+    ],
+)
+def test_pods__a_card_at_one_stage_and_a_share_at_another__count_the_larger_and_not_both(
+    load, exported, starting, running, counted
+):
+    spec = {
+        "initContainers": [container(limits=each) for each in starting],
+        "containers": [container(limits=running)],
+    }
+
+    load(listing(pod(finished="11:00", spec=spec)))
+
+    assert exported("profile") == counted
+
+
+def test_pods__gpu_memory_beside_a_percentage__is_named_and_can_be_declared(load, command, exported):
+    limits = {"nvidia.com/gpu": 2, "nvidia.com/gpucores": 1, "nvidia.com/gpumem": 70_000}
+    said = load(listing(pod(finished="11:00", spec={"containers": [container(limits=limits)]})))
+    assert "not counted: nvidia.com/gpumem." in said.err
+
+    command("declare", "nvidia.com/gpumem", "--as", "meter"), command("run")
+
+    assert exported("meter,profile") == {"gpu share": "0.020000", "nvidia.com/gpumem": "140000.000000"}
+
+
 def test_pods__a_tenant_edits_its_fraction_or_garbles_it__is_not_billed_less_and_blocks_nothing(
     load, exported
 ):

@@ -1,7 +1,7 @@
 """Writes what a collector has seen, and remembers which resources it last saw running."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, select
@@ -10,6 +10,7 @@ from sledger.allocations import history, schema
 from sledger.allocations.database import Database
 from sledger.allocations.facts import FOR_EVER, Fact, Kind, now
 from sledger.allocations.readers.files import Reader, Reading
+from sledger.allocations.schedulers import overruled_runs
 from sledger.errors import InputError
 from sledger.system import log
 from sledger.system.health import Complaint
@@ -23,6 +24,7 @@ class Recorder:
 
     def __init__(self, database: Database, name: str, reading: Reading) -> None:
         self._database, self._name, self._reading = database, name, reading
+        self._source = f"the collector {name}"
         self.refused: dict[str, str] = {}
         self._warnings: dict[str, Complaint] = defaultdict(lambda: Complaint(log.warning, "not_counted"))
 
@@ -62,8 +64,12 @@ class Recorder:
                 with self._database.writing() as db:
                     stated = (fact for each in some for fact in facts[each])
                     # In the order of seeing, which decides between two that nothing else dates.
-                    numbered = (fact._replace(line=line) for line, fact in enumerate(stated, 1))
-                    added = history.add(db, [(f"the collector {self._name}", numbered)], now())
+                    numbered = [fact._replace(line=line) for line, fact in enumerate(stated, 1)]
+                    changed = history.add(db, [(self._source, numbered)], now()).closed_periods
+                    if again := self._reinstated(db, numbered):
+                        changed += history.add(
+                            db, [(self._source, again)], now(), replacing=True
+                        ).closed_periods
                     self._follow(db, some)
             except InputError as error:
                 if len(some) == 1:
@@ -71,10 +77,27 @@ class Recorder:
                 for each in some if len(some) > 1 else ():
                     self._add({each: facts[each]})
             else:
-                for period in added.closed_periods:
+                for period in sorted({*changed}):
                     log.warning(
-                        "late", f"{period} is closed, and has changed. See `allocations adjust list`."
+                        "late",
+                        f"The cluster has restated hours of the closed period {period}. "
+                        "`sledger allocations adjust list` shows the proposed adjustments.",
                     )
+
+    def _reinstated(self, db: Connection, stated: Sequence[Fact]) -> list[Fact]:
+        """The runs that Slurm restated and has now changed back. Unlike a file, its answer is never old."""
+        runs, columns = [fact for fact in stated if fact.kind == Kind.JOB], schema.facts.c
+        if not runs:
+            return []
+        stored = history.read_facts(
+            db, columns.resource_id.in_({run[0] for run in runs}), history.IS_STANDING
+        )
+        sources = history.read_sources(db, (fact.import_id for facts in stored.values() for fact in facts))
+        # What a person has corrected from a file stays so.
+        own = {import_id for import_id, (source, _) in sources.items() if source == self._source}
+        return [
+            run for run in runs if any(run[:6] == old[:6] for old in overruled_runs(stored[run[:2]], own))
+        ]
 
     def _follow(self, db: Connection, resources: Collection[str]) -> None:
         spans, followed = schema.spans.c, schema.followed

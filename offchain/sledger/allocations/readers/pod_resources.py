@@ -26,12 +26,14 @@ _SHARING = (
 )
 # Run:ai and KAI say the same in annotations.
 _ANNOTATIONS = ("gpu-fraction-num-devices", "gpu-fraction", "gpu-memory")
+# What is counted in cards, whole or not.
+_CARDS = ("nvidia.com/gpu", WHOLE, SHARE)
 
 
 def shape_of(spec: Spec, granted: Mapping[str, Amounts], annotations: Mapping[str, str]) -> dict[str, Any]:
     """`granted` has, by container, the amounts that the node has agreed to. They beat those asked for."""
     reserved = _reserved(spec, granted)
-    if not reserved.keys() & {"nvidia.com/gpu", WHOLE, SHARE, SHARE_OF_A_GIB}:
+    if not reserved.keys() & {*_CARDS, SHARE_OF_A_GIB}:
         reserved.update(_annotated(annotations))
     amounts = {
         "gpu": {name: spell(Fraction(reserved.pop(name, 0))) for name in (WHOLE, SHARE, SHARE_OF_A_GIB)},
@@ -55,9 +57,15 @@ def _reserved(spec: Spec, granted: Mapping[str, Amounts]) -> Counter[str]:
         if container.restart_policy == "Always":
             sidecars += of(container)
         else:
-            starting |= sidecars + of(container)
+            starting = _larger(starting, sidecars + of(container))
     running = sum(map(of, spec.containers), sidecars)
-    return Counter({**(running | starting), **spec.resources.requests}) + Counter(spec.overhead)
+    return Counter({**_larger(running, starting), **spec.resources.requests}) + Counter(spec.overhead)
+
+
+def _larger(one: Counter[str], other: Counter[str]) -> Counter[str]:
+    """Of two stages of a pod. A card at one stage and a share at the other are the same card."""
+    with_more_cards = max(one, other, key=lambda stage: sum(stage[name] for name in _CARDS))
+    return Counter({**(one | other), **{name: with_more_cards[name] for name in _CARDS}})
 
 
 def _with_shares(amounts: dict[str, Fraction]) -> Counter[str]:
@@ -68,7 +76,11 @@ def _with_shares(amounts: dict[str, Fraction]) -> Counter[str]:
             amounts.pop(memory, 0),
         )
         if any(parts) or mebibytes:
-            shares.update(_share(amounts.pop(cards, Fraction(1)), parts, Fraction(mebibytes)))
+            count = amounts.pop(cards, Fraction(1))
+            shares.update(share := _share(count, parts, Fraction(mebibytes)))
+            if SHARE in share:
+                # It may be more of the card than the percentage is, so it waits to be declared.
+                shares.update({memory: count * mebibytes})
     return shares + Counter(amounts)
 
 
