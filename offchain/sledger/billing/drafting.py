@@ -1,9 +1,10 @@
 """Works out a period's invoices, its power, and the notes that earlier invoices need."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -32,7 +33,7 @@ from sledger.protocol.invoices import (
     tax,
     true_up,
 )
-from sledger.protocol.units import DAY, FINALITY, HOUR, count, day_name, day_of, hour_name, money
+from sledger.protocol.units import DAY, FINALITY, HOUR, YEAR_10000, count, day_name, day_of, hour_name, money
 from sledger.system.files import read_bytes, read_json, write_atomically
 
 MAX_DRAFT_BYTES = 4 * MAX_BYTES
@@ -239,6 +240,19 @@ class _Drafter:
         agreement = self._agreement(ref, end)
         return agreement.at(min(end, agreement.end or end) - HOUR, "tax_ppm")
 
+    @cached_property
+    def _moved_to(self) -> dict[str, str]:
+        standings = self._books.contracts.invoicing.standings(list(self._books.machines), YEAR_10000)
+        return {each.former_id: name for name, each in standings.items() if each.former_id}
+
+    def _serving(self, names: Sequence[str], in_service: Container[str]) -> Iterator[str]:
+        """A machine that was moved within the site counts under its new id."""
+        for name in names:
+            while name not in in_service and name in self._moved_to:
+                name = self._moved_to[name]
+            if name in in_service:
+                yield name
+
     def _bill(self, ref: bytes, start: int, end: int) -> Bill:
         usage, agreement, spans = (
             self._books.usage(start, end),
@@ -250,7 +264,7 @@ class _Drafter:
         if wrong := usage.off_the_terms(ref, spans):
             raise InputError(
                 f"The records bill {agreement.name} {money(wrong.rate)} a GPU-hour for {wrong.machine_id} in "
-                f"{hour_name(wrong.hour)}, and the agreement does not. {cure}"
+                f"{hour_name(wrong.hour)}, which is not what the agreement says. {cure}"
             )
         for each in self._agreements[ref]:
             if hour := usage.first_unbilled(each.holders, each.spans(start, end)):
@@ -258,7 +272,7 @@ class _Drafter:
                     f"{each.name} held GPUs in {hour_name(hour)}, and the records do not bill them. {cure}"
                 )
         shortfall = true_up(spans, lines)
-        parts = parts_of(lines, shortfall, [name for name in agreement.machines if name in usage.power])
+        parts = parts_of(lines, shortfall, [*self._serving(agreement.machines, usage.power)])
         if shortfall and not parts:
             raise InputError(
                 f"{agreement.name} used nothing and owes its minimum. Say which machines get it, with "

@@ -83,9 +83,9 @@ def test_move__to_a_new_slot__carries_serials_owners_and_unpaid_power(business):
     assert registry.machine("SIM-0009").first_hour == registry.machine("SIM-0002").last_hour + 3600
     assert (serials(business)["SIM-0009"], business.audit()) == (["SIMULATED-2"], [])
     business.invoice()
-    # A tenant reserves the moved machine for the second day, for $48.
+    # A tenant reserves the moved machine for the second day, for $48, under its former id.
     Path("c.pdf").write_text("A simulated agreement")
-    terms = "--rate 2 --from 2026-09-29 --minimum-gpus 1 --machine SIM-0009 --party C --refund-to @C"
+    terms = "--rate 2 --from 2026-09-29 --minimum-gpus 1 --machine SIM-0002 --party C --refund-to @C"
     business.run(f"contract add c.pdf --account c {terms}")
     business.invoice("--day 2026-09-29")
     business.pay(2, by="C")
