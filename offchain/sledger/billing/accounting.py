@@ -10,7 +10,7 @@ from sledger.audit.events import site_events
 from sledger.audit.history import ChainState
 from sledger.audit.index import Index, Sealer
 from sledger.audit.statements import Row
-from sledger.billing.agreements import Agreement
+from sledger.billing.agreements import DUE_DAYS, Agreement
 from sledger.chain.contracts import Contracts
 from sledger.chain.logs import newest_logs
 from sledger.errors import UnreachableError
@@ -124,11 +124,9 @@ class Accounts:
         return (agreement and (agreement.party.partition("\n")[0] or agreement.name)) or to_hex(ref)
 
     def receivables(self, since: int, until: int) -> Iterator[Row]:
-        """As they stand now. Without its agreement, an invoice is taken to be due when it is issued."""
-        today, invoices = (
-            day_of(self._state.checked_at),
-            self._contracts.invoicing.swept(self._site)[0] if self._invoices else [],
-        )
+        """As they stand now."""
+        today = day_of(self._state.checked_at)
+        invoices = self._contracts.invoicing.swept(self._site)[0] if self._invoices else []
 
         def row(number: int | None, tenant: str | None, issued: int, due_on: int, due: int) -> Row:
             # What a credit note has still to give back is never overdue.
@@ -144,7 +142,7 @@ class Accounts:
         for each in invoices:
             if each.balance and since <= each.start < until:
                 issued, agreement = day_of(each.versions[0].issued_at), self._agreements.get(each.tenant_ref)
-                due_on = issued + (agreement.due_days * DAY if agreement else 0)
+                due_on = issued + (agreement.due_days if agreement else DUE_DAYS) * DAY
                 yield row(each.number, self._tenant(each.tenant_ref), issued, due_on, each.balance)
 
     def payments(self, since: int, until: int) -> list[Row]:

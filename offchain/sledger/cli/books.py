@@ -8,12 +8,12 @@ import click
 from sledger.audit.auditor import LOG_CALLS
 from sledger.audit.site import open_index
 from sledger.billing.accounting import COLUMNS, Accounts, as_beancount, journal_rows
-from sledger.billing.agreements import read_agreements
+from sledger.billing.agreements import DUE_DAYS, read_agreements
 from sledger.chain.contracts import Contracts
 from sledger.cli.audit import index_options, log_calls_option
 from sledger.cli.chain import site_argument
 from sledger.cli.options import PATH, chain_options, example, json_option, one_of, range_options
-from sledger.cli.output import print_list
+from sledger.cli.output import print_list, warn
 from sledger.system.tables import to_csv
 
 
@@ -55,14 +55,15 @@ def books(
 ) -> None:
     """Export receivables, payments, payouts or the journal.
 
-    The range chooses receivables by their period, and all else by when it happened on the chain.
+    A range selects receivables by the period that they bill. It selects everything else by the time of its
+    transaction.
     """
     if form == "beancount" and report != "journal":
         raise click.UsageError("Only the journal has the format beancount. Choose table, csv or json.")
-    entered, contracts = (
-        read_agreements(agreements).contract if agreements else (),
-        Contracts.open(deployment, rpc),
-    )
+    if report == "receivables" and not agreements:
+        warn(f"Without --contracts, each invoice is taken to be due {DUE_DAYS} days after its issue.")
+    entered = read_agreements(agreements).contract if agreements else ()
+    contracts = Contracts.open(deployment, rpc)
     with open_index(contracts, index, index_key) as opened:
         accounts = Accounts(contracts, site, *opened, log_calls, entered)
     found = list(getattr(accounts, report)(since, until))

@@ -109,6 +109,8 @@ def test_books__payments_a_note_a_refund_and_payouts__agree_with_the_chain_and_w
         "13.00",
         "13.00",
     ]
+    [unnamed] = recorded.json("books receivables SIM-1")["receivables"]
+    assert unnamed["daysOverdue"] == 15
     assert {
         (row["payer"], row["payerIs"], row["tenant"], row["amountUsd"]) for row in export("payments")
     } == {

@@ -68,7 +68,7 @@ def test_end_and_add__change_the_rate_from_a_whole_hour_and_keep_comments(contra
     ("options", "said"),
     [
         ((), "already has an agreement named"),
-        (("--name", "second"), "bill one holder at once"),
+        (("--name", "second"), "bill one account in the same hours"),
         (("--name", "second", "--from", "2026-01-01", "--until", "2025-01-01"), "end is not after start"),
         (("--name", "second", "--rate", "900000"), "not base units"),
     ],
@@ -99,4 +99,4 @@ def test_read__one_ref_at_two_rates__is_refused(contract, tmp_path):
     path = tmp_path / "contracts.toml"
     path.write_text(path.read_text().replace(second, first))
 
-    assert "one ref two rates" in contract("list").err
+    assert "one tenant_ref two rates" in contract("list").err
