@@ -114,9 +114,9 @@ class Whole:
 
     def checklist(self) -> Iterator[Check]:
         entry, size = self.noun, len(self.cases)
-        each = count(size, "machine" if self._is_hour else "different machine-hour")
+        each = count(size, "machine" if self._is_hour else "machine-hour")
         passed = {
-            self._listing: f"a {entry} for each of {each}",
+            self._listing: f"there is one {entry} each for {each}",
             "cid": format_cid(self._posted.cid),
             "root": f"the {entry}s give the posted root",
             "totals": f"the {entry}s add up to the posted totals",

@@ -42,7 +42,7 @@ def _rules(case: Case) -> Said:
     case.ruling = check_rules(case.record, case.machine)
     if Verdict.Valid < case.ruling < Verdict.MachineNotListed:
         raise _refusal(case, case.ruling, Known.FIELDS, "rules")
-    return lambda: "the fields are within their limits, and the gross follows from time and rate"
+    return lambda: "the fields are within their limits, and the rent is the GPU time times the rate"
 
 
 def _machine(case: Case) -> Said:
@@ -54,7 +54,7 @@ def _machine(case: Case) -> Said:
             machine and (machine.site != record.site or machine.first_hour > record.hour_start)
         )
         raise _refusal(case, case.ruling, Known.FIELDS if settled else Known.EVERYTHING, "rules")
-    return lambda: f"listed at {record.site} in this hour, with {count(machine.gpus, 'GPU')}"
+    return lambda: f"the Registry lists it at {record.site} in this hour, with {count(machine.gpus, 'GPU')}"
 
 
 def _ceiling(case: Case) -> Said:
@@ -105,7 +105,9 @@ def _proof(case: Case) -> Said:
     if verdict := check_proof(case.digest, proof.index, proof.proof, posted):
         raise _refusal(case, verdict, Known.BESIDE, "proof")
     case.in_tree, (root, _, size, *_) = True, posted.summary
-    return lambda: f"leads to the root {to_hex(root)[:18]}... of {count(size, case.record.TYPE.lower())}"
+    return lambda: (
+        f"leads to the posted Merkle root {to_hex(root)[:18]}... of {count(size, case.record.TYPE.lower())}"
+    )
 
 
 def _original(case: Case) -> Said:
@@ -143,7 +145,7 @@ def _contract(case: Case) -> Said:
             f"The contract's verdict is {theirs.name} and the local one {case.verdict.name}. "
             "The chain may have just changed: try again, then try another RPC endpoint."
         )
-    return lambda: f"check{case.record.TYPE} gives the same verdict, {theirs.name}"
+    return lambda: f"the Ledger's check{case.record.TYPE} gives the same verdict, {theirs.name}"
 
 
 def _custodian(case: Case) -> Said:
@@ -151,7 +153,7 @@ def _custodian(case: Case) -> Said:
     assert case.context.posted is not None
     if case.record.custodian != case.context.posted.key:
         raise Fault(Known.FILE, "signature", f"the file names {case.record.custodian}, who did not sign it")
-    return lambda: "the file names its signer"
+    return lambda: "the file names the key that signed it"
 
 
 def _leases(case: Case) -> Said:
@@ -159,7 +161,7 @@ def _leases(case: Case) -> Said:
     lines = case.load_proof().leases
     if not lines_match(lines, case.record):
         raise Fault(
-            Known.BESIDE, "leases", f"the lease lines do not add up to the {case.record.TYPE.lower()}"
+            Known.BESIDE, "leases", f"the tenants' lines do not add up to the {case.record.TYPE.lower()}"
         )
     return lambda: ", ".join(map(words.line_rent, lines)) or "none"
 
@@ -192,19 +194,16 @@ def _samples(case: Case) -> Said:
         raise Fault(Known.BESIDE, cause, detail)
     if case.proof and lines != case.proof.leases:
         raise Fault(
-            Known.BESIDE, "leases", "its lease lines are not those that its samples and agreements give"
+            Known.BESIDE, "leases", "its tenants' lines are not those that its samples and agreements give"
         )
 
     case.evidence = evidence
     case.head = head or SampleChain(context.domain, record.machine_id, record.hour_start, 0).start()
     if not evidence.ended:
-        signed = f"{count(record.samples, 'sample')} and not the hour's end" if head else "nothing here"
-        return (
-            Status.WARNING,
-            f"the meter signed {signed}: minutes are withheld, were lost, or are still to come",
-        )
+        signed = f"{count(record.samples, 'sample')} but not the hour's end" if head else "nothing here"
+        return (Status.WARNING, f"the meter signed {signed}: the other minutes are late, lost or withheld")
     return lambda: (
-        f"the meter signed {count(record.samples, 'sample')}, which give this {record.TYPE.lower()}"
+        f"the meter signed {count(record.samples, 'sample')}, which add up to this {record.TYPE.lower()}"
     )
 
 

@@ -59,7 +59,7 @@ Flag = tuple[str, str]
 _MEANINGS = {
     "idle": "billed and idle, though an idle GPU may still be reserved",
     "spinning": "full activity at idle power, as from a kernel that only spins",
-    "unbilled": "at work and not billed",
+    "unbilled": "working, but not billed",
     "unobserved": "billed with too little telemetry to tell work from idling",
     "fault": "reported as faulty or missing",
     "ecc": "uncorrected memory errors",

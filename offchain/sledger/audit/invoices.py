@@ -104,7 +104,7 @@ class Books:
         held = (version.total, version.tax, version.root, version.machines, invoice.tenant_ref)
         published = (bill.total, bill.tax_usdc, bill.tree.root, bill.tree.count, bill.tenant_ref)
         if (published, bill.start, bill.end) != (held, period.start, period.end):
-            return Remark(Level.FAILED, "commitment", "its published file is not what the chain holds of it")
+            return Remark(Level.FAILED, "commitment", "its published file does not match the chain")
         first = next(each for each in self.of_period(period.start) if each.tenant_ref == invoice.tenant_ref)
         if first != invoice:
             # A note that waives all of it is the cure.
@@ -132,7 +132,7 @@ class Books:
             return _unread(error)
         own = stated[place := self.periods.index(period)]
         if (own.tree.root, own.tree.count, own.start) != (period.root, period.machines, period.start):
-            return Remark(Level.FAILED, "commitment", "its published file is not what the chain holds of it")
+            return Remark(Level.FAILED, "commitment", "its published file does not match the chain")
         if (
             own.totals != power_totals(each.costs for each in stated[: place + 1])
             or billed - own.totals.keys()

@@ -19,8 +19,7 @@ from sledger.protocol.records import SignedRecord
 from sledger.protocol.units import hour_name
 
 NOT_CHECKED = (
-    "Only these machines' files were fetched, so the other machines' records and the totals that the site "
-    "posted are not checked. `sledger audit` checks them."
+    "Only these machines were checked. `sledger audit` also checks the other machines and the site's totals."
 )
 
 

@@ -174,7 +174,7 @@ def day_statement(db: Connection, period: Period) -> list[Row]:
     posted, rows = posted_by_day(period.hours.values()), []
     for day in read_days(db, site, *period.asked):
         received, own = day.received + invoiced.get(day.start, 0), posted[day.start]
-        # A Settlement of release 0.1.0 may count void hours, and lacks those posted after a day closed.
+        # A Settlement that release 0.1.0 deployed may count void hours, and misses any posted after closing.
         hours = range(
             max(day.start, period.state.first_hour), min(day.start + DAY, period.state.next_hour), HOUR
         )

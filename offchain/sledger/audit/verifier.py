@@ -198,7 +198,7 @@ class Verifier:
             for n, case in enumerate(whole.cases)
         )
         entry = whole.noun
-        compared = f"check{entry.title()} gives the same verdict on {len(reports[::stride]):,} of them"
+        compared = f"the Ledger gives the same verdict on {len(reports[::stride]):,} of them"
         return replace(
             _bundle_report(
                 bundle,
@@ -229,13 +229,19 @@ class Verifier:
         for each in supplements:
             status = Status.PASSED if each.valid else Status.WARNING
             checks.append(
-                Check("supplement", status, f"batch {each.batch} has one, shown apart: {each.outcome}")
+                Check(
+                    "supplement",
+                    status,
+                    f"batch {each.batch} has one, which is checked separately: {each.outcome}",
+                )
             )
         if wants_supplement and not supplements:
             why = doubt or "no batch that was posted since the hour has one"
             checks.append(Check("supplement", Status.WARNING, f"one may exist or be still to come; {why}"))
         for each in corrections[-1:]:
-            detail = f"batch {each.batch} replaces this record with one that is shown apart: {each.outcome}"
+            detail = (
+                f"batch {each.batch} replaces this record with one that is checked separately: {each.outcome}"
+            )
             checks.append(Check("correction", Status.WARNING, detail))
         if doubt and not wants_supplement:
             checks.append(Check("correction", Status.WARNING, f"one may exist; {doubt}"))

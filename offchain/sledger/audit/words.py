@@ -98,7 +98,7 @@ def arithmetic(record: Record, gpus: int | None) -> str:
 
 def line_rent(line: LeaseLine) -> str:
     charge = charge_down(line.gpu_seconds, line.rate_usdc_per_gpu_hour)
-    return f"{to_hex(line.tenant_ref)[:10]}... has {money(charge)} of rent"
+    return f"tenant {to_hex(line.tenant_ref)[:10]}... has {money(charge)} of rent"
 
 
 def part(opening: str, record: Record, gpus: int | None) -> str:

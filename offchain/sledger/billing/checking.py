@@ -34,7 +34,7 @@ def is_issued(document: Document, invoices: Sequence[Invoice]) -> bool:
 def require_deployment(published: Published, domain: Domain) -> None:
     if not published.is_of(domain):
         raise InputError(
-            f"The file is of the Ledger {published.ledger} on chain {published.chain_id}. Check --deployment."
+            f"The file is for Ledger {published.ledger} on chain {published.chain_id}. Check --deployment."
         )
 
 
@@ -49,7 +49,7 @@ def machines_billed(auditor: Auditor, document: Document, invoice: Invoice) -> s
 def not_issued(document: Document, invoices: Sequence[Invoice]) -> Check:
     # An endpoint that is behind may lack it, but cannot hold another in its place.
     status = Status.FAILED if version_of(document, invoices) else Status.UNKNOWN
-    return Check("issued", status, f"the chain does not hold this as {document.name}")
+    return Check("issued", status, f"the chain does not show this file as {document.name}")
 
 
 def check_document(books: Books, document: Document, own_ref: bytes | None) -> Iterator[Check]:
@@ -65,8 +65,8 @@ def check_document(books: Books, document: Document, own_ref: bytes | None) -> I
         day_of(version.issued_at),
         invoice.versions[version.follows].cid if document.note else None,
     )
-    passed = f"the chain holds it, for {money(version.total)}"
-    yield _check("issued", stated == held, passed, "its total or its date is not the chain's")
+    passed = f"it was issued on the chain, for {money(version.total)}"
+    yield _check("issued", stated == held, passed, "its total or its date differs from the chain")
     if invoice.note != document.note:
         detail = (
             f"note {invoice.note} has since made it {money(invoice.current.total)}, which is checked here"
@@ -78,8 +78,8 @@ def check_document(books: Books, document: Document, own_ref: bytes | None) -> I
     # A correction that could not be read may be what gives an hour its agreed rate.
     is_whole = all(each.status is not Status.UNKNOWN for each in records)
     if is_whole and (wrong := usage.off_the_terms(bill.tenant_ref, document.terms)):
-        detail = f"they do not give {wrong.machine_id} {money(wrong.rate)} in {hour_name(wrong.hour)}"
-        yield Check("terms", Status.FAILED, detail)
+        detail = f"{money(wrong.rate)} for {wrong.machine_id} in {hour_name(wrong.hour)}"
+        yield Check("terms", Status.FAILED, f"its terms do not allow the rate of {detail}")
     else:
         yield check_sums(document)
     yield check_payment(books.contracts, document)
@@ -87,16 +87,16 @@ def check_document(books: Books, document: Document, own_ref: bytes | None) -> I
     owed = sum(each.balance for each in books.invoices if each.tenant_ref == bill.tenant_ref)
     owed -= books.accounts()[bill.tenant_ref].credit
     standing = f"you owe {money(owed)}" if owed >= 0 else f"you have {money(-owed)} of credit"
-    doubt = "The names, the due date, and the earlier notes and balance that it prints are the issuer's word"
-    yield Check("account", Status.PASSED, f"over all your invoices, {standing} now. {doubt}")
+    doubt = "The printed names, due date, earlier notes and earlier balance are not checked"
+    yield Check("account", Status.PASSED, f"across all your invoices, {standing}. {doubt}")
     if own_ref is None:
-        yield Check("tenant", Status.SKIPPED, "give --agreement and --salt-file to check that it is yours")
+        yield Check("tenant", Status.SKIPPED, "give --agreement and --salt-file to check that it bills you")
     else:
         yield _check(
             "tenant", own_ref == bill.tenant_ref, "it bills your agreement", "it bills another agreement"
         )
     if books.only is not None:
-        detail = f"{NOT_CHECKED} A machine that the invoice leaves out is not noticed."
+        detail = f"{NOT_CHECKED} A machine missing from the invoice is not noticed."
         yield Check("scope", Status.SKIPPED, detail)
 
 
@@ -117,7 +117,9 @@ def _check_records(books: Books, invoice: Invoice) -> Iterator[Check]:
         return
     if unread:
         yield Check("later", Status.WARNING, words.unread_since(min(unread)))
-    yield Check("records", Status.PASSED, "the verified records give each line, and each machine's part")
+    yield Check(
+        "records", Status.PASSED, "every line, and every machine's part, matches the verified records"
+    )
     if books.record_levels(period.start, period.end, counts_up_to) & {Level.FAILED, Level.UNKNOWN}:
         yield Check(
             "audit", Status.WARNING, "some of the period's records did not verify, and it bills none of those"
@@ -129,14 +131,14 @@ def check_sums(document: Document) -> Check:
     spans = [each for each in document.terms if bill.start <= each.start < each.end <= bill.end]
     # A minimum would count twice.
     if any(one.end > other.start for one, other in pairwise(sorted(spans, key=lambda it: it.start))):
-        return Check("terms", Status.FAILED, "two of them cover the same hour")
+        return Check("terms", Status.FAILED, "two of its terms cover the same hour")
     shortfall = true_up(spans, bill.lines)
     taxed = tax(bill.usage + shortfall, document.tax_parts_per_million)
     given = f"its stated terms give a true-up of {money(shortfall)} and tax of {money(taxed)}"
     # A note may waive all of an invoice that was issued twice.
     agrees = (bill.true_up_usdc, bill.tax_usdc) == (shortfall, taxed) or not bill.total
     advice = f"Compare them with your agreement: {'; '.join(map(str, document.terms))}"
-    return _check("terms", agrees, f"{given}. {advice}", f"{given}, and it bills others")
+    return _check("terms", agrees, f"{given}. {advice}", f"{given}, but it bills other amounts")
 
 
 def check_payment(contracts: Contracts, document: Document) -> Check:
@@ -149,7 +151,10 @@ def check_payment(contracts: Contracts, document: Document) -> Check:
     if is_since and payment != document.payment == replace(payment, refund_to=document.payment.refund_to):
         return Check("payment", Status.WARNING, f"the refund address has since been changed: {passed}")
     return _check(
-        "payment", payment == document.payment, passed, f"its addresses are not the chain's: {passed}"
+        "payment",
+        payment == document.payment,
+        passed,
+        f"its addresses differ from those on the chain: {passed}",
     )
 
 

@@ -120,7 +120,9 @@ class Collector:
         for invoice in self.ready():
             if invoice.balance < 0:
                 call = self._invoicing.invoices.release(pack_id(self._site), invoice.number)
-                yield Action(f"Give the tenant of invoice {invoice.number} its credit note's money", call)
+                yield Action(
+                    f"Return the credit note's money to the tenant of invoice {invoice.number}", call
+                )
 
     def _claims(self, invoice: Invoice) -> Iterator[Claim]:
         invoicing, site, start = self._invoicing, pack_id(self._site), invoice.start

@@ -103,14 +103,14 @@ def check_statement(
                 said = f"the chain {'gives' if is_right else 'does not give'} {statement.owner} these shares"
                 checks.append(Check("shares", Status.PASSED if is_right else Status.FAILED, said))
             yield from (check._replace(detail=f"{where}: {check.detail}") for check in checks)
-    yield Check("scope", Status.SKIPPED, f"{NOT_CHECKED} Nor does this show what was paid.")
+    yield Check("scope", Status.SKIPPED, f"{NOT_CHECKED} Payments are not checked.")
 
 
 def _contradiction(statement: Statement) -> str | None:
     """Each figure may be true, and their sum still mislead."""
     periods = statement.periods
     if any(it.start % HOUR or it.end % HOUR or it.start >= it.end for it in periods):
-        return "one of its periods is not a run of whole hours"
+        return "one of its periods does not consist of whole hours"
     if any((each.share is None) != (statement.owner is None) for it in periods for each in it.machines):
         return "it gives a share without an owner, or an owner without a share"
     spans = sorted((each.machine_id, it.start, it.end) for it in periods for each in it.machines)

@@ -46,11 +46,11 @@
   ..if data.account.len() > 0 { (..data.account.flatten(), table.hline(stroke: rule), ..data.toPay.map(strong)) },
 )))
 
-#if data.notes.len() > 0 { section("Notes carried in", data.notes.join(linebreak()), whole: false) }
+#if data.notes.len() > 0 { section("Changes to earlier invoices", data.notes.join(linebreak()), whole: false) }
 #section("Terms", whole: false)[#data.terms.join(linebreak()) \ Amounts are in US dollars. Each line is rounded down to the cent.]
 #if data.isCredit { section("How you get this back")[
-  It lowers what is due on the invoice. If you have paid that already, the money returns when the machines next earn
-  it back. It then pays your open invoices, or can be refunded to #code(data.refundTo).
+  This note lowers what is due on the invoice. If you have already paid, the money is taken back from the machines'
+  next income. It then pays your open invoices, or can be refunded to #code(data.refundTo).
 ] } else { section("How to pay")[
   Transfer the stablecoin to your deposit address, which is the same for all invoices under this agreement.
   Send only this token, and only on this chain.

@@ -21,7 +21,7 @@ from sledger.chain.settlement import spending
 from sledger.errors import InputError
 from sledger.governance.sending import Plan, in_order, plan_one
 from sledger.protocol.fields import pack_id
-from sledger.protocol.units import count, day_name, day_of, hour_name, money
+from sledger.protocol.units import day_name, day_of, hour_name, money
 
 # Each takes up to half a million gas, with its account.
 _IN_A_TRANSACTION = 20
@@ -35,7 +35,7 @@ def issue(contracts: Contracts, drafts: Sequence[Draft], bundles: Path | None, k
     draft, invoicing = drafts[0], contracts.invoicing
     period, power, site = draft.period, draft.power, pack_id(draft.period.site)
     if not period.is_of(contracts.domain):
-        raise InputError("The draft is of another deployment. Check --deployment.")
+        raise InputError("The draft was made for another deployment. Check --deployment.")
     source = Folder(bundles) if bundles else kubo
     if source is None:
         raise InputError("Say where to publish, with --bundles DIR, --kubo URL, or both.")
@@ -74,7 +74,7 @@ def issue(contracts: Contracts, drafts: Sequence[Draft], bundles: Path | None, k
         for page in (
             documents[at : at + _IN_A_TRANSACTION] for at in range(0, len(documents), _IN_A_TRANSACTION)
         ):
-            description = f"Issue {count(len(page), noun)} from {page[0].name} on"
+            description = f"Issue {noun} {page[0].name}" + f" and {len(page) - 1} more" * (len(page) > 1)
             yield Action(description, invoicing.together([call for each in page for call in calls(each)]))
 
     # Notes first, so that a period is never closed over an earlier one that still lacks them.
@@ -83,7 +83,9 @@ def issue(contracts: Contracts, drafts: Sequence[Draft], bundles: Path | None, k
         call = invoicing.payouts.closePeriod(
             site, power.start, power.end, power.tree.root, power.tree.count, cid_of(power)
         )
-        actions.append(Action(f"Close the period from {day_name(power.start)}, and commit its power", call))
+        actions.append(
+            Action(f"Close the period from {day_name(power.start)}, and record its power costs", call)
+        )
     actions += issuing([each for each in waiting if not each.note], "invoice")
     return in_order(actions, invoicing.site(period.site).issuer or "")
 
@@ -142,8 +144,8 @@ def pay(
     due = max(0, invoicing.invoice(site, number).balance)
     if not (amount or due) or ((amount or due) > due and not overpay):
         raise InputError(
-            f"Invoice {number} lacks {money(due)}. Check that it is not paid already, or give an amount and "
-            "--overpay to leave the rest as the tenant's credit."
+            f"Invoice {number} has {money(due)} left to pay. To pay more, give an amount and --overpay. "
+            "The rest then becomes the tenant's credit."
         )
     amount = amount or due
     call = invoicing.invoices.pay(pack_id(site), number, amount)

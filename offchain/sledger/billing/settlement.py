@@ -40,8 +40,8 @@ def set_terms(
             f"{day_name(paid[-1].start)} was paid on the former Settlement. Give a later --from."
         )
     description = (
-        f"Set the terms of {site}: {money(terms.tariff)} a kWh to {terms.power_payee}, "
-        f"{percent(terms.fee_bps)}% to {terms.fee_payee}, the rest to {terms.owner}"
+        f"Set the terms of {site}: power at {money(terms.tariff)} a kWh to {terms.power_payee}, "
+        f"a fee of {percent(terms.fee_bps)}% to {terms.fee_payee}, and the rest to {terms.owner}"
     )
     call = contracts.settlement.functions.setTerms(pack_id(site), first_day or 0, terms)
     # The issuer first, so that nobody can pay a day by the day in between.
@@ -56,7 +56,7 @@ def set_issuer(contracts: Contracts, site: str, issuer: str, warn: Callable[[str
         )
     days = contracts.settlement.days(site, 0, YEAR_10000)
     if (ahead := -sum(day.gap for day in days if day.received)) > 0:
-        warn(f"Days paid by the day got {money(ahead)} above their gross. Invoices will not count that.")
+        warn(f"{site} was paid {money(ahead)} more than its days' rent. Invoices will not count that money.")
     call = contracts.invoicing.payouts.setIssuer(pack_id(site), issuer)
     return plan_one(f"Let {issuer} issue the invoices of {site}", call, contracts.registry.owner())
 
@@ -107,7 +107,7 @@ def days_with_terms(contracts: Contracts, site: str, since: int, until: int) -> 
     days = list(contracts.settlement.days(site, since, until))
     if not days:
         raise InputError(
-            f"No day in that range has both begun and terms. Those of {site} start on {day_name(first)}."
+            f"Choose days that have begun, from {day_name(first)} on. The terms of {site} start on that day."
         )
     return days
 
@@ -120,8 +120,8 @@ def _spread(amount: int, days: Sequence[Day], *, overpay: bool) -> dict[int, int
         left -= payments[day.start]
     if left and not overpay:
         raise InputError(
-            f"Those days lack {money(amount - left)}, and {money(amount)} is more. A payment cannot be taken "
-            "back. Check that it is not paid already, or pass --overpay to put the rest on the last day."
+            f"Those days have {money(amount - left)} left to pay, which is less than {money(amount)}. A "
+            "payment cannot be taken back. Pay less, or pass --overpay to put the rest on the last day."
         )
     payments[days[-1].start] += left
     return {start: paid for start, paid in payments.items() if paid}
@@ -129,11 +129,11 @@ def _spread(amount: int, days: Sequence[Day], *, overpay: bool) -> dict[int, int
 
 def payment_actions(contracts: Contracts, site: str, payer: str, payments: dict[int, int]) -> list[Action]:
     if not 0 < len(payments) <= _MOST_DAYS_PAID:
-        raise InputError(f"Pay more than nothing, for at most {_MOST_DAYS_PAID} days at a time.")
+        raise InputError(f"Give an amount above zero, for at most {_MOST_DAYS_PAID} days at a time.")
     settlement, total = contracts.settlement.of_day(site, min(payments)), sum(payments.values())
     if settlement is not contracts.settlement.of_day(site, max(payments)):
         first = day_name(contracts.settlement.own_first_day(site) or 0)
-        raise InputError(f"The Settlement was replaced on {first}. Pay for the days before that apart.")
+        raise InputError(f"The Settlement was replaced on {first}. Pay separately for the days before that.")
     description = (
         f"Pay {money(total)} to {site} for {count(len(payments), 'day')} from {day_name(min(payments))}"
     )

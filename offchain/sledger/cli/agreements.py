@@ -43,17 +43,15 @@ _terms_options = stack(
     click.option("--tax", "tax_ppm", type=SHARE, help="The percentage of tax on its invoices."),
     click.option("--party", help="The tenant's name and postal address, for its invoices."),
     click.option(
-        "--due-days", type=click.IntRange(0), help="The days it has to pay an invoice. At first, 30."
+        "--due-days", type=click.IntRange(0), help="How many days the tenant has to pay. It starts as 30."
     ),
-    click.option(
-        "--refund-to", type=ADDRESS, help="Where refunds go. The first invoice sets it on the chain."
-    ),
+    click.option("--refund-to", type=ADDRESS, help="The address to which the tenant's refunds go."),
     click.option(
         "--machine",
         "machines",
         type=ID,
         multiple=True,
-        help="A machine that gets the minimum in a period with no usage. Repeatable.",
+        help="A machine whose owners are paid the minimum if the tenant uses nothing. Repeatable.",
     ),
     _yes_option,
     config_option,
@@ -96,10 +94,10 @@ def add(
     as_json: bool,
     **terms: Any,
 ) -> None:
-    """Bill accounts under an agreement, and print the salt to give its tenant.
+    """Enter a tenant's agreement, so that its scheduler accounts are billed.
 
-    DOCUMENT is the signed agreement, in any format. If it starts in a closed hour, the command offers the
-    correction.
+    DOCUMENT is the signed agreement, in any format. The command prints a secret salt, with which the tenant
+    finds its records. If the agreement starts in the past, it offers to bill the closed hours again.
     """
     settings = read_toml(CustodianConfig, config)
     now = open_clock(clock_file, settings.deployment).now()
@@ -114,7 +112,9 @@ def add(
     )
     if not as_json:
         click.echo(
-            "Give the salt to the tenant alone. With it and the document, they can find their records."
+            "Give the salt to the tenant alone. With it and the document, they can find their records.\n"
+            "The custodian now bills each hour under this agreement. When a period is over, draft its "
+            "invoices with `sledger invoice draft`."
         )
     _offer_correction(config, closed_hours(settings, start, terms["end"], now), ask=not (yes or as_json))
 
@@ -130,8 +130,8 @@ def add(
 @click.option(
     "--from", "since", type=HOUR, help="The first hour of the new rate, minimum or tax. By default, the next."
 )
-@click.option("--until", type=HOUR, help="The hour from which the earlier ones hold again.")
-@click.option("--start", type=HOUR, help="Move the agreement's own first hour here.")
+@click.option("--until", type=HOUR, help="The hour from which the earlier terms apply again.")
+@click.option("--start", type=HOUR, help="Change the hour in which the agreement itself begins.")
 @_terms_options
 def change(
     name: str,
@@ -145,7 +145,7 @@ def change(
 ) -> None:
     """Change an agreement's terms. Its salt and its tenantRef stay.
 
-    If that changes closed hours, this offers the correction.
+    If the change reaches into the past, the command offers to bill the closed hours again.
     """
     settings = read_toml(CustodianConfig, config)
     now, before = open_clock(clock_file, settings.deployment).now(), read_agreements(settings.contracts)
@@ -172,7 +172,7 @@ def change(
     print_list("terms", rows, as_json)
     old = next(each for each in before.contract if each.name == name)
     if dated.keys() - {"rate"} and (since or now) < hour_of(now):
-        warn("If those hours are invoiced already, draft their period again to get the note.")
+        warn("If those hours are invoiced already, draft their period again to get a credit or debit note.")
     if old.refund_to not in (None, agreement.refund_to):
         warn(
             "If the tenant has had an invoice, also run `sledger invoice refund-to` to redirect its refunds."
@@ -190,15 +190,11 @@ def change(
 def end(name: str, hour: int, config: Path, clock_file: Path | None) -> None:
     """End an agreement, or move its end. HOUR is the first hour that is not billed."""
     settings = read_toml(CustodianConfig, config)
-    before, agreement = (
-        read_agreements(settings.contracts),
-        amend_agreement(settings.contracts, name, end=hour),
-    )
+    before = read_agreements(settings.contracts)
+    agreement = amend_agreement(settings.contracts, name, end=hour)
     click.echo(f"{name} is billed until {format_time(hour)}.")
-    old, now = (
-        next(each for each in before.contract if each.name == name),
-        open_clock(clock_file, settings.deployment).now(),
-    )
+    old = next(each for each in before.contract if each.name == name)
+    now = open_clock(clock_file, settings.deployment).now()
     _offer_correction(config, closed_hours(settings, *old.repriced_by(agreement), now), ask=False)
 
 
@@ -228,10 +224,10 @@ def list_contracts(config: Path, clock_file: Path | None, as_json: bool) -> None
 
 @contract.command(epilog=example("sledger contract ref agreement.pdf --salt-file salt.txt"))
 @click.argument("document", type=PATH)
-@click.option("--salt-file", type=PATH, required=True, help="Holds the salt that the custodian gave you.")
+@click.option("--salt-file", type=PATH, required=True, help="A file with the salt that the site gave you.")
 @json_option
 def ref(document: Path, salt_file: Path, as_json: bool) -> None:
-    """Work out the tenantRef that records name your agreement by. For tenants."""
+    """Work out your tenantRef, the hash that stands for your agreement in the records. For tenants."""
     print_fields({"tenantRef": to_hex(agreement_ref(document, read_secret(salt_file)))}, as_json)
 
 
@@ -279,8 +275,9 @@ def _offer_correction(config: Path, hours: range, *, ask: bool) -> None:
 def correct(config: Path, since: int, until: int, reason: str | None, **flags: bool) -> None:
     """Bill closed hours again, as the agreements now say.
 
-    It shows what would change for each tenant, asks, and has the running custodian post the corrections. It
-    also restates void hours. Mend the agreement first, with `sledger contract`.
+    Fix the agreement first, with `sledger contract`. This command then shows what would change for each
+    tenant, asks you to confirm, and has the running custodian post the corrections. It also bills hours again
+    that became void when a key was revoked.
     """
     if (since, until) == (0, YEAR_10000):
         raise click.UsageError("Say which hours, with --month, --day, or --from and --until.")

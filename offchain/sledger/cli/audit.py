@@ -54,7 +54,9 @@ def index_options(command: F) -> F:
     return stack(
         from_environment("--index", click.STRING, text),
         from_environment(
-            "--index-key", PATH, "The key that seals the index. By default, one in your settings folder."
+            "--index-key",
+            PATH,
+            "The key file that detects changes to the index. By default, one in your settings folder.",
         ),
     )(command)
 
@@ -65,7 +67,7 @@ def log_calls_option(default: int) -> Callable[[F], F]:
         type=click.IntRange(0),
         default=default,
         show_default=True,
-        help="The most RPC calls to spend on events, which hold serial numbers, inspections and payers.",
+        help="The most RPC calls to spend on events, which give serial numbers, inspections and payers.",
     )
 
 
@@ -73,7 +75,9 @@ def audit_options(log_calls: int) -> Callable[[F], F]:
     return stack(
         source_options,
         index_options,
-        click.option("--models", type=PATH, help="Your own thresholds for the flags."),
+        click.option(
+            "--models", type=PATH, help="A file of thresholds for each GPU model, to replace Sledger's."
+        ),
         click.option(
             "--jobs", type=click.IntRange(1, 256), help="How many processes. By default, one for each core."
         ),
@@ -115,19 +119,23 @@ def audit_with_progress(
 @range_options
 @audit_options(LOG_CALLS)
 @click.option(
-    "--quick", is_flag=True, help="Check only signatures, trees, totals and chains: no samples or CIDs."
+    "--quick", is_flag=True, help="Skip the samples and CIDs. This is faster, but misses invented minutes."
 )
-@click.option("--again", is_flag=True, help="Fetch and check even what the index holds.")
-@click.option("--follow", is_flag=True, help="Go on with each new post, until stopped.")
+@click.option("--again", is_flag=True, help="Check everything again, even what the index already holds.")
+@click.option("--follow", is_flag=True, help="Keep running, and audit each new post as it arrives.")
 @click.option(
-    "--every", type=click.FloatRange(0.1, 86_400), default=60, metavar="SECONDS", help="For --follow."
+    "--every",
+    type=click.FloatRange(0.1, 86_400),
+    default=60,
+    metavar="SECONDS",
+    help="How often --follow looks for new posts.",
 )
 @from_environment("--webhook", URL, "POST each new finding here, as JSON.")
 @click.option(
     "--challenge",
     "keystore",
     type=PATH,
-    help="Have the bond slashed for what can be proved, and pay with this keystore.",
+    help="Slash the site's bond for each fault that can be proved, and pay the gas from this keystore.",
 )
 @password_option
 @fee_option(MAX_FEE_GWEI)
@@ -234,11 +242,7 @@ def _print_news(as_json: bool, findings: list[Finding]) -> None:
         if as_json:
             click.echo(json.dumps(finding.fields()))
         else:
-            _print_finding(finding)
-
-
-def _print_finding(finding: Finding) -> None:
-    print_check(finding.cause, finding.level, str(finding))
+            print_check(finding.cause, finding.level, str(finding))
 
 
 def _follow(auditor: Auditor, since: int, until: int, every: float, pass_on: Callable[[], None]) -> int:

@@ -32,7 +32,7 @@ from sledger.protocol.units import day_name, dollars, money
 from sledger.system.files import as_text, read_bytes, read_text
 
 evidence_option = click.option(
-    "--evidence", type=PATH, help="Also save it with the files that prove it, as this ZIP file."
+    "--evidence", type=PATH, help="Also save the result and the records that prove it, in this ZIP file."
 )
 
 
@@ -56,9 +56,7 @@ def recording(path: Path | None, options: dict[str, Any]) -> Iterator[Recording]
             warn(f"{path} is not written, since some of the evidence could not be read. Try another source.")
         else:
             recorder.save(path, name, subject())
-            click.echo(
-                f"Saved the evidence as {path}. `sledger verify` and the check page read it.", err=True
-            )
+            click.echo(f"Saved the evidence as {path}. Anyone can check it with `sledger verify`.", err=True)
 
     with closing(Recorder(require_source(open_source(options["bundles"], options["kubo"])))) as recorder:
         # An index would answer for files that must be read to be saved.
@@ -126,7 +124,7 @@ def _check_invoice(
         "totalUsd": dollars(bill.total),
         "dueUsd": None if due is None else dollars(due),
     }
-    title = f"{document.kind.capitalize()} {document.name}, of the period from {day_name(bill.start)}"
+    title = f"{document.kind.capitalize()} {document.name}, for the period from {day_name(bill.start)}"
     return _report(
         title,
         fields,

@@ -1,5 +1,7 @@
 """`sledger invoice`."""
 
+import shlex
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +57,7 @@ def invoice() -> None:
 )
 @from_environment("--seller", click.STRING, "Your name and postal address, for the invoices.", required=True)
 @click.option("--out", type=PATH, required=True, help="The folder for the period's drafts and documents.")
-@click.option("--without-unchecked", is_flag=True, help="Go on although some records cannot be checked.")
+@click.option("--without-unchecked", is_flag=True, help="Leave out the records that cannot be checked.")
 @audit_options(0)
 @json_option
 def draft(
@@ -69,9 +71,10 @@ def draft(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Work out a period's invoices, and the notes that earlier ones need. It sends nothing.
+    """Work out a period's invoices, and write a draft PDF of each. Nothing is sent.
 
-    It audits the period first, and bills only the records that verify.
+    It audits the period first, and bills only the records that verify. If a correction has changed an earlier
+    invoice, it also drafts a credit note or a debit note for that invoice.
     """
     entered = read_agreements(agreements)
     with open_audit(site, **options) as auditor:
@@ -95,24 +98,35 @@ def draft(
         for each in made.documents
     ]
     print_list("drafts", rows, as_json)
-    if not as_json and (rows or made.power):
-        click.echo(f"Read them. Then `sledger invoice issue {out}` issues them and closes the period.")
+    if rows or made.power:
+        click.echo(
+            "Nothing is issued yet. Read the drafts, and then issue them and close the period with "
+            f"`sledger invoice issue {shlex.quote(str(out))}`.",
+            err=True,
+        )
 
 
 def _issued(contracts: Contracts, folder: Path, **_: object) -> dict[str, object]:
-    return {"documents": invoices.write_issued(contracts, read_drafts(folder), folder)}
+    if documents := invoices.write_issued(contracts, read_drafts(folder), folder):
+        advice = (
+            "Send each tenant its PDF and the JSON file of the same name. The tenant can then run "
+            "`sledger invoice check` and `sledger invoice pay`."
+        )
+        # On closing, so that it follows the list of documents.
+        click.get_current_context().call_on_close(partial(click.echo, advice, err=True))
+    return {"documents": documents}
 
 
 @invoice.command(epilog=example("sledger invoice issue invoices --bundles bundles --keystore issuer.json"))
 @click.argument("folder", type=PATH)
-@click.option("--bundles", type=PATH, help="Publish in this folder of bundles.")
-@click.option("--kubo", type=URL, help="Publish on this Kubo API.")
+@click.option("--bundles", type=PATH, help="Publish the amounts in this folder of bundles.")
+@click.option("--kubo", type=URL, help="Publish the amounts on IPFS, through this Kubo API.")
 @sends_and_then(_issued)
 def issue(contracts: Contracts, folder: Path, bundles: Path | None, kubo: str | None) -> Plan:
-    """Issue the drafts in FOLDER, and write each as JSON and PDF there. For the issuer.
+    """Issue the drafts in FOLDER, and close their period. For the issuer.
 
-    It publishes the amounts, and no name or term. With a Safe, run it again afterwards to write the
-    documents.
+    It writes each invoice into FOLDER, as a PDF and a JSON file. The amounts are published, but names and
+    terms stay private. With --safe-file, run it again after the Safe has executed, to write the invoices.
     """
     if bundles and not bundles.is_dir():
         raise InputError(f"{bundles}: there is no such folder. Give the one that holds SITE/HOUR.")
@@ -146,8 +160,8 @@ def list_invoices(contracts: Contracts, site: str, since: int, until: int, as_js
     )
 )
 @click.argument("file", type=PATH)
-@click.option("--agreement", type=PATH, help="With --salt-file, also check that it bills this agreement.")
-@click.option("--salt-file", type=PATH, help="Holds the salt that the custodian gave you.")
+@click.option("--agreement", type=PATH, help="Also check that it bills this agreement. Needs --salt-file.")
+@click.option("--salt-file", type=PATH, help="A file with the salt that the site gave you.")
 @evidence_option
 @audit_options(0)
 @json_option
@@ -190,7 +204,7 @@ def pay(contracts: Contracts, sender: str, **payment: Any) -> Plan:
 )
 @sends_as_anyone
 def refund(contracts: Contracts, sender: str, **what: Any) -> Plan:
-    """Refund the credit of an invoice's tenant. For the issuer, or the tenant's refund address."""
+    """Send back what an invoice's tenant has overpaid. For the issuer, or the tenant's refund address."""
     return invoices.refund(contracts, sender, **what)
 
 

@@ -26,10 +26,11 @@ def owner() -> None:
 @click.argument("shares", metavar="ADDRESS[=PERCENT]...", type=OWNER, nargs=-1, required=True)
 @sends
 def set_owners(contracts: Contracts, machine_id: str, shares: Sequence[tuple[str, int | None]]) -> Plan:
-    """List a machine's owners, once. For governance.
+    """List a machine's owners on the chain. For governance.
 
-    After that, only an owner can transfer its share. If the machine and its site's terms have begun, the
-    owners are paid from the first period that starts 30 days from now. The site is then paid by invoice.
+    This can be done once. After that, only an owner can transfer its share. If the machine is already in
+    service and its site has had terms for over a day, the owners are paid only for periods that start at
+    least 30 days from now. A site with listed owners is paid by invoice.
     """
     try:
         whole = owners.whole_machine(list(shares))
@@ -57,7 +58,11 @@ def sell(contracts: Contracts, sender: str, machine_id: str, buyer: str, parts: 
 @site_argument
 @reads
 def list_owners(contracts: Contracts, site: str, as_json: bool) -> None:
-    """Show each listed owner's share: in the next period to be closed, and once all changes have begun."""
+    """Show who owns each machine.
+
+    sharePercent applies to the next period that is invoiced. laterPercent is the share after every pending
+    sale or listing has taken effect.
+    """
     invoicing, machines = contracts.invoicing, sorted(contracts.registry.machines(site))
     latest = invoicing.standings(machines, YEAR_10000)
     present = invoicing.standings(machines, invoicing.site(site).next_start or contracts.node.time())

@@ -36,9 +36,10 @@ def settlement() -> None:
 @range_options
 @reads
 def show(contracts: Contracts, site: str, since: int, until: int, as_json: bool) -> None:
-    """Show what the chain holds of each day: its posted gross, and what was paid by the day.
+    """Show each day's rent, what was paid for it, and how that was split.
 
-    `sledger statement days` adds supplements, corrections and invoices.
+    It counts only posted hours and payments by the day. `sledger statement days` also counts supplements,
+    corrections and invoices.
     """
     days = billing.days_with_terms(contracts, site, since, until)
     print_list("days", [day.fields() for day in days], as_json)
@@ -49,7 +50,7 @@ def show(contracts: Contracts, site: str, since: int, until: int, as_json: bool)
 @click.option("--day", type=DAY, help="By default today, or the first day that has terms if that is later.")
 @reads
 def terms(contracts: Contracts, site: str, day: int | None, as_json: bool) -> None:
-    """Show how a day's receipts are split."""
+    """Show a site's terms: who is paid for power, who gets the fee, and who gets the rest."""
     contracts.registry.site(site)
     day = day or max(day_of(contracts.node.time()), contracts.settlement.first_day(site) or 0)
     found = contracts.settlement.terms(site, day)
@@ -75,8 +76,8 @@ def terms(contracts: Contracts, site: str, day: int | None, as_json: bool) -> No
     )
 )
 @site_argument
-@click.option("--owner", type=ADDRESS, required=True, help="Gets what is left after power and the fee.")
-@click.option("--power-payee", type=ADDRESS, required=True, help="Is paid for power, before anyone else.")
+@click.option("--owner", type=ADDRESS, required=True, help="Who gets what power and the fee leave.")
+@click.option("--power-payee", type=ADDRESS, required=True, help="Who is paid for power, which comes first.")
 @click.option("--tariff", type=DOLLARS, required=True, help="The price of power, in dollars per kWh.")
 @click.option(
     "--max-wh",
@@ -84,11 +85,11 @@ def terms(contracts: Contracts, site: str, day: int | None, as_json: bool) -> No
     required=True,
     help="The most watt-hours that are paid for, per machine and hour.",
 )
-@click.option("--fee-payee", type=ADDRESS, required=True, help="Gets the fee.")
+@click.option("--fee-payee", type=ADDRESS, required=True, help="Who gets the manager's fee.")
 @click.option(
-    "--fee", "fee_bps", type=PERCENT, required=True, help="A percentage of what is left after power."
+    "--fee", "fee_bps", type=PERCENT, required=True, help="The fee, as a percentage of what power leaves."
 )
-@click.option("--from", "day", type=DAY, help="The first day. The default is the earliest that can be.")
+@click.option("--from", "day", type=DAY, help="The first day. By default, the earliest that is allowed.")
 @click.option(
     "--issuer", type=ADDRESS, help="Also name who issues invoices. The site is then paid by invoice."
 )
@@ -96,10 +97,10 @@ def terms(contracts: Contracts, site: str, day: int | None, as_json: bool) -> No
 def set_terms(
     contracts: Contracts, site: str, day: int | None, issuer: str | None, max_wh: int, **terms: Any
 ) -> Plan:
-    """Set how a site's receipts are split. For governance.
+    """Set how a site's income is split between power, a fee and its owner. For governance.
 
-    A site's first terms hold from its first day. Later terms need 30 days' notice, and replace any that have
-    not begun.
+    A site's first terms apply from its first day. Later terms need 30 days' notice, and replace any that are
+    still waiting to begin.
     """
     return billing.set_terms(
         contracts, site, Terms(max_wh_per_machine_hour=max_wh, **terms), day, issuer, warn
@@ -113,7 +114,7 @@ def set_terms(
 def set_issuer(contracts: Contracts, site: str, issuer: str) -> Plan:
     """Name who issues a site's invoices. For governance.
 
-    Every day after the last that was paid by the day is then paid by invoice.
+    The site is then paid by invoice, starting after the last day that was paid with `sledger settlement pay`.
     """
     return billing.set_issuer(contracts, site, issuer, warn)
 
@@ -136,7 +137,7 @@ def set_tax_payee(contracts: Contracts, site: str, payee: str) -> Plan:
 @click.option("--overpay", is_flag=True, help="Allow more than is unpaid, and put the rest on the last day.")
 @sends_as_anyone
 def pay(contracts: Contracts, sender: str, **payment: Any) -> Plan:
-    """Pay AMOUNT dollars in the stablecoin. The oldest unpaid day is paid first."""
+    """Pay AMOUNT dollars to a site that is paid by the day. The oldest unpaid day comes first."""
     return billing.pay(contracts, sender, **payment)
 
 
@@ -145,7 +146,7 @@ def pay(contracts: Contracts, sender: str, **payment: Any) -> Plan:
 @range_options
 @sends_as_anyone
 def close(contracts: Contracts, sender: str, site: str, since: int, until: int) -> Plan:
-    """Close finished days, and credit their receipts to the payees."""
+    """Close finished days, and credit what was paid for them to the payees. Anyone can."""
     return billing.close_days(contracts, sender, site, since, until)
 
 
@@ -189,7 +190,7 @@ def push(contracts: Contracts, sender: str, payee: str, bundles: str | None, kub
 @fetch_options
 @sends_as_anyone
 def collect(contracts: Contracts, sender: str, site: str, bundles: str | None, kubo: str | None) -> Plan:
-    """Credit all that a site's invoices have been paid to its payees, and apply credit notes. Anyone can."""
+    """Credit a site's payees with what tenants have paid on invoices, and apply credit notes. Anyone can."""
     contracts.registry.site(site)
     return in_order(collecting.Collector(contracts, open_source(bundles, kubo), site).actions(), sender)
 
@@ -201,8 +202,8 @@ def collect(contracts: Contracts, sender: str, site: str, bundles: str | None, k
 @fetch_options
 @sends_as_anyone
 def pay_debts(contracts: Contracts, sender: str, debtor: str, bundles: str | None, kubo: str | None) -> Plan:
-    """Pay a machine's unpaid power, and what credit notes have left it to give back. Anyone can.
+    """Pay a machine's debts: its unpaid power, and what it must give back after credit notes. Anyone can.
 
-    Give a tax payee's address to pay back the tax of credit notes.
+    To pay back the tax on credit notes, give the tax payee's address instead of a machine.
     """
     return collecting.pay_debts(contracts, sender, open_source(bundles, kubo), debtor)

@@ -91,12 +91,12 @@ def statement() -> None:
 def machines(
     site: str, ids: tuple[str, ...], evidence: Path | None, form: str, as_json: bool, **options: Any
 ) -> int:
-    """What each machine earned, and its part of what was received. For owners.
+    """Show what each machine earned, and how much of that was paid. For owners.
 
     With --machine, it fetches only those machines' files. The exit status is that of the audit.
     """
     if evidence and not ids:
-        raise click.UsageError("Say with --machine which machines the evidence is to be of.")
+        raise click.UsageError("--evidence needs --machine, to say which machines it should cover.")
     with recording(evidence, options) as (options, save), _audited(site, ids, **options) as (audit, heading):
         rows, total, unattributed = audit.machine_statement(ids)
         period = partial(_stated, audit, (audit.since, audit.until), dict.fromkeys(sorted(ids)))
@@ -112,7 +112,7 @@ def machines(
         click.echo(to_csv([name for names in MACHINE_COLUMNS.values() for name in names], rows), nl=False)
     else:
         print_fields(heading | rest, as_json=False)
-        titles = {"rent": "Rent", "apart": "Shown apart. Only notFinalUsd is part of the rent above"}
+        titles = {"rent": "Rent", "apart": "Other hours. Only notFinalUsd is included in the rent above"}
         if total["correctedHours"] or total["invoicedUsd"]:
             titles["corrected"] = "With supplements and corrections"
         for section, title in (titles | (_OF_RECEIPTS if total["receivedUsd"] is not None else {})).items():
@@ -132,14 +132,14 @@ def machines(
 )
 @click.argument("site", type=ID)
 @click.argument("document", type=PATH)
-@click.option("--salt-file", type=PATH, required=True, help="Holds the salt that the custodian gave you.")
-@click.option("--invoice", type=DOLLARS, help="Compare with this total, in dollars and before tax.")
+@click.option("--salt-file", type=PATH, required=True, help="A file with the salt that the site gave you.")
+@click.option("--invoice", type=DOLLARS, help="An invoice's total to compare, in dollars and before tax.")
 @range_options
 @_options
 def tenant(
     site: str, document: Path, salt_file: Path, invoice: int | None, form: str, as_json: bool, **options: Any
 ) -> int:
-    """What you owe under the agreement DOCUMENT. For tenants.
+    """Show what you owe under the agreement DOCUMENT. For tenants.
 
     Exits with 1 if the audit fails or the invoice is above the records, and 2 if that could not be checked.
     """
@@ -170,7 +170,8 @@ def tenant(
         print_fields(totals, as_json=False)
     if not found.rows:
         click.echo(
-            "No record bills this agreement. The document must be the custodian's, byte for byte.", err=True
+            "No record bills this agreement. Check the salt. Your document must match the site's exactly.",
+            err=True,
         )
     if (excess := found.excess) is not None:
         difference = f"is ${abs(excess):,} {'above' if excess > 0 else 'below'}" if excess else "agrees with"
@@ -183,12 +184,14 @@ def tenant(
 @range_options
 @_options
 def days(site: str, form: str, as_json: bool, **options: Any) -> int:
-    """Each day's gross, supplements and corrections, what was received for it, and the gap.
+    """Show each day's rent, what was received for it, and what is still unpaid.
 
     The exit status is that of the audit.
     """
     with _audited(site, **options) as (audit, heading):
         rows = [{name: row[name] for name in _DAY_COLUMNS} for row in audit.day_statement()]
+    if not rows:
+        click.echo(f"No day in that range has terms. See `sledger settlement terms {site}`.", err=True)
     _print(heading, "days", _DAY_COLUMNS, rows, {}, "json" if as_json else form)
     return EXIT[audit.outcome]
 
@@ -201,7 +204,7 @@ def days(site: str, form: str, as_json: bool, **options: Any) -> int:
 def owner(
     address: str, evidence: Path | None, since: int, until: int, form: str, as_json: bool, **options: Any
 ) -> int:
-    """An owner's share of each of its machines, at every site that is paid by invoice.
+    """Show an owner's share of each of its machines, at every site that is paid by invoice.
 
     It fetches only those machines' files. The exit status is that of the audits.
     """
@@ -224,7 +227,8 @@ def owner(
         click.echo(_CAVEATS[outcome], err=True)
     if not rows:
         click.echo(
-            "It owns no invoiced machine in that time. For a site paid by the day, see `statement machines`.",
+            "This address owns no invoiced machine in that range. For a site that is paid by the day, use "
+            "`sledger statement machines`.",
             err=True,
         )
     totals = {

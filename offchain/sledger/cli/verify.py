@@ -55,13 +55,14 @@ def verify(
 ) -> int:
     """Check a record or an hour against the chain.
 
-    It also checks a supplement, a correction or a whole batch of them, and an invoice or a statement, with or
-    without its evidence. Exits with 0 if it is valid, 1 if it is not, and 2 if it could not be checked.
+    It can also check a supplement, a correction, a batch of either, an invoice, a statement or an evidence
+    file. Exits with 0 if it is valid, 1 if it is not, and 2 if it could not be checked.
     """
     given = {"target": target, "machine": machine, "site": site, "hour": hour, "batch": batch}
     if {name for name, value in given.items() if value not in (None, "")} not in _FORMS:
         raise click.UsageError(
-            "Give a file, a folder or a CID, or else --hour with --machine or --site, or --batch with --site."
+            "Say what to check: give a file, a folder or a CID, or --machine and --hour, or --site and "
+            "--hour, or --site and --batch."
         )
     if target and Path(target).is_file() and is_a_bill(Path(target)):
         options = {"bundles": bundles, "kubo": kubo, "deployment": deployment, "rpc": rpc}

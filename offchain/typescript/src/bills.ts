@@ -10,8 +10,11 @@ export type BillLine = Pick<Bill["lines"][number], "machineId" | "rateUsdcPerGpu
 
 const CENT = 10_000n;
 const toCents = (amount: bigint) => (amount / CENT) * CENT;
-const sortedParts = (bill: Bill) => [...bill.parts].sort(([one], [other]) => (one < other ? -1 : 1));
+const sortedById = (amounts: ReadonlyMap<string, bigint>) =>
+  [...amounts].sort(([one], [other]) => (one < other ? -1 : 1));
 
+/** A bill has one line for each machine and rate. */
+export const keyOf = (line: BillLine) => `${line.machineId} ${line.rateUsdcPerGpuHour}`;
 export const amountOf = (line: BillLine) => toCents(charge(line.gpuSeconds, line.rateUsdcPerGpuHour));
 export const usageOf = (lines: readonly BillLine[]) => sum(lines.map(amountOf));
 export const totalOf = (bill: Bill) => usageOf(bill.lines) + bill.trueUpUsdc + bill.taxUsdc;
@@ -19,7 +22,7 @@ export const totalOf = (bill: Bill) => usageOf(bill.lines) + bill.trueUpUsdc + b
 export function partsRoot(bill: Bill): Hex {
   const entry = ([id, part]: [string, bigint]) =>
     keccak256(encodePacked(["bytes32", "uint256"], [packId(id), part]));
-  return rootOf(sortedParts(bill).map(entry));
+  return rootOf(sortedById(bill.parts).map(entry));
 }
 
 /** The digest in the CID of its published folder. */
@@ -29,7 +32,7 @@ export function billDigest(bill: Bill): Hex {
     return typeof value === "bigint" ? `${value}` : value;
   };
   // By hand, since an object would put the ids that are numbers first.
-  const parts = sortedParts(bill).map(([id, part]) => `"${id}":"${part}"`);
+  const parts = sortedById(bill.parts).map(([id, part]) => `"${id}":"${part}"`);
   const text = `${JSON.stringify({ ...bill, parts: undefined }, spell).slice(0, -1)},"parts":{${parts}}}\n`;
   return digestOfFolder("bill.json", stringToBytes(text));
 }
@@ -83,7 +86,7 @@ export function trueUpAndTax({ bill, terms, taxPartsPerMillion }: Invoice): [big
 export function repeatedLines({ lines }: Bill, start: number, end: number): string | undefined {
   const seen = new Set<string>();
   for (const line of lines) {
-    const key = `${line.machineId} ${line.rateUsdcPerGpuHour}`;
+    const key = keyOf(line);
     if (seen.has(key)) return `twice: two lines bill ${line.machineId} at one rate`;
     seen.add(key);
     const stray = [line.firstHour, line.lastHour].find((hour) => hour < start || hour >= end);
@@ -105,14 +108,14 @@ export function wrongParts(bill: Bill, earlier: Bill, reserved: readonly string[
   const due = byMachine(bill.lines);
   const weights = due.size ? new Map(due) : new Map(reserved.map((id) => [id, 1n]));
   let [left, weightLeft] = [bill.trueUpUsdc, sum(weights.values())];
-  for (const [id, weight] of [...weights].sort(([one], [other]) => (one < other ? -1 : 1))) {
+  for (const [id, weight] of sortedById(weights)) {
     const part = (left * weight) / weightLeft;
     if (part) due.set(id, (due.get(id) ?? 0n) + part);
     [left, weightLeft] = [left - part, weightLeft - weight];
   }
   const omitted = [...new Set([...due.keys(), ...earlier.parts.keys()])].filter((id) => !bill.parts.has(id));
   if (omitted.length) return `omitted: its parts leave out ${some(omitted)}`;
-  for (const [id, part] of sortedParts(bill)) {
+  for (const [id, part] of sortedById(bill.parts)) {
     if (part !== (due.get(id) ?? 0n))
       return `shifted: it gives ${id} ${money(part)}, and its lines give ${money(due.get(id) ?? 0n)}`;
   }
@@ -123,11 +126,7 @@ export function wrongParts(bill: Bill, earlier: Bill, reserved: readonly string[
 
 export function wrongLines(given: readonly BillLine[], due: readonly BillLine[]): string | undefined {
   const charged = (lines: readonly BillLine[]) =>
-    new Map(
-      lines
-        .filter(amountOf)
-        .map((it) => [`${it.machineId} ${it.rateUsdcPerGpuHour} ${amountOf(it)}`, it.machineId]),
-    );
+    new Map(lines.filter(amountOf).map((it) => [`${keyOf(it)} ${amountOf(it)}`, it.machineId]));
   const [ours, theirs] = [charged(given), charged(due)];
   const wrong = new Set(
     [...ours, ...theirs].filter(([key]) => ours.has(key) !== theirs.has(key)).map(([, id]) => id),

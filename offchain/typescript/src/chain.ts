@@ -31,7 +31,7 @@ export async function connect(deploymentJson: Content, rpc: string | Transport):
   const [chainId, block] = await Promise.all([getChainId(client), getBlock(client)]);
   if (chainId !== deployment.chainId) {
     throw new SledgerError(
-      `The RPC endpoint is of chain ${chainId}, and the deployment of ${deployment.chainId}.`,
+      `The RPC endpoint serves chain ${chainId}, but the deployment is on chain ${deployment.chainId}.`,
     );
   }
   const age = Math.floor(Date.now() / 1000) - Number(block.timestamp);
@@ -77,7 +77,7 @@ export class Chain {
   async requireBilling({ chainId, ledger }: { chainId: number; ledger: Address }): Promise<void> {
     if (chainId !== this.deployment.chainId || ledger !== this.ledger.address) {
       throw new SledgerError(
-        `it is of the Ledger ${ledger} on chain ${chainId}, which is another deployment`,
+        `it is for the Ledger ${ledger} on chain ${chainId}, which is another deployment`,
       );
     }
     if (!this.deployment.contracts.Invoices) return;

@@ -140,10 +140,7 @@ export class Entry {
       return passed;
     };
     const breaksARule = !["Valid", "MachineNotListed", "AboveCeiling"].includes(ruling);
-    yield [
-      "rules",
-      unless(breaksARule, Known.fields, ruling, "the gross follows from the time and the rate"),
-    ];
+    yield ["rules", unless(breaksARule, Known.fields, ruling, "the rent is the GPU time times the rate")];
     // An RPC endpoint that lacks the post may also lack the latest enrolments and retirements.
     const isSettled =
       post || (machine && (machine.site !== record.site || machine.firstHour > record.hourStart));
@@ -251,7 +248,7 @@ export class Entry {
 
   /** 11. */
   #custodian(): Said {
-    if (this.record.custodian === this.bundle.post?.key) return "the file names its signer";
+    if (this.record.custodian === this.bundle.post?.key) return "the file names the key that signed it";
     throw new Fault(Known.file, `the file names ${this.record.custodian}, who did not sign it`);
   }
 
@@ -262,7 +259,7 @@ export class Entry {
       throw new Fault(Known.beside, "the tenants' lines do not add up to it");
     const rents = leases.map(
       (line) =>
-        `${line.tenantRef.slice(0, 10)}... has ${money(charge(line.gpuSeconds, line.rateUsdcPerGpuHour))} of rent`,
+        `tenant ${line.tenantRef.slice(0, 10)}... has ${money(charge(line.gpuSeconds, line.rateUsdcPerGpuHour))} of rent`,
     );
     return rents.join(", ") || "none";
   }
@@ -301,11 +298,8 @@ export class Entry {
     }
     this.samples = { ...file, head };
     const signed = `the meter signed ${count(record.samples, "sample")}`;
-    if (file.ended) return `${signed}, which give ${claimOf(record)}`;
-    return [
-      "warning",
-      `${signed} and not the hour's end: minutes are withheld, were lost, or are still to come`,
-    ];
+    if (file.ended) return `${signed}, which add up to ${claimOf(record)}`;
+    return ["warning", `${signed} but not the hour's end: the other minutes are late, lost or withheld`];
   }
 }
 

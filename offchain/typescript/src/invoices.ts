@@ -47,7 +47,7 @@ export async function verifyInvoice(
   const { bill, note } = given;
   await chain.requireBilling(bill);
   const name = `${bill.site}-${`${given.number}`.padStart(6, "0")}${note ? `-N${note}` : ""}`;
-  const title = `${note ? "Note" : "Invoice"} ${name} for ${money(given.totalUsdc)}, of the period from ${timeName(bill.start).slice(0, 10)}`;
+  const title = `${note ? "Note" : "Invoice"} ${name} for ${money(given.totalUsdc)}, for the period from ${timeName(bill.start).slice(0, 10)}`;
   const site = new Site(chain, bill.site, options.source);
   const books = await readBooks(chain, bill);
   const held = books.invoices[given.number - 1];
@@ -77,8 +77,7 @@ export async function verifyInvoice(
     books.account.credit;
   const due = balanceOf(held) > 0n ? balanceOf(held) : 0n;
   const overall = owed >= 0n ? `you owe ${money(owed)}` : `you have ${money(-owed)} of credit`;
-  const doubt =
-    "The names, the due date, and the earlier notes and balance that it prints are the issuer's word";
+  const doubt = "The printed names, due date, earlier notes and earlier balance are not checked";
   return report(title, [
     ...checks,
     ...records,
@@ -88,7 +87,7 @@ export async function verifyInvoice(
     check(
       "account",
       "passed",
-      `${money(due)} is still due on it, and over all your invoices ${overall}. ${doubt}`,
+      `${money(due)} is still due on it, and across all your invoices ${overall}. ${doubt}`,
     ),
     options.tenantRef
       ? either(
@@ -98,7 +97,7 @@ export async function verifyInvoice(
           "it bills another agreement",
         )
       : check("tenant", "skipped", "give your agreement and its salt to check that it is yours"),
-    check("scope", "skipped", `${NOT_CHECKED} A machine that the invoice leaves out is not noticed.`),
+    check("scope", "skipped", `${NOT_CHECKED} A machine missing from the invoice is not noticed.`),
   ]);
 }
 
@@ -188,7 +187,7 @@ function checkHeading(given: Invoice, held: Held, version: Version): Check {
   return either(
     "issued",
     wrong.length === 0,
-    `the chain holds it, for ${money(version.total)}`,
+    `it was issued on the chain, for ${money(version.total)}`,
     wrong.join("; "),
   );
 }
@@ -233,7 +232,7 @@ async function checkRecords(
     [...published, bill.end, bill.site, bill.chainId, bill.ledger].join() !==
     [...committed, end, site.name, given.chainId, given.ledger].join()
   ) {
-    return failed("commitment: its published file is not what the chain holds of it");
+    return failed("commitment: its published file does not match the chain");
   }
   const first = books.invoices.find(
     (it) => !it.cancelled && it.start === held.start && it.tenantRef === held.tenantRef,
@@ -276,7 +275,7 @@ function judge(bill: Bill, issuedAt: number, usage: Usage, revokedSince: readonl
   const compare = (lastBatch?: number) => {
     const due = new Map<string, bills.BillLine>();
     for (const line of linesOf(usage, bill.tenantRef, lastBatch)) {
-      const key = `${line.machineId} ${line.rateUsdcPerGpuHour}`;
+      const key = bills.keyOf(line);
       due.set(key, { ...line, gpuSeconds: line.gpuSeconds + (due.get(key)?.gpuSeconds ?? 0) });
     }
     return bills.wrongLines(bill.lines, [...due.values()]);
@@ -295,7 +294,7 @@ function judge(bill: Bill, issuedAt: number, usage: Usage, revokedSince: readonl
     const others = usage.problems.filter(({ batch }) => batch <= bill.lastBatch).map((each) => each.detail);
     return [
       ...(later.length ? [unreadSince(Math.min(...later))] : []),
-      check("records", "passed", "the verified records give each line, and each machine's part"),
+      check("records", "passed", "every line, and every machine's part, matches the verified records"),
       ...(others.length
         ? [check("audit", "warning", `it bills none of the records that did not verify: ${some(others)}`)]
         : []),
@@ -341,12 +340,12 @@ function checkTerms(given: Invoice, usage: Usage | undefined): Check {
     return check(
       "terms",
       "failed",
-      `they do not give ${wrong.machineId} ${money(wrong.rateUsdcPerGpuHour)} in ${hourName(wrong.hourStart)}`,
+      `its terms do not allow the rate of ${money(wrong.rateUsdcPerGpuHour)} for ${wrong.machineId} in ${hourName(wrong.hourStart)}`,
     );
   }
   const spans = terms.filter(({ start, end }) => bill.start <= start && start < end && end <= bill.end);
   // A minimum would count twice.
-  if (overlapIn(spans)) return check("terms", "failed", "two of them cover the same hour");
+  if (overlapIn(spans)) return check("terms", "failed", "two of its terms cover the same hour");
   const [trueUp, tax] = bills.trueUpAndTax({ ...given, terms: spans });
   const stated = terms.map(
     (it) =>
@@ -359,7 +358,7 @@ function checkTerms(given: Invoice, usage: Usage | undefined): Check {
     "terms",
     agrees,
     `${gives}. Compare them with your agreement: ${stated.join("; ")}`,
-    `${gives}, and it bills others`,
+    `${gives}, but it bills other amounts`,
   );
 }
 
@@ -374,6 +373,6 @@ function checkPayment({ payment, issuedOn }: Invoice, { token, deposit, account 
     "payment",
     paysRight && payment.refundTo === refundTo,
     advice,
-    `its addresses are not the chain's: ${advice}`,
+    `its addresses differ from those on the chain: ${advice}`,
   );
 }

@@ -49,14 +49,14 @@ export async function verifyStatement(
     const where = `${period.site} from ${hourName(period.start)} until ${hourName(period.end)}`;
     checks.push(...found.map((each) => ({ ...each, detail: `${where}: ${each.detail}` })));
   }
-  const scope = check("scope", "skipped", `${NOT_CHECKED} Nor does this show what was paid.`);
+  const scope = check("scope", "skipped", `${NOT_CHECKED} Payments are not checked.`);
   return report(title, [...checks, scope]);
 }
 
 /** Each figure may be true, and their sum still mislead. */
 function contradiction(owner: Address | null, periods: readonly StatedPeriod[]): string | undefined {
   if (periods.some(({ start, end }) => start % HOUR || end % HOUR || start >= end))
-    return "one of its periods is not a run of whole hours";
+    return "one of its periods does not consist of whole hours";
   const spans = new Map<string, StatedPeriod[]>();
   for (const period of periods) {
     for (const { machineId, share } of period.machines) {

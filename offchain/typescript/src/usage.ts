@@ -7,7 +7,7 @@ import { HOUR, type Machine, type Post, serves } from "./rules.js";
 import type { Line, SignedRecord } from "./shapes.js";
 
 export const NOT_CHECKED =
-  "Only these machines' files were read, so the other machines' records and the totals that the site posted are not checked.";
+  "Only these machines were checked, and not the other machines or the site's totals.";
 
 /** Is told how many machine-hours are checked, and how many there are. */
 export type Progress = (done: number, total: number) => void;

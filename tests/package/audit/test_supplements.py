@@ -125,8 +125,8 @@ def test_verify__bad_input__exits_2_with_the_cause(verify, folder, bundles, tmp_
         "it is not a record": verify(folder / "_batch.json"),
         "has posted batches 1 to 2": verify("--site", SITE, "--batch", 2**40, *fetch),
         "lists no site": verify("--site", "typo", "--batch", 1, *fetch),
-        "--batch with --site": verify("--machine", "SIM-0001", "--batch", 1, *fetch),
-        "or else --hour": verify("--site", SITE, "--batch", 1, "--hour", HOUR, *fetch),
+        "--site and --batch": verify("--machine", "SIM-0001", "--batch", 1, *fetch),
+        "Say what to check": verify("--site", SITE, "--batch", 1, "--hour", HOUR, *fetch),
         "Say where to fetch from": verify("--site", SITE, "--batch", 1),
         "cannot read it": verify("--site", SITE, "--batch", 2, "--bundles", folder),
     }
@@ -207,14 +207,14 @@ def test_verify__unfinished_hour_of_a_machine__shows_its_supplement_after_the_re
 
     record, supplement = result.out.split("\n\n")
     assert result.code == 0
-    assert "batch 1 has one, shown apart: valid\n19,200 GPU-seconds" in record
+    assert "batch 1 has one, which is checked separately: valid\n19,200 GPU-seconds" in record
     assert supplement.startswith("Supplement to SIM-0001")
 
 
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        (lambda folder: edit_json(folder / ENTRY, energyWh=1), "shown apart: could not check"),
+        (lambda folder: edit_json(folder / ENTRY, energyWh=1), "checked separately: could not check"),
         (lambda folder: (folder / ENTRY).write_text("{"), "so verify batch 1"),
         (lambda folder: (folder / ENTRY).unlink(), "no batch that was posted since the hour has one"),
         (lambda folder: shutil.copy(folder / f"SIM-0002@{HOUR}.json", folder / ENTRY), "so verify batch 1"),

@@ -87,7 +87,7 @@ def test_pay__one_overpays_by_transfer_and_one_in_parts__each_has_its_own_accoun
     invoiced.transfer(1, 50_000_000)
     invoiced.pay(2, "10", by="C")
     assert invoiced.due() == ["0.00", "14.00"]
-    assert "lacks $14.00" in invoiced.run("invoice pay SIM-1 2 15", "C", code=2).err
+    assert "has $14.00 left to pay" in invoiced.run("invoice pay SIM-1 2 15", "C", code=2).err
     assert "is not the issuer" in invoiced.run("invoice refund SIM-1 1", "b", code=2).err
     invoiced.run("invoice pay SIM-1 2 15 --overpay", "C")
 

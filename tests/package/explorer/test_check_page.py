@@ -227,7 +227,7 @@ def test_page__served_by_the_explorer__checks_its_statement_and_saves_evidence_t
 def test_page__an_agreement_and_its_salt__show_whose_invoice_it_is(visitor, month, tmp_path):
     (agreement := tmp_path / "lease.pdf").write_text("Someone else's")
     page = visitor.open().page
-    page.get_by_text("Also check that an invoice is of my agreement").click()
+    page.get_by_text("Also check that an invoice bills my agreement").click()
     page.get_by_label("Your agreement").set_input_files(agreement)
     page.get_by_label("Its salt").fill("11" * 32)
 

@@ -168,7 +168,7 @@ def test_pages__an_invoice_with_a_true_up_is_half_paid__name_the_unpaid_rent(bus
 
         page.goto(f"/sites/{SITE}")
         page.get_by_role("link", name="Invoice 2").click()
-        assert headline(page, page.url) == ("good", "The verified records give each line")
+        assert headline(page, page.url) == ("good", "Every line matches the verified records")
         assert [*amounts(page.locator(".figures")).values(), *amounts(page.locator(".sums")).values()] == [
             *(36, 18, 18, 24, 12, 0, 36)
         ]
