@@ -12,7 +12,7 @@ from sledger.errors import InputError
 from sledger.protocol.fields import keccak, to_hex
 
 GWEI = 10**9
-# The most that a unit of gas may cost, unless another cap is set. A keeper collects cents, and has a day.
+# The most that a unit of gas may cost, unless another cap is set. A keeper collects cents, and can wait.
 MAX_FEE_GWEI, KEEPER_MAX_FEE_GWEI = Decimal(100), Decimal(5)
 
 FeeCap = Annotated[Decimal, Field(gt=0, le=10**6, decimal_places=9)]

@@ -228,7 +228,7 @@ class Node:
                 self._mined = self._mined._replace(block=number(receipt["blockNumber"]) if receipt else 0)
         if head.number < max(self._floor(), at_least):
             raise NodeError(
-                f"The RPC endpoint {endpoint.name} is behind a block that was seen before. Let it catch up."
+                f"The RPC endpoint {endpoint.name} is behind: it lacks a recent block. Let it catch up."
             )
         self._fresh_until[endpoint] = time.monotonic() + MINUTE
         return head

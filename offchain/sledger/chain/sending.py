@@ -147,7 +147,7 @@ class Sender:
             # A higher fee would not make an endpoint take it.
             name = node.move_on()
             raise declined or NodeError(
-                f"The RPC endpoint {name} does not hold {last.hash}, and is sent it again."
+                f"The RPC endpoint {name} does not hold the transaction {last.hash}. It will be sent again."
             )
         most = gas * max_fee + prices.l1_fee
         if node.quantity("eth_getBalance", signer.address, head.number) < most:

@@ -317,11 +317,11 @@ class Wallet:
             )
         if purpose and is_wanted:
             raise PendingError(
-                f"{request.name}: its nonce is used, but the RPC endpoint has no receipt of {hashes}. "
+                f"{request.name}: it may be mined, but the RPC endpoint has no receipt of {hashes}. "
                 "Run the same command with another endpoint. "
                 f"If a block explorer does not know it either, remove {journal.path}."
             )
-        self._tell(f"{request.name}: its nonce is used, and whether by {hashes} is not known.")
+        self._tell(f"{request.name}: a transaction was mined, but it is not known if that was {hashes}.")
         journal.clear()
         return None
 

@@ -88,7 +88,9 @@ def acts_as(role: type[Party], show: Show) -> Callable[[Command], Command]:
 
 def _named(safe: str | None) -> str:
     if safe is None:
-        raise click.UsageError("Anyone can send this, so --safe-file needs --safe, the Safe's address.")
+        raise click.UsageError(
+            "Any account could send this, so --safe-file needs --safe, the Safe's address."
+        )
     return safe
 
 
@@ -99,11 +101,17 @@ def _sending(
     then: Then | None = None,
 ) -> Command:
     @chain_options
-    @click.option("--keystore", type=PATH, help="Send now, signed with this keystore.")
+    @click.option("--keystore", type=PATH, help="Send now, signed with the key in this keystore file.")
     @password_option
     @fee_option(MAX_FEE_GWEI)
-    @click.option("--safe-file", type=PATH, help="Send nothing, and write a Safe Transaction Builder file.")
-    @click.option("--safe", type=ADDRESS, help="That Safe's address. By default, the account that must send.")
+    @click.option(
+        "--safe-file", type=PATH, help="Send nothing. Write this file for a Safe's Transaction Builder."
+    )
+    @click.option(
+        "--safe",
+        type=ADDRESS,
+        help="With --safe-file, the Safe's address. By default, the account that has the role.",
+    )
     @json_option
     @wraps(named_after)
     def command(

@@ -34,7 +34,7 @@ def keystore(file: Path, password_file: Path | None, as_json: bool) -> None:
 def meter(file: Path, as_json: bool) -> None:
     """Make a meter's key.
 
-    Run this on the meter, and give governance the address.
+    Run this on the meter's machine, and give governance the address that it prints.
     """
     print_fields({"file": str(file), "address": Key(create_secret(file)).address}, as_json)
 
@@ -43,9 +43,9 @@ def meter(file: Path, as_json: bool) -> None:
 @_file
 @json_option
 def holders(file: Path, as_json: bool) -> None:
-    """Make the secret that hides accounts' names.
+    """Make the secret that hides the names of scheduler accounts in public records.
 
-    A site's custodian and all its meters share one.
+    A site's custodian and all of its meters need a copy of the same file.
     """
     create_secret(file)
     print_fields({"file": str(file)}, as_json)

@@ -127,7 +127,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 
 def password_option(command: F) -> F:
-    text = "Holds the keystore's password. Without it, you are asked."
+    text = "A file with the keystore's password. Without it, you are asked."
     return from_environment("--password-file", PATH, text)(command)
 
 
@@ -140,7 +140,7 @@ def rpc_option(text: str, **settings: Any) -> Callable[[F], F]:
             raise click.BadParameter(f"give at most {_MOST_ENDPOINTS} endpoints")
         return urls
 
-    text += " Give several, with commas, to fail over."
+    text += " To have spares, give several with commas between them."
     return from_environment("--rpc", URLS, text, multiple=True, callback=flattened, **settings)
 
 
@@ -151,7 +151,9 @@ def fee_option(default: Decimal) -> Callable[[F], F]:
 
 def chain_options(command: F) -> F:
     command = rpc_option("The chain's RPC endpoint.", required=True)(command)
-    return from_environment("--deployment", PATH, "The deployment file.", required=True)(command)
+    return from_environment(
+        "--deployment", PATH, "The deployment file, with the contracts' addresses.", required=True
+    )(command)
 
 
 def range_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -165,14 +167,14 @@ def range_options(command: Callable[..., Any]) -> Callable[..., Any]:
             raise click.UsageError("Give only one of --month, --day, and --from with --until.")
         since, until = month or ((day, day + units.DAY) if day else (since or 0, until or units.YEAR_10000))
         if until <= since:
-            raise click.UsageError("--until is the first hour left out, so it must come after --from.")
+            raise click.UsageError("--until must come after --from, since it is the first hour left out.")
         return command(since=since, until=until, **options)
 
     return stack(
         click.option("--month", type=MONTH, help="One UTC month, like 2026-09."),
         click.option("--day", type=DAY, help="One UTC day, like 2026-09-27."),
         click.option("--from", "since", type=HOUR, help="The first hour. A date means its midnight, in UTC."),
-        click.option("--until", type=HOUR, help="The first hour after the range."),
+        click.option("--until", type=HOUR, help="The first hour that is left out."),
     )(with_range)
 
 
@@ -181,9 +183,9 @@ def fetch_options(command: F) -> F:
         click.option(
             "--bundles",
             metavar="DIR|URL",
-            help="Fetch from this folder of bundles, IPFS gateway or evidence file.",
+            help="Read the site's records from this folder of bundles, IPFS gateway or evidence file.",
         ),
-        click.option("--kubo", type=URL, help="Fetch from this Kubo API."),
+        click.option("--kubo", type=URL, help="Read the site's records from the API of this Kubo IPFS node."),
     )(command)
 
 
@@ -192,5 +194,7 @@ def source_options(command: F) -> F:
 
 
 price_index_option = from_environment(
-    "--index", click.STRING, "The index that `sledger audit` keeps. Give it to see your own price index."
+    "--index",
+    click.STRING,
+    "The database that `sledger audit` keeps. Give it to work out the price index from your own audit.",
 )

@@ -65,7 +65,7 @@ class Format(Generic[Connection]):
     def require_current(self, stored: int, name: str) -> None:
         """For a command that only looks, and must not change the tables under a running service."""
         if stored != self.version:
-            raise InputError(f"{name}: its service has not yet brought it up to date. Start or restart that.")
+            raise InputError(f"{name}: an older Sledger wrote it. Restart its service, which migrates it.")
 
     def refusal(self, name: str) -> InputError:
         return InputError(f"{name}: it is not {self.title}. Check {self.setting}.")

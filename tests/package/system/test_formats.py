@@ -74,7 +74,7 @@ def test_buffer__is_migrated_all_or_nothing_and_only_by_the_meter(tmp_path, monk
         buffer.Buffer(*arguments)
 
     monkeypatch.setattr(buffer, "FORMAT", later(form, *STEPS))
-    with pytest.raises(InputError, match="not yet brought it up to date"), buffer.reading(*arguments):
+    with pytest.raises(InputError, match="an older Sledger wrote it"), buffer.reading(*arguments):
         pass
     buffer.Buffer(*arguments).close()
 
