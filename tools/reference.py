@@ -128,6 +128,7 @@ _KINDS = {
     "IPv4Address": "IPv4 address",
     "IPv4Network": "IPv4 network",
 }
+_HEADERS: dict[object, str] = {tuple: "[[{}]]", dict: '[{}."NAME"]'}
 _BOUNDS = {"ge": "at least", "gt": "over", "le": "at most", "lt": "under"}
 
 
@@ -279,7 +280,7 @@ def _settings(model: type[Section], comments: dict[str, str], table: str = "") -
             default = "required" if field.is_required() else _spelled(field.default)
             rows.append(_row(f"`{key}`", _kind(field.annotation, field.metadata), default, meaning))
             continue
-        form = {tuple: "[[{}]]", dict: '[{}."NAME"]'}.get(get_origin(field.annotation), "[{}]")
+        form = _HEADERS.get(get_origin(field.annotation), "[{}]")
         need = "Required." if field.is_required() else "Optional."
         tables += [f"### `{form.format(table + key)}`", *_prose(f"{need} {meaning}")]
         for each in inner:
