@@ -90,6 +90,7 @@ class Allocation(NamedTuple):
     running: bool
     hosts: str
     gres: str
+    suspended: bool = False
 
 
 class Node(NamedTuple):
@@ -166,11 +167,13 @@ def _state(jobs: Sequence[Allocation], before: Node, after: Node, skip_shared: b
         return Unknown("a job has part of a GPU. Set skip_shared in the relay to leave such GPUs unbilled")
 
     accounts: dict[int, str] = {}
+    # Slurm gives a suspended job's GPUs to no other, so a job that claims one is forged.
+    kept = {index: job.account for job, gres in claims if job.suspended for index in gres.indexes or ()}
     for account, gres in running:
         for index in gres.indexes or ():
             if not account:
                 return Unknown(f"the job on GPU {index} has no account. Set AccountingStorageEnforce")
-            if accounts.setdefault(index, account) != account:
+            if accounts.setdefault(index, kept.get(index, account)) != account:
                 return Unknown(f"two accounts have GPU {index}. Look at its jobs, and at their names")
     explained = {index for _, gres in claims for index in gres.indexes or ()}
     if not used_before & used_after <= explained or not accounts.keys() <= used_before | used_after:

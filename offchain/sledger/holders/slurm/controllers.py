@@ -36,7 +36,13 @@ class Scontrol:
             raise UnreachableError(f"{self.program} printed no list of jobs. Check that it is Slurm's.")
         parts = _JOB.split(text)
         return [
-            Allocation("" if account == "(null)" else account.strip(), state == "RUNNING", hosts, gres)
+            Allocation(
+                "" if account == "(null)" else account.strip(),
+                state == "RUNNING",
+                hosts,
+                gres,
+                state == "SUSPENDED",
+            )
             for account, state, rest in zip(parts[1::3], parts[2::3], parts[3::3], strict=True)
             for hosts, gres in _ALLOCATION.findall(_JOB_END.split(rest, maxsplit=1)[0])
         ]
