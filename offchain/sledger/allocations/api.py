@@ -99,8 +99,8 @@ class Allocations:
             if new != (old.zone.key, old.length):
                 if closed_periods(db):
                     raise InputError(
-                        f"A period is closed, so they stay {old.length}s in {old.zone}. "
-                        "Start another allocation database."
+                        f"A period is closed, so periods must stay {old.length}s in {old.zone}. "
+                        "To change that, start another allocation database."
                     )
                 db.execute(schema.about.update().values(timezone=new[0], period=new[1]))
                 metering.mark_unfinished(db, [(0, FOR_EVER)])
@@ -153,7 +153,10 @@ class Allocations:
             whose &= true() if time is None else facts.time == instant(db, time, "time")
             withdrawn, reopened = history.withdraw(db, whose, now())
         if not withdrawn:
-            raise InputError("No such record stands. `sledger allocations explain` shows ids and times.")
+            raise InputError(
+                "There is no such entry, or it is already withdrawn. "
+                "`sledger allocations explain` shows ids and times."
+            )
         return withdrawn, reopened
 
     def declare(self, name: str, kind: str, *, profile: str = "") -> list[str]:
@@ -199,12 +202,12 @@ class Allocations:
         with self.database.writing() as db:
             end = now() if until is None else instant(db, until, "until")
             if end > now():
-                raise InputError(f"{format_time(end)} has not come. Only the past is metered.")
+                raise InputError(f"{format_time(end)} is in the future. Only the past can be metered.")
             if recompute:
                 period = find_period(db, recompute)
                 if period.name in closed_periods(db):
                     raise InputError(
-                        f"{period.name} is closed for good. See `sledger allocations adjust --help`."
+                        f"{period.name} is closed for good. To correct it, use `sledger allocations adjust`."
                     )
                 metering.mark_unfinished(db, [(period.since, period.until)])
         return metering.run(self.database, end)
@@ -310,7 +313,9 @@ class Allocations:
                 db, _closed(db, period), _optional(tenant, "tenant"), _optional(resource_id, "resource")
             )
             if not proposed:
-                raise InputError("Nothing like that is proposed. See `sledger allocations adjust list`.")
+                raise InputError(
+                    "No such adjustment is proposed. `sledger allocations adjust list` shows the proposals."
+                )
             return adjustments.record(
                 db, proposed, ACCEPTED if accept else DECLINED, *_signed(author, reason), now()
             )
@@ -391,7 +396,7 @@ def _long_run(db: Connection, until: int) -> str | None:
         return None
     return (
         f"{found[0]!r} starts at {format_time(found[1])}, and has {found[2]:,} hours to meter. "
-        "If that is a mistake, see `sledger allocations withdraw --help`."
+        "If that start is a mistake, take it back with `sledger allocations withdraw`."
     )
 
 
@@ -405,7 +410,8 @@ def _closed(db: Connection, name: str) -> Period:
     period = find_period(db, name)
     if period.name not in closed_periods(db):
         raise InputError(
-            f"{period.name} is not closed. Its rows still follow the history: import events, and run."
+            f"{period.name} is not closed. To change its rows, import the corrections "
+            "and use `sledger allocations run`."
         )
     return period
 

@@ -36,12 +36,15 @@ class Caveats(NamedTuple):
                 "To include them, give --net and a range of whole days."
             )
         if self.proposals:
-            yield f"{self.proposals:,} proposed adjustments are undecided. See `allocations adjust list`."
+            yield (
+                f"{self.proposals:,} proposed adjustments are undecided. "
+                "`sledger allocations adjust list` shows them."
+            )
         if self.unpriced:
-            yield f"These have no rate, so they are in no cost and in no FOCUS row: {_named(self.unpriced)}."
+            yield f"These have no rate, so they have no cost and no FOCUS row: {_named(self.unpriced)}."
         if self.unfrozen:
             yield (
-                f"Today's rate card prices {_named(self.unfrozen)}, which had none when it was closed. "
+                f"{_named(self.unfrozen)} was closed with no rate card, so today's card prices it. "
                 "Close it again to freeze its prices."
             )
         if self.not_counted:
@@ -50,7 +53,10 @@ class Caveats(NamedTuple):
                 "Say what each is with `sledger allocations declare`."
             )
         if self.waiting:
-            yield f"{self.waiting:,} resources have events and no create. They count once it is imported."
+            yield (
+                f"{self.waiting:,} resources have events and no create event. "
+                "They are not counted until you import it."
+            )
 
 
 def read_caveats(db: Connection, selection: Selection, *, priced: bool, net: bool) -> Caveats:

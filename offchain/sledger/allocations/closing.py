@@ -35,7 +35,7 @@ def close(db: Connection, period: Period, now: int, *, allow_unpriced: bool) -> 
     if period.name not in closed_periods(db):
         if period.until > now:
             raise InputError(
-                f"{period.name} ends at {format_time(period.until)}, and can be closed from then."
+                f"{period.name} ends at {format_time(period.until)}, and cannot be closed before then."
             )
         if (finished := finished_until(db, period.since)) < period.until:
             raise InputError(

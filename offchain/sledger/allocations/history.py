@@ -300,7 +300,9 @@ class _Rebuild:
         source, subject = sources[later.import_id][0], later.resource_id or later.series
         cure = ", and mend or remove this line"
         if earlier.import_id != later.import_id:
-            cure = f" of {sources[earlier.import_id][0]}{cure}. If that one was wrong, give --replace"
+            cure = (
+                f" of {sources[earlier.import_id][0]}{cure}. If the earlier import was wrong, give --replace"
+            )
         self._problems.append(
             f"{source}: line {later.line}: {subject!r}: {error.what}. Compare line {earlier.line}{cure}."
         )

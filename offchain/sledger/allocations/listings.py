@@ -33,7 +33,7 @@ def follow_listings(
     if jobs:
         warnings.append(
             f"This file lacks {count(len(jobs), 'job')} that were running, such as {jobs[0][0]}. "
-            "They go on counting until you import their ends, so give sacct an earlier -S."
+            "They go on counting until you import their ends, so run sacct with an earlier -S."
         )
     if added.with_unknown_claims:
         warnings.append(

@@ -58,7 +58,7 @@ class Query:
             period = find_period(db, self.period)
             since, until = max(since, period.since), min(until, period.until)
         if since >= until:
-            raise InputError("No hour lies in all of the times that were given. Leave one out.")
+            raise InputError("No hour is in all of the periods and time ranges that you gave. Leave one out.")
         tenant, resource_id, meter, profile, basis = (
             None if (text := getattr(self, name)) is None else checked_text(text, name)
             for name in ("tenant", "resource_id", "meter", "profile", "basis")
@@ -93,7 +93,7 @@ def checked_text(text: str, what: str, most: int = MAX_TEXT) -> str:
 def _whole_hour(db: Connection, when: When, what: str) -> int:
     if (time := instant(db, when, what)) % HOUR:
         raise InputError(
-            f"{what}: rows are by whole UTC hours. Write it like 2026-09-27T14:00Z, or give a period."
+            f"{what}: each row is a whole UTC hour. Write a time like 2026-09-27T14:00Z, or give a period."
         )
     return time
 
@@ -113,7 +113,10 @@ def explain(db: Connection, selection: Selection) -> Explanation:
     )
     found = db.execute(metered.where(*selection.conditions()).group_by(*spans).limit(_MOST_SPANS + 1)).all()
     if len(found) > _MOST_SPANS:
-        raise InputError(f"That is over {_MOST_SPANS:,} spans. Name a tenant, a resource or a shorter time.")
+        raise InputError(
+            f"That is too much to explain: over {_MOST_SPANS:,} spans. "
+            "Name a tenant, a resource or a shorter time."
+        )
 
     totals: dict[tuple[str, ...], Fraction] = defaultdict(Fraction)
     parts, series = [], set()

@@ -63,7 +63,9 @@ class View:
         if len(group_by) > _MOST_COLUMNS:
             raise InputError(f"Rows can be grouped by at most {_MOST_COLUMNS} columns.")
         if net and "hour" in chosen:
-            raise InputError("An adjustment has no hour. Group a net view by day or by period.")
+            raise InputError(
+                "An adjustment has no hour, so net totals can be by day or period, but not by hour."
+            )
         return cls(chosen + _PRICE * priced, priced, net)
 
 

@@ -86,10 +86,10 @@ class _Exports:
                 401, "Send a token, as `Authorization: Bearer TOKEN`.", {"WWW-Authenticate": "Bearer"}
             )
         if any(named != tenant for named in request.query.getall("tenant", ())):
-            return _failure(403, "This token reaches only its own tenant.")
+            return _failure(403, "This token gives access only to its own tenant's rows.")
         known = _PARAMETERS[request.match_info["what"]]
         if any(name not in known or len(request.query.getall(name)) > 1 for name in request.query):
-            return _failure(400, f"Give each of {', '.join(known)} at most once, and nothing else.")
+            return _failure(400, f"The only parameters are {', '.join(known)}. Give each at most once.")
         if self._running.total() >= _MOST_AT_ONCE or self._running[tenant] >= _MOST_OF_A_TENANT:
             return _failure(
                 429, "Too many exports are running. Try again when one has ended.", {"Retry-After": "10"}

@@ -14,7 +14,7 @@ def _signed(command: F) -> F:
     return stack(
         click.argument("period"),
         click.option("--author", required=True, help="Who makes this decision."),
-        click.option("--reason", required=True, help="Why it is made. The tenant can read this."),
+        click.option("--reason", required=True, help="The reason for this decision. The tenant can read it."),
         json_option,
     )(command)
 
@@ -32,7 +32,7 @@ def adjust() -> None:
 @json_option
 @with_database()
 def list_adjustments(allocations: Allocations, period: str | None, tenant: str | None, as_json: bool) -> None:
-    """Show the adjustments, and those that late events propose."""
+    """List the adjustments, and the proposals that wait for a decision."""
     found = [*allocations.adjustments(period, tenant), *allocations.proposals(period, tenant)]
     print_list("adjustments", [each._asdict() for each in found], as_json)
 
@@ -47,7 +47,7 @@ def list_adjustments(allocations: Allocations, period: str | None, tenant: str |
 @resource_option
 @with_database()
 def accept(allocations: Allocations, as_json: bool, **options: Any) -> None:
-    """Turn a period's proposals into adjustments."""
+    """Accept the adjustments that are proposed for a closed period."""
     print_list(
         "adjustments", [each._asdict() for each in allocations.decide(accept=True, **options)], as_json
     )
@@ -63,7 +63,7 @@ def accept(allocations: Allocations, as_json: bool, **options: Any) -> None:
 @resource_option
 @with_database()
 def decline(allocations: Allocations, as_json: bool, **options: Any) -> None:
-    """Decline a period's proposals, and record that."""
+    """Decline the adjustments that are proposed for a closed period, and record why."""
     print_list(
         "adjustments", [each._asdict() for each in allocations.decide(accept=False, **options)], as_json
     )
@@ -82,11 +82,13 @@ def decline(allocations: Allocations, as_json: bool, **options: Any) -> None:
     "--meter",
     type=one_of("gpu", "vcpu", "memory", "storage", "public_ip", "network"),
     required=True,
-    help="What is adjusted.",
+    help="The kind of quantity to adjust.",
 )
 @click.option("--profile", default="", help="The GPU profile, like 1g.10gb. By default, whole.")
-@click.option("--quantity", required=True, help="In the meter's unit, and below zero for a credit.")
+@click.option(
+    "--quantity", required=True, help="How much to add, such as GPU-hours. Below zero, it is a credit."
+)
 @with_database()
 def add(allocations: Allocations, as_json: bool, **options: Any) -> None:
-    """Make an adjustment that no event proposes."""
+    """Adjust a closed period by hand, such as to credit an outage."""
     print_list("adjustments", [allocations.adjust(**options)._asdict()], as_json)

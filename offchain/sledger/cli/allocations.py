@@ -23,11 +23,12 @@ from sledger.cli.options import (
     stack,
 )
 from sledger.cli.output import print_fields, print_json, print_list, print_table, printable, warn
+from sledger.protocol.units import count
 from sledger.system.processes import collect_rarely
 
 Command = Callable[..., Any]
 
-period_option = click.option("--period", help="One period, like 2026-09.")
+period_option = click.option("--period", help="Only this period, like 2026-09.")
 resource_option = click.option("--resource", "resource_id", help="Only this resource, by its id.")
 tenant_option = click.option("--tenant", help="Only this tenant, by its id.")
 
@@ -49,7 +50,7 @@ tenant_option = click.option("--tenant", help="Only this tenant, by its id.")
 def allocations() -> None:
     """Report exactly what each tenant had reserved, and price it.
 
-    It needs no chain and no network.
+    It works from your own records of VMs, jobs or pods, and needs no chain and no network.
     """
 
 
@@ -79,14 +80,14 @@ def query_options(command: Command) -> Command:
 
     return stack(
         period_option,
-        click.option("--hour", help="One hour. A time with no zone is in the database's."),
-        click.option("--from", "since", help="The first hour."),
-        click.option("--until", help="The first hour after the range."),
+        click.option("--hour", help="Only this hour. A time with no zone is in the database's time zone."),
+        click.option("--from", "since", help="The first hour to include."),
+        click.option("--until", help="The first hour to leave out."),
         tenant_option,
         resource_option,
-        click.option("--meter", help="Such as gpu, vcpu, memory, storage, public_ip or network."),
-        click.option("--profile", help="Such as whole or 1g.10gb."),
-        click.option("--basis", help="reserved, measured or reported."),
+        click.option("--meter", help="Only this kind of quantity, such as gpu, vcpu, memory or storage."),
+        click.option("--profile", help="Only this kind of GPU, such as whole or 1g.10gb."),
+        click.option("--basis", help="Only what was reserved, measured or reported."),
     )(with_query)
 
 
@@ -96,27 +97,29 @@ def pairs(flag: str, given: Sequence[str]) -> dict[str, str]:
     for item in (item for text in given for item in (text.split(",") if text.count("=") > 1 else [text])):
         one, _, other = (part.strip() for part in item.partition("="))
         if not (one and other) or found.setdefault(one, other) != other:
-            raise click.BadParameter(f"write {item!r} as ONE=OTHER, and each only once", param_hint=flag)
+            raise click.BadParameter(
+                f"write {item!r} as NAME=VALUE, and give each name once", param_hint=flag
+            )
     return found
 
 
 def _warn_if_frozen(periods: Sequence[str]) -> None:
     if periods:
         warn(
-            f"It reaches into {', '.join(periods)}, whose rows are frozen. "
-            "See `sledger allocations adjust list`."
+            f"This affects {', '.join(periods)}, whose rows are closed and do not change. "
+            "`sledger allocations adjust list` shows the proposed adjustments."
         )
 
 
 @allocations.command(
     epilog=example("sledger allocations configure --timezone Europe/Berlin --db allocations.db")
 )
-@click.option("--timezone", help="The zone in which periods start at midnight. A new database has UTC.")
+@click.option("--timezone", help="The time zone in which periods start at midnight. At first it is UTC.")
 @click.option(
     "--period-length",
     "period",
     type=one_of("month", "week", "day"),
-    help="How long a period is. A new database has month.",
+    help="How long a period is. At first it is a month.",
 )
 @json_option
 @with_database(create=True)
@@ -142,31 +145,41 @@ def configure(allocations: Allocations, timezone: str | None, period: str | None
     ),
 )
 @click.argument("files", type=PATH, nargs=-1, required=True)
-@click.option("--timezone", help="The zone of times that have none, like Europe/Berlin or UTC.")
+@click.option("--timezone", help="The time zone of times that name none, like Europe/Berlin or UTC.")
 @click.option(
     "--map",
     "mapping",
     multiple=True,
     metavar="OURS=YOURS",
-    help="Read a column under your name for it, or by number. Repeatable.",
+    help="Read your column YOURS, given by name or by number, as Sledger's column OURS. Repeatable.",
 )
 @click.option(
-    "--label", "labels", multiple=True, metavar="[NAME=]COLUMN", help="Carry a column as a label. Repeatable."
+    "--label",
+    "labels",
+    multiple=True,
+    metavar="[NAME=]COLUMN",
+    help="Keep a column as a label, to group totals by. Repeatable.",
 )
 @click.option(
-    "--dates", type=one_of("dmy", "mdy"), help="How to read 03/04/2026, if the file does not show it."
+    "--dates",
+    type=one_of("dmy", "mdy"),
+    help="Whether the day or the month is first in 03/04/2026, if the file does not show it.",
 )
-@click.option("--encoding", help="Such as cp1251, if it is not Unicode or Windows-1252.")
+@click.option("--encoding", help="The files' encoding, like cp1251, if it is not Unicode or Windows-1252.")
 @click.option("--tenant", help="The tenant of rows that name none.")
 @click.option(
-    "--basis", type=one_of("reserved", "measured", "reported"), help="The basis of rows that name none."
+    "--basis",
+    type=one_of("reserved", "measured", "reported"),
+    help="How the amounts were obtained, for rows that do not say. By default, reserved.",
 )
 @click.option("--tenant-label", help="The label that names a pod's tenant, in place of its namespace.")
 @click.option(
-    "--end-unlisted", metavar="TIME", help="End the running pods that these listings lack, at this time."
+    "--end-unlisted",
+    metavar="TIME",
+    help="End, at this time, every running pod that is missing from these listings.",
 )
 @click.option(
-    "--replace", "replacing", is_flag=True, help="Withdraw the earlier records that these contradict."
+    "--replace", "replacing", is_flag=True, help="Withdraw any earlier entry that these files contradict."
 )
 @json_option
 @with_database(create=True)
@@ -180,7 +193,10 @@ def import_files(
     as_json: bool,
     **reading: Any,
 ) -> None:
-    """Add events, intervals, quantities, `sacct -P` output, pods or claims to the history, all or nothing."""
+    """Add files to the history. If any line is wrong, nothing is added.
+
+    A file can hold intervals, events, quantities, the output of `sacct -P`, or Kubernetes pods and claims.
+    """
     paths = [Path("/dev/stdin") if str(path) == "-" else path for path in files]
     named = pairs("--label", [each if "=" in each else f"{each}={each}" for each in labels])
     how = Reading(columns=pairs("--map", mapping), labels=named, **reading)
@@ -188,17 +204,17 @@ def import_files(
     if as_json:
         print_json(done._asdict())
         return
-    click.echo(f"Read {done.read:,} entries, of which {done.new:,} are new.")
+    click.echo(f"Entries read: {done.read:,}. New: {done.new:,}.")
     if done.replaced:
-        click.echo(f"They replace {done.replaced:,} earlier entries.")
+        click.echo(f"Earlier entries replaced: {done.replaced:,}.")
     if done.ignored_columns:
         click.echo(printable(f"Ignored the columns {', '.join(done.ignored_columns[:30])}."))
     for path in done.read_as_windows_1252:
         warn(f"{path} is not Unicode, and was read as Windows-1252. For another code page, give --encoding.")
     if done.unlisted_pods:
         warn(
-            f"{done.unlisted_pods:,} pods still count, and are not in this listing. "
-            "If they are gone, see --end-unlisted."
+            f"This listing lacks {count(done.unlisted_pods, 'running pod')}. "
+            "They go on counting until you import it again with --end-unlisted TIME."
         )
     for warning in (*done.warnings, *Caveats(not_counted=done.not_counted, waiting=done.waiting).sentences()):
         warn(warning)
@@ -207,17 +223,17 @@ def import_files(
 
 @allocations.command(epilog=example("sledger allocations withdraw --resource vm-9 --db allocations.db"))
 @resource_option
-@click.option("--tenant", help="This tenant's own events, such as an offboard.")
+@click.option("--tenant", help="Take back the events of this tenant as a whole, such as an offboard.")
 @click.option("--time", help="Only the event at this time, or the interval that starts then.")
 @json_option
 @with_database()
 def withdraw(allocations: Allocations, as_json: bool, **whose: Any) -> None:
-    """Take back records that were imported by mistake. `import --replace` brings them back."""
+    """Take back entries that were imported by mistake. `import --replace` brings them back."""
     withdrawn, closed = allocations.withdraw(**whose)
     if as_json:
         print_json({"withdrawn": withdrawn, "closed_periods": closed})
     else:
-        click.echo(f"Withdrew {withdrawn:,} entries.")
+        click.echo(f"Entries withdrawn: {withdrawn:,}.")
         _warn_if_frozen(closed)
 
 
@@ -228,7 +244,10 @@ def withdraw(allocations: Allocations, as_json: bool, **whose: Any) -> None:
 )
 @click.argument("name", required=False)
 @click.option(
-    "--as", "kind", type=one_of(*KINDS), help="A whole card, a slice of one, a meter of its own, or nothing."
+    "--as",
+    "kind",
+    type=one_of(*KINDS),
+    help="Count it as whole cards, as slices of a card, as a meter of its own, or not at all.",
 )
 @click.option("--profile", default="", help="The GPU profile that a resource is counted under.")
 @json_option
@@ -236,9 +255,10 @@ def withdraw(allocations: Allocations, as_json: bool, **whose: Any) -> None:
 def declare(
     allocations: Allocations, name: str | None, kind: str | None, profile: str, as_json: bool
 ) -> None:
-    """Say what a scheduler's resource or a GPU profile counts as, in the past too.
+    """Say how to count a scheduler's resource name or a GPU profile.
 
-    With no NAME, it shows the declarations, and the names that are not counted yet.
+    The declaration also applies to past hours. With no NAME, the command lists the declarations, and the
+    names that are not counted yet.
     """
     if name and kind:
         _warn_if_frozen(allocations.declare(name, kind, profile=profile))
@@ -249,26 +269,35 @@ def declare(
 
 
 @allocations.command(epilog=example("sledger allocations run --db allocations.db"))
-@click.option("--until", metavar="TIME", help="By default now. A time with no zone is in the database's.")
+@click.option(
+    "--until",
+    metavar="TIME",
+    help="Meter up to this time, and not up to now. With no zone, it is in the database's time zone.",
+)
 @click.option("--recompute", metavar="PERIOD", help="Meter this open period again.")
 @json_option
 @with_database()
 def run(allocations: Allocations, until: str | None, recompute: str | None, as_json: bool) -> None:
-    """Meter every hour that is due, or that an import has touched. It is safe to repeat or interrupt."""
+    """Turn the history into hourly rows.
+
+    It meters the hours that are new, or that an import has changed. It is safe to repeat or interrupt.
+    """
     if warning := allocations.long_run(until):
         warn(warning)
     done = allocations.run(until, recompute=recompute)
     if as_json:
         print_json(done._asdict())
     else:
-        click.echo(f"Metered {done.pieces:,} allocation-hours in {done.hours:,} hours.")
+        click.echo(
+            f"Metered {count(done.hours, 'hour')}, with {count(done.pieces, 'allocation-hour')} in all."
+        )
 
 
 @allocations.command(epilog=example("sledger allocations periods --db allocations.db"))
 @json_option
 @with_database()
 def periods(allocations: Allocations, as_json: bool) -> None:
-    """Show each period: unfinished, complete, or closed with its digest."""
+    """List the periods, and say whether each is unfinished, complete or closed."""
     print_list("periods", [each._asdict() for each in allocations.periods()], as_json)
 
 
@@ -280,7 +309,11 @@ def periods(allocations: Allocations, as_json: bool) -> None:
 @json_option
 @with_database()
 def close(allocations: Allocations, period: str, allow_unpriced: bool, as_json: bool) -> None:
-    """Freeze a complete period's rows and prices for good, and record the SHA-256 of its NDJSON export."""
+    """Freeze a period's rows and prices for good.
+
+    All of its hours must be metered. The command records the period's digest, which is the SHA-256 of its
+    NDJSON export.
+    """
     print_fields(allocations.close_period(period, allow_unpriced=allow_unpriced)._asdict(), as_json)
     warn_of_caveats(allocations, Query(period=period), net=True)
 
@@ -290,7 +323,7 @@ def close(allocations: Allocations, period: str, allow_unpriced: bool, as_json: 
 @json_option
 @with_database()
 def verify(allocations: Allocations, period: str, as_json: bool) -> int:
-    """Check that a closed period's rows still give its digest. Exits with 1 if they do not."""
+    """Check that a closed period's rows still match its digest. Exits with 1 if they do not."""
     valid = allocations.verify(period)
     if as_json:
         print_json({"valid": valid})
@@ -325,7 +358,12 @@ def verify(allocations: Allocations, period: str, as_json: bool) -> int:
 )
 @click.option("--net", is_flag=True, help="Add the adjustments into the totals.")
 @click.option("--priced", is_flag=True, help="Add each row's rate and cost.")
-@click.option("--provider", default="Sledger", help="Your own name, for FOCUS.", show_default=True)
+@click.option(
+    "--provider",
+    default="Sledger",
+    help="The name of whoever charges, for --format focus.",
+    show_default=True,
+)
 @with_database()
 @query_options
 def export(
@@ -392,6 +430,9 @@ def _spelled(value: object) -> str:
 
 def warn_of_caveats(allocations: Allocations, query: Query, **view: bool) -> None:
     if since := allocations.unfinished_from(query):
-        warn(f"Hours from {since} are unfinished, so rows may be missing or old. See `allocations run`.")
+        warn(
+            f"Hours from {since} are unfinished, so rows may be missing or out of date. "
+            "Run `sledger allocations run`."
+        )
     for sentence in allocations.caveats(query, **view).sentences():
         warn(sentence)

@@ -35,7 +35,7 @@ def set_rates(allocations: Allocations, file: Path, as_json: bool) -> None:
 @json_option
 @with_database()
 def show(allocations: Allocations, period: str | None, as_json: bool) -> None:
-    """Show the rate card, or the one that a period was closed with."""
+    """Show the rate card. With --period, show the one that prices that period."""
     _print_card(allocations.rates(period), as_json)
 
 
@@ -66,7 +66,7 @@ def report(
     labels: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Write each tenant's chargeback for a period, as a web page with a chart."""
+    """Write a web page for each tenant, with its quantities and costs in a period."""
     warn_of_caveats(allocations, Query(period=period, tenant=tenant), net=True)
     written = []
     with allocations.database.snapshot() as db:

@@ -28,12 +28,17 @@ def collector() -> None:
 @from_environment("--db", click.STRING, "The allocation database. It is made if it is new.", required=True)
 @click.option("--slurm", is_flag=True, help="Follow Slurm's accounting, through sacct.")
 @click.option("--kubernetes", type=URL, help="Follow this Kubernetes API server.")
-@click.option("--token-file", type=PATH, default=_IN_A_POD / "token", help="By default, the pod's own token.")
+@click.option(
+    "--token-file",
+    type=PATH,
+    default=_IN_A_POD / "token",
+    help="The file with the account's token. By default, the one mounted in this pod.",
+)
 @click.option(
     "--ca-file",
     type=PATH,
     default=_IN_A_POD / "ca.crt",
-    help="The cluster's authority. By default, the pod's own.",
+    help="The certificate of the cluster's certificate authority. By default, the one mounted in this pod.",
 )
 @json_option
 def init(
@@ -46,7 +51,7 @@ def init(
     ca_file: Path,
     as_json: bool,
 ) -> None:
-    """Write a commented configuration. Nothing is overwritten."""
+    """Write a configuration file with comments. Nothing is overwritten."""
     if slurm == bool(kubernetes):
         raise click.UsageError("Give either --slurm or --kubernetes.")
     files = {"token_file": str(token_file.absolute()), "ca_file": str(ca_file.absolute())}
@@ -61,7 +66,7 @@ def init(
 @config_option
 @log_option
 def run(config: Path, log_format: str) -> None:
-    """Follow the cluster and meter it, until stopped."""
+    """Record and meter the cluster's pods or jobs, until stopped."""
     run_collector(read_toml(CollectorConfig, config), start_service(log_format))
 
 
@@ -69,5 +74,5 @@ def run(config: Path, log_format: str) -> None:
 @config_option
 @json_option
 def doctor(config: Path, as_json: bool) -> int:
-    """Check the database and the cluster, and say how to fix each."""
+    """Check the database and the cluster, and say how to fix any fault."""
     return report_findings(examine_collector(read_toml(CollectorConfig, config)), as_json)

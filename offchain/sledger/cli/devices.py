@@ -79,9 +79,14 @@ def nvml(as_json: bool) -> None:
 @probe.command(epilog=example("sledger probe pdu pdu-a:161 --outlet 3 --outlet 4"))
 @click.argument("address", metavar="HOST:PORT")
 @click.option(
-    "--outlet", "outlets", type=int, multiple=True, required=True, help="An outlet. Repeat to add several up."
+    "--outlet",
+    "outlets",
+    type=int,
+    multiple=True,
+    required=True,
+    help="An outlet's number. Repeat to add several up.",
 )
-@click.option("--unit", type=int, help="The unit, in a chain of PDUs.")
+@click.option("--unit", type=int, help="The PDU's number, if several are chained.")
 @click.option("--cord", type=int, help="The input cord, on a Server Technology PDU.")
 @click.option(
     "--vendor",
@@ -90,15 +95,17 @@ def nvml(as_json: bool) -> None:
 @click.option("--oid", help="For another make: the OID of an outlet's power, with {outlet} in it.")
 @click.option("--scale", help="What to multiply the OID's value by to get watts.")
 @from_environment(
-    "--community", click.STRING, "The v2c community. Other users can see it here: prefer the variable."
+    "--community",
+    click.STRING,
+    "The SNMP v2c community. Other users can see a command line, so prefer the variable.",
 )
-@click.option("--community-file", type=PATH, help="Holds the v2c community.")
-@click.option("--user", help="The v3 user.")
-@click.option("--auth-protocol", help="The v3 authentication protocol. By default, sha.")
-@click.option("--auth-password-file", type=PATH, help="Holds the v3 authentication password.")
-@click.option("--privacy-protocol", help="The v3 privacy protocol. By default, aes.")
-@click.option("--privacy-password-file", type=PATH, help="Holds the v3 privacy password.")
-@click.option("--context", help="The v3 context.")
+@click.option("--community-file", type=PATH, help="A file that holds the SNMP v2c community.")
+@click.option("--user", help="The SNMPv3 user.")
+@click.option("--auth-protocol", help="The SNMPv3 authentication protocol. By default, sha.")
+@click.option("--auth-password-file", type=PATH, help="A file that holds the SNMPv3 authentication password.")
+@click.option("--privacy-protocol", help="The SNMPv3 privacy protocol. By default, aes.")
+@click.option("--privacy-password-file", type=PATH, help="A file that holds the SNMPv3 privacy password.")
+@click.option("--context", help="The SNMPv3 context.")
 @json_option
 def pdu(community: str | None, as_json: bool, **settings: Any) -> None:
     """Show the watts of a PDU's outlets, over SNMP.
@@ -122,14 +129,14 @@ def pdu(community: str | None, as_json: bool, **settings: Any) -> None:
     )
 )
 @click.argument("url", type=URL)
-@click.option("--user", help="Leave it out if the BMC needs no login.")
-@click.option("--password-file", type=PATH, help="Holds the user's password.")
+@click.option("--user", help="The user to log in as. Leave it out if the BMC needs no login.")
+@click.option("--password-file", type=PATH, help="A file that holds the user's password.")
 @click.option("--ca-file", type=PATH, help="The authority that signed the BMC's certificate, as PEM.")
 @click.option("--fingerprint", help="The SHA-256 of the BMC's certificate, in place of --ca-file.")
 @click.option("--insecure", is_flag=True, help="Do not check the BMC's certificate at all.")
 @click.option("--chassis", help="The server's chassis, like /redfish/v1/Chassis/1. By default it is found.")
-@click.option("--power", help="The resource with the server's watts. By default it is found.")
-@click.option("--power-property", help="A vendor's own property for those watts, like Oem/Acme/Watts.")
+@click.option("--power", help="The Redfish resource with the server's watts. By default it is found.")
+@click.option("--power-property", help="A vendor's own property for the watts, like Oem/Acme/Watts.")
 @json_option
 def redfish(as_json: bool, **settings: Any) -> None:
     """Show a server's power, health, intrusion and GPUs, from its BMC.
@@ -211,8 +218,8 @@ def _gpu_row(gpu: GpuReading) -> dict[str, object]:
 )
 @from_environment("--deployment", PATH, "The deployment file. By default deployment.json.")
 @click.option("--key-file", type=PATH, help="The meter's key, made if it is absent.  [default: meter.key]")
-@click.option("--data", type=PATH, help="The buffer's folder.  [default: meter-data]")
-@click.option("--ca-file", type=PATH, help="The issuer of the custodian's certificate.")
+@click.option("--data", type=PATH, help="The folder in which samples wait to be sent.  [default: meter-data]")
+@click.option("--ca-file", type=PATH, help="The authority that signed the custodian's certificate, as PEM.")
 @click.option("--monitor", metavar="HOST:PORT", help="Where to serve /metrics and /health.")
 @json_option
 def init(
@@ -224,9 +231,10 @@ def init(
     as_json: bool,
     **paths: Path | None,
 ) -> None:
-    """Write a commented configuration, and print the key's address for governance.
+    """Write a meter's configuration file and key, and print the key's address.
 
-    Nothing is overwritten. The default paths are beside the configuration.
+    Governance needs that address to register the meter. Nothing is overwritten. By default, the key and the
+    data folder are beside the configuration file.
     """
     given: dict[str, str | list[str] | None] = {
         "machine": machine,
@@ -247,7 +255,7 @@ def init(
 @clock_option
 @json_option
 def doctor(config: Path, rpc: Sequence[str], clock_file: Path | None, as_json: bool) -> int:
-    """Check the key, disk, devices, custodian and clock, and say how to fix each."""
+    """Check the key, disk, devices, custodian and clock, and say how to fix any fault."""
     settings = read_toml(MeterConfig, config)
     return report_findings(examine_meter(settings, open_clock(clock_file, settings.deployment), rpc), as_json)
 
@@ -261,7 +269,7 @@ def slurm() -> None:
 @config_option
 @log_option
 def relay(config: Path, log_format: str) -> None:
-    """Ask the controller once a minute, and answer the meters, until stopped."""
+    """Ask Slurm each minute who holds the GPUs, and tell the meters, until stopped."""
     run_relay(read_toml(RelayConfig, config), start_service(log_format))
 
 
@@ -269,9 +277,9 @@ def relay(config: Path, log_format: str) -> None:
 @config_option
 @json_option
 def show(config: Path, as_json: bool) -> None:
-    """Ask the controller once, and show who holds which GPUs.
+    """Ask Slurm once, and show who holds which GPUs.
 
-    It also lists the Slurm hosts whose holders are unknown, which their meters would not sample.
+    It also lists the Slurm hosts whose holders are unknown. Their meters would take no samples.
     """
     rows: list[dict[str, object]] = []
     for node, state in ask_slurm(read_toml(RelayConfig, config)).items():

@@ -23,21 +23,21 @@ _FIGURES = ("allocated", "sampling", "missed", "unverified", "unexplained", "sig
 )
 @click.argument("site", type=ID)
 @period_option
-@click.option("--from", "since", help="The first hour.")
-@click.option("--until", help="The first hour after the range.")
+@click.option("--from", "since", help="The first hour to include.")
+@click.option("--until", help="The first hour to leave out.")
 @click.option(
     "--machine",
     "names",
     multiple=True,
     metavar="NAME=ID",
-    help="A machine's name in the allocations, and its id at the site. Repeatable.",
+    help="Treat the machine NAME in the allocations as the machine ID in the Registry. Repeatable.",
 )
 @click.option(
     "--tolerance",
     type=click.IntRange(0),
     default=0,
     metavar="MINUTES",
-    help="Unexplained GPU-minutes that a machine may have.",
+    help="How many unexplained GPU-minutes each machine may have.",
 )
 @audit_options(log_calls=0)
 @json_option
@@ -53,7 +53,7 @@ def reconcile(
     as_json: bool,
     **options: Any,
 ) -> int:
-    """Audit a site, and compare each machine's allocated GPU-hours with its signed ones.
+    """Audit a site, and compare the GPU-hours that were allocated with those that its records bill.
 
     Exits with 1 if something is unexplained or the audit fails, and with 2 if something could not be checked.
     """
@@ -80,7 +80,8 @@ def reconcile(
         print_json({"site": site, **span, "audit": audit, "machines": rows, "elsewhere": elsewhere})
     else:
         click.secho(
-            f"{site}, {span['from']} to {span['until']}, in GPU-hours. The audit: {audit}.", bold=True
+            f"{site}, {span['from']} to {span['until']}, in GPU-hours. The audit's outcome: {audit}.",
+            bold=True,
         )
         print_table(
             [
@@ -92,7 +93,8 @@ def reconcile(
             places = ", ".join(name or "(none)" for name in list(elsewhere)[:10])
             warn(
                 f"{rounded(sum(found.elsewhere.values(), Fraction()))} GPU-hours are "
-                f"on no machine of {site}: {places}. See --machine."
+                f"on no machine of {site}: {places}. "
+                "If a machine has another id there, give --machine NAME=ID."
             )
     balances = found.machines.values()
     if audit == "invalid" or any(each.gross * 60 > tolerance for each in balances):

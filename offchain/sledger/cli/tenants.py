@@ -16,13 +16,13 @@ from sledger.cli.services import listen_option, serve_until_stopped
 @listen_option(8740)
 @with_database()
 def serve(allocations: Allocations, listen: str) -> None:
-    """Serve each tenant its own exports, until stopped. It changes nothing."""
+    """Let each tenant download its own rows over HTTP, until stopped. It only reads the database."""
     serve_until_stopped(partial(serving, allocations), listen, 8740, "The exports are", "/v1/export")
 
 
 @group_with_example("sledger allocations token add research --db allocations.db")
 def token() -> None:
-    """Give a tenant access to its exports, and take it back."""
+    """Manage the tokens with which tenants download their rows."""
 
 
 @token.command(epilog=example("sledger allocations token add research --db allocations.db"))
@@ -50,6 +50,6 @@ def list_tokens(allocations: Allocations, as_json: bool) -> None:
 @click.argument("token_id", metavar="ID", type=ID)
 @with_database()
 def revoke(allocations: Allocations, token_id: str) -> None:
-    """Revoke a token, from its next request on."""
+    """Revoke a token at once. `token list` shows its ID."""
     revoke_token(allocations, token_id)
     click.echo("Revoked.")

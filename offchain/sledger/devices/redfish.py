@@ -41,7 +41,7 @@ def _property_keys(text: object) -> list[str]:
     # A name may have dots in it, so they separate only where there is no slash.
     keys = re.split("/" if "/" in str(text) else r"\.", str(text).strip().strip("/"))
     if not isinstance(text, str) or not all(keys):
-        raise ValueError('write the way to a property, like "Oem/Acme/Name"')
+        raise ValueError('write the path of a property, like "Oem/Acme/Name"')
     return keys
 
 
@@ -147,7 +147,10 @@ class Session:
             try:
                 self._send("DELETE", self._location, {"X-Auth-Token": token})
             except SledgerError as error:
-                log.warning("logout_failed", f"The login to the BMC is left to time out. {error}")
+                log.warning(
+                    "logout_failed",
+                    f"Logging out of the BMC failed, so the session is left to time out. {error}",
+                )
 
     def _login(self, expired: str | None) -> str | None:
         with self._lock:

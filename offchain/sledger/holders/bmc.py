@@ -14,7 +14,7 @@ from sledger.system.config import ONE_OR_MORE, Text
 
 def _under_oem(keys: tuple[str, ...]) -> tuple[str, ...]:
     if "Oem" not in keys[:-1]:
-        raise ValueError('write the way to a property under Oem, like "Oem/Acme/Tenant"')
+        raise ValueError('write the path of a property under Oem, like "Oem/Acme/Tenant"')
     return keys
 
 
@@ -38,7 +38,7 @@ class BmcSource(AccountSource):
         if unmatched := [uuid for uuid in uuids if uuid not in paths]:
             raise UnreachableError(
                 f"{bmc.session.name} has no GPU with the UUID {unmatched[0]}. Give its resource in "
-                "[bmc.gpus], or set holders.resource if the machine is let whole."
+                "[bmc.gpus], or set holders.resource if one tenant holds the whole machine."
             )
         return {uuid: self._account(bmc, paths[uuid]) for uuid in uuids}
 
@@ -48,6 +48,6 @@ class BmcSource(AccountSource):
         if not isinstance(account, str):
             raise UnreachableError(
                 f"{bmc.session.name}: {path!r} has no text at {'/'.join(self.property)}. "
-                'Check holders.property, and have it hold the account, or "" when free.'
+                'Check holders.property. That property must hold the account, or "" if there is none.'
             )
         return "" if account.strip() in self.free else account.strip()

@@ -36,7 +36,7 @@ def read_holders(path: Path, now: float, max_age: int) -> dict[str, str]:
         age = now - path.stat().st_mtime
     if abs(age) > max_age:
         raise UnreachableError(
-            f"{path}: it was last written {age:.0f} s ago, and is believed for {max_age} s. "
+            f"{path}: it was last written {age:.0f} s ago, and the limit is {max_age} s. "
             "Have the scheduler rewrite or touch it every minute."
         )
     listed = read_json(_HoldersFile, path).holders

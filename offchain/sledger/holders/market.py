@@ -40,7 +40,8 @@ class MarketSource(Source):
         market = deployment.contracts.get("Market")
         if market is None:
             raise InputError(
-                f"{host.deployment}: contracts.Market: it is missing; use the file that has the market"
+                f"{host.deployment}: contracts.Market: it is missing; "
+                "use a deployment file that includes the market"
             )
         max_age = (
             self.max_age_seconds
@@ -90,11 +91,13 @@ def held_in_minute(answer: bytes, uuids: Sequence[str], now: float, max_age: flo
     """The ref of each GPU whose booking covers the top of this minute, by UUID."""
     words = [answer[offset : offset + 32] for offset in range(0, len(answer), 32)]
     if len(words) < 3:
-        raise NodeError("The RPC endpoint has no Market there. Check holders.rpc and the deployment file.", 1)
+        raise NodeError(
+            "The chain has no Market at the deployment file's address. Check that file and holders.rpc.", 1
+        )
     if len(words) != 3 + 3 * len(uuids):
         raise InputError(
             f"The Registry lists {int.from_bytes(words[2])} GPUs, and gpus.uuids has {len(uuids)}. "
-            "List every GPU there."
+            "List all of the machine's GPUs in gpus.uuids."
         )
     if (age := now - int.from_bytes(words[0])) > max_age:
         raise NodeError(

@@ -68,7 +68,9 @@ def test_collector__a_real_cluster_through_a_restart_of_both__counts_what_it_saw
         wait_for(lambda: sledger("collector", "doctor", "--config", config).code == 0, "the role")
 
     names = {"https://cluster.example.com:6443": cluster.url, "collector run": "collector doctor"}
-    follow("collector.md", in_this_process(sledger), names, {"doctor": set_up})
+    follow(
+        "collector.md", in_this_process(sledger), names, {"doctor": set_up}, prints={"run": "watch the pods"}
+    )
     for name in ("finishes", "vanishes"):
         cluster.run_pod(name, start, GPU)
     foreign = pod("of another cluster", finished=None)

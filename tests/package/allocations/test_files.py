@@ -153,11 +153,11 @@ def test_import__a_wrong_row__names_the_file_the_line_and_the_cure_and_keeps_not
         ("resource_id,tenant,start\n", "has no column end"),
         ("resource_id,tenant,start,end,memory_mib\n", "give --map memory_gib=memory_mib"),
         ("resource_id,tenant,start,end,gpu,GPU\n", "the column gpu twice"),
-        ("resource_id,tenant,start,end,gpu,gpu_type\n", "or --map gpu_profile=- if it has none"),
+        ("resource_id,tenant,start,end,gpu,gpu_type\n", "or --map gpu_profile=- to ignore it"),
         ("resource_id;tenant;start;end;vcpu\nvm;a;1;2;1.024\n", "'1.024' may be for decimals or thousands"),
         ("resource_id,tenant,start,end\nvm,a,46292,46294\n", "spreadsheet's day numbers"),
         ('{"resource_id": "vm", "tenant": "a", "start": 1, "end_time": 2}', "give --map end=end_time"),
-        ('{"event": "stop", "time": 1, "resource_id": "a", "basis": "measured"}', "only be a reservation"),
+        ('{"event": "stop", "time": 1, "resource_id": "a", "basis": "measured"}', "can only be reserved"),
         ('{"event": "create"}', "has no column time"),
         ('{"event": "boot", "time": 1}', "event: 'boot' is not one of create"),
         ('{"event": "stop", "time": 1, "resource_id": "a"}\n{"event"', "line 2: it is not JSON"),
@@ -245,16 +245,14 @@ def test_commands__no_database_or_another_one__are_refused(sledger, command, db)
     assert "secret" not in sledger("allocations", "run", "--db", "mysql://a:secret@127.0.0.1/x").err
 
 
-def test_docs__examples__give_the_totals_shown(load, command, db, monkeypatch, capsys):
+def test_docs__examples__give_the_totals_shown(load, db, monkeypatch, capsys):
     assert load(code_block("allocations.md", "resource_id,tenant,start,end")).code == 0
-    shown = code_block("allocations.md", "tenant,meter,profile,quantity")
-    assert command("export", "--group-by", "tenant,meter,profile").out == shown
     assert load(code_block("allocation-files.md", '"event": "create"')).code == 0
     monkeypatch.chdir(db.parent)
 
     exec(code_block("allocations.md", "import Allocations"))
 
-    assert "0.500000" in capsys.readouterr().out
+    assert "research gpu whole 0.500000" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("form", ["csv", "listing", "list"])

@@ -78,7 +78,7 @@ def test_close__too_early__is_refused_and_once_closed_nothing_recomputes_it(allo
     allocations.add([event("create", "10:00", gpu=1)])
     allocations.run("2026-09-30T23:59Z")
     assert "not metered from 2026-09-30T23:59" in command("close", "2026-09").err
-    assert "can be closed from then" in command("close", "2999-01").err
+    assert "cannot be closed before then" in command("close", "2999-01").err
     assert "Write a month, like 2026-09" in command("close", "2026-09-01").err
     allocations.run(END)
     assert command("close", "2026-09").code == 0
@@ -162,7 +162,7 @@ def test_adjust__by_hand__needs_a_closed_period_an_author_and_a_reason(allocatio
     assert "is not closed" in command(*add, "--reason", "Outage").err
     allocations.close_period("2026-09")
     assert "reason: it is empty" in command(*add, "--reason", " ").err
-    with pytest.raises(InputError, match="Nothing like that is proposed"):
+    with pytest.raises(InputError, match="No such adjustment is proposed"):
         allocations.decide("2026-09", accept=True, **SIGNED)
 
     assert command(*add, "--reason", "=Outage").code == 0
@@ -228,7 +228,7 @@ def test_withdraw__a_wrong_id_or_offboarding__counts_for_nothing_until_it_is_bro
     allocations.add([typo]), allocations.run(END)
 
     assert totals(allocations, "resource_id") == {"vm": "2"}
-    with pytest.raises(InputError, match="No such record"):
+    with pytest.raises(InputError, match="no such entry"):
         allocations.withdraw(resource_id="typo")
     allocations.add([typo], replace=True), allocations.run(END)
     assert totals(allocations, "resource_id") == {"typo": "2", "vm": "2"}

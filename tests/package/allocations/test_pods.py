@@ -59,7 +59,7 @@ def test_pods__a_watch_with_a_resize_and_a_deletion__follows_both(load, exported
 
 def test_pods__one_is_gone_from_the_next_listing__is_warned_of_until_it_is_ended(load, exported):
     load(listing(pod(), pod("u2")))
-    assert "1 pods still count" in load(listing(pod(finished="11:00"))).err
+    assert "lacks 1 running pod." in load(listing(pod(finished="11:00"))).err
 
     assert load(listing(), "--end-unlisted", at("12:00")).err == ""
 

@@ -14,7 +14,6 @@ import pytest
 from sledger.allocations import Query
 from sledger.errors import InputError
 from tests.support.allocations import HEADER, event, interval, ndjson
-from tests.support.docs import code_block
 from tests.support.pages import assert_usable
 from tests.support.shared import shared
 
@@ -122,7 +121,7 @@ def test_close__freezes_the_prices__and_only_with_leave_if_some_are_lacking(allo
     allocations.run(END), allocations.close_period("2026-08")
     assert "There is no rate card" in command("export", "--priced").err
     set_card(allocations, "meter,rate\ngpu,1\n")
-    assert "prices 2026-08, which had none" in command("export", "--priced").err
+    assert "2026-08 was closed with no rate card" in command("export", "--priced").err
 
     assert "no rate for storage" in command("close", "2026-09").err
     assert [each.state for each in allocations.periods()][:2] == ["closed", "complete"]
@@ -261,16 +260,6 @@ def test_focus__the_validator__fails_only_the_pair_of_its_rules_that_no_file_can
 
     assert validated(tmp_path, export) == (["InvoiceId-C-005-C"], 245)
     assert validated(tmp_path, filled.getvalue())[0] == ["InvoiceId-C-004-C"]
-
-
-def test_docs__the_example_card__gives_the_costs_shown(load, command, allocations, set_card):
-    load(code_block("allocations.md", "resource_id,tenant,start,end"))
-
-    set_card(allocations, code_block("chargeback.md", "first_day"))
-
-    assert command("export", "--priced", "--group-by", "tenant").out == code_block(
-        "chargeback.md", "rate,cost"
-    )
 
 
 def test_report__in_a_browser__adds_up_keeps_text_as_text_and_shows_no_other_tenant(

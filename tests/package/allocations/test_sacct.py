@@ -63,7 +63,10 @@ def test_sacct__quotes_in_job_names__are_only_characters(load, exported):
 
 
 def test_sacct__without_the_needed_fields__says_which_to_ask_for(load):
-    assert "-o JobID,Account" in load("JobID|JobName|Partition|Account|AllocCPUS|State|ExitCode\n").err
+    assert (
+        "-D -o Cluster,JobID,Account"
+        in load("JobID|JobName|Partition|Account|AllocCPUS|State|ExitCode\n").err
+    )
 
 
 def job(start, end, tres="gres/gpu=1", account="lab"):

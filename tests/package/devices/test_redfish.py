@@ -303,7 +303,7 @@ def test_get__tls__sends_the_password_only_to_a_trusted_certificate(tmp_path, lo
         ({"user": "a"}, "go together"),
         ({"fingerprint": "ab:cd"}, "64 hex digits"),
         ({"ca_file": "ca.pem", "insecure": True}, "keep one"),
-        ({"power_property": "Oem//Watts"}, "the way to a property"),
+        ({"power_property": "Oem//Watts"}, "the path of a property"),
         ({"chassis": "1"}, "a resource's path"),
         ({"gpus": {"GPU-a": THINGS, "GPU-b": THINGS}}, "give each its own"),
     ],

@@ -173,6 +173,12 @@ def test_scontrol__job_not_running__holds_nothing(n1, state):
     assert n1(jobs, "gpu:h100:2(IDX:0,2)") == Held(4, {2: "physics"})
 
 
+def test_scontrol__a_comment_claims_a_suspended_jobs_gpu__bills_nobody(n1):
+    jobs = job(FIRST, state="SUSPENDED") + job("", "art", "PENDING", comment=job(FIRST, "physics"))
+
+    assert "two accounts have GPU 0" in n1(jobs, FIRST).reason
+
+
 def test_scontrol__no_jobs__all_are_free(n1):
     assert n1("", NONE) == Held(4, {})
 
@@ -325,7 +331,7 @@ def test_ask_relay__replayed_answer__is_refused(tmp_path, key):
     (tmp_path / "v1").mkdir()
     (tmp_path / "v1/holders").write_bytes(encode(sealed(Answer(1, "n1", "earlier", 0, 4, {}, None), key)))
 
-    with serve_folder(tmp_path) as url, pytest.raises(SledgerError, match="did not seal this answer"):
+    with serve_folder(tmp_path) as url, pytest.raises(SledgerError, match="did not sign its answer"):
         ask_relay(url, "n1", key)
 
 

@@ -31,7 +31,7 @@ def run_collector(config: CollectorConfig, stop: Event) -> None:
         return Gauge(f"sledger_collector_{name}", text, labels, registry=metrics)
 
     tasks = Tasks(stop, Health(gauge("failing", "Whether a task's last round failed.", "task")))
-    seen = gauge("seen_timestamp_seconds", "Up to when the cluster has been seen and metered.")
+    seen = gauge("seen_timestamp_seconds", "The time up to which the cluster has been seen and metered.")
     running = gauge("running", "Pods or jobs that are counting now.")
     not_counted, complaint = (
         gauge("not_counted", "Resource names that wait to be declared."),
@@ -86,9 +86,9 @@ def _check_database(config: CollectorConfig) -> str:
             raise Caution(sentence)
         until = Recorder(allocations.database, config.name, Reading()).seen_until()
     return (
-        f"It has {config.name} up to {format_time(until)}."
+        f"It has the cluster {config.name} up to {format_time(until)}."
         if until
-        else f"It has nothing of {config.name} yet."
+        else f"It has nothing from the cluster {config.name} yet."
     )
 
 

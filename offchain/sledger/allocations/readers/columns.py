@@ -137,8 +137,8 @@ class Columns:
                 and (near := _likely(name, ignored))
             ):
                 raise ValueError(
-                    f"{near!r} is not read, and there is no {name}; "
-                    f"give --map {name}={near}, with /N to divide it, or --map {name}=- if it has none"
+                    f"it has no column {name}, but {near!r} looks like it; give --map {name}={near} to read "
+                    f"that (add /N to divide it by N), or --map {name}=- to ignore it"
                 )
         excused = (
             *self._given,
@@ -148,7 +148,7 @@ class Columns:
         )
         if missing := [name for name in needed if name not in positions and name not in excused]:
             cure = (
-                "run sacct with -o JobID,Account,State,Start,End,NodeList,AllocTRES"
+                "run sacct with -D -o Cluster,JobID,Account,State,Start,End,Suspended,NodeList,AllocTRES"
                 if kind == "sacct"
                 else f"add it, or give --map {missing[0]}=YOURS"
             )

@@ -104,7 +104,9 @@ class Row:
 
     def require_reserved(self) -> None:
         if self.raw("basis").lower() not in ("", RESERVED):
-            raise ValueError("basis: this can only be a reservation; give what was measured as intervals")
+            raise ValueError(
+                "basis: events, jobs and pods can only be reserved; give what was measured as intervals"
+            )
 
     def require_clear(self) -> None:
         """Of what shows only in the whole file."""
@@ -136,7 +138,9 @@ def read_event(row: Row) -> Iterator[Fact]:
             raise ValueError("a label event needs a label; add one, like label:project")
         return
     if kind == Kind.OFFBOARD and row.raw("resource_id"):
-        raise ValueError("resource_id: offboard is of a whole tenant; leave it empty, or write delete")
+        raise ValueError(
+            "resource_id: an offboard ends a whole tenant; leave it empty, or use the event delete"
+        )
     if kind in (Kind.OFFBOARD, Kind.RENAME) and not row.raw("resource_id"):
         yield Fact(
             "", row.text("tenant"), time, kind, {"name": row.text("name")} if kind == Kind.RENAME else {}
@@ -147,7 +151,7 @@ def read_event(row: Row) -> Iterator[Fact]:
         body = _names(row) | _held(row)
     elif kind == Kind.RESIZE:
         if not (change := _shape(row, lambda _: "") | row.texts("machine")):
-            raise ValueError(f"a resize changes something; fill in one of {', '.join(METER_COLUMNS)}")
+            raise ValueError(f"this resize changes nothing; fill in one of {', '.join(METER_COLUMNS)}")
         body |= change
     elif kind == Kind.RENAME:
         body["name"] = row.text("name")

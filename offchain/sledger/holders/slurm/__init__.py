@@ -92,7 +92,8 @@ def ask_relay(url: str, node: str, holder_key: bytes) -> Answer:
     genuine = hmac.compare_digest(answer.mac, sealed(answer, holder_key).mac)
     if not genuine or (answer.node, answer.nonce) != (node, nonce):
         raise UnreachableError(
-            f"{name} did not seal this answer with this meter's holder key. Give both the custodian's key."
+            f"{name} did not sign its answer with this meter's holder key. "
+            "Give the relay and the meter copies of the custodian's holders.key."
         )
     if answer.problem:
         raise UnreachableError(f"{name} does not know who holds {node}: {answer.problem}.")
@@ -111,7 +112,7 @@ def node_holders(url: str, node: str, holder_key: bytes, order: Sequence[str]) -
     if answer.gpus != len(uuids) or not all(0 <= index < len(uuids) for index in answer.holders):
         raise UnreachableError(
             f"Slurm has {answer.gpus} GPUs on {node} and this meter knows the order of {len(uuids)}, "
-            f"so the indexes cannot be mapped. {_CURE} MIG instances cannot be metered."
+            f"so it cannot tell which GPU an index means. {_CURE} MIG instances cannot be metered."
         )
     return {uuids[index]: holder for index, holder in answer.holders.items()}
 
