@@ -28,6 +28,8 @@ class Deployment:
     max_block_age_seconds: Annotated[
         int, Field(strict=True, ge=1, lt=2**32, exclude_if=lambda seconds: seconds == MAX_BLOCK_AGE)
     ] = MAX_BLOCK_AGE
+    # Only a rehearsal's has it. Every service then reads the time from this file.
+    clock_file: Annotated[Path | None, Field(exclude_if=lambda path: path is None)] = None
 
     @property
     def domain(self) -> Domain:

@@ -17,6 +17,7 @@ from sledger.errors import SledgerError
 SECTIONS = {
     "Get started": {
         "demo": ("demo", "Run a simulated site, and see cheats caught."),
+        "rehearsal": ("rehearsal", "Try everything on a local chain, with a clock that you move."),
         "keygen": ("keystores", "Make a new key, in a file that only you can read."),
         "completion": ("", "Print a script that lets your shell complete commands."),
     },
@@ -43,7 +44,7 @@ SECTIONS = {
         "collector": ("collector", "Run the service that follows a cluster's allocations."),
     },
     "Govern sites": {
-        "site": ("governance", "Add a site, show it, or replace its operator."),
+        "site": ("governance", "Set a site up, approve its meters, or show it."),
         "machine": ("governance", "Enrol, move and retire machines, and log their status."),
         "key": ("governance", "List, rotate, suspend and revoke custodian keys."),
         "ownership": ("governance", "Hand governance to another account, in two steps."),

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from sledger.chain.contracts import Contracts
+from sledger.cli import LazyCommands
 from sledger.cli.chain import reads, sends, site_argument
 from sledger.cli.options import (
     ADDRESS,
@@ -38,9 +39,9 @@ _log_options = stack(
 )
 
 
-@group_with_example("sledger site show IAD-4")
+@group_with_example("sledger site show IAD-4", commands=LazyCommands({"setup": "setup", "approve": "setup"}))
 def site() -> None:
-    """Add a site, show it, or replace its operator."""
+    """Set a site up, approve its meters, or show it."""
 
 
 @site.command(epilog=example("sledger site add IAD-4 --operator 0xOPERATOR --key 0xKEY --safe-file add.json"))

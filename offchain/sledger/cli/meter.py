@@ -21,7 +21,8 @@ from sledger.system.files import write_atomically
 
 # A running meter has little memory, so it does not load what only its set-up needs.
 @group_with_example(
-    "sledger meter run --config meter.toml", commands=LazyCommands({"init": "devices", "doctor": "devices"})
+    "sledger meter run --config meter.toml",
+    commands=LazyCommands({"join": "join", "init": "devices", "doctor": "devices"}),
 )
 def meter() -> None:
     """Run the service that samples a machine every minute."""

@@ -1,6 +1,7 @@
 """Printing. Text from files, devices and the chain never reaches a terminal as control codes."""
 
 import json
+import sys
 from collections.abc import Mapping, Sequence
 
 import click
@@ -67,6 +68,14 @@ def print_fields(fields: Mapping[str, object], as_json: bool) -> None:
 def print_error(message: str) -> None:
     for line in message.splitlines():
         click.echo(f"Error: {printable(line)}", err=True)
+
+
+def confirm(question: str, yes: bool) -> None:
+    """Stops the command unless the user agrees, or has given --yes."""
+    if not (yes or sys.stdin.isatty()):
+        raise click.UsageError(f"{question} There is no terminal to answer on, so give --yes to go on.")
+    if not yes:
+        click.confirm(question, abort=True, err=True)
 
 
 def warn(message: str) -> None:

@@ -39,7 +39,11 @@ init_options = stack(
 
 
 def open_clock(clock_file: Path | None, deployment: Path) -> Clock:
-    return file_clock(clock_file, read_deployment(deployment).chain_id) if clock_file else WALL_CLOCK
+    if not (clock_file or deployment.exists()):
+        return WALL_CLOCK
+    deployed = read_deployment(deployment)
+    path = clock_file or deployed.clock_file
+    return file_clock(path, deployed.chain_id) if path else WALL_CLOCK
 
 
 def start_service(log_format: str) -> Event:

@@ -1,9 +1,10 @@
 """The custodian's TOML file, and the keys that it lists."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
+import tomlkit
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from sqlalchemy import URL
 
@@ -236,16 +237,25 @@ password_file = "password.txt"
 """
 
 
-def configuration(site: str, deployment: str, rpc: Sequence[str]) -> str:
-    return filled(_TEMPLATE, site=site, deployment=deployment, rpc=rpc)
+def configuration(site: str, deployment: str, rpc: Sequence[str], settings: Mapping[str, object] = {}) -> str:
+    """`settings` replace the template's own, each in its place among the comments."""
+    text = filled(_TEMPLATE, site=site, deployment=deployment, rpc=rpc)
+    for key, starts in {"kubo": ["kubo ="], "tls": ["[tls]", "certificate =", "key_file ="]}.items():
+        for start in starts if key in settings else ():
+            text = text.replace(f"\n# {start}", f"\n{start}", 1)
+    document = tomlkit.parse(text)
+    document.update({key: value for key, value in settings.items() if document[key] != value})
+    return tomlkit.dumps(document)
 
 
-def create_custodian(path: Path, site: str, deployment: Path, rpc: Sequence[str]) -> str:
+def create_custodian(
+    path: Path, site: str, deployment: Path, rpc: Sequence[str], settings: Mapping[str, object] = {}
+) -> str:
     """Write the file, and make those that it names unless they exist. Gives the key's address."""
     relative, (address,) = prepare_service(path, deployment, "custodian.json")
     if not (holders := path.with_name("holders.key")).exists():
         create_secret(holders)
     if not (agreements := path.with_name("contracts.toml")).exists():
         write_atomically(agreements, b"version = 1\n", mode=0o600, replace=False)
-    write_atomically(path, configuration(site, relative, rpc).encode(), mode=0o600, replace=False)
+    write_atomically(path, configuration(site, relative, rpc, settings).encode(), mode=0o600, replace=False)
     return address

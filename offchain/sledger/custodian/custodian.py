@@ -266,7 +266,7 @@ class Custodian:
         if signer is None:
             raise SledgerError(
                 f"The key of {self.site} is {view.site.key or 'not set'}, and no [[key]] holds it. "
-                "Add it to the configuration, or have governance name one of this custodian's keys."
+                "Add it to the configuration, or run `sledger custodian doctor` to see how to name another."
             )
         if view.site.suspended:
             raise SledgerError(f"The key {view.site.key} is suspended. Governance can resume or rotate it.")

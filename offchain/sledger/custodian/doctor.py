@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -15,11 +15,13 @@ from sledger.chain.contracts import Contracts
 from sledger.chain.deployment import read_deployment
 from sledger.chain.fees import gwei, read_prices
 from sledger.chain.node import Node
+from sledger.chain.registry import Registry
 from sledger.chain.rpc import SERVICE_PATIENCE
 from sledger.custodian.config import CustodianConfig, Keyring, PinningSource
 from sledger.custodian.database import Database
 from sledger.custodian.status import UnbilledGpus, free_bytes, posts_affordable
-from sledger.errors import InputError, SledgerError
+from sledger.errors import InputError, RefusedError, SledgerError
+from sledger.governance.sites import rotate_key
 from sledger.protocol.fields import ZERO_HASH
 from sledger.protocol.records import Record
 from sledger.protocol.signing import Domain
@@ -101,15 +103,27 @@ def _listing(contracts: Contracts, site_id: str, held: list[str]) -> str:
     if site.next_key in held:
         return f"{site.next_key} is named, and takes over when the custodian runs"
     if site.key not in held:
-        raise SledgerError(
-            f"the site's key is {site.key or 'not set'}. "
-            f"Have governance run `sledger key rotate {site_id} {held[-1]}`."
-        )
+        state = f"is {site.key}, which no [[key]] holds" if site.key else "is revoked, or not yet accepted"
+        raise SledgerError(f"the site's key {state}. {_rotation(contracts.registry, site_id, held)}")
     if site.suspended:
         raise SledgerError(
-            f"{site.key} is suspended. Governance can run `sledger key resume {site_id}`, or rotate it."
+            f"{site.key} is suspended. If it is safe, have governance run `sledger key resume {site_id}`. "
+            f"If it is not: {_rotation(contracts.registry, site_id, held)}"
         )
     return f"{site.key} is the site's key"
+
+
+def _rotation(registry: Registry, site: str, held: list[str]) -> str:
+    """The Registry is asked, since it refuses a key that has served anywhere or has had another role."""
+    for key in reversed(held):
+        with suppress(InputError, RefusedError):
+            (action,), governance = rotate_key(registry, site, key)
+            registry.node.call(action.call, sender=governance)
+            return f"Have governance run `sledger key rotate {site} {key}`."
+    return (
+        "No key here can be named again. Make one with `sledger keygen keystore`, add it as a [[key]], "
+        f"send it gas, and have governance name it with `sledger key rotate {site} ADDRESS`."
+    )
 
 
 def _gas(node: Node, address: str, fee_cap: int) -> str:

@@ -20,7 +20,7 @@ from sledger.protocol.tallies import TALLY_HOURS, Tally
 from sledger.protocol.units import DAY, HOUR, MINUTE, hour_name
 from sledger.system import log
 from sledger.system.sql import upsert
-from sledger.wire.uplink import Receipt, SignedSample, Upload
+from sledger.wire.uplink import TOO_EARLY, Receipt, SignedSample, Upload
 
 # The machines are read again this long after a change: once no reorg can move it, and before the first
 # hour that it affects is closed.
@@ -159,6 +159,8 @@ class Intake:
         self, db: Connection, upload: Upload, machine: Machine | None, stored: Chain | None, now: float
     ) -> _Outcome:
         hour_start = upload.hour_start
+        if machine and hour_start < machine.first_hour:
+            return _Outcome(0, False, TOO_EARLY)
         if machine is None or hour_start % HOUR or not machine.serves(machine.site, hour_start):
             return _Outcome(0, False, "the Registry does not list this machine at this site in that hour")
         if hour_start > now + _MAX_LEAD:

@@ -1,4 +1,4 @@
-"""The HTTP endpoint that meters send to."""
+"""The HTTP endpoint that meters send to, and join at."""
 
 import asyncio
 import ssl
@@ -6,15 +6,18 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from aiohttp import web
 
 from sledger.custodian import metrics
+from sledger.custodian.invitations import UnwelcomeError
 from sledger.errors import InputError, SledgerError
-from sledger.protocol.codec import decode, encode
+from sledger.protocol.codec import ShapeError, decode, encode
 from sledger.system import log
 from sledger.system.web import RateLimit, application, in_background, read_body
+from sledger.wire.joining import JOIN_PATH, Join, Welcome
 from sledger.wire.uplink import MAX_UPLOAD_BYTES, UPLOAD_PATH, Receipt, Upload
 
 Take = Callable[[Sequence[Upload]], Sequence[Receipt]]
@@ -64,6 +67,20 @@ class _Endpoint:
         metrics.UPLOADS_REFUSED.labels("unavailable").inc()
         raise web.HTTPServiceUnavailable(text="This custodian takes no samples now.")
 
+    async def join(self, welcome: Callable[[Join], Welcome], request: web.Request) -> web.Response:
+        if self._rate.is_exceeded_by(request):
+            raise web.HTTPTooManyRequests(text="Too many requests. Send it again.")
+        body = await read_body(request)
+        try:
+            # Off the intake's thread, so that no sample waits for it.
+            answer = await asyncio.to_thread(welcome, decode(Join, body, "The request"))
+        except (UnwelcomeError, ShapeError) as error:
+            raise web.HTTPForbidden(text=str(error)) from None
+        except SledgerError as error:
+            log.error("failed", f"A meter could not join. {error}")
+            raise web.HTTPServiceUnavailable(text="This custodian cannot answer. See its log.") from None
+        return web.Response(body=encode(answer), content_type="application/json")
+
     async def _work(self) -> None:
         while self._waiting:
             taken = self._next_round()
@@ -105,9 +122,13 @@ def serving(
     *,
     uploads_per_second: int = UPLOADS_PER_SECOND,
     tls: ssl.SSLContext | None = None,
+    welcome: Callable[[Join], Welcome] | None = None,
 ) -> Iterator[int]:
     """Serve in the background, and yield the port. If `take` raises, the meters are told 503."""
     endpoint, app = _Endpoint(take, uploads_per_second), application(max_body=MAX_UPLOAD_BYTES)
     app.router.add_post(UPLOAD_PATH, endpoint.receive)
+    # The answer holds the holder key.
+    if welcome and tls:
+        app.router.add_post(JOIN_PATH, partial(endpoint.join, welcome))
     with endpoint.worker, in_background(app, host, port, "`listen`", tls) as bound:
         yield bound

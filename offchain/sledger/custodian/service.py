@@ -17,6 +17,7 @@ from sledger.custodian import metrics
 from sledger.custodian.config import CustodianConfig, Keyring
 from sledger.custodian.custodian import Custodian
 from sledger.custodian.database import Database, DeposedError, Leadership
+from sledger.custodian.invitations import Invitations
 from sledger.custodian.pinning import Pinning
 from sledger.custodian.posts import ForeignRootError, View
 from sledger.custodian.server import serving
@@ -31,6 +32,7 @@ from sledger.system.health import Health
 from sledger.system.processes import collect_rarely
 from sledger.system.service import Tasks, monitoring
 from sledger.system.web import server_context
+from sledger.wire.joining import Join, Welcome
 from sledger.wire.uplink import Receipt, Upload
 
 _TICKS_BETWEEN_LOOKS = 5
@@ -75,9 +77,17 @@ class Service:
             stack.enter_context(closing(self._database)).prepare(self._deployment.domain, config.site)
             stack.enter_context(monitoring(config.monitor, metrics.REGISTRY, self._problems))
             port = stack.enter_context(
-                serving(*config.listen, self._take, uploads_per_second=config.uploads_per_second, tls=tls)
+                serving(
+                    *config.listen,
+                    self._take,
+                    uploads_per_second=config.uploads_per_second,
+                    tls=tls,
+                    welcome=self._welcome,
+                )
             )
             log.info("started", f"Taking samples for {config.site} on {config.listen[0]}:{port}.")
+            if Invitations(config).any_open():
+                log.info("inviting", "Next, run `sledger meter join` on each machine that has not joined.")
             while self._wait_to_lead():
                 self._lead()
             with suppress(SledgerError):
@@ -201,6 +211,10 @@ class Service:
                 return leader.intake.take(uploads, self._clock.now())
             leader.drain.begin(self._clock.now())
         raise UnreachableError("No samples are taken now.")
+
+    def _welcome(self, join: Join) -> Welcome:
+        listed = leader.roster.machines if (leader := self._leader) else None
+        return Invitations(self._config).answer(join, listed or {})
 
     def _keep_pinned(self, pinning: Pinning, ended: Event) -> None:
         if view := self._view:

@@ -10,17 +10,18 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from eth_tester import EthereumTester
 from eth_tester.exceptions import TransactionFailed
+from eth_typing import HexStr
 from eth_utils.address import to_checksum_address
 from web3 import EthereumTesterProvider, Web3
 from web3.contract.contract import ContractConstructor, ContractFunction
-from web3.types import Nonce, RPCEndpoint, RPCResponse, TxReceipt, Wei
+from web3.types import Nonce, RPCEndpoint, RPCResponse, TxParams, TxReceipt, Wei
 from web3.utils import get_create_address
 
-from sledger.chain.abi import artifact
+from sledger.chain.abi import artifact, calldata
 from sledger.chain.contracts import Contracts
 from sledger.chain.deployment import Deployment
 from sledger.chain.market import PARTS, MarketTerms
@@ -59,10 +60,15 @@ class DevChain:
         return self.wallet(key).send(action)
 
     def fund(self, address: str) -> None:
+        self._from_the_faucet({"to": address, "value": Wei(10**19)})
+
+    def transact(self, call: ContractFunction) -> None:
+        """For a call that anyone may make."""
+        self._from_the_faucet({"to": call.address, "data": HexStr(calldata(call))})
+
+    def _from_the_faucet(self, transaction: TxParams) -> None:
         with self.node.talking() as web3:
-            sent = web3.eth.send_transaction(
-                {"from": web3.eth.accounts[0], "to": address, "value": Wei(10**19)}
-            )
+            sent = web3.eth.send_transaction({"from": web3.eth.accounts[0], **transaction})
         while not self.node.receipt(sent.to_0x_hex()):
             time.sleep(0.01)
 
@@ -123,20 +129,33 @@ class InProcessChain(DevChain):
             self._tester.time_travel(timestamp)
 
 
+def start_anvil(
+    start_time: int, log: IO[bytes], port: int, *options: str, **how: Any
+) -> tuple[subprocess.Popen[bytes], str]:
+    """The process, once it listens on loopback, and its URL. Port 0 is any free one."""
+    command = ["anvil", "--host", "127.0.0.1", "--port", str(port), "--timestamp", str(start_time), *options]
+    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **how)
+    deadline = time.monotonic() + _START_SECONDS
+    while not (listening := re.search(rb"Listening on (\S+)\n", said := Path(log.name).read_bytes())):
+        if process.poll() is not None or time.monotonic() > deadline:
+            process.kill()
+            process.wait()
+            cure = f"If port {port} is in use, choose another with --port." if port else ""
+            raise UnreachableError(f"anvil did not start: {said[-300:].decode(errors='replace')}{cure}")
+        time.sleep(0.02)
+    return process, f"http://{listening[1].decode()}"
+
+
 @contextmanager
 def anvil(start_time: int, *options: str) -> Iterator[str]:
     """Run anvil on a free loopback port, and yield its URL."""
-    command = ["anvil", "--host", "127.0.0.1", "--port", "0", "--timestamp", str(start_time), *options]
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
-        try:
-            deadline = time.monotonic() + _START_SECONDS
-            while not (listening := re.search(rb"Listening on (\S+)\n", Path(log.name).read_bytes())):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise UnreachableError("anvil did not start. Run `anvil` by itself to see why.")
-                time.sleep(0.02)
-            yield f"http://{listening[1].decode()}"
-        finally:
-            process.terminate()
+    with tempfile.NamedTemporaryFile() as log:
+        process, url = start_anvil(start_time, log, 0, *options)
+        with process:
+            try:
+                yield url
+            finally:
+                process.terminate()
 
 
 SAVED_CHAIN = "anvil-state.json"

@@ -14,9 +14,10 @@ from sledger.bundles.writing import Companions, write_bundle
 from sledger.custodian.archive import load, read_signed
 from sledger.custodian.custodian import Custodian
 from sledger.demo.site import SITE, SimulatedSite
-from sledger.demo.workload import GPUS, MODEL, Workload, gpu_readings, gpu_uuids, machine_id, sled_watts
+from sledger.demo.workload import GPUS, MODEL, Workload, gpu_readings, gpu_uuids, machine_id
 from sledger.errors import RefusedError, SledgerError
 from sledger.holders.market import held_in_minute, holders_call
+from sledger.holders.simulated import simulated_watts
 from sledger.market import Policy, Provider, Renter
 from sledger.market.challenger import Challenger
 from sledger.market.keeper import Keeper
@@ -96,7 +97,7 @@ class MarketSite:
             replace(gpu, health="fault") if gpu.uuid in faulty else gpu
             for gpu in gpu_readings(number, self._next_minute // MINUTE, working)
         ]
-        return Observation(holders, gpus, sled_watts(gpus), on_market=True)
+        return Observation(holders, gpus, simulated_watts(gpus), on_market=True)
 
 
 @contextmanager

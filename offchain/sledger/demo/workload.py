@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sledger.devices.gpus import GpuReading
+from sledger.holders.simulated import simulated_watts
 from sledger.meter.sampler import Observation
 
 GPUS = 8
@@ -11,7 +12,7 @@ MODEL = "L40S (simulated)"
 # Each account's rate, in base units.
 RATES = {"tenant-a": 900_000, "tenant-b": 799_200}
 
-_BUSY_WATTS, _IDLE_WATTS, _CHASSIS_WATTS = 342, 36, 800
+_BUSY_WATTS, _IDLE_WATTS = 342, 36
 _IDLE_GPU = 2
 
 
@@ -30,10 +31,6 @@ def gpu_readings(number: int, minute: int, working: Sequence[bool]) -> list[GpuR
         GpuReading(uuid, draw, None, 91 + ripple if works else 0, 30 + draw // 10, 0, "ok")
         for uuid, works, draw in zip(gpu_uuids(number), working, watts, strict=True)
     ]
-
-
-def sled_watts(gpus: Sequence[GpuReading]) -> float:
-    return _CHASSIS_WATTS + sum(gpu.watts or 0 for gpu in gpus)
 
 
 @dataclass(frozen=True)
@@ -70,7 +67,7 @@ class Workload:
             uuid: holder_ids[account] for uuid, account in zip(uuids, accounts, strict=True) if account
         }
         scheduler_silent = self.loses_minutes(number, hour) and 20 <= minute < 23
-        return Observation(None if scheduler_silent else holders, gpus, sled_watts(gpus))
+        return Observation(None if scheduler_silent else holders, gpus, simulated_watts(gpus))
 
     def _account(self, number: int, hour: int, minute: int, position: int) -> str | None:
         if self.is_mixed(number, hour) and position >= 4:

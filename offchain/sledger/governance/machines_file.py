@@ -39,18 +39,20 @@ class Enrolment(NamedTuple):
     serials: tuple[str, ...]
 
 
-def read_machines_file(path: Path, site: str) -> tuple[list[Enrolment], dict[str, dict[str, int]]]:
+def read_machines_file(
+    path: Path, site: str, *, needs_keys: bool = True
+) -> tuple[list[Enrolment], dict[str, dict[str, int]]]:
     """Every row and the owners of those that have any, or an error that names the first wrong lines.
 
-    Columns that are not known are ignored.
+    Columns that are not known are ignored. Unless it `needs_keys`, a meter key may be empty.
     """
     enrolments, owners, problems = [], {}, []
     first_seen: dict[tuple[str, str], int] = {}
-    for line, cells in _rows(path):
+    for line, cells in _rows(path, needs_keys):
         try:
-            enrolment = _enrolment(cells, site)
+            enrolment = _enrolment(cells, site, needs_keys)
             for column, value in (("machine_id", enrolment.machine_id), ("meter_key", enrolment.meter_key)):
-                if (earlier := first_seen.setdefault((column, value.lower()), line)) != line:
+                if value and (earlier := first_seen.setdefault((column, value.lower()), line)) != line:
                     raise ValueError(f"{column}: line {earlier} has the same; each machine needs its own")
             if shares := _owners(cells):
                 owners[enrolment.machine_id] = shares
@@ -66,10 +68,11 @@ def read_machines_file(path: Path, site: str) -> tuple[list[Enrolment], dict[str
     return enrolments, owners
 
 
-def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+def _rows(path: Path, needs_keys: bool) -> Iterator[tuple[int, dict[str, str]]]:
+    required = [column for column in _REQUIRED if needs_keys or column != "meter_key"]
     table = find_table(read_text(path, _MAX_BYTES), path, lambda row: "machine_id" in _columns(row))
     if table is None:
-        raise InputError(f"{path}: no header row names machine_id. Start with: {','.join(_COLUMNS[:-3])}")
+        raise InputError(f"{path}: no header row names machine_id. Start with: {','.join(required)}")
     header = _columns(table.header)
     absent = [column for column in _COLUMNS if column not in header]
     for cell, column in zip(table.header, header, strict=True):
@@ -80,7 +83,7 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
             )
         if cell and not column and (meant := get_close_matches(cell.lower(), absent, 1, cutoff=0.85)):
             raise InputError(f"{path}: the header has {cell!r}. Spell it {meant[0]}, or rename it clearly.")
-    if missing := [column for column in _REQUIRED if column not in header]:
+    if missing := [column for column in required if column not in header]:
         raise InputError(f"{path}: the header has no column {', '.join(missing)}. Add it.")
     if repeated := [column for column in _COLUMNS if header.count(column) > 1]:
         raise InputError(f"{path}: the header has {repeated[0]} twice. Keep one.")
@@ -92,7 +95,7 @@ def _columns(row: Sequence[str]) -> list[str]:
     return [_KNOWN.get(column_key(cell), "") for cell in row]
 
 
-def _enrolment(cells: Mapping[str, str], site: str) -> Enrolment:
+def _enrolment(cells: Mapping[str, str], site: str, needs_keys: bool) -> Enrolment:
     def cell(column: str, parse: Callable[[str], T]) -> T:
         try:
             return parse(cells.get(column, ""))
@@ -105,7 +108,7 @@ def _enrolment(cells: Mapping[str, str], site: str) -> Enrolment:
         cell("machine_id", parse_id),
         cell("gpus", _gpu_count),
         cell("first_hour", lambda text: parse_hour(text) if text else 0),
-        cell("meter_key", _meter_key),
+        cell("meter_key", lambda text: _meter_key(text) if text or needs_keys else ""),
         cell("model", _short_text),
         cell("serials", _serials),
     )

@@ -15,6 +15,7 @@ from sledger.holders.bmc import BmcSource
 from sledger.holders.file import FileSource
 from sledger.holders.kubernetes import KubernetesSource
 from sledger.holders.market import MarketSource
+from sledger.holders.simulated import SimulatedSource
 from sledger.holders.slurm import SlurmSource
 from sledger.protocol.fields import Id
 from sledger.protocol.signing import Key
@@ -24,7 +25,7 @@ from sledger.system.typed import parse_hour
 
 
 class Gpus(Section):
-    source: Annotated[str, one_of("nvml", "dcgm", "amd", "none")]
+    source: Annotated[str, one_of("nvml", "dcgm", "amd", "none", "simulated")]
     url: Url = "http://127.0.0.1:9400/metrics"
     # Their order gives each GPU its position in a sample.
     uuids: Annotated[Uuids, Field(min_length=1)]
@@ -49,6 +50,7 @@ _SOURCES: dict[str, type[Source]] = {
     "kubernetes": KubernetesSource,
     "bmc": BmcSource,
     "market": MarketSource,
+    "simulated": SimulatedSource,
 }
 
 
@@ -85,7 +87,8 @@ class MeterConfig(Section):
     monitor: Annotated[tuple[str, int], host_and_port(8712)] | None = None
     gpus: Gpus
     holders: Annotated[
-        FileSource | SlurmSource | KubernetesSource | BmcSource | MarketSource, PlainValidator(_by_source)
+        FileSource | SlurmSource | KubernetesSource | BmcSource | MarketSource | SimulatedSource,
+        PlainValidator(_by_source),
     ]
     pdu: tuple[Pdu, ...] = Field(default=(), max_length=16)
     bmc: Bmc | None = None
@@ -100,7 +103,7 @@ class MeterConfig(Section):
 
     @property
     def has_power_source(self) -> bool:
-        return bool(self.pdu or self.bmc)
+        return bool(self.pdu or self.bmc) or self.gpus.source == "simulated"
 
     @model_validator(mode="after")
     def _each_outlet_once(self) -> Self:

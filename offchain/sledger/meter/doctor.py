@@ -21,7 +21,7 @@ from sledger.system.clock import Clock
 from sledger.system.files import MIB, nearest_existing, reporting
 from sledger.system.health import Caution, Finding, examine
 from sledger.system.http import StatusError, origin
-from sledger.wire.uplink import Upload
+from sledger.wire.uplink import TOO_EARLY, Upload
 
 # Generous sizes of a stored sample.
 _SAMPLE_BYTES, _GPU_BYTES = 400, 100
@@ -94,10 +94,12 @@ def _custodian(config: MeterConfig, clock: Clock, skews: list[float]) -> str:
         finally:
             uplink.hang_up()
         skews.append(clock.now() - receipt.time)
+        if receipt.refused == TOO_EARLY:
+            raise Caution(f"{origin(url)} takes its samples only from its first hour on. Wait for that hour.")
         if receipt.refused:
             raise InputError(
                 f"{origin(url)} would refuse this hour: {receipt.refused[:300]!r}. "
-                "Check `machine`, the clock, and that its listing has begun."
+                "Check `machine` and the clock. If the machine is new, have governance approve or enrol it."
             )
         answers.append(f"{origin(url)} takes this machine's samples.")
     if not answers:
@@ -123,7 +125,7 @@ def _listing(config: MeterConfig, clock: Clock, rpc: Sequence[str]) -> str:
     if machine is None:
         raise InputError(
             f"The Registry does not list {config.machine}. "
-            "Check `machine`, or have governance run `sledger machine enrol`."
+            "Check `machine`, or have governance run `sledger site approve` or `sledger machine enrol`."
         )
     this_hour = hour_of(clock.now())
     if machine.last_hour is not None and machine.last_hour < this_hour:

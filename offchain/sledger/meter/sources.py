@@ -9,16 +9,19 @@ from pathlib import Path
 from threading import Thread
 from typing import Any, Generic, TypeVar
 
+from sledger.chain.deployment import read_deployment
 from sledger.devices.bmc import BmcReader, ChassisReading
 from sledger.devices.exporters import Series, gpu_readings, metrics_url, scrape
 from sledger.devices.gpus import GpuReading, GpuTracker, health_of
 from sledger.devices.pci import on_bus, read_bus
 from sledger.devices.pdu import Pdu, read_pdu
-from sledger.errors import SledgerError, UnreachableError
+from sledger.errors import InputError, SledgerError, UnreachableError
 from sledger.holders import Holder, Host
+from sledger.holders.simulated import simulated_readings, simulated_watts
 from sledger.meter.config import MeterConfig
 from sledger.meter.sampler import Observation
 from sledger.system import log
+from sledger.system.clock import DEVELOPMENT_CHAINS
 from sledger.system.health import Caution, Complaint, Finding, examine
 
 T = TypeVar("T")
@@ -68,6 +71,11 @@ class Device(Generic[T]):
 class Sources:
     def __init__(self, config: MeterConfig, memory: Path | None = None) -> None:
         """`memory` is where the holder source may keep what it last saw."""
+        is_simulated = "simulated" in (config.gpus.source, config.holders.source)
+        if is_simulated and read_deployment(config.deployment).chain_id not in DEVELOPMENT_CHAINS:
+            raise InputError(
+                'source = "simulated" is only for a rehearsal. Set a real one in [gpus] and [holders].'
+            )
         self._config, self.stale = config, Complaint(log.warning, "holders_stale")
         self._now, self._unbilled = 0.0, Complaint(log.error, "source_failed")
         # The GPUs that were at work with no holder in the last observation.
@@ -100,6 +108,8 @@ class Sources:
             self._unheld.make(_unheld_warning(self.unheld))
         elif seen.gpus is not None:
             self._unheld.settle("No GPU is busy without a holder.")
+        if self._config.gpus.source == "simulated":
+            return seen._replace(holders=holders, watts=simulated_watts(seen.gpus or ()))
         return seen._replace(
             holders=holders,
             watts=self._pdu_watts() if self._pdus else chassis.watts if chassis else None,
@@ -182,6 +192,8 @@ class Sources:
             from sledger.devices.nvml import read_nvml
 
             return Device("GPUs", read_nvml)
+        if self._config.gpus.source == "simulated":
+            return Device("GPUs", lambda: simulated_readings(self._config.gpus.uuids, self._now))
         if self._config.gpus.source in ("dcgm", "amd"):
             page = self._exporter(None)
             return Device("GPUs", lambda: gpu_readings(page()))

@@ -16,7 +16,7 @@ SOURCES_TOML = """\
 # The machine's GPUs, and where their readings come from.
 [gpus]
 # "nvml" for NVIDIA's driver, "dcgm" for dcgm-exporter, "amd" for AMD's device-metrics-exporter,
-# or "none" if this host sees no GPU.
+# "none" if this host sees no GPU, or "simulated" in a rehearsal.
 source = "nvml"
 # The exporter's address. For "amd", the default port is 5000.
 # url = "http://127.0.0.1:9400/metrics"
@@ -124,8 +124,13 @@ _NEXT_KEY_TOML = """
 """
 
 
-def create_meter(path: Path, settings: Mapping[str, str | list[str]], uuids: Sequence[str]) -> MeterConfig:
-    """Write the file with these top-level settings, and make the key unless it is there."""
+def create_meter(
+    path: Path,
+    settings: Mapping[str, str | list[str]],
+    uuids: Sequence[str],
+    tables: Mapping[str, Mapping[str, str]] = {},
+) -> MeterConfig:
+    """Write the file with these settings and keys of tables, and make the key unless it is there."""
     if path.exists():
         raise InputError(f"{path}: it exists and is left as it is. Edit it, or choose another name.")
     text = _METER_TOML
@@ -133,6 +138,10 @@ def create_meter(path: Path, settings: Mapping[str, str | list[str]], uuids: Seq
         text = text.replace(f"\n# {name} = ", f"\n{name} = ")
     document: Any = tomlkit.parse(text + SOURCES_TOML + _NEXT_KEY_TOML)
     document.update(settings)
+    if "holders" in tables and "file" not in tables["holders"]:
+        del document["holders"]["file"]
+    for name, keys in tables.items():
+        document[name].update(keys)
     if uuids:
         document["gpus"]["uuids"] = tomlkit.item(list(uuids)).multiline(True)
     text = tomlkit.dumps(document)

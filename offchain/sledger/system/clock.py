@@ -40,7 +40,8 @@ def file_clock(path: Path, chain_id: int) -> Clock:
     """A clock that another program drives by writing Unix seconds to a file, for rehearsals."""
     if chain_id not in DEVELOPMENT_CHAINS:
         raise InputError(
-            f"--clock-file is for development chains, and this is chain {chain_id}. Leave it out."
+            f"A clock file is for development chains, and this is chain {chain_id}. "
+            "Leave out --clock-file, and clockFile in the deployment file."
         )
 
     def now() -> float:

@@ -12,6 +12,8 @@ from sledger.protocol.tallies import Tallies
 from sledger.protocol.units import SAMPLES_PER_HOUR
 
 UPLOAD_PATH = "/v1/samples"
+# A refusal that only needs waiting out.
+TOO_EARLY = "the Registry does not list this machine yet, since its first hour has not begun"
 # 64 GPUs that each change booking every minute need 1.7 MiB for an hour's samples and tallies.
 MAX_UPLOAD_BYTES = 2 * 1024 * 1024
 

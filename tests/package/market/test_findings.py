@@ -14,9 +14,10 @@ from sledger.bundles.sources import Folder
 from sledger.bundles.writing import Companions, write_bundle
 from sledger.chain.settlement import Terms
 from sledger.demo.site import SITE
-from sledger.demo.workload import GPUS, MODEL, gpu_readings, gpu_uuids, sled_watts
+from sledger.demo.workload import GPUS, MODEL, gpu_readings, gpu_uuids
 from sledger.errors import RefusedError, SledgerError
 from sledger.holders.market import held_in_minute, holders_call
+from sledger.holders.simulated import simulated_watts
 from sledger.market import Policy, Provider, Renter
 from sledger.market.keeper import Keeper
 from sledger.meter.config import MeterConfig
@@ -91,7 +92,7 @@ class Yard:
             for minute in minutes:
                 now = self.site.hour_start(hour) + minute * MINUTE
                 holders = held_in_minute(table, UUIDS, now, HOUR)
-                self.sampler.record(now, Observation(holders, gpus, sled_watts(gpus), on_market=True))
+                self.sampler.record(now, Observation(holders, gpus, simulated_watts(gpus), on_market=True))
             self.go_to(hour, minutes[-1])
 
     def deliver(self):

@@ -1,3 +1,4 @@
+import re
 import signal
 
 import pytest
@@ -12,6 +13,7 @@ from tests.package.unattended.launcher import MARK
 from tests.package.unattended.plant import Plant
 from tests.support.link import link
 from tests.support.programs import BIN, closed_port, finished, wait_for
+from tests.support.sites import write_keystore
 
 
 @pytest.fixture
@@ -226,6 +228,26 @@ def test_init_and_doctor__a_new_custodian__is_told_each_thing_to_mend(site, sled
     assert {name: cures[name] in detail for name, detail in failed.items()} == dict.fromkeys(cures, True)
     site.chain.fund(address)
     assert doctor(f'kubo = "{kubo.api}"\n') == {}
+
+    # A revoked key can never serve again, so the advice must lead to another.
+    signing = "--password-file", config.with_name("password.txt"), *site.options
+    assert (
+        sledger("key", "accept", SITE, "--keystore", config.with_name("custodian.json"), *signing).code == 0
+    )
+    site.chain.send(site.contracts.registry.functions.revokeKey(address, 0), site.governance)
+    advice = doctor()["listing"]
+    assert "sledger keygen keystore" in advice
+    assert address not in advice
+    new = sledger("keygen", "keystore", config.with_name("new.json"), *signing[:2], "--json").json["address"]
+    text = text.replace(
+        "\n[[key]]", '\n[[key]]\nkeystore = "new.json"\npassword_file = "password.txt"\n[[key]]'
+    )
+    advised = re.search(r"`sledger (key rotate .*)`", doctor()["listing"])[1].split()
+    governance = write_keystore(tmp_path / "governance.json", site.governance)
+    password = "--password-file", tmp_path / "password.txt"
+    assert sledger(*advised, "--keystore", governance, *password, *site.options).code == 0
+    site.chain.fund(new)
+    assert doctor() == {}
 
 
 def test_run__fee_cap_holds_a_post_with_two_nodes__goes_on_measuring(plant, site):
