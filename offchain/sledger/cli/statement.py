@@ -126,8 +126,8 @@ def machines(
 
 @statement.command(
     epilog=example(
-        "sledger statement tenant IAD-4 lease.pdf --salt-file salt.txt --month 2026-09 --invoice 4,924.80"
-        " --bundles http://127.0.0.1:8080"
+        "sledger statement tenant IAD-4 agreement.pdf --salt-file salt.txt --month 2026-09"
+        " --invoice 4,924.80 --bundles http://127.0.0.1:8080"
     )
 )
 @click.argument("site", type=ID)

@@ -178,7 +178,7 @@ def test_tenant__invoice_covers_hours_that_are_not_posted__could_not_be_checked(
 
 
 def test_tenant__another_document__says_that_nothing_matches(tenant):
-    assert "byte for byte" in tenant("nobody").err
+    assert "match the site's exactly" in tenant("nobody").err
 
 
 def add_machine(db, site, name, model, *records):
@@ -222,7 +222,7 @@ def test_manual__python_example__runs(settled, tmp_path, monkeypatch, capsys, pa
     monkeypatch.chdir(tmp_path)
     shutil.copy(settled.deployment, "deployment.json")
     (tmp_path / "bundles").symlink_to(settled.bundles)
-    (tmp_path / "lease.pdf").write_bytes(rental_contract("tenant-b"))
+    (tmp_path / "agreement.pdf").write_bytes(rental_contract("tenant-b"))
     (tmp_path / "salt.txt").write_text(settled.salts["tenant-b"].hex() + "\n")
     code = (
         code_block(page, "audit_site(").replace("IAD-4", SITE).replace("http://127.0.0.1:8545", settled.rpc)

@@ -68,7 +68,7 @@ def test_commands__bad_input__exit_2_with_the_cure(business):
     for line, cure in [
         ("contract change a", "Say what to change"),
         ("contract change a --party X --from 2026-10-01", "--from and --until go with"),
-        ("contract change nobody --rate 2", "0 agreements are named"),
+        ("contract change nobody --rate 2", "no agreements are named"),
         ("contract change a --rate 2 --from 2026-10-02 --until 2026-10-01", "end is not after start"),
         ("contract change a --tax 101", "a percentage"),
         ("correct", "Say which hours"),

@@ -53,10 +53,9 @@ def test_commands__of_one_machine__fetch_none_of_the_others_files_and_say_so(cor
 
     assert own.json | {"wholeSite": True} == whole
     assert (own.json["total"]["earnedUsd"], owner.json["total"]["earnedUsd"]) == ("24.00", "9.60")
-    assert [
-        "Only these machines were checked" in each
-        for each in (own.err, owner.err, invoice.out)
-    ] == [True] * 3
+    assert ["Only these machines were checked" in each for each in (own.err, owner.err, invoice.out)] == [
+        True
+    ] * 3
     assert {path.name[:8] for path in asked if path.is_file()} == {"SIM-0002"}
     assert not [path for path in asked if path.is_dir() and path.name.startswith("2026")]
 

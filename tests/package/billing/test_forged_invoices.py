@@ -94,7 +94,10 @@ def test_audit__forged_invoice__names_the_cause(drafted, forge, cause):
         )
         # Without an index it reads only the machines that are billed.
         if forge is FORGERIES["leaves out a machine"][0]:
-            assert (drafted.check(last), "missing from the invoice is not noticed" in drafted.said) == ({}, True)
+            assert (drafted.check(last), "missing from the invoice is not noticed" in drafted.said) == (
+                {},
+                True,
+            )
         else:
             assert (drafted.check(last, code=1)["records"], cause in drafted.said) == ("failed", True)
 

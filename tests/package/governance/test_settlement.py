@@ -132,7 +132,7 @@ def test_commands__bad_input__exit_2_with_the_cure(run, site):
         (("pay", SITE, "1"), "which days"),
         (("pay", SITE, "1,234", "--month", "2026-09"), "decimals or thousands"),
         (("pay", SITE, "0", "--month", "2026-09"), "an amount above zero"),
-        (("pay", SITE, "1", "--month", "2026-10"), "start on 2026-09-28"),
+        (("pay", SITE, "1", "--month", "2026-10"), "from 2026-09-28 on"),
         (("pay", SITE, "1", "--from", "2026-09-28T05"), "whole UTC days"),
         (("pay", SITE, "2000", "--month", "2026-09", "--overpay"), "holds $1,000.00"),
         (("close", SITE, "--day", "2026-09-30"), "from 2026-10-15"),

@@ -42,7 +42,6 @@ def published(tmp_path_factory, kubo):
         rig.work(2, 120)
         site.names = {
             "2026-09-27T14": hour_name(site.first_hour),
-            "CR-IAD4-07-04@": "SIM-0002@",
             "http://127.0.0.1:8080": kubo.gateway,
             "http://127.0.0.1:5001": kubo.api,
             "127.0.0.1:8730": "127.0.0.1:0",

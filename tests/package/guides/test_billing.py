@@ -4,24 +4,33 @@ from pathlib import Path
 
 import pytest
 
-from sledger.demo.site import SITE, rental_contract
+from sledger.demo.site import rental_contract
 from sledger.demo.workload import RATES
-from sledger.protocol.units import dollars
 from tests.support.business import TERMS
 from tests.support.guides import follow, in_this_process
 from tests.support.sites import simulated_site
+
+WHOLE_HOUR = "36,960 GPU-seconds on 2 machines are about 10.2666 GPU-hours, and make $9.24"
+PRINTS = {
+    "verifying.md": {
+        "verify bundles/IAD-4/2026-09-27T14": "VALID",
+        "--machine": "make $6.84",
+        "--kubo": WHOLE_HOUR,
+    },
+    # This site has no terms. The page about the Settlement shows the rows.
+    "statements.md": {"statement days": "No day in that range has terms"},
+}
 
 
 @pytest.mark.parametrize("page", ["checking.md", "verifying.md", "audit.md", "explorer.md", "statements.md"])
 def test_guide__for_those_who_check__runs(published, enter, monkeypatch, page):
     run, account = enter(published), next(iter(RATES))
-    Path("lease.pdf").write_bytes(rental_contract(account))
+    Path("agreement.pdf").write_bytes(rental_contract(account))
     Path("salt.txt").write_text(f"0x{published.salts[account].hex()}")
     if page == "explorer.md":
         monkeypatch.setenv("SLEDGER_INDEX", "index.db")
 
-    # The page's invoice is of a whole month, which two hours cannot bear out.
-    follow(page, run, published.names, statuses={"--invoice": 2})
+    follow(page, run, published.names | {"CR-IAD4-07-05": "SIM-0002"}, prints=PRINTS.get(page))
 
 
 def test_guides__closing_a_month_and_owners__run(business, sledger):
@@ -36,7 +45,7 @@ def test_guides__closing_a_month_and_owners__run(business, sledger):
         "contracts.toml": business.site.contracts_file,
         "http://127.0.0.1:8080": "bundles",
     }
-    Path("lease.pdf").write_text("A simulated agreement")
+    Path("labs.pdf").write_text("A simulated agreement")
     business.site.chain.send(business.token.mint(keys["a"].address, 10**10), keys["a"])
     business.meter(0, until=51)
 
@@ -65,6 +74,5 @@ def test_guide__settlement__runs(tmp_path, enter):
             "0xHOST": payees["power"].address,
             "0xMANAGER": payees["fee"].address,
         }
-        gross = site.contracts.ledger.hour(SITE, site.first_hour).summary.gross_usdc
 
-        follow("settlement.md", run, names | {"4,924.80": dollars(gross)})
+        follow("settlement.md", run, names)
