@@ -7,8 +7,8 @@ from contextlib import closing, contextmanager
 from sqlalchemy import make_url
 
 from sledger.bundles.kubo import Kubo
+from sledger.bundles.sources import bundle_limits
 from sledger.demo.site import SITE, new_key, settle
-from sledger.governance.machines import publish_photos
 from sledger.protocol.fields import pack_id
 from tests.support.rig import Rig
 from tests.support.sites import simulated_site
@@ -46,9 +46,11 @@ def settled_site(folder, kubo):
         rig.work(26, 120)
         settle(site)
 
-        (folder / "seal.png").write_bytes(png())
-        (folder / "x.html").write_text(NOTE)
-        photos = publish_photos([folder / "seal.png", folder / "x.html"], Kubo(kubo.api))
+        # An operator can log any folder, with or without Sledger's command.
+        (album := folder / "album").mkdir()
+        (album / "seal.png").write_bytes(png())
+        (album / "x.html").write_text(NOTE)
+        photos = Kubo(kubo.api).publish(album, bundle_limits(0))
         inspection = site.contracts.registry.functions.logInspection(pack_id("odd"), False, photos, NOTE)
         site.chain.send(inspection, site.operator)
         yield site
