@@ -62,7 +62,7 @@ def at_node(command: Callable[..., Any]) -> Callable[..., Any]:
             raise click.UsageError("Give the provider's --node. `sledger offer list` shows each node's URL.")
         return command(*arguments, node=NodeClient(known[0], ca_file), **options)
 
-    return node_options("By default, the one that you opened the booking at.")(with_client)
+    return node_options("By default, the node where you opened access to the booking.")(with_client)
 
 
 def say(text: str) -> None:
@@ -173,7 +173,7 @@ def access() -> None:
     help="A wallet that may sign in. Repeatable. By default, the renter's.",
 )
 @click.option(
-    "--image", help="The image to run, for a rental or for a lease that `sledger lease quote` quoted."
+    "--image", help="The image to run. Needed for a rental, and for a lease that the node did not quote."
 )
 @click.option(
     "--out", type=PATH, help="A new file for the service key. By default, where `sledger shell` looks."
@@ -201,15 +201,15 @@ def open_access(
 def revoke(node: NodeClient, by: Key | str, booking_id: int, as_json: bool) -> None:
     """Cancel the service key, and close open shells at once.
 
-    When the renter does this, the booking goes on. When the operator does, the node also ends the booking and
-    destroys its workspace, and for a rental the bond pays the renter a penalty.
+    When the renter does this, the booking continues. When the operator does, the node also ends the booking
+    and destroys its workspace. For a rental, the operator's bond then pays the renter a penalty.
     """
     revoked = node.ask(Access, "DELETE", f"{booking_path(booking_id, by)}/access", by=by)
     print_fields(as_fields(revoked), as_json)
     if revoked.revoked_by == "operator":
-        say("The operator has revoked it, so the node ends the booking and destroys its workspace.")
+        say("The operator has revoked access, so the node ends the booking and destroys its workspace.")
     else:
-        say("The workspace and the charge go on. `sledger lease end` or `sledger rental cancel` stops them.")
+        say("You are still being charged. To stop that, run `sledger lease end` or `sledger rental cancel`.")
 
 
 @access.command(epilog=example("sledger access shells 7 --keystore renter.json"))

@@ -244,7 +244,7 @@ def expire(party: Party, booking_id: int) -> None:
 @click.option("--wait", is_flag=True, help="Wait until it is settled, and show its receipt.")
 @reads
 def show_lease(contracts: Contracts, booking_id: int, wait: bool, as_json: bool) -> None:
-    """Show a lease, and where its escrow has gone."""
+    """Show a lease, and how much of its locked money was charged or refunded."""
     while wait and contracts.market.lease(booking_id).booking.is_open:
         time.sleep(_WAIT_SECONDS)
     print_fields(contracts.market.lease(booking_id).fields(), as_json)
@@ -313,8 +313,8 @@ def quote_rental(
 ) -> None:
     """Show what a rental would cost, and which GPUs are free.
 
-    A rental starts at the next whole hour. If you cancel it, it runs on for the notice. For each hour that is
-    missed, you get back its price and the penalty.
+    A rental starts at the next whole hour. If you cancel it, it keeps running for the notice period. For
+    each hour that the provider fails to serve, you get back its price and a penalty.
     """
     number = gpus if isinstance(gpus, int) else len(gpus)
     if number > (listed := contracts.registry.machine(machine).gpus):
@@ -366,7 +366,7 @@ def extend_rental(renter: Renter, booking_id: int, term: int, max_total: int) ->
 @click.option("--yes", is_flag=True, help="Cancel without being asked.")
 @acts_as(Renter, _rental)
 def cancel(renter: Renter, booking_id: int, yes: bool) -> None:
-    """End a rental once its notice has run. For the renter.
+    """Cancel a rental, so that it ends after its notice period. For the renter.
 
     It first says what that will cost, and on a terminal asks you to confirm. You pay for the hours that are
     served until the end, and you repay the term's discount on them unless an hour is missed.
@@ -389,7 +389,8 @@ def cancel(renter: Renter, booking_id: int, yes: bool) -> None:
 def end_rental(provider: Provider, booking_id: int) -> None:
     """End a rental now. For the provider or its agent.
 
-    The renter gets back the price of the rest, and the bond pays it the penalty for the notice period.
+    The renter gets back the price of the remaining time. Your bond also pays the renter a penalty, which is a
+    percentage of the notice period's price.
     """
     provider.end_rental(booking_id)
 

@@ -113,7 +113,7 @@ def terms(contracts: Contracts, as_json: bool) -> None:
 def prices(contracts: Contracts, index: str, as_json: bool) -> None:
     """Show the price index of the sites that you have audited.
 
-    The index is for information. No payment depends on it.
+    The price index is the median rate of each GPU model over the last 24 hours. No payment depends on it.
     """
     print_list("prices", [price.fields() for price in prices_in(index, contracts).values()], as_json)
 
@@ -146,7 +146,7 @@ def prices(contracts: Contracts, index: str, as_json: bool) -> None:
     default=60,
     show_default=True,
     metavar="SECONDS",
-    help="The time between rounds, with --follow.",
+    help="How often to look for work, with --follow.",
 )
 @click.option("--monitor", type=MONITOR, help="Where to serve /health and /metrics, with --follow.")
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each step.")
@@ -284,8 +284,8 @@ def add(provider: Provider, site: str, amount: int) -> None:
 def vouch(provider: Provider, site: str, yes: bool) -> None:
     """Accept the site's new custodian key and meter keys. For the operator.
 
-    A machine takes no bookings until you vouch for its meter key and for the custodian key. Your bond answers
-    for what those keys do, so check that each key in the list is your own.
+    A machine takes no bookings until you vouch for its meter key and for the custodian key. Those keys can
+    cost you your bond, so check that each key in the list is your own.
     """
     if not (new := unvouched(provider.contracts, site, provider.address)).keys:
         return
@@ -304,7 +304,7 @@ def vouch(provider: Provider, site: str, yes: bool) -> None:
 @click.argument("key", type=ADDRESS)
 @acts_as(Provider, _bond)
 def disown(provider: Provider, site: str, key: str) -> None:
-    """Stop your bond from answering for new posts of a custodian KEY, as after its theft.
+    """Stop new posts by a custodian KEY from slashing your bond, for example after its theft.
 
     What it has already posted can still be challenged. While it is the site's key, there are no new bookings.
     """
@@ -318,8 +318,8 @@ def disown(provider: Provider, site: str, key: str) -> None:
 def unbond(provider: Provider, site: str, amount: int | None) -> None:
     """Start taking AMOUNT dollars out of the bond, or all that no booking reserves.
 
-    The money can be collected after the cool-down. This restarts the cool-down of any that was already
-    leaving.
+    `sledger bond collect` frees the money after a cool-down, which is eight days by default. If other money
+    is already waiting, its cool-down starts again.
     """
     provider.unbond(site, amount)
 
@@ -328,7 +328,7 @@ def unbond(provider: Provider, site: str, amount: int | None) -> None:
 @site_argument
 @acts_as(Provider, _bond)
 def collect(provider: Provider, site: str) -> None:
-    """Move money whose cool-down is over to the provider's vault balance.
+    """Move unbonded money to the provider's vault balance, once its cool-down is over.
 
     Anyone may send this.
     """

@@ -21,7 +21,7 @@ from sledger.wire.node_api import Problems
 def node() -> None:
     """Run the service that sells a provider's GPUs.
 
-    It gives quotes, runs workspaces, opens shells, and is the keeper of the site's bookings.
+    The node gives renters quotes, workspaces and shells. It also runs the keeper, which claims your pay.
     """
 
 
@@ -43,7 +43,8 @@ def init(
     print_fields({"file": str(config), **addresses}, as_json)
     if not as_json:
         click.echo(
-            "Fund both with gas, name the agent with `sledger bond agent`, and run `sledger node doctor`."
+            "Send gas to both keys, appoint the agent with `sledger bond agent`, "
+            "and run `sledger node doctor`."
         )
 
 
@@ -53,7 +54,7 @@ def init(
 def run(config: Path, log_format: str) -> None:
     """Serve renters until stopped.
 
-    Workspaces keep running when the node stops, and it takes them up again when it next starts.
+    Workspaces keep running when the node stops, and it finds them again when it next starts.
     """
     stop = start_service(log_format)
     Service(config, read_toml(NodeConfig, config), stop).run()

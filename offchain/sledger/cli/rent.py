@@ -41,6 +41,7 @@ from sledger.renter.client import NodeClient
 from sledger.renter.finding import Nodes
 from sledger.renter.jobs import Job
 from sledger.renter.leasing import Leasing, OfferFailedError, cheapest_first, extend_lease, get_quote
+from sledger.renter.terminal import fill_closed_streams
 from sledger.wire.node_api import MachineOffer, Offers, Quoted, QuoteRequest
 
 _agreeing = stack(
@@ -79,8 +80,9 @@ def gpus(
 ) -> None:
     """Show the GPUs that can be booked now, cheapest first.
 
-    The discounts are for rentals of a day and of a week. The settled and missed hours are the provider's
-    record. With --node, it shows only what that node reports.
+    The discounts apply to rentals of at least a day and at least a week. settledHours and missedHours count
+    the rental hours that the provider has served and failed to serve. With --node, this shows only what that
+    node reports.
     """
     if node:
         rows = [*map(_fields, NodeClient(node, ca_file).ask(Offers, "GET", "/v1/offers").offers)]
@@ -157,6 +159,7 @@ def rent(
     """
     if (no_shell and (job.words or job.inputs or job.outputs)) or (as_json and not no_shell):
         raise click.UsageError("--no-shell takes no command or copy, and --json needs --no-shell.")
+    fill_closed_streams()
     _require_a_way_to_agree(yes)
     contracts = Contracts.open(deployment, rpc)
     wallet = open_wallet(contracts, keystore, password_file, max_fee_gwei)
@@ -183,7 +186,7 @@ def rent(
             return 0
         status = lease.use(token, job, keep=keep)
         return 2 if status is None else status
-    raise InputError("No offer that fits could be had. `sledger gpus` shows what there is.")
+    raise InputError("No provider could supply what you asked for. `sledger gpus` shows what is on offer.")
 
 
 @click.command(epilog=example("sledger extend 7 --for 30m --keystore renter.json"))
@@ -252,7 +255,7 @@ def _show(quoted: Quoted, contracts: Contracts, index: str | None) -> None:
         beside = f"{money(price.rate)} by your own audit" if price else "none in your own audit"
     else:
         rate = offer.index_usdc_per_gpu_hour
-        beside = "none known" if rate is None else f"{money(rate)}, by the provider's word"
+        beside = "none known" if rate is None else f"{money(rate)}, according to the provider"
     lines = {
         "GPUs": f"{gpus} x {model} of {offer.gpu_memory_gib} GB, in {quote.machine_id}"
         + (" (simulated)" if offer.simulated else ""),

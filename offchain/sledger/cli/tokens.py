@@ -79,7 +79,7 @@ def create(
     try:
         write_atomically(out, f"{made.secret}\n".encode(), mode=0o600, replace=False)
     except InputError:
-        give_up_token(node, made.secret)
+        give_up_token(node, booking_id, made.secret)
         raise
     print_fields(as_fields(made.token) | {"file": str(out)}, as_json)
 
@@ -103,11 +103,16 @@ def list_tokens(
 @token.command(epilog=example("sledger token revoke 7 --id 9f86d081884c --keystore renter.json"))
 @booking_argument
 @at_node
-@click.option("--id", "token_id", type=Parsed("id", _parse_id), help="As the renter: any token or session.")
+@click.option(
+    "--id",
+    "token_id",
+    type=Parsed("id", _parse_id),
+    help="Revoke the token or session with this id. For the renter.",
+)
 @click.option("--keystore", type=PATH, help="With --id, the wallet that pays.")
 @password_option
-@click.option("--token-file", type=PATH, help="The token in this file.")
-@click.option("--session", is_flag=True, help="Your own session on this computer, which signs you out.")
+@click.option("--token-file", type=PATH, help="Revoke the token in this file.")
+@click.option("--session", is_flag=True, help="Sign out of your own session on this computer.")
 @json_option
 def revoke(
     node: NodeClient,
@@ -126,9 +131,9 @@ def revoke(
         path = f"/v1/bookings/{booking_id}/tokens/{token_id}"
         revoked = node.ask(AccessToken, "DELETE", path, by=unlock(keystore, password_file))
     elif token_file:
-        revoked = give_up_token(node, read_token(token_file))
+        revoked = give_up_token(node, booking_id, read_token(token_file))
     elif saved := saved_session(node, booking_id):
-        revoked = give_up_token(node, saved.secret)
+        revoked = give_up_token(node, booking_id, saved.secret)
     else:
         raise InputError(f"You have no session of booking {booking_id} on this computer.")
     print_fields(as_fields(revoked), as_json)

@@ -23,7 +23,7 @@ from sledger.renter.access import check_token, session, usual_key_file
 from sledger.renter.client import NodeClient
 from sledger.renter.copying import Progress, copy_in, copy_out, name_of
 from sledger.renter.jobs import Job, end_by_token, left_out_warning, run_job, warning_of_the_end
-from sledger.renter.terminal import Workspace, run_shell, status_of
+from sledger.renter.terminal import Workspace, fill_closed_streams, run_shell, status_of
 from sledger.system.secrets import read_token
 
 Command = Callable[..., Any]
@@ -50,6 +50,7 @@ def in_workspace(command: Command) -> Command:
         token_file: Path | None,
         **options: Any,
     ) -> Any:
+        fill_closed_streams()
         if token_file:
             check_token(node, booking_id, token := read_token(token_file))
         else:
@@ -79,7 +80,7 @@ def job_options(command: Command) -> Command:
     ) -> Any:
         remote = [each.removeprefix(":") for each in outputs]
         if len({*map(name_of, remote)}) < len(remote):
-            raise click.UsageError("Two of --copy-out have the same name. Give the folders that hold them.")
+            raise click.UsageError("Two --copy-out paths end in the same name. Copy their parent folders.")
         return command(job=Job(words, inputs, remote, out, _showing), **options)
 
     exists = click.Path(exists=True, path_type=Path)
@@ -149,10 +150,12 @@ def copy(workspace: Workspace, sources: tuple[str, ...], folder: str) -> None:
     """Copy files and folders into a workspace, or out of it.
 
     A path in the workspace starts with a colon. Each source keeps its name inside FOLDER, and replaces files
-    of the same name there.
+    of the same name there. An interrupted copy replaces nothing.
     """
     if any(source.startswith(":") == folder.startswith(":") for source in sources):
-        raise click.UsageError("Start either every source or the folder with a colon, like :/root.")
+        raise click.UsageError(
+            "Mark the workspace's side with a colon, like :/root. Mark all sources, or only FOLDER."
+        )
     with warning_of_the_end(workspace):
         for source in sources:
             with _showing(source) as progress:
@@ -168,7 +171,7 @@ def copy(workspace: Workspace, sources: tuple[str, ...], folder: str) -> None:
     )
 )
 @in_workspace
-@click.option("--end", is_flag=True, help="Then end the lease, which destroys its workspace.")
+@click.option("--end", is_flag=True, help="End the lease afterwards, which destroys its workspace.")
 @job_options
 def job(workspace: Workspace, job: Job, end: bool) -> int:
     """Run a command with its files, with nobody watching.
@@ -182,7 +185,7 @@ def job(workspace: Workspace, job: Job, end: bool) -> int:
         status = status_of(run_job(workspace, job))
     except BaseException:
         with suppress(OSError):
-            say(f"Booking {workspace.booking_id} is not ended by this job, so that nothing in it is lost.")
+            say(f"This job did not end booking {workspace.booking_id}, so that none of its files are lost.")
         raise
     if end:
         end_by_token(workspace)
@@ -193,7 +196,9 @@ def job(workspace: Workspace, job: Job, end: bool) -> int:
 def _parse_ports(text: str) -> tuple[int, int]:
     found = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})", text.strip())
     if not found or not all(0 < int(port) < 2**16 for port in found.groups(found[2])):
-        raise ValueError("write the workspace's port, like 8888, or yours and its, like 9999:8888")
+        raise ValueError(
+            "write the workspace's port, like 8888, or a local port and then that, like 9999:8888"
+        )
     return int(found[1] or found[2]), int(found[2])
 
 
@@ -205,7 +210,7 @@ def _parse_ports(text: str) -> tuple[int, int]:
 def forward(workspace: Workspace, ports: tuple[tuple[int, int], ...]) -> None:
     """Reach a workspace's ports from this computer.
 
-    Each is served at 127.0.0.1 until you press Ctrl-C. It needs OpenSSH's ssh.
+    Each port is served at 127.0.0.1 until you press Ctrl-C. This needs OpenSSH's ssh.
     """
     if not shutil.which("ssh"):
         raise InputError("Forwarding needs OpenSSH's client. Install it.")
@@ -221,10 +226,15 @@ def forward(workspace: Workspace, ports: tuple[tuple[int, int], ...]) -> None:
         f"-oLocalCommand={ready}",
     ]
     command = ["ssh", "-F", str(config), "-N", *options, *forwards, openssh.host_name(workspace.booking_id)]
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL) as client:
+    with (
+        subprocess.Popen(command, stdin=subprocess.DEVNULL) as client,
+        # The guard's input closes however this process ends, even by SIGKILL.
+        subprocess.Popen(["sh", "-c", f"read _; kill {client.pid}"], stdin=subprocess.PIPE) as guard,
+    ):
         try:
             client.wait()
         finally:
+            guard.kill()
             client.terminate()
     raise UnreachableError("The ports are no longer forwarded.")
 
@@ -248,7 +258,10 @@ def config(workspace: Workspace, out: Path | None) -> None:
 @ssh.command(epilog=example("sledger ssh proxy 7"))
 @in_workspace
 def proxy(workspace: Workspace) -> int:
-    """Be ssh's ProxyCommand. It lets in only the key that `sledger ssh config` names."""
+    """Carry one ssh connection into a workspace.
+
+    ssh runs this as its ProxyCommand. It accepts only the key that `sledger ssh config` set up.
+    """
     with warning_of_the_end(workspace):
         closed = run_shell(workspace, [openssh.server_script(workspace.node, workspace.booking_id)])
     return 0 if closed.ending == "disconnected" else status_of(closed)

@@ -169,7 +169,9 @@ class Tallies:
             return known
         exported, domain = read_json(TallyFile, path, _MAX_FILE_BYTES), self._contracts.domain
         if (exported.chain_id, exported.ledger) != (domain.chain_id, domain.ledger):
-            raise InputError(f"{path}: ledger: it is of another deployment; export it with this one's file")
+            raise InputError(
+                f"{path}: ledger: it is of another deployment; export again with this deployment file"
+            )
         by_holder = defaultdict[bytes, list[Tally]](list)
         for tally in exported.tallies:
             by_holder[tally.holder].append(tally)

@@ -212,12 +212,12 @@ class Keeper:
     def _keep_bond(self, bond: Bond, operator: str) -> Iterator[Step]:
         functions, whose = self._market.functions, (pack_id(self._site), bond.provider)
         if bond.leaving and self._now >= bond.leaves_at:
-            yield from self._send("Free what has left the bond", functions.collectBond(*whose))
+            yield from self._send("Collect the unbonded money", functions.collectBond(*whose))
         is_former = bond.since and bond.provider != operator
         if is_former and (not bond.until or (bond.amount > bond.reserved and not bond.leaving)):
             yield from self._send("Evict the former operator's bond", functions.evictBond(*whose))
         if bond.reserved > bond.amount:
-            yield from self._send("Shed bookings that have lost their cover", functions.shed(*whose))
+            yield from self._send("End the bookings that the bond no longer covers", functions.shed(*whose))
 
     def _send_batch(self, verb: str, jobs: Sequence[_Job]) -> Iterator[Step]:
         """One that is refused must hold up no other, and long timeouts may not fit in a block together."""

@@ -141,7 +141,7 @@ class Party:
         try:
             separator, nonce = node.call(token.DOMAIN_SEPARATOR()), node.call(token.nonces(self.address))
         except RefusedError:
-            raise InputError("The stablecoin has no permit. Deposit without one.") from None
+            raise InputError("This stablecoin does not support permits. Deposit without --permit.") from None
         deadline, parties = node.time() + HOUR, (int(self.address, 16), int(self.market.contract.address, 16))
         digest = typed_digest(separator, _PERMIT_TYPEHASH, *parties, amount, nonce, deadline)
         signature = self._wallet().key.sign(digest)
@@ -280,7 +280,7 @@ class Provider(Party):
         terms, (_, now) = market.terms, node.present()
         if not 0 < seconds <= terms.max_duration:
             raise InputError(
-                f"A lease lasts at most {terms.max_duration:,} seconds. For longer, there are rentals."
+                f"A lease lasts at most {terms.max_duration:,} seconds. For longer, book a rental."
             )
         if len(image) > MAX_IMAGE_LENGTH or not image.isprintable():
             raise InputError(f"An image's name is one line of at most {MAX_IMAGE_LENGTH:,} characters.")
@@ -288,7 +288,7 @@ class Provider(Party):
         held = None if extending is None else market.lease(extending).booking
         if held and (held.renter, held.machine_id) != (renter, machine_id):
             raise InputError(
-                f"Lease {held.id} is of {held.machine_id}, and is rented by {held.renter}. Give those."
+                f"Lease {held.id} is on {held.machine_id}, for {held.renter}. Give that machine and --renter."
             )
         offer, free, slots = market.availability(
             machine_id, (held.end if held else now + terms.ready_timeout) + seconds
@@ -317,7 +317,7 @@ class Provider(Party):
         )
         if rate > MAX_RATE or not 0 < quote.escrow <= terms.max_escrow:
             raise InputError(
-                f"It would escrow {money(quote.escrow)}, and a lease escrows from {money(1)} to "
+                f"This lease would lock {money(quote.escrow)}, but one quote must lock from {money(1)} to "
                 f"{money(terms.max_escrow)}. Change the time, the GPUs or the rate."
             )
         quote = replace(quote, max_cost_usdc=quote.escrow)
@@ -401,8 +401,8 @@ def _choose_gpus(machine_id: str, gpus: int | Sequence[int], free: int, slots: i
     wanted = gpus if isinstance(gpus, int) else len(chosen)
     if not (0 < wanted <= slots and set(chosen) <= set(positions_of(free))):
         raise InputError(
-            f"{machine_id} has {count(slots, 'GPU')} to let now, among {list(positions_of(free))}. "
-            "Ask for those, or try another machine."
+            f"{machine_id} has {count(slots, 'GPU')} on offer now, and its free positions are "
+            f"{list(positions_of(free))}. Ask for those, or try another machine."
         )
     return chosen
 

@@ -62,14 +62,14 @@ class Api:
         """From the chain, since its renter may be quicker than the watch."""
         (booking,) = self.chain.contracts.market.bookings([number])
         if booking.machine_id not in self.machines:
-            raise NotFoundError(f"There is no booking {number} of this node's machines.")
+            raise NotFoundError(f"There is no booking {number} on this node's machines.")
         if booking.is_open:
             self.watch.wake()
         return booking
 
     @_route("open", "GET", "/v1/status")
     def get_status(self) -> shapes.NodeStatus:
-        """Which node this is."""
+        """This node's URL, site and market, and whether it can read the chain."""
         return replace(self.about, sees_chain=self.watch.is_current)
 
     @_route("open", "GET", "/v1/offers")
@@ -89,7 +89,7 @@ class Api:
 
     @_route("open", "GET", "/v1/bookings/{booking}")
     def get_workspace(self, booking: shapes.BookingId) -> shapes.WorkspaceStatus:
-        """How a booking's workspace stands."""
+        """The state of a booking's workspace."""
         found = self.watch.find(booking) or self.booking(booking)
         state, detail = self.supervisor.describe(found)
         left = max(0, int(found.end - self.watch.now())) if state == "ready" else None
@@ -107,7 +107,7 @@ class Api:
 
     @_route("open", "GET", "/v1/ceremonies/{ceremony}")
     def get_ceremony(self, ceremony: shapes.Token) -> shapes.Ceremony:
-        """How a ceremony stands. It lasts five minutes."""
+        """The state of a ceremony, which lasts five minutes."""
         return self.passkeys.ceremony(ceremony).shown()
 
     @_route("open", "POST", "/v1/ceremonies/{ceremony}")
@@ -126,9 +126,12 @@ class Api:
         return self.gate.check_token(body.secret)[0]
 
     @_route("open", "POST", "/v1/tokens/revoke")
-    def give_up_token(self, body: shapes.Bearer) -> shapes.AccessToken:
+    def give_up_token(self, body: shapes.Revocation) -> shapes.AccessToken:
         """Revoke the token that is sent, and close its shells."""
-        return self.gate.revoke_token(self.gate.find_token(body.secret).id)
+        token = self.gate.find_token(body.secret)
+        if body.booking_id not in (None, token.booking_id):
+            raise ApiError(f"That token is for booking {token.booking_id}, and not for {body.booking_id}.")
+        return self.gate.revoke_token(token.id)
 
     @_route("open", "POST", "/v1/tokens/end-lease")
     def end_lease(self, body: shapes.Bearer) -> shapes.AccessToken:
@@ -150,7 +153,7 @@ class Api:
         """A signed quote that extends a running lease, at the offer's present rate."""
         lease = self.booking(booking)
         if not lease.is_lease:
-            raise ApiError(f"Booking {booking} is a rental, which `sledger rental extend` extends.")
+            raise ApiError(f"Booking {booking} is a rental. Extend it with `sledger rental extend`.")
         state, detail = self.supervisor.describe(lease)
         if state != "ready":
             raise NotNowError(f"{detail} Only a lease whose workspace is ready can be extended.")
@@ -174,11 +177,12 @@ class Api:
 
     @_route("owner", "POST", "/v1/wallets/{wallet}/enrolments")
     def begin_enrolment(self, wallet: Address) -> shapes.Enrolment:
-        """Begin to make a passkey. A browser goes on at /passkey#CEREMONY."""
+        """Begin to make a passkey. A browser continues at /passkey#CEREMONY."""
         is_customer = self.gate.is_listed(wallet) or any(self.chain.contracts.market.balance(wallet))
         if not is_customer:
             raise DeniedError(
-                f"{wallet} has nothing in the vault, and is on no booking's list. Do either first."
+                f"{wallet} has nothing in the vault, and is on no booking's list. To add a passkey, "
+                "first run `sledger vault deposit`, or ask a renter to list the wallet."
             )
         return shapes.Enrolment(self.passkeys.begin_enrolment(wallet).id)
 
@@ -205,14 +209,14 @@ class Api:
 
     @_route("admin", "GET", "/v1/admin/access")
     def list_access(self) -> shapes.AccessList:
-        """The access to the 1,000 bookings for which it was last opened."""
+        """Who has access to each of the 1,000 most recently opened bookings."""
         return shapes.AccessList(read_access(self.store))
 
     @_route("admin", "PUT", "/v1/admin/bookings/{booking}/access")
     def open_access_as_operator(
         self, booking: shapes.BookingId, body: shapes.AccessRequest
     ) -> shapes.OpenedAccess:
-        """Set the list of wallets, and get a new service key. It takes on a lease quoted by hand too."""
+        """Set the list of wallets, and get a new service key, even if the node did not quote the lease."""
         return self._open(booking, body, "operator")
 
     @_route("admin", "DELETE", "/v1/admin/bookings/{booking}/access")

@@ -72,7 +72,7 @@ class Callers:
                 or nonce in self._used
             ):
                 raise UnknownCallerError(
-                    "The nonce has been used, or has run out. Get another from /v1/nonces."
+                    "The nonce has been used, or has expired. Get another from /v1/nonces."
                 )
             while self._used and self._used[first := next(iter(self._used))] < oldest:
                 del self._used[first]

@@ -75,7 +75,7 @@ def _vouching(contracts: Contracts, site: str) -> str:
         named = ", ".join(f"{address} ({purpose})" for address, purpose in islice(keys.items(), 5))
         raise InputError(
             f"The provider has not vouched for {count(len(keys), 'key')}, such as {named}. "
-            "No booking is taken under such a key. "
+            "A machine takes no bookings until you vouch for its keys. "
             f"Check that each is yours, and run `sledger bond vouch {site}`."
         )
     return "the provider vouches for the site's custodian key and meter keys"
@@ -91,7 +91,7 @@ def _offer(contracts: Contracts, machine_id: str, agent: Key, url: str) -> str:
             f"The offer of {machine_id} names {named}. "
             f"Run `sledger offer set` with `--node-url {url}`, so that renters find this node."
         )
-    return f"{machine_id} has {count(slots, 'GPU')} to let"
+    return f"{machine_id} has {count(slots, 'GPU')} on offer"
 
 
 def _launcher(machine: Machine) -> str:

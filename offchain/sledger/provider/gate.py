@@ -150,7 +150,9 @@ class Gate:
     def begin_sign_in(self, asked: SignInRequest) -> SignIn:
         key_hash, grant = _hashed(asked.service_key), secrets.token_urlsafe()
         if asked.token and not asked.token.label and asked.token.seconds > SESSION_SECONDS:
-            raise ApiError(f"token.seconds: a session lasts at most {SESSION_SECONDS}; give a token a label")
+            raise ApiError(
+                f"token.seconds: a session lasts at most {SESSION_SECONDS} seconds; for longer, add a label"
+            )
         self._require_entry(asked.booking_id, key_hash, asked.wallet)
         pending = self._passkeys.begin_sign_in(asked.wallet, asked.booking_id, asked.token)
         with self._lock:
@@ -198,14 +200,14 @@ class Gate:
     def find_token(self, secret: str) -> AccessToken:
         if not (found := read_tokens(self._store, secret_hash=_hashed(secret))):
             raise DeniedError(
-                "That is no token of this node's, and no grant that can be used. Sign in again."
+                "This node does not know that token or sign-in, or it has expired. Sign in again."
             )
         return found[0]
 
     def revoke_token(self, token_id: str, **equal: object) -> AccessToken:
         with self._lock:
             if not read_tokens(self._store, id=token_id, **equal):
-                raise NotFoundError("The booking has no such token. `sledger token list` shows its own.")
+                raise NotFoundError("The booking has no such token. `sledger token list` shows its tokens.")
             self._close(lambda shell: bool(shell.by.token and shell.by.token.id == token_id), "token revoked")
             self._void(tokens.c.id == token_id)
         return read_tokens(self._store, id=token_id)[0]
@@ -214,7 +216,7 @@ class Gate:
         """The supervisor then ends the lease."""
         token, booking = self.check_token(secret)
         if not booking.is_lease or token.wallet != booking.renter:
-            raise DeniedError("Only a lease can be ended so, and only by a token that its renter made.")
+            raise DeniedError("A token can end only a lease, and it must be a token that its renter made.")
         with self._store.changing() as db:
             db.execute(
                 workspaces.update()
@@ -275,9 +277,7 @@ class Gate:
     def _spend(self, grant: str) -> tuple[Pending, Factors]:
         pending, key_hash = self._grants.pop(_hashed(grant), (None, b""))
         if not (pending and pending.booking_id and pending.signed_in_with) or pending.age > GRANT_SECONDS:
-            raise DeniedError(
-                "The grant has no sign-in behind it, has been used, or has run out. Sign in again."
-            )
+            raise DeniedError("That sign-in was not finished, has been used, or has expired. Sign in again.")
         return pending, Factors(pending.booking_id, key_hash, pending.wallet, pending.signed_in_with)
 
     def _token(self, secret: str) -> tuple[AccessToken, Factors]:
@@ -309,7 +309,7 @@ class Gate:
                 "The node cannot see the chain, and opens no shell until it can. Try again later."
             )
         if not booking or self._watch.is_over(booking):
-            raise NotNowError(f"Booking {booking_id} is over, or is not of this node's machines.")
+            raise NotNowError(f"Booking {booking_id} is over, or is not on this node's machines.")
         machine, row = self._machine(booking), self._access(workspace_name(booking))
         if not (row and secrets.compare_digest(row.key_hash, key_hash)):
             raise DeniedError(

@@ -1,4 +1,4 @@
-"""A machine that is let, and the launcher that runs its workspaces."""
+"""A machine that is rented out, and the launcher that runs its workspaces."""
 
 import secrets
 import time
@@ -35,7 +35,7 @@ class Machine:
         if not self.config.launcher:
             return f"{self.id} has no launcher, and a shell runs only in a virtual machine."
         if self.inventory and self.inventory.simulated and not self._may_be_simulated:
-            return f"{self.id} has simulated GPUs, which are let only on a development chain."
+            return f"{self.id} has simulated GPUs, which are offered only on a development chain."
         return None
 
     @property

@@ -98,7 +98,7 @@ class Passkeys:
     def ceremony(self, ceremony_id: str) -> Pending:
         pending = self._ceremonies.get(ceremony_id)
         if not pending or pending.age > CEREMONY_SECONDS:
-            raise NotFoundError("That link has run out. Run the command again for a new one.")
+            raise NotFoundError("That link has expired. Run the command again for a new one.")
         return pending
 
     def holds(self, pending: Pending) -> bool:
@@ -130,7 +130,7 @@ class Passkeys:
                     "That ceremony has made no passkey for this wallet. Finish it in a browser."
                 )
             if recover(self._node.passkey_digest(wallet, made), binding.signature) != wallet:
-                raise DeniedError(f"signature: it is not that of {wallet} for this passkey and this node.")
+                raise DeniedError(f"signature: {wallet} did not sign this passkey for this node.")
             self._require_room(wallet)
             passkey = Passkey(keccak(made.credential_id), int(time.time()))
             row = {**vars(passkey), **vars(made), "wallet": wallet, "signature": binding.signature}
@@ -144,7 +144,9 @@ class Passkeys:
     def remove(self, wallet: str, passkey: bytes) -> None:
         with self._store.changing() as db:
             if not db.execute(passkeys.delete().filter_by(wallet=wallet, id=passkey)).rowcount:
-                raise NotFoundError("The wallet has no such passkey. `sledger passkey list` shows its own.")
+                raise NotFoundError(
+                    "The wallet has no such passkey. `sledger passkey list` shows its passkeys."
+                )
 
     def _make(self, pending: Pending, credential: dict[str, Any]) -> None:
         made = webauthn.verify_registration_response(credential=credential, **self._expected(pending))

@@ -67,7 +67,7 @@ class Sales:
             )
         if seconds > (left := DAY - (lease.end - lease.start)):
             raise NotNowError(
-                f"A lease runs a day at most, so this one can have {count(left, 'second')} more."
+                f"A lease runs a day at most, so this one can have only {count(left, 'second')} more."
             )
         return quote
 
@@ -140,7 +140,5 @@ def _fitting(
         raise NotNowError(f"There is no image {asked.image!r} for such a GPU. Choose from {images[:50]}.")
     if not (fitting := [each for each in able if each[0].free_gpus >= asked.gpus]):
         most = max(offer.free_gpus for offer, _ in able)
-        raise NotNowError(
-            f"The most such GPUs that one machine has free is {most}. Ask for fewer, or try later."
-        )
+        raise NotNowError(f"No machine has more than {most} of those GPUs free. Ask for fewer, or try later.")
     return fitting

@@ -49,7 +49,7 @@ def description(url: str) -> dict[str, Any]:
     def as_json(key: Any) -> dict[str, Any]:
         return {"content": {"application/json": {"schema": schemas[key, "validation"]}}}
 
-    failure = {"default": {"description": "Why not, and what to do.", **as_json("failure")}}
+    failure = {"default": {"description": "Why the request failed, and what to do.", **as_json("failure")}}
     paths: dict[str, dict[str, Any]] = {}
     for route in ROUTES:
         operation: dict[str, Any] = {
@@ -126,7 +126,7 @@ class _Server:
 
     async def answer(self, route: Route, request: web.Request) -> web.Response:
         if route.route_class == "admin" and not self._is_operator(request):
-            raise UnknownCallerError("This needs the node's admin token, and that is not it.")
+            raise UnknownCallerError("This needs the node's admin token. Check --token-file.")
         body = await read_body(request)
         answer = await self._workers[route.route_class].run(partial(self._call, route, request, body))
         return await _fixed(encode(answer), "application/json", request)

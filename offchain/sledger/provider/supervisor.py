@@ -155,7 +155,7 @@ class Supervisor:
         if row and row.revoked_by == "operator":
             return "its access was revoked"
         if row and row.released_at:
-            return "its renter asked for that"
+            return "its renter asked to end it"
         if machine.refusal:
             return "its machine gives no shells" if row else None
         if booking.start and machine.inventory and (not row or (machine.is_running(name) and row.checked_at)):

@@ -55,7 +55,7 @@ def connect(folder: Path, seconds: float = _SECONDS) -> None:
                 run_program(master, folder=folder, seconds=seconds)
             except UnreachableError:
                 raise UnreachableError(
-                    f"It stopped, or sledger-guest did not let the host in within {seconds:g} s."
+                    f"The guest stopped, or its sledger-guest did not let the host in within {seconds:g} s."
                 ) from None
 
 

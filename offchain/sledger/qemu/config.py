@@ -65,5 +65,5 @@ def read_config(path: Path) -> QemuConfig:
         found = each.stat()
         is_shared = found.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not found.st_mode & stat.S_ISVTX
         if found.st_uid or is_shared:
-            raise InputError(f"{each}: others than root can change it. Give it to root, with chmod go-w.")
+            raise InputError(f"{each}: users other than root can change it. Run chown root and chmod go-w.")
     return config

@@ -41,7 +41,7 @@ def status(config: QemuConfig) -> Inventory:
     obstacles = [*map(vfio.obstacle, config.gpus), *[None] * config.simulated_gpus]
     usable = () if problems else tuple(position for position, found in enumerate(obstacles) if not found)
     lacking = {
-        name: f"{path} is missing. Mend the image {name!r}."
+        name: f"{path} is missing. Correct the image {name!r} in the launcher's file."
         for name, image in config.image.items()
         for path in (image.kernel, image.initrd, image.disk)
         if path and not path.is_file()
@@ -109,7 +109,7 @@ def _claim(config: QemuConfig, name: str, wanted: Specification) -> Path:
         found = status(config)
         taken = {gpu for each in found.workspaces if each.name != name for gpu in each.gpus}
         if wanted.image not in found.images:
-            raise InputError(f"There is no image {wanted.image!r}. There are {list(found.images)}.")
+            raise InputError(f"There is no image {wanted.image!r}. Choose from {list(found.images)}.")
         if not set(wanted.gpus) <= (free := set(found.gpus) - taken):
             raise InputError(" ".join([f"Only the GPUs {sorted(free)} are free.", *found.problems]))
         if wanted.internet and not config.internet:
@@ -182,7 +182,7 @@ def _running(config: QemuConfig, folder: Path, wanted: Specification) -> Iterato
             said = (folder / _LOG).read_bytes()[-_LAST_WORDS:] + bytes(() if is_renters else tail.copy())
             last_words = " ".join(said.decode(errors="replace").split())
             raise UnreachableError(
-                f"The guest did not come up. {error} Its last words: {last_words!r}"
+                f"The guest did not come up. {error} Its output ended with: {last_words!r}"
             ) from None
 
 
@@ -214,4 +214,4 @@ def _is_up(folder: Path) -> bool:
 def _kill(folder: Path) -> None:
     (folder / _UP).unlink(missing_ok=True)
     if not processes.kill(folder / _PID, _SECONDS):
-        raise UnreachableError(f"The QEMU of {folder.name} will not die. A GPU may be hung.")
+        raise UnreachableError(f"The QEMU process of {folder.name} cannot be killed. A GPU may be hung.")

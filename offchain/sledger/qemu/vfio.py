@@ -20,12 +20,14 @@ def obstacle(board: Sequence[str]) -> str | None:
             if member.name not in board and not _read(member, "class").startswith(_BRIDGE_CLASS):
                 return (
                     f"{function} shares its IOMMU group with {member.name}. "
-                    "List that with it if it is on the same board, or turn on ACS."
+                    "If both are on one board, list them together in `gpus`. Otherwise turn on ACS."
                 )
     if not (DEVICES / board[0] / "iommu_group").exists():
         return f"{board[0]} is in no IOMMU group. Turn the IOMMU on, in the firmware and the kernel."
     if not (DEVICES / board[0] / "reset").exists():
-        return f"{board[0]} cannot be reset, so a renter could find what the last one left. Leave it out."
+        return (
+            f"{board[0]} cannot be reset, so a renter could read the last one's data. Remove it from `gpus`."
+        )
     return None
 
 

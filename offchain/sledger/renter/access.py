@@ -28,6 +28,7 @@ from sledger.wire.node_api import (
     OpenedAccess,
     Passkey,
     Passkeys,
+    Revocation,
     SignIn,
     SignInRequest,
     TokenRequest,
@@ -93,7 +94,7 @@ def passkeys_of(node: NodeClient, key: Key) -> tuple[Passkey, ...]:
 def add_passkey(node: NodeClient, key: Key, invite: Invite) -> Passkey:
     ceremony = node.ask(Enrolment, "POST", f"/v1/wallets/{key.address}/enrolments", by=key).ceremony
     if not (made := _finished(node, ceremony, invite).made):
-        raise InputError("The node shows no passkey from that ceremony. Try again.")
+        raise InputError("The node did not receive a passkey from the browser. Try again.")
     binding = Binding(ceremony, key.sign(node.identity.passkey_digest(key.address, made)))
     return node.ask(Passkey, "POST", f"/v1/wallets/{key.address}/passkeys", binding, by=key)
 
@@ -165,8 +166,8 @@ def wallet_for(node: NodeClient, booking_id: int, given: str | None) -> str:
     return wallet
 
 
-def give_up_token(node: NodeClient, secret: str) -> AccessToken:
-    return node.ask(AccessToken, "POST", "/v1/tokens/revoke", Bearer(secret))
+def give_up_token(node: NodeClient, booking_id: int, secret: str) -> AccessToken:
+    return node.ask(AccessToken, "POST", "/v1/tokens/revoke", Revocation(secret, booking_id))
 
 
 def _session_file(node: NodeClient, booking_id: int) -> Path:

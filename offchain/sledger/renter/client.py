@@ -70,7 +70,7 @@ class NodeClient:
         status = self.ask(NodeStatus, "GET", "/v1/status")
         if status.url != self.url:
             raise InputError(
-                f"The node at {self.url} calls itself {status.url!r}. Use that, if you trust it."
+                f"The node at {self.url} calls itself {status.url!r}. If you trust it, give that as --node."
             )
         return NodeIdentity(self.url, status.chain_id, status.market)
 

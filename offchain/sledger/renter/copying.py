@@ -20,39 +20,58 @@ from sledger.system.files import MIB, reporting
 Progress = Callable[[int, int], None]
 
 _BLOCK = MIB // 4
+# The archive holds the copy in `new`, and then `whole`. Nothing is moved into place until that has arrived.
+_UNPACK = """
+merge() (
+  for each in "$1"/* "$1"/.[!.]* "$1"/..?*; do
+    if [ -d "$each" ] && [ ! -L "$each" ] && [ -d "../../$each" ]; then
+      merge "$each" && rmdir "$each" || exit
+    fi
+  done
+  find "$1" -mindepth 1 -maxdepth 1 -print0 | xargs -0r mv -ft "../../$1"
+)
+mkdir -p "$1" && cd "$1" && draft=$(mktemp -d "$PWD/.sledger.XXXXXX") || exit
+trap 'rm -rf "$draft"' EXIT
+trap 'exit 1' HUP PIPE TERM
+cd "$draft" && tar -xf - && [ -e whole ] && cd new && merge .
+"""
 
 
-class _Pipe(io.RawIOBase):
-    """Either end of a command, as a file that counts what passes."""
+class _Sending(io.RawIOBase):
+    """A command's input, as a file. `passed` is given the bytes so far."""
 
-    def __init__(self, passed: Callable[[int], None], end: Iterator[bytes] | Callable[[bytes], None]) -> None:
-        self._passed, self._end, self._rest, self.count = passed, end, b"", 0
+    def __init__(self, send: Callable[[bytes], None], passed: Callable[[int], None]) -> None:
+        self._send, self._passed, self._count = send, passed, 0
+
+    def write(self, data: Any) -> int:
+        # tarfile tries again when an archive that failed is thrown away.
+        if not self.closed:
+            self._send(bytes(data))
+            self._count += len(data)
+            self._passed(self._count)
+        return len(data)
+
+
+class _Receiving(io.RawIOBase):
+    """A command's output, as a file. `passed` is given the bytes so far."""
+
+    def __init__(self, chunks: Iterator[bytes], passed: Callable[[int], None]) -> None:
+        self._chunks, self._passed, self._count, self._rest = chunks, passed, 0, b""
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        assert isinstance(self._end, Iterator)
-        self._rest = self._rest or next(self._end, b"")
+        self._rest = self._rest or next(self._chunks, b"")
         data, self._rest = self._rest[: len(buffer)], self._rest[len(buffer) :]
         buffer[: len(data)] = data
-        return self._note(data)
-
-    def write(self, data: Any) -> int:
-        assert callable(self._end)
-        # tarfile tries again when an archive that failed is thrown away.
-        if not self.closed:
-            self._end(bytes(data))
-        return self._note(data)
-
-    def _note(self, data: bytes) -> int:
-        self.count += len(data)
-        self._passed(self.count)
+        self._count += len(data)
+        self._passed(self._count)
         return len(data)
 
 
 def copy_in(workspace: Workspace, source: Path, folder: str, progress: Progress) -> None:
-    """It keeps its name in that folder of the workspace, which is made if it is new."""
+    """It keeps its name in that folder, which is made if it is new. If cut short, it replaces nothing."""
     with reporting(source, "read"):
         name, real = source.name * (source.name != ".."), source.resolve(strict=True)
         total = sum(path.lstat().st_size for path in (real, *real.rglob("*")))
@@ -63,9 +82,10 @@ def copy_in(workspace: Workspace, source: Path, folder: str, progress: Progress)
 
     def feed(write: Callable[[bytes], None]) -> None:
         try:
-            with _Pipe(lambda done: progress(done, total), write) as pipe:
+            with _Sending(write, lambda done: progress(done, total)) as pipe:
                 archive = tarfile.open(fileobj=pipe, mode="w|", bufsize=_BLOCK, format=tarfile.GNU_FORMAT)  # noqa: SIM115
-                archive.add(real, name or real.name, filter=as_roots)
+                archive.add(real, f"new/{name or real.name}", filter=as_roots)
+                archive.addfile(tarfile.TarInfo("whole"))
                 archive.close()
         except BrokenPipeError:
             raise
@@ -74,9 +94,11 @@ def copy_in(workspace: Workspace, source: Path, folder: str, progress: Progress)
                 f"{error.filename or source}: cannot read it: {error.strerror or error}."
             ) from None
 
-    where = _quoted(folder)
-    if status_of(run(workspace, f"mkdir -p {where} && tar -xf - -C {where}", feed, lambda _: None)):
-        raise UnreachableError(f"{source} was not copied whole. Check the workspace's folder and its disk.")
+    command = f"exec sh -c {shlex.quote(_UNPACK)} sh {_quoted(folder)}"
+    if status_of(run(workspace, command, feed, lambda _: None)):
+        raise UnreachableError(
+            f"{source} was not copied whole. Check the folder's name, and that its disk has room."
+        )
 
 
 def name_of(source: str) -> str:
@@ -135,7 +157,7 @@ class _Unpacking:
 
     def unpack(self, scratch: Path, progress: Progress, chunks: Iterator[bytes]) -> None:
         total = 0
-        reader = io.BufferedReader(_Pipe(lambda done: progress(done, total), chunks), _BLOCK)
+        reader = io.BufferedReader(_Receiving(chunks, lambda done: progress(done, total)), _BLOCK)
         kibibytes = reader.readline(32).strip()
         total = 1024 * int(kibibytes) if kibibytes.isdigit() else 0
         with suppress(tarfile.TarError, ValueError):

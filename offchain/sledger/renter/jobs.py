@@ -53,10 +53,10 @@ def run_job(workspace: Workspace, job: Job) -> Closed:
         return failures
 
     def rescue() -> None:
-        for line in fetch(is_final=False) or [f"The results so far are in {job.folder}, as .partial."] * bool(
-            job.outputs
-        ):
+        for line in (failures := fetch(is_final=False)):
             workspace.say(line)
+        if job.outputs and not failures:
+            workspace.say(f"The results so far are in {job.folder}, under names that end in .partial.")
 
     if job.outputs:
         expires_at = check_token(workspace.node, workspace.booking_id, workspace.token).expires_at
@@ -84,7 +84,7 @@ def run_job(workspace: Workspace, job: Job) -> Closed:
 
 def left_out_warning(names: Sequence[str]) -> str:
     more = f" and {len(names) - 1:,} more" * bool(names[1:])
-    return f"Left out {names[0][:200]}{more}: a device, a pipe, or a link that leads out of the copy."
+    return f"Left out {names[0][:200]}{more}. Devices, pipes and links that point outside are not copied."
 
 
 @contextmanager
@@ -120,7 +120,10 @@ def warning_of_the_end(
 def _warning(status: WorkspaceStatus, left: int) -> str:
     number, soon = status.booking_id, count(max(1, round(left / MINUTE)), "minute")
     cure = f"extend {number} --for 1h" if status.is_lease else f"rental extend {number} --term 1d"
-    return f"Booking {number} and its files end in {soon}. To keep them: sledger {cure} --keystore FILE"
+    return (
+        f"Booking {number} ends in {soon}. Its files are then deleted. "
+        f"To extend it: sledger {cure} --keystore FILE"
+    )
 
 
 def end_by_token(workspace: Workspace) -> None:

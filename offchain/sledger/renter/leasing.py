@@ -132,7 +132,10 @@ class Leasing:
         return closed.status
 
     def leave_running(self) -> None:
-        self._say(f"Lease {self.id} is charged for until its time is up, or you run `sledger lease end`.")
+        self._say(
+            f"You pay for lease {self.id} until its time is up, "
+            f"or until you run `sledger lease end {self.id}`."
+        )
         self._say(
             f"For a shell: sledger shell {self.id} --node {self._node.url} --wallet {self._key.address}"
         )
@@ -143,7 +146,7 @@ class Leasing:
             abandoned = self._contracts.market.booked_in(earlier.receipt)
             self._wallet.forget(earlier.receipt)
             self._renter.stop_charge(abandoned)
-            self._say(f"Lease {abandoned}, which an earlier run left in doubt, is cancelled and refunded.")
+            self._say(f"Lease {abandoned}, left by an interrupted run, is cancelled and refunded.")
         if deposited := fund(self._renter, quoted.quote):
             self._say(
                 f"Deposited {money(deposited)} in the vault. "
@@ -180,7 +183,7 @@ class Leasing:
                 return
             most = money(lease.charged + lease.booking.locked)
             self._say(f"Lease {self.id} has ended, and costs at most {most}.")
-            self._say(f"Its receipt follows once its hour is over: sledger lease show {self.id} --wait")
+            self._say(f"For its receipt, once the hour is over: sledger lease show {self.id} --wait")
 
 
 def extend_lease(
@@ -204,7 +207,7 @@ def extend_lease(
     require_genuine(contracts, quote)
     given = quote.renter, quote.machine_id, mask_of(quote.gpus), quote.seconds
     if given != (lease.renter, lease.machine_id, lease.gpus, seconds):
-        raise InputError(f"{node.url} quoted something else than was asked for. Nothing was spent.")
+        raise InputError(f"{node.url} did not quote what you asked for. Nothing was spent.")
     agree(lease, quote)
     # The lease's whole escrow is rounded at once, so it can grow by a base unit more than the quote's.
     fund(renter, quote, spare=1)
@@ -220,7 +223,7 @@ def get_quote(node: NodeClient, contracts: Contracts, asked: QuoteRequest) -> Qu
     given = quote.renter, quote.image, quote.seconds, len(quote.gpus), quote.machine_id
     is_too_small = offer.gpu_memory_gib < asked.gpu_memory_gib
     if is_too_small or given != (asked.renter, asked.image, asked.seconds, asked.gpus, offer.machine_id):
-        raise InputError(f"{node.url} quoted something else than was asked for. Use another node.")
+        raise InputError(f"{node.url} did not quote what you asked for. Use another node.")
     return quoted
 
 
@@ -261,7 +264,7 @@ def _renewed(node: NodeClient, contracts: Contracts, asked: QuoteRequest, agreed
     models = {contracts.registry.machine(each.machine_id).model for each in (quote, fresh)}
     if fresh.escrow > quote.escrow or len(models) > 1:
         raise InputError(
-            "The quote ran out, and the new one is dearer or of another GPU. Run the command again."
+            "The quote expired, and the new one costs more or is for another GPU. Run the command again."
         )
     return fresh
 
@@ -289,7 +292,9 @@ def _wait_until_ready(node: NodeClient, contracts: Contracts, lease_id: int) -> 
         if not charged_since and contracts.market.lease(lease_id).booking.start:
             charged_since = time.monotonic()
         if charged_since and time.monotonic() > charged_since + _CATCH_UP_SECONDS:
-            raise OfferFailedError(f"The provider charges for lease {lease_id}, and gives no workspace.")
+            raise OfferFailedError(
+                f"The provider started charging for lease {lease_id}, but gives no workspace."
+            )
         if not has_time:
             raise OfferFailedError(f"Lease {lease_id} ended before its workspace was ready.")
         time.sleep(POLL_SECONDS)

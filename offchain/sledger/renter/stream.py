@@ -99,7 +99,7 @@ class Stream:
     async def _attend(self, session: aiohttp.ClientSession, socket: aiohttp.ClientWebSocketResponse) -> None:
         try:
             while await self._messages.carry(socket):
-                self._say("The connection is down. The shell waits while it is tried again.")
+                self._say("The connection is down. Reconnecting, while the shell keeps running.")
                 socket = await self._reconnect(session)
                 self._say("The connection is back.")
         except SledgerError as error:

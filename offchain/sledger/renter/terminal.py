@@ -5,10 +5,12 @@ import re
 import secrets
 import shlex
 import signal
+import sys
 import termios
 import tty
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from select import select
 from threading import Event, Thread
 from typing import NamedTuple
@@ -30,7 +32,7 @@ _MOST_GREETING_BYTES = 1024 * 1024
 ENDINGS: dict[Ending, str] = {
     "disconnected": "The connection to the workspace was lost.",
     "revoked": "Access was revoked.",
-    "replaced": "Access was opened anew, with another service key.",
+    "replaced": "Access was opened again, with a new service key.",
     "passkey removed": "The passkey was removed.",
     "booking ended": "The booking has ended.",
     "node stopped": "The node stopped.",
@@ -56,6 +58,13 @@ def run_shell(workspace: Workspace, words: Sequence[str]) -> Closed:
     command = None if not words else words[0] if len(words) == 1 else shlex.join(words)
     is_interactive = command is None and os.isatty(_STDIN) and os.isatty(STDOUT)
     return run(workspace, command, _from_standard_input, _to_standard_output, is_interactive=is_interactive)
+
+
+def fill_closed_streams() -> None:
+    """Or else the next file or socket would take a closed stream's number, and get the shell's output."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open("r+"))  # noqa: SIM115
 
 
 def status_of(closed: Closed) -> int:

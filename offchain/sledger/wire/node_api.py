@@ -224,6 +224,14 @@ class Bearer:
     secret: Annotated[str, Field(max_length=200)]
 
 
+@json_object
+@dataclass(frozen=True)
+class Revocation(Bearer):
+    """With a `bookingId`, a token of any other booking is refused, and stays valid."""
+
+    booking_id: BookingId | None = None
+
+
 @_answer
 @dataclass(frozen=True)
 class AccessToken:

@@ -32,6 +32,11 @@ def page_at(port):
         return session.get(f"http://127.0.0.1:{port}/index.html", timeout=60).text
 
 
+def is_served(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
 def test_renter__finds_a_guest__forwards_copies_extends_and_runs_a_job(
     stand, node, renter, tmp_path, monkeypatch
 ):
@@ -55,6 +60,7 @@ def test_renter__finds_a_guest__forwards_copies_extends_and_runs_a_job(
     succeeds("-a", "-e", f"ssh -F {config}", "data", f"{host}:", program="rsync")
     succeeds("-a", "-e", f"ssh -F {config}", f"{host}:data/", "by-rsync", program="rsync")
     succeeds("-F", config, "-r", f"{host}:data", "by-scp", program="scp")
+    succeeds("shell", number, "--", "mkdir -p /tmp/data/deep; echo old >/tmp/data/deep/weights")
     succeeds("copy", number, "data", ":/tmp"), succeeds("copy", number, ":/tmp/data", "by-copy")
     assert {
         Path(folder, "deep/weights").read_bytes() for folder in ("by-rsync", "by-scp", "by-copy/data")
@@ -109,6 +115,7 @@ def test_guide__workspaces__runs(stand, node, renter, tmp_path, monkeypatch):
         " 7": f" {number}",
         "-7": f"-{number}",
         "0xRENTER": renter.address,
+        "https://gpus.example.com": stand.url,
         "renter.json": stand.folder / "renter.json",
     }
 
@@ -121,15 +128,19 @@ def test_guide__workspaces__runs(stand, node, renter, tmp_path, monkeypatch):
                 renter.command(*words[:2], f"{one}:8888", f"{other}:6006") as forward,
             ):
                 forward.follow_links_until(lambda: f"6006 is at http://127.0.0.1:{other}" in forward.said)
-            return (0,)
+                forward.process.kill()
+                wait_for(lambda: not is_served(one), "its ssh to end with it")
+                return 0, forward.said.replace(f":{one}", ":8888").replace(f":{other}", ":16006")
         ended = renter.run(*words)
-        return ended.returncode, ended.stderr
+        return ended.returncode, ended.stdout, ended.stderr
 
     def use_ssh():
-        for line in code_block("workspaces.md", "rsync -a").replace("-7", names["-7"]).splitlines()[1:]:
-            assert renter.run("-c", line, program="bash").returncode == 0
+        block = code_block("workspaces.md", "rsync -a").replace("-7", names["-7"])
+        for line, _, shown in (step.partition("\n") for step in block.split("$ ")[2:]):
+            ended = renter.run("-c", line, program="bash")
+            assert (ended.returncode, ended.stdout.decode()) == (0, shown)
 
-    follow("workspaces.md", run, names, {"token create": use_ssh})
+    follow("workspaces.md", run, names, {"token create": use_ssh}, prints={"token list": f" ci {number} "})
 
     assert (Path("downloads/data/weights").read_text(), Path("results/list").read_text()) == (
         "1",

@@ -132,7 +132,7 @@ def test_passkey__not_signed_for_by_its_wallet__is_not_bound(stand, booking, ren
         stranger.key.sign(node.identity.passkey_digest(renter.address, made)),
         renter.key.sign(elsewhere.passkey_digest(renter.address, made)),
     ):
-        with pytest.raises(InputError, match="it is not that of"):
+        with pytest.raises(InputError, match="did not sign this passkey"):
             node.ask(Passkey, "POST", f"{path}/passkeys", Binding(ceremony, signature), by=renter.key)
 
     assert access.passkeys_of(node, renter.key) == before
@@ -169,7 +169,7 @@ def test_revoke__by_the_renter__ends_a_live_shell_within_a_second_and_the_bookin
         assert (ending(socket), time.monotonic() - started < 1) == ("revoked", True)
 
     as_renter = booking, "--node", stand.url, *renter.wallet
-    assert "the charge go on" in sledger("access", "revoke", *as_renter).err
+    assert "still being charged" in sledger("access", "revoke", *as_renter).err
     assert not opens_a_shell(stand, unused)
     (listed,) = sledger("access", "list", *stand.as_operator, "--json").json["access"]
     assert (listed["wallets"], listed["revokedBy"]) == ([renter.address], "renter")

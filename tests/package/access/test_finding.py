@@ -157,7 +157,7 @@ def test_rent__the_cheapest_fails_its_checks__is_refunded_and_takes_the_next(sta
     ended = renter.run(*RENT, *renter.signing, "--", "echo in")
 
     failed, taken = map(market.lease, (market.booking_count() - 1, market.booking_count()))
-    assert (capped.returncode, "No offer that fits" in capped.stderr) == (2, True)
+    assert (capped.returncode, "No provider could supply" in capped.stderr) == (2, True)
     assert (ended.returncode, ended.stdout, taken.booking.machine_id) == (0, b"in\n", FIRST), ended.stderr
     assert (failed.booking.machine_id, failed.state, failed.charged) == ("RIVAL", "cancelled", 0)
 

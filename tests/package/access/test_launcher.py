@@ -106,7 +106,7 @@ def test_status__through_sudo_with_a_file_that_others_can_change__is_refused(lau
     assert launcher.run("status").returncode == 0
     launcher.config.parent.chmod(0o775)
 
-    assert "others than root can change it" in launcher.run("status").stderr
+    assert "users other than root can change it" in launcher.run("status").stderr
 
 
 def test_stop__number_now_of_another_process__leaves_that_alone(launcher):

@@ -35,7 +35,7 @@ def test_rent__what_cannot_be_had__says_why_and_spends_nothing(stand, node, rent
     refusals = {
         ("--memory", "80GB"): "The largest GPU here has 48 GiB",
         ("--image", "\x1b[2Jwindows"): "Choose from ['busybox', 'driverless']",
-        ("--gpus", 5): "one machine has free is 4",
+        ("--gpus", 5): "No machine has more than 4",
         ("--for", "7h"): "at most 21,600 seconds",
         ("--max-rate", "0.50"): "above --max-rate",
         ("--node", f"http://127.0.0.1:{stand.port}"): "not an IP address",
@@ -64,7 +64,7 @@ def test_rent__audited_hours__shows_the_price_index(stand, renter, sledger):
     with stand.process():
         wait_for(lambda: any(offer["indexUsdcPerGpuHour"] for offer in stand.offers()), "the index")
         rent = *RENT, "--node", stand.url, *renter.signing, "--max-rate", 0
-        assert "$0.7992, by the provider's word" in sledger(*rent).err
+        assert "$0.7992, according to the provider" in sledger(*rent).err
         assert "$0.7992 by your own audit" in sledger(*rent, "--index", index).err
 
 

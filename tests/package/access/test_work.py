@@ -7,7 +7,7 @@ import random
 import signal
 import tarfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from hashlib import sha256
 from pathlib import Path
 from threading import Thread
@@ -25,7 +25,7 @@ from sledger.wire.terminal import Closed
 from tests.package.access.people import ask, ending, shell
 from tests.package.access.stand import RENT
 from tests.support.link import link
-from tests.support.programs import wait_for
+from tests.support.programs import BIN, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +108,9 @@ def test_token__made_by_a_sign_in__opens_one_booking_is_in_the_receipts_and_make
         "nightly",
     )
     assert f"not for {number + 1}" in renter.run("shell", number + 1, "--token-file", file).stderr
+    assert f"not for {number + 1}" in renter.run("token", "revoke", number + 1, "--token-file", file).stderr
     secret = file.read_text().strip()
+    assert not is_refused(stand, secret)
     for given in (secret, renter.sign_in(*lease)):
         with pytest.raises(InputError, match="Sign in again"):
             stand.client.ask(IssuedToken, "POST", "/v1/tokens", Bearer(given))
@@ -135,7 +137,7 @@ def test_token__whatever_takes_access_away__closes_its_shells_and_copies_within_
                 Access, "DELETE", f"/v1/bookings/{number}/access", by=renter.key
             ),
             "replaced": lambda: stand.open_access(number),
-            "token revoked": lambda: access.give_up_token(stand.client, workspace.token),
+            "token revoked": lambda: access.give_up_token(stand.client, number, workspace.token),
             "booking ended": lambda: renter.party.end_lease(number),
         }[cause]()
         since = time.monotonic()
@@ -285,6 +287,46 @@ def test_copy_out__cut_short_or_not_final__replaces_nothing(stand, workspace, tm
     ]
     assert copying.copy_out(workspace, "results", tmp_path, lambda *_: None) == []
     assert tree(tmp_path / "results") == tree(theirs)
+
+
+@pytest.mark.parametrize("cut", [None, "in a file", "between files", "by a hang-up"])
+def test_copy_in__a_folder_that_is_there__is_merged_or_if_cut_short_left_as_it_was(
+    stand, workspace, tmp_path, monkeypatch, cut
+):
+    home = stand.launcher.folder_of(workspace.booking_id)
+    for folder, files in ((home, {"model": b"old", "kept": b""}), (tmp_path, {"model": bytes(2**21)})):
+        (folder / "data/.deep").mkdir(parents=True)
+        for name, content in files.items():
+            (folder / "data/.deep" / name).write_bytes(content)
+    expected = tree(home) | ({} if cut else tree(tmp_path))
+
+    def run_cut_short(workspace, command, feed, drain):
+        feed((sent := bytearray()).extend)
+        end = {None: len(sent), "between files": sent.index(b"whole")}.get(cut, 2**20)
+
+        def feed_a_part(write):
+            write(bytes(sent[:end]))
+            if cut == "by a hang-up":
+                wait_for(lambda: [*home.glob(".sledger.*/new")], "the copy to begin")
+                raise UnreachableError("Stopped.")
+
+        return run(workspace, command, feed_a_part, drain)
+
+    monkeypatch.setattr(copying, "run", run_cut_short)
+    with pytest.raises(UnreachableError) if cut else nullcontext():
+        copying.copy_in(workspace, tmp_path / "data", "", lambda *_: None)
+
+    wait_for(lambda: not [*home.glob(".sledger.*")], "the draft to go")
+    assert tree(home) == expected
+
+
+def test_shell__its_streams_are_closed__still_runs_the_command(renter, workspace, tmp_path):
+    (file := tmp_path / "token").write_text(workspace.token)
+    line = (
+        f"{BIN}/sledger shell {workspace.booking_id} --token-file {file} -- 'cat; echo a; echo b >&2; exit 3'"
+    )
+
+    assert renter.run("-c", f"{line} <&- >&- 2>&-", program="sh").returncode == 3
 
 
 def test_shell__streams_that_do_not_block__lose_nothing(renter, lease, tmp_path):

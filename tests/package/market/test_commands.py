@@ -116,8 +116,8 @@ def test_open__a_quote_that_is_changed_stale_or_for_another__is_refused_and_lock
 def test_quote__beyond_a_limit_or_by_a_stranger__names_the_cause(shop, quote, tmp_path):
     assert refused(quote("--for", "7h")[1], "at most 21,600 seconds")
     assert refused(quote("--for", "20")[1], "write it like 90s")
-    assert refused(quote("--for", "6h", "--gpus", 8, "--rate", 2)[1], "would escrow $96.00")
-    assert refused(quote("--gpus", 9)[1], "has 8 GPUs to let")
+    assert refused(quote("--for", "6h", "--gpus", 8, "--rate", 2)[1], "would lock $96.00")
+    assert refused(quote("--gpus", 9)[1], "has 8 GPUs on offer")
     assert refused(quote(role="stranger")[1], "is not the provider")
     assert refused(quote("--out", tmp_path / "provider.json")[1], "it exists")
 
@@ -167,7 +167,7 @@ def test_rental__quoted_and_booked__has_its_discount_and_needs_a_price_and_a_bon
     assert refused(read("lease", "show", 1), "There is no lease 1")
     assert refused(read("rental", "quote", SECOND, "--term", "90m"), "whole hours")
     assert refused(read("rental", "quote", SECOND, "--term", "5w"), "at most 672 hours")
-    assert refused(act("renter", "rental", "book", *terms, "--max-total", 87), "has 2 GPUs to let")
+    assert refused(act("renter", "rental", "book", *terms, "--max-total", 87), "has 2 GPUs on offer")
     assert has(act("renter", "vault", "mint", 100))
     assert has(act("renter", "vault", "deposit", 100), freeUsd="113.600000")
     again = ("rental", "book", FIRST, "--term", "1d", "--max-total", 87)
@@ -279,7 +279,9 @@ def test_lease__extended_at_another_rate__runs_on_and_locks_more(shop, act, quot
 
     assert refused(act("renter", "lease", "extend", lease, path), "works only once")
     assert refused(quote("--extend", 9)[1], "There is no lease 9")
-    assert refused(quote("--extend", lease, "--renter", shop.provider.address)[1], "is rented by")
+    assert refused(
+        quote("--extend", lease, "--renter", shop.provider.address)[1], "Give that machine and --renter"
+    )
 
 
 def test_rental__extended_and_then_ended_by_its_provider__pays_the_penalty_for_the_notice(shop, act, read):

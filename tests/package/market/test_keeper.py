@@ -186,9 +186,8 @@ def test_keep__custodian_is_gone__claims_from_the_meters_files_and_names_a_wrong
 
 
 def test_guide__runs(sledger, shop, monkeypatch):
-    leases = shop.lease(120), shop.lease(120, SECOND)
-    shop.meter(0, 3, post=False)
-    shop.site.bundles.mkdir()
+    shop.lease(120)
+    shop.meter(0, 3)
     monkeypatch.chdir(shop.folder)
     for name in ("keeper", "challenger"):
         write_keystore(shop.folder / f"{name}.json", shop.keys["stranger"])
@@ -198,11 +197,17 @@ def test_guide__runs(sledger, shop, monkeypatch):
         ("PASSWORD_FILE", "password.txt"),
     ):
         monkeypatch.setenv(f"SLEDGER_{name}", value)
-    files = {f"machine-{number + 1}.json": export(shop, number) for number in range(2)}
+    names = {"0xRENTER": shop.renter.address, ":8713": ":0"}
 
-    follow("keeper.md", in_this_process(sledger), {"0xRENTER": shop.renter.address, ":8713": ":0", **files})
+    def lose_the_custodian():
+        shop.lease(120), shop.lease(120, SECOND)
+        shop.meter(1, 6, post=False)
+        names.update({f"machine-{number + 1}.json": export(shop, number) for number in range(2)})
 
-    assert [shop.market.lease(number).seconds for number in leases] == [120, 120]
+    before, prints = {"--tallies": lose_the_custodian}, {"--renter": "Nothing to do."}
+    follow("keeper.md", in_this_process(sledger), names, before, prints=prints)
+
+    assert [shop.market.lease(number).seconds for number in (1, 2, 3)] == [120] * 3
 
 
 def test_round__custodians_key_is_suspended__claims_from_the_file_that_it_leaves(shop):
@@ -404,7 +409,7 @@ def test_round__operator_replaced__brings_the_former_bond_back_to_its_owner(shop
 
     assert (shop.keep(), shop.keep()) == (["Evict the former operator's bond"], [])
     wait(shop, 8 * DAY + HOUR)
-    assert shop.keep() == ["Free what has left the bond"]
+    assert shop.keep() == ["Collect the unbonded money"]
 
     assert (shop.market.balance(shop.provider.address), list(shop.market.standing_offers())) == (
         (FUNDS, 0),

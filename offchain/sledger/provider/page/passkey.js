@@ -22,7 +22,7 @@ async function waitForTheTerminal() {
   say("Waiting for your terminal to add the passkey.");
   for (let tries = 1; (await ask()).made; tries++) {
     if (tries === PATIENCE) {
-      say("The passkey is not added: your terminal has not taken it. If its command has ended, run it again.");
+      say("The passkey is not added: your terminal has not confirmed it. If its command has ended, run it again.");
     }
     await new Promise((resume) => setTimeout(resume, tries < PATIENCE ? 250 : 2000));
   }
@@ -45,7 +45,7 @@ async function answer(ceremony) {
   find("#question").hidden = true;
   await ask({ method: "POST", body: JSON.stringify({ credential }) });
   if (ceremony.bookingId) {
-    return say("The node accepted your passkey. If your terminal is still waiting, it goes on now.");
+    return say("The node accepted your passkey. Go back to your terminal.");
   }
   await waitForTheTerminal();
   say("Done. The passkey is added. Close this page, and go back to your terminal.");
