@@ -33,22 +33,19 @@ def at_the_stand(stand, monkeypatch):
 def typed_by(person):
     def run(line):
         ended = person.run("-c", line, program="bash")
-        return ended.returncode, ended.stderr
+        return ended.returncode, ended.stdout, ended.stderr
 
     return run
 
 
 def forked_for(person):
-    """The same, without the imports of each command. It knows only `< FILE` and `> FILE` of the shell."""
+    """The same, without the imports of each command. It knows only `< FILE` of the shell."""
 
     def run(line):
-        words, files = shlex.split(line, comments=True)[1:], {}
-        if words[-2:-1] in (["<"], [">"]):
-            words, files = words[:-2], {words[-2]: Path(words[-1])}
-        ended = person.run(*words, given=files["<"].read_bytes() if "<" in files else b"")
-        if ">" in files:
-            files[">"].write_bytes(ended.stdout)
-        return ended.returncode, ended.stderr
+        command, _, file = line.partition(" < ")
+        given = Path(file).read_bytes() if file else b""
+        ended = person.run(*shlex.split(command, comments=True)[1:], given=given)
+        return ended.returncode, ended.stdout, ended.stderr
 
     return run
 
@@ -56,28 +53,18 @@ def forked_for(person):
 def test_guide__launchers__runs(image, tmp_path, renter, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with closing(QemuLauncher(tmp_path, image)):
-        files = code_block("launchers.md", "make-trial-image").partition("\n")[2].partition("\nsledger")[0]
+        files = code_block("launchers.md", "make-trial-image").partition("\n")[2]
         assert typed_by(renter)(files.replace("/srv/trial", str(image)))[0] == 0
 
-        follow("launchers.md", typed_by(renter), {})
+        follow("launchers.md", typed_by(renter), {}, prints={" stop ": ""})
 
 
 def test_guide__renters__runs(stand, at_the_stand, renter, stranger):
     shop = stand.shop
     names = {"0xRENTER": renter.address, "0xCOLLEAGUE": stranger.address, "colleague.json": "stranger.json"}
-    names |= {"--for 20m": "--for 20m --yes", "cat model.pt": "cat data.tar", "lease show 7": "lease show 1"}
-    names |= {
-        "shell 7 --wallet 0xRENTER": f"shell 2 --wallet {renter.address}",
-        "shell 7 -- ": "shell 2 -- ",
-        "lease end 7": "lease end 2",
-    }
-    names |= {"open 8": "open 3", "shell 8": "shell 3", "open 7": "open 3", "shell 7": "shell 3"}
-    names |= {
-        "extend 7 --for 30m": "extend 2 --for 30m --yes",
-        "extend 8": "extend 3",
-        "cancel 8": "cancel 3",
-    }
-    Path("data.tar").write_text("data")
+    names |= {"--for 20m": "--for 20m --yes", "--for 30m": "--for 30m --yes"}
+    names |= {"https://gpus.example.com": stand.url, "NVIDIA L40S": MODEL}
+    Path("data.tar").write_bytes(bytes(10240))
     mint = shop.token.functions.mint(renter.address, 40 * 10**6)
 
     def start_the_term():
@@ -86,16 +73,16 @@ def test_guide__renters__runs(stand, at_the_stand, renter, stranger):
 
     before = {
         "lease show": lambda: shop.meter(0, 1),
-        "open 8": lambda: renter.party.deposit(RATE) or renter.party.book(FIRST, 1, 1, RATE),
-        "shell 8": start_the_term,
+        "open 3 --image": lambda: renter.party.deposit(RATE) or renter.party.book(FIRST, 1, 1, RATE),
+        "shell 3 --wallet 0xRENTER": start_the_term,
         "deposit 40": lambda: shop.site.chain.send(mint, renter.key),
     }
     with stand.process():
         stand.wait_for_free_gpus(4)
 
-        follow("renters.md", forked_for(renter), names, before)
+        prints = {"colleague.json": "addedAt", "--service-key-file": "To sign in, open"}
+        follow("renters.md", forked_for(renter), names, before, prints=prints)
 
-    assert Path("model.pt").read_text() == "data"
     assert (shop.market.lease(2).duration, shop.market.rental(3).ending) == (9000, "cancelled")
 
 
@@ -108,6 +95,7 @@ def test_guide__providers__runs(stand, at_the_stand, sledger, tmp_path):
         "admin-token.txt": tmp_path / "admin-token.txt",
         "7.key": tmp_path / "7.key",
         " 7 ": f" {number} ",
+        "7          0xRENTER": f"{number} {shop.renter.address}",
     }
     names |= {"0xRENTER": shop.renter.address, "NVIDIA L40S": MODEL}
 
@@ -139,5 +127,6 @@ def test_guide__providers__runs(stand, at_the_stand, sledger, tmp_path):
             in_this_process(sledger),
             names,
             {"bond agent": edit_and_fund, "access list": serve},
+            prints={"node run": "", "bond vouch": "Nothing to do"},
         )
         wait_for(lambda: not shop.market.has_time_left(number), "the revoked lease to end")

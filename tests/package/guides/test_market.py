@@ -7,20 +7,10 @@ from tests.support.sites import simulated_site
 
 def test_guide__market__runs(tmp_path, enter):
     with simulated_site(tmp_path, machines=1, hours=1, market=True) as site:
-        keys = {role: site.funded_key() for role in ("renter", "agent", "keeper", "challenger")} | {
-            "operator": site.operator
-        }
+        keys = {role: site.funded_key() for role in ("renter", "agent")} | {"operator": site.operator}
         for key in keys.values():
             site.chain.send(site.contracts.settlement.token().functions.mint(key.address, 10**10), key)
         list(site.run())
-        names = {
-            "0xRENTER": keys["renter"].address,
-            "0xAGENT": keys["agent"].address,
-            "NVIDIA L40S": MODEL,
-            "--kubo http://127.0.0.1:5001": "--bundles bundles",
-            **{f"lease {verb} 7": f"lease {verb} 1" for verb in ("ready", "extend", "end", "show")},
-            **{f"rental {verb} 8": f"rental {verb} 2" for verb in ("extend", "cancel", "show")},
-            "--extend 7": "--extend 1",
-        }
+        names = {"0xRENTER": keys["renter"].address, "0xAGENT": keys["agent"].address, "NVIDIA L40S": MODEL}
 
         follow("market.md", enter(site, **keys), names)
