@@ -1,9 +1,9 @@
 """A simulated site with a history: two days, a supplement, a void hour, an underpaid day and hostile text."""
 
-import struct
-import zlib
 from contextlib import closing, contextmanager
+from io import BytesIO
 
+from PIL import Image
 from sqlalchemy import make_url
 
 from sledger.bundles.kubo import Kubo
@@ -18,11 +18,8 @@ NOTE = '@SUM(A1) "><script>document.title="taken"</script>{{ 7 * 7 }}'
 
 
 def png():
-    def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 3, 1, 8, 0, 0, 0, 0))
-    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(bytes(4))) + chunk(b"IEND", b"")
+    Image.new("L", (3, 1)).save(file := BytesIO(), "PNG")
+    return file.getvalue()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from io import BytesIO
 from pathlib import Path
 
 from sledger.bundles.copies import Limits
@@ -82,7 +83,7 @@ def _log_entry(photos: Sequence[Path], note: str, kubo: str | None) -> tuple[byt
         return bytes(32), note
     if kubo is None:
         raise InputError("Photos are published to IPFS. Give --kubo with the address of Kubo's API.")
-    return publish_photos(photos, Kubo(kubo)), note
+    return _publish_photos(photos, Kubo(kubo)), note
 
 
 def _require_own_meter_keys(registry: Registry, site: str, meter_keys: Mapping[str, str]) -> None:
@@ -123,15 +124,31 @@ def _not_yet_enrolled(registry: Registry, site: str, enrolments: Sequence[Enrolm
             )
 
 
-def publish_photos(photos: Sequence[Path], kubo: Kubo) -> bytes:
+def _publish_photos(photos: Sequence[Path], kubo: Kubo) -> bytes:
     """Publishes them as one IPFS folder, and gives the digest in its CID."""
     if len(photos) > _LIMITS.files:
         raise InputError(f"{len(photos)} photos are over the limit of {_LIMITS.files}. Log them in parts.")
     with tempfile.TemporaryDirectory() as folder:
         for photo in photos:
-            content = read_bytes(photo, _LIMITS.file_bytes)
             copy = Path(folder, photo.name.lstrip("."))
             if copy.exists():
                 raise InputError(f"{photo}: another photo has the same name. Rename one.")
-            copy.write_bytes(content)
+            _save_the_picture_alone(photo, copy)
         return kubo.publish(Path(folder), _LIMITS)
+
+
+def _save_the_picture_alone(photo: Path, copy: Path) -> None:
+    """A camera also records where it stood and whose it is, and this is public for good."""
+    # Only here, since few commands have photos.
+    from PIL import Image, ImageOps
+
+    content = BytesIO(read_bytes(photo, _LIMITS.file_bytes))
+    try:
+        with Image.open(content, formats=("JPEG", "PNG", "WEBP")) as original:
+            picture = ImageOps.exif_transpose(original)
+            picture.info = {key: picture.info[key] for key in picture.info.keys() & {"transparency"}}
+            picture.save(copy, original.format, quality=95)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        raise InputError(
+            f"{photo}: it is not a JPEG, PNG or WebP picture of up to 178 megapixels. Save it as a JPEG."
+        ) from None

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from PIL import ExifTags, Image
 
 from sledger.demo.site import SITE, new_key
 from sledger.errors import RefusedError
@@ -120,28 +121,29 @@ def test_machine__retire_set_meter_and_status__show_in_the_list(run, site):
     assert listed.items() >= {"lastHour": last_hour, "meterKey": meter, "status": "gpu-fault"}.items()
 
 
-def test_machine_inspect__with_photos__logs_their_cid(run, site, kubo, tmp_path):
-    (tmp_path / "the seal é.jpg").write_text("made-up photo")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_machine_inspect__with_a_photo__publishes_it_upright_and_without_its_location(
+    run, site, kubo, tmp_path, kind
+):
+    photo, notes = tmp_path / "the seal é.jpg", Image.Exif()
+    notes[ExifTags.Base.Orientation] = 6
+    notes[ExifTags.IFD.GPSInfo] = {ExifTags.GPS.GPSMapDatum: "private"}
+    inspect = "machine", "inspect", "SIM-0001", "broken", "--photo", photo, "--kubo", kubo.api
+    photo.write_text("private")
+    assert "Save it as a JPEG" in run(*inspect, by=site.operator).err
+    Image.new("RGB", (3, 2)).save(photo, kind, exif=notes, xmp=b"private", comment="private")
+    assert b"private" in photo.read_bytes()
 
-    logged = events(
-        run(
-            "machine",
-            "inspect",
-            "SIM-0001",
-            "broken",
-            "--photo",
-            tmp_path / "the seal é.jpg",
-            "--kubo",
-            kubo.api,
-            by=site.operator,
-        )
-    )
+    logged = events(run(*inspect, by=site.operator))
 
     assert [(event["event"], event.get("status")) for event in logged] == [
         ("SealInspected", None),
         ("StatusLogged", "seal-broken"),
     ]
-    assert kubo.run("cat", f"{logged[0]['photos']}/the seal é.jpg") == "made-up photo"
+    kubo.run("get", f"{logged[0]['photos']}/the seal é.jpg", "--output", published := tmp_path / "published")
+    assert b"private" not in published.read_bytes()
+    with Image.open(published) as picture:
+        assert (picture.size, picture.format) == ((2, 3), kind)
 
 
 def test_machine_status__control_codes_in_a_note__do_not_reach_the_terminal(sledger, site, tmp_path):
