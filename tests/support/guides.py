@@ -20,16 +20,16 @@ NAMES = {"CR-IAD4-07-04": "SIM-0001", "IAD-4": "SIM-1"}
 _VARYING = r"0x[0-9a-fA-F…]+", r"baf[a-z2-7…]+", r"\d{4}-\d\d(?:-\d\d(?:T[\d:]+Z?)?)?"
 
 
-def shown_commands(page):
-    """Each `sledger` command, with the output that the page shows for it."""
-    shown = []
+def shown_steps(page, *languages):
+    """Each command in blocks of those languages, with the output that the page shows for it."""
     for language, block in code_blocks(page):
-        block = block.replace("\\\n", "")
-        if language == "sh":
-            shown += [(line, "") for line in block.splitlines()]
-        if language == "console":
-            shown += [step.partition("\n")[::2] for step in re.split(r"(?m)^\$ ", block)]
-    return [(line, output) for line, output in shown if line.startswith("sledger ")]
+        if language in languages:
+            steps = re.split(r"(?m)^\$ " if language == "console" else "\n", block.replace("\\\n", ""))
+            yield from (step.partition("\n")[::2] for step in steps if step)
+
+
+def shown_commands(page):
+    return [step for step in shown_steps(page, "sh", "console") if step[0].startswith("sledger ")]
 
 
 def follow(page, run, names, before=None, statuses=None, prints=None):
@@ -46,19 +46,22 @@ def follow(page, run, names, before=None, statuses=None, prints=None):
         expected = [*shown.splitlines(), *(f"…{part}…" for part in _given(prints, line))]
         printed = "\n".join(text.decode() if isinstance(text, bytes) else text for text in streams)
         assert expected, f"Show in {page}, or give in `prints`, what this prints: {line}\n{printed}"
-        assert_prints(printed, [_renamed(text, NAMES | names) for text in expected])
+        missing = missing_lines(printed, [_renamed(text, NAMES | names) for text in expected])
+        assert not missing, f"{typed}\nIt did not print {missing}, but:\n{printed}"
 
 
-def assert_prints(printed, expected):
-    """Every expected line is a whole line of the output, but for its spacing. … stands for anything."""
+def missing_lines(printed, expected):
+    """Those that are not a whole line of the output, but for their spacing. … stands for anything."""
     lines = [" ".join(line.split()) for line in printed.splitlines()]
     if expected == ["……"]:
-        assert not any(lines), f"Nothing should be printed, but this was:\n{printed}"
-        return
-    for text in filter(str.strip, expected):
+        return ["nothing"] if any(lines) else []
+
+    def is_printed(text):
         parts = re.split(f"({'|'.join(_VARYING)}|…)", " ".join(text.split()))
         pattern = "".join(_like(part) if odd % 2 else re.escape(part) for odd, part in enumerate(parts))
-        assert any(re.fullmatch(pattern, line) for line in lines), f"No line is `{text}` in:\n{printed}"
+        return any(re.fullmatch(pattern, line) for line in lines)
+
+    return [text for text in expected if text.strip() and not is_printed(text)]
 
 
 def _like(part):

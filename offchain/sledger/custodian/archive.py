@@ -87,7 +87,7 @@ class Archive:
         folder = self.folder(bundle)
         if node.publish(folder, bundle_limits(summary.record_count), self.pin_name(bundle)) != summary.cid:
             raise UnreachableError(
-                f"{folder}: it changed while it was published. Let nothing else write there."
+                f"{folder}: it changed while it was being published. Let no other program write there."
             )
 
     def publish(self, bundle: Bundle, summary: Summary) -> None:

@@ -57,7 +57,7 @@ def _is_posting(database: Database, contracts: Contracts, site: str) -> bool:
 def require_none_waiting(database: Database, contracts: Contracts, site: str) -> None:
     if _is_posting(database, contracts, site):
         raise InputError(
-            "The custodian has a batch still to post, which may change these hours. Try again when it has. "
+            "The custodian still has a batch to post, which may change these hours. Try again when it has. "
             "If it does not, see `sledger custodian doctor`."
         )
 

@@ -53,7 +53,8 @@ class _Hosted:
                 kubo.connect(self.pins[cid].delegates or ())
         if self.pins[cid].status != "pinned" and now > since + _SERVICE_PATIENCE:
             raise UnreachableError(
-                f"{self.service.name} has not pinned {bundle.name} in six hours. Can it reach Kubo?"
+                f"{self.service.name} has not pinned {bundle.name} in six hours. Check that it "
+                "can reach your Kubo."
             )
 
 

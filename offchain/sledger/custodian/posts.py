@@ -130,8 +130,8 @@ class Witness:
             metrics.FOREIGN_ROOT.set(1)
             raise ForeignRootError(
                 f"ALARM: {posted.key} posted {bundle.name}, which was not built here. If the key is stolen, "
-                f"suspend and revoke it. If a disk was lost, bring Kubo up or restore its folder. "
-                "Samples are still taken, and nothing is posted until that root is void or known."
+                "suspend and revoke it. If a disk was lost, start Kubo or restore that bundle's folder. "
+                "Until you do one of these, the custodian still takes samples but posts nothing."
             )
         self._adopt(bundle, posted, held=held)
 
@@ -178,6 +178,7 @@ def _report_reorg(bundle: Bundle) -> None:
     metrics.REORGS.inc()
     log.warning(
         "reorg",
-        f"The post of {bundle.name} left the chain, or the RPC endpoint is behind. Its content stays.",
+        f"The post of {bundle.name} left the chain, or the RPC endpoint is behind. "
+        "It will be sent again, unchanged.",
         bundle=bundle.name,
     )

@@ -113,7 +113,7 @@ class Supplements:
         with self.database.reading() as db:
             samples = inbox.read_samples(db, chain)
         if samples[:billed] != before.samples or before.ended:
-            message = f"The meter of {chain.machine_id} signed two versions of {hour.name}. The first stands."
+            message = f"{chain.machine_id} signed two versions of {hour.name}. Only the first is billed."
             log.error("two_versions", message, machine=chain.machine_id, hour=hour.name)
             return None
 

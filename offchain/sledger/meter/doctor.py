@@ -16,7 +16,7 @@ from sledger.meter.sources import Sources
 from sledger.meter.status import read_status
 from sledger.meter.timekeeper import MOST_SKEW, NOTABLE_SKEW, describe_skew
 from sledger.protocol.signing import Domain
-from sledger.protocol.units import SAMPLES_PER_HOUR, format_time, hour_name, hour_of
+from sledger.protocol.units import SAMPLES_PER_HOUR, count, format_time, hour_name, hour_of
 from sledger.system.clock import Clock
 from sledger.system.files import MIB, nearest_existing, reporting
 from sledger.system.health import Caution, Finding, examine
@@ -148,4 +148,4 @@ def _listing(config: MeterConfig, clock: Clock, rpc: Sequence[str]) -> str:
             )
     if first > this_hour:
         raise Caution(f"Its first hour is {hour_name(first)}. Earlier samples will be refused.")
-    return f"The Registry lists it at {machine.site}, with this key and {machine.gpus} GPUs."
+    return f"The Registry lists it at {machine.site}, with this key and {count(machine.gpus, 'GPU')}."

@@ -8,7 +8,7 @@ from tests.support.shared import ROOT
 
 
 def test_manual__every_page_that_shows_a_command__is_followed_by_a_test():
-    tests = [file.read_text() for file in (ROOT / "tests/package").rglob("test_*.py")]
+    tests = [file.read_text() for file in (ROOT / "tests").rglob("test_*.py")]
     followers = "".join(text for text in tests if re.search(r"\bfollow\(", text))
 
     assert [page for page in PAGES if shown_commands(page) and f'"{page}"' not in followers] == []

@@ -21,7 +21,7 @@ def edit(path, pattern, replacement):
     Path(path).write_text(re.sub(pattern, replacement, Path(path).read_text()))
 
 
-def test_guides__for_the_custodian_and_the_meter__run(sledger, tmp_path, monkeypatch):
+def test_guides__for_the_custodian_and_the_meter__run(sledger, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     with ExitStack() as stack:
         rpc, governance, run = (
@@ -57,7 +57,22 @@ def test_guides__for_the_custodian_and_the_meter__run(sledger, tmp_path, monkeyp
             stack.enter_context(running(command, tmp_path / "custodian.log")).wait_for_log("Leading")
             wait_for(lambda: "HTTP 503" not in run("sledger meter doctor --config meter.toml").out, "it")
 
-        follow("custodian.md", run, names, {"custodian doctor": list_site_and_machine})
-        has_no_gpu = {"probe nvml": sledger("probe", "nvml").code}
-        follow("meter.md", run, names, {"meter doctor": choose_sources_and_start_the_custodian}, has_no_gpu)
-        follow("runbook.md", run, names)
+        def run_with_its_log(line):
+            caplog.clear()
+            return *run(line), caplog.text
+
+        has_no_gpu = sledger("probe", "nvml").code
+        prints = {
+            "custodian run": "Taking samples for SIM-1",
+            "probe nvml": "Check that `nvidia-smi` works" if has_no_gpu else "GPU-",
+            "meter run": "Metering SIM-0001 with the key",
+            "meter status": "backlogSamples",
+            "meter doctor": "takes this machine's samples",
+        }
+        before = {
+            "custodian doctor --config custodian.toml": list_site_and_machine,
+            "meter doctor": choose_sources_and_start_the_custodian,
+        }
+        for page in ("custodian.md", "meter.md"):
+            follow(page, run_with_its_log, names, before, {"probe nvml": has_no_gpu}, prints)
+        follow("runbook.md", run, names, prints=prints)

@@ -1,6 +1,7 @@
 """Setting a site up and joining it, on a chain with Base's id and the wall clock, governed by a real Safe."""
 
 import json
+import re
 import shutil
 import time
 from contextlib import ExitStack
@@ -14,6 +15,8 @@ from sledger.chain.deployment import write_deployment
 from sledger.demo.chain import DevChain, anvil
 from sledger.demo.site import new_key
 from tests.support.devices import serve_folder
+from tests.support.docs import code_block
+from tests.support.guides import NAMES, follow, in_this_process
 from tests.support.programs import BIN, reserved_port, running
 from tests.support.safe import Safe
 from tests.support.sites import edit_json
@@ -168,3 +171,23 @@ def test_simulation__on_a_real_network__is_refused(network, sledger):
     assert (
         "A clock file is for development chains" in sledger("meter", "doctor", "--config", "meter.toml").err
     )
+
+
+def test_guide__setting_up_a_site__runs(network, sledger):
+    Path("machines.csv").write_text(code_block("site.md", "machine_id"))
+    names = {name: name for name in NAMES} | {
+        "https://custodian.example.com:8710": f"{network.url} --monitor 127.0.0.1:0",
+        "0xOPERATOR": network.deployer.address,
+        "meter join ": f"meter join --gpus dcgm --gpus-url {network.exporter}/2.prom tokens/",
+        "--safe-file enrol.json": "--safe-file enrol.json --yes",
+    }
+
+    def run(line):
+        if not re.search("custodian run|meter join", line):
+            return in_this_process(sledger)(line)
+        service = network.start(*line.split()[1:])
+        service.wait_for_log("Leading|now waits")
+        return 0, service.log
+
+    before = {"custodian run": lambda: network.safe.execute("add.json")}
+    follow("site.md", run, names, before, prints={"custodian run": "Taking samples for IAD-4"})
