@@ -2,6 +2,7 @@
 
 import gc
 import os
+import tempfile
 from secrets import token_hex
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from tests.support.shared import ABSENT, SHARED
 
 ALLOWED_SKIPS = ["needs a real NVIDIA GPU", *([] if SHARED.exists() else [ABSENT])]
+_IN_MEMORY = "/dev/shm"
 # A worker takes one file at a time. These go first, so that none is left to run alone at the end.
 LONGEST = [
     *("test_forgeries", "test_faults", "test_guests", "test_outages", "install/", "test_bad_input"),
@@ -20,6 +22,14 @@ LONGEST = [
 os.environ["no_proxy"] = f"127.0.0.1,localhost,{os.environ.get('no_proxy') or os.environ.get('NO_PROXY', '')}"
 # web3 hashes every address and selector that it meets. This backend is five times as fast as its usual one.
 os.environ["ETH_HASH_BACKEND"] = "pysha3"
+
+
+def pytest_configure():
+    """The services flush every write, which on a disk takes a tenth of the tests' time."""
+    if "TMPDIR" not in os.environ and os.access(_IN_MEMORY, os.W_OK):
+        room = os.statvfs(_IN_MEMORY)
+        if room.f_bavail * room.f_frsize > 8 * 2**30 and not room.f_flag & os.ST_NOEXEC:
+            os.environ["TMPDIR"] = tempfile.tempdir = _IN_MEMORY
 
 
 @pytest.fixture(autouse=True)

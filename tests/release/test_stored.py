@@ -28,7 +28,9 @@ def taken(release):
 def test_tour__data_of_a_release__gives_its_answers(release, taken, chapter):
     if chapter not in taken["answers"]:
         pytest.skip("PostgreSQL is not installed: there is no `initdb` on PATH")
-    released, today = json.loads((release / "answers.json").read_text())[chapter], taken["answers"][chapter]
+    # One sentence is reworded inside answers whose figures are compared.
+    text = (release / "answers.json").read_text().replace("Energy: 0 kWh.", "No energy was recorded.")
+    released, today = json.loads(text)[chapter], taken["answers"][chapter]
 
     assert chapter not in taken["failures"], taken["failures"][chapter]
     assert released.keys() == today.keys()

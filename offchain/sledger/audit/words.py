@@ -126,7 +126,8 @@ def _totals(summary: Summary, where: str) -> str:
 
 
 def _energy(watt_hours: int) -> str:
-    return f"Energy: {_quotient(watt_hours, 1000, 3)} kWh."
+    # A record has 0 for a machine whose power is not measured.
+    return f"Energy: {_quotient(watt_hours, 1000, 3)} kWh." if watt_hours else "No energy was recorded."
 
 
 def _quotient(dividend: int, divisor: int, places: int) -> str:

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 from collections import Counter, UserDict
 from collections.abc import Iterator
@@ -159,6 +160,10 @@ def completion(shell: str) -> int:
 def main() -> None:
     # Or else Python spends a tenth of a second looking for garbage as it exits.
     atexit.register(gc.freeze)
+    # Or else the next file or socket would take a closed stream's number, and get its output.
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: PTH123, SIM115
     # Only a failed check may exit with 1, which is also what click and Python use for any error.
     try:
         sys.exit(sledger(prog_name="sledger", standalone_mode=False) or 0)

@@ -23,7 +23,7 @@ from sledger.cli.options import (
     range_options,
     stack,
 )
-from sledger.cli.output import print_fields, print_json, print_list, print_table, warn
+from sledger.cli.output import confirm, print_fields, print_json, print_list, print_table, warn
 from sledger.cli.services import clock_option, config_option, open_clock
 from sledger.custodian import corrections
 from sledger.custodian.config import CustodianConfig
@@ -235,15 +235,9 @@ def _confirm_rate(settings: CustodianConfig, rate: int, yes: bool) -> None:
     usual = (
         read_agreements(settings.contracts).usual_rates_unlike(rate) if settings.contracts.exists() else None
     )
-    if usual and not yes:
+    if usual:
         others = " to ".join(dict.fromkeys(map(money, usual)))
-        _confirm(f"{money(rate)} a GPU-hour is far from this site's other rates, {others}.", "Is it right?")
-
-
-def _confirm(fact: str, question: str) -> None:
-    if not sys.stdin.isatty():
-        raise click.UsageError(f"{fact} Nothing was changed. Pass --yes to go ahead.")
-    click.confirm(f"{fact} {question}", abort=True, err=True)
+        confirm(f"{money(rate)} a GPU-hour is far from this site's other rates, {others}. Is it right?", yes)
 
 
 def _offer_correction(config: Path, hours: range, *, ask: bool) -> None:
@@ -304,8 +298,7 @@ def _correct(
             )
         posts, is_posted = bool(difference.corrections) and not dry_run, False
         if posts:
-            if not yes:
-                _confirm(f"That takes {count(difference.corrections, 'correction')}.", "Post them?")
+            confirm(f"That takes {count(difference.corrections, 'correction')}. Post them?", yes)
             corrections.queue(database, restater.restate(agreements, reason))
             is_posted = corrections.wait_until_posted(database, contracts, settings.site)
     if as_json:

@@ -36,6 +36,8 @@ Command = Callable[..., None]
 Show = Callable[[Party, TxReceipt, Mapping[str, Any]], Mapping[str, object]]
 Then = Callable[..., Mapping[str, object]]
 
+_NOTHING_TO_DO = "Nothing to do: the chain already says so."
+
 site_argument = click.argument("site", type=ID)
 
 
@@ -203,7 +205,7 @@ def _print_sent(
     elif standing:
         print_fields(standing, as_json=False)
     elif not sent:
-        click.echo("Nothing to do: the chain already says so.")
+        click.echo(_NOTHING_TO_DO)
     return receipt if sent else None
 
 
@@ -213,7 +215,9 @@ def _print_written(plan: Plan, paths: list[Path], as_json: bool) -> None:
         return
     for path, action in zip(paths, plan.actions, strict=True):
         click.echo(f"{action.description}: wrote {path}")
-    click.echo(f"Nothing was sent. Load {len(paths)} file(s) into the Transaction Builder of {plan.sender}.")
+    them = "that file" if len(paths) == 1 else "those files, in order,"
+    load = f"Nothing was sent. Load {them} into the Transaction Builder of {plan.sender}."
+    click.echo(load if paths else _NOTHING_TO_DO)
 
 
 def print_steps(steps: Iterable[Step], as_json: bool) -> list[Step]:

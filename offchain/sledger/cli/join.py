@@ -5,10 +5,12 @@ from pathlib import Path
 
 import click
 
-from sledger.cli.options import PATH, URL, example, one_of
+from sledger.cli.options import HOST_PORT, PATH, URL, example, one_of
 from sledger.cli.services import log_option, open_clock, start_service
+from sledger.errors import InputError
 from sledger.meter.joining import Joining
 from sledger.meter.service import run_meter
+from sledger.protocol.codec import ShapeError
 from sledger.protocol.units import count, format_time
 from sledger.system.files import read_json
 from sledger.wire.joining import Token
@@ -27,7 +29,7 @@ from sledger.wire.joining import Token
 @click.option(
     "--data", type=PATH, help="The buffer's folder. By default, meter-data beside the configuration."
 )
-@click.option("--monitor", metavar="HOST:PORT", help="Where to serve /metrics and /health.")
+@click.option("--monitor", type=HOST_PORT, help="Where to serve /metrics and /health.")
 @click.option("--no-run", is_flag=True, help="Stop once the first hour is known, so that systemd can run it.")
 @log_option
 def join(
@@ -48,7 +50,12 @@ def join(
     """
     if url and source not in ("dcgm", "amd"):
         raise click.UsageError("--gpus-url is an exporter's address. Also give --gpus dcgm or --gpus amd.")
-    token = read_json(Token, token_file)
+    try:
+        token = read_json(Token, token_file)
+    except ShapeError:
+        raise InputError(
+            f"{token_file}: it is not a whole token. Copy it again from the custodian."
+        ) from None
     name, config = token.machine_id, config or Path(token.machine_id, "meter.toml")
     if config.exists() and (source or data or monitor):
         click.echo(f"{config} exists, so its settings count and not the options.", err=True)

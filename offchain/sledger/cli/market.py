@@ -1,6 +1,5 @@
 """`sledger market`, `vault`, `bond` and `offer`."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
@@ -34,7 +33,7 @@ from sledger.cli.options import (
     price_index_option,
     source_options,
 )
-from sledger.cli.output import print_fields, print_list, print_table
+from sledger.cli.output import confirm, print_fields, print_list, print_table
 from sledger.cli.services import start_service
 from sledger.governance.sending import Plan
 from sledger.market import Contracts, Policy, Provider
@@ -292,10 +291,7 @@ def vouch(provider: Provider, site: str, yes: bool) -> None:
     click.echo(f"{provider.address} has not vouched for these keys of {site}:", err=True)
     for address, role in new.keys.items():
         click.echo(f"  {address}  {role}", err=True)
-    if not (yes or sys.stdin.isatty()):
-        raise click.UsageError("There is no terminal to confirm on. If these keys are yours, give --yes.")
-    if not yes:
-        click.confirm("Are they all yours?", abort=True, err=True)
+    confirm("Are they all yours?", yes)
     provider.vouch(site, new)
 
 

@@ -101,6 +101,8 @@ TERM = Parsed("duration", _parse_term)
 NOTICE = Parsed("duration", _parse_notice)
 NODE_URL_OR_NONE = Parsed("url", lambda text: text and typed.parse_node_url(text))
 MONITOR = Parsed("host:port", lambda text: typed.parse_host_port(text, 8713))
+# As it was typed, for a configuration file.
+HOST_PORT = Parsed("host:port", lambda text: typed.parse_host_port(text, 8710) and text)
 POSITIONS = Parsed("positions", typed.parse_positions)
 MONTH = Parsed("month", typed.parse_month)
 

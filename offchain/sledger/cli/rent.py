@@ -41,7 +41,6 @@ from sledger.renter.client import NodeClient
 from sledger.renter.finding import Nodes
 from sledger.renter.jobs import Job
 from sledger.renter.leasing import Leasing, OfferFailedError, cheapest_first, extend_lease, get_quote
-from sledger.renter.terminal import fill_closed_streams
 from sledger.wire.node_api import MachineOffer, Offers, Quoted, QuoteRequest
 
 _agreeing = stack(
@@ -159,7 +158,6 @@ def rent(
     """
     if (no_shell and (job.words or job.inputs or job.outputs)) or (as_json and not no_shell):
         raise click.UsageError("--no-shell takes no command or copy, and --json needs --no-shell.")
-    fill_closed_streams()
     _require_a_way_to_agree(yes)
     contracts = Contracts.open(deployment, rpc)
     wallet = open_wallet(contracts, keystore, password_file, max_fee_gwei)

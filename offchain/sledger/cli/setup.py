@@ -11,7 +11,7 @@ import click
 
 from sledger.chain.contracts import Contracts
 from sledger.cli.chain import Command, sends, site_argument
-from sledger.cli.options import ADDRESS, PATH, URL, Parsed, example, one_of
+from sledger.cli.options import ADDRESS, HOST_PORT, PATH, URL, Parsed, example, one_of
 from sledger.cli.output import confirm, warn
 from sledger.custodian.config import CustodianConfig
 from sledger.custodian.invitations import TOKEN_DAYS, Invitations
@@ -34,6 +34,7 @@ _HOLDERS_AT = {
     "simulated": ("", False),
 }
 _MOST_NAMED = 10
+_UNLISTED = "sledger.unlisted"
 
 _config_option = click.option(
     "--config", type=PATH, default="custodian.toml", show_default=True, help="The custodian's TOML file."
@@ -61,7 +62,8 @@ def _then_say(next_step: Callable[..., str]) -> Callable[[Command], Command]:
 
 
 def _after_setup(config: Path, safe_file: Path | None, **_: object) -> str:
-    when = "Once the Safe has listed the site," if safe_file else "Next,"
+    is_waiting = safe_file and click.get_current_context().meta[_UNLISTED]
+    when = "Once the Safe has listed the site," if is_waiting else "Next,"
     return (
         f"{when} start the custodian: sledger custodian run --config {shlex.quote(str(config))}\n"
         f"Then give each machine its token from {config.with_name('tokens')}/, and run there: "
@@ -94,8 +96,8 @@ def _after_setup(config: Path, safe_file: Path | None, **_: object) -> str:
     "--operator", type=ADDRESS, help="Who logs status and may suspend the key. By default, governance."
 )
 @_config_option
-@click.option("--listen", metavar="HOST:PORT", help="Where the custodian listens, if that is not --url.")
-@click.option("--monitor", metavar="HOST:PORT", help="Where it serves /metrics. By default, 127.0.0.1:8711.")
+@click.option("--listen", type=HOST_PORT, help="Where the custodian listens, if that is not --url.")
+@click.option("--monitor", type=HOST_PORT, help="Where it serves /metrics. By default, 127.0.0.1:8711.")
 @click.option("--data", type=PATH, help="Keep its database and its bundles under this folder.")
 @click.option("--kubo", type=URL, help="Also publish its bundles on IPFS, through this Kubo API.")
 @click.option("--ca-file", type=PATH, help="The private issuer of a certificate that you put in [tls].")
@@ -121,7 +123,7 @@ def setup(
 
     You can run it again, to finish after an interruption or to invite machines that you have added.
     """
-    options, is_rehearsal = click.get_current_context().params, bool(contracts.deployment.clock_file)
+    context, is_rehearsal = click.get_current_context(), bool(contracts.deployment.clock_file)
     if url is None and not is_rehearsal:
         raise click.UsageError("Give --url, the address at which meters will reach the custodian.")
     if holders == "simulated" and not contracts.node.is_development:
@@ -132,14 +134,22 @@ def setup(
     if data:
         settings |= {"data": str(data.absolute() / "data"), "bundles": str(data.absolute() / "bundles")}
 
-    custodian = open_custodian(config, site, options["deployment"], options["rpc"], url, settings)
+    custodian = open_custodian(
+        config, site, context.params["deployment"], context.params["rpc"], url, settings
+    )
     ca = trusted_ca(custodian, config, url, ca_file)
     plan, key = listing(contracts.registry, custodian, operator)
     enrolled = {} if plan.actions else contracts.registry.machines(site)
-    new = [row for row in rows if not row.meter_key and row.machine_id not in enrolled]
     invitations = Invitations(custodian)
-    invitations.invite(new, url, ca, source, config.with_name("tokens"))
-    waiting = sum(not invitations.joined_key(row) for row in new)
+    invited = [
+        row
+        for row in rows
+        if invitations.joined_key(row) or not (row.meter_key or row.machine_id in enrolled)
+    ]
+    for warning in invitations.invite(invited, url, ca, source, config.with_name("tokens")):
+        warn(warning)
+    waiting = sum(not invitations.joined_key(row) for row in invited)
+    context.meta[_UNLISTED] = bool(plan.actions)
     click.echo(f"{config} sets up the custodian of {site}. Its key is {key}.", err=True)
     click.echo(
         f"Machines that have yet to join: {waiting}. A token works once, within {TOKEN_DAYS} days.", err=True

@@ -23,7 +23,7 @@ from sledger.renter.access import check_token, session, usual_key_file
 from sledger.renter.client import NodeClient
 from sledger.renter.copying import Progress, copy_in, copy_out, name_of
 from sledger.renter.jobs import Job, end_by_token, left_out_warning, run_job, warning_of_the_end
-from sledger.renter.terminal import Workspace, fill_closed_streams, run_shell, status_of
+from sledger.renter.terminal import Workspace, run_shell, status_of
 from sledger.system.secrets import read_token
 
 Command = Callable[..., Any]
@@ -50,7 +50,6 @@ def in_workspace(command: Command) -> Command:
         token_file: Path | None,
         **options: Any,
     ) -> Any:
-        fill_closed_streams()
         if token_file:
             check_token(node, booking_id, token := read_token(token_file))
         else:

@@ -6,11 +6,12 @@ Each invitation is a file in the custodian's `data`. It has only the hash of its
 import hmac
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
+from urllib.parse import urlsplit
 
 from sledger.custodian.config import CustodianConfig
 from sledger.errors import InputError
@@ -62,22 +63,32 @@ class Invitations:
 
     def invite(
         self, rows: Sequence[Enrolment], url: str, ca: str | None, holders: dict[str, str], tokens: Path
-    ) -> None:
-        """A token that has been used, or that still works, is never replaced."""
+    ) -> Iterator[str]:
+        """A token that has been used, or that still works, is never replaced. Yields what to warn of."""
         with reporting(self.folder, "write"):
             make_folder(self.folder)
         with waiting_for(self.folder):
+            ports = {urlsplit(read_json(Invitation, path).url).port for path in self.folder.glob("*.json")}
+            if ports and urlsplit(url).port not in {*ports, self._config.listen[1]}:
+                raise InputError(
+                    f"--url: the custodian listens on port {self._config.listen[1]}. Give the --url that you "
+                    "gave at first, or change `listen` in its configuration."
+                )
             for row in rows:
-                old = self.find(row.machine_id)
+                name, old = row.machine_id, self.find(row.machine_id)
                 if old and (old.key or ((old.url, old.ca) == (url, ca) and time.time() < old.expires_at)):
                     new = replace(old, gpus=row.gpus, holders=holders)
                 else:
-                    token = Token(1, row.machine_id, url, ca, secrets.token_bytes(32))
-                    write_atomically(tokens / f"{row.machine_id}.token", encode(token), mode=0o600)
+                    token = Token(1, name, url, ca, secrets.token_bytes(32))
+                    write_atomically(tokens / f"{name}.token", encode(token), mode=0o600)
                     expires_at = int(time.time()) + TOKEN_DAYS * DAY
                     new = Invitation(1, token.digest, expires_at, url, ca, row.gpus, holders)
                 if new != old:
-                    self._save(row.machine_id, new)
+                    self._save(name, new)
+                if old and old.digest != new.digest:
+                    yield f"{name} has a new token, since its old one would not work any more."
+                if old and old.gpus_found and old.holders != holders:
+                    yield f"{name} joined with another holder source. Change [holders] in its meter.toml."
 
     def joined_key(self, row: Enrolment) -> str | None:
         """Only once its meter has found as many GPUs as the row has, since an enrolment cannot be mended."""
@@ -88,14 +99,9 @@ class Invitations:
         name, key = join.machine_id, recover(join_digest(join.secret), join.signature)
         if key is None or not self.folder.exists():
             raise _unknown(name)
-        with waiting_for(self.folder):
-            invitation = self._accept(join, key)
         machine, config = listed.get(name), self._config
-        if machine and all(each.address != key for each in machine.meter_keys):
-            raise UnwelcomeError(
-                f"{name} is enrolled with another meter key. "
-                f"Have governance run `sledger machine set-meter {name} {key}`."
-            )
+        with waiting_for(self.folder):
+            invitation = self._accept(join, key, machine)
         on_market = invitation.holders["source"] == "market"
         return Welcome(
             config.site,
@@ -103,14 +109,19 @@ class Invitations:
             invitation.holders,
             read_text(config.deployment),
             None if on_market else read_text(config.holder_key_file),
-            machine.first_hour if machine else None,
+            max(each.from_hour for each in machine.meter_keys if each.address == key) if machine else None,
         )
 
-    def _accept(self, join: Join, key: str) -> Invitation:
+    def _accept(self, join: Join, key: str, machine: Machine | None) -> Invitation:
         name, old = join.machine_id, self.find(join.machine_id)
         if not (old and hmac.compare_digest(old.digest, join_digest(join.secret))):
             raise _unknown(name)
-        if old.key not in (None, key):
+        if machine and all(each.address != key for each in machine.meter_keys):
+            raise UnwelcomeError(
+                f"{name} is enrolled with another meter key. Run this command in the folder that has that "
+                f"key. If it is lost, have governance run `sledger machine set-meter {name} {key}` first."
+            )
+        if not machine and old.key not in (None, key):
             raise UnwelcomeError(
                 f"The token of {name} has been used by the key {old.key}. If that key is lost or not yours, "
                 f"delete {self._path(name)} on the custodian's host, and run `sledger site setup` again."

@@ -1,7 +1,10 @@
 """Setting a custodian up so that meters can join it: its files, its certificate and its site's listing."""
 
 import ipaddress
+import socket
+import ssl
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -34,7 +37,13 @@ def open_custodian(
     every = {"listen": address.netloc + ("" if address.port else ":443"), **settings, "tls": _TLS}
     wanted = parse_toml(CustodianConfig, configuration(site, deployment.name, rpc, every), path)
     if not path.exists():
-        create_custodian(path, site, deployment, rpc, every)
+        if "listen" not in settings:
+            _require_reachable(str(address.hostname))
+        # A copy, since a service may not be allowed to read the folder that the original is in.
+        text, copy = read_text(deployment), path.with_name(deployment.name)
+        if not copy.exists():
+            write_atomically(copy, text.encode())
+        create_custodian(path, site, copy if read_text(copy) == text else deployment, rpc, every)
     config = read_toml(CustodianConfig, path)
     for key in ("site", *settings):
         if getattr(config, key) != getattr(wanted, key):
@@ -56,20 +65,24 @@ def trusted_ca(config: CustodianConfig, path: Path, url: str, ca_file: Path | No
             f"{path}: it has no [tls], and a meter that joins is sent the holder key. "
             "Add [tls], or set each meter up with `sledger meter init`."
         )
-    server_context(config.tls)
-    if ca_file:
-        client_context(ca_file)
-        return _certificates_in(ca_file)
-    own = x509.load_pem_x509_certificate(read_text(config.tls.certificate).encode())
-    if own.issuer != own.subject:
-        return None
-    names = [each.value for each in own.extensions if isinstance(each.value, x509.SubjectAlternativeName)]
-    if _name_of(host := str(urlsplit(url).hostname)) not in [name for each in names for name in each]:
+    host, certificate = str(urlsplit(url).hostname), config.tls.certificate
+    to_client, to_server = ssl.MemoryBIO(), ssl.MemoryBIO()
+    server = server_context(config.tls).wrap_bio(to_server, to_client, server_side=True)
+    own = x509.load_pem_x509_certificate(read_text(certificate).encode())
+    ca_file = ca_file or (certificate if own.issuer == own.subject else None)
+    client = client_context(ca_file).wrap_bio(to_client, to_server, server_hostname=host)
+    try:
+        # The handshake that a meter will make, so that no token is written which cannot work.
+        for side in (client, server, client):
+            with suppress(ssl.SSLWantReadError):
+                side.do_handshake()
+    except ssl.SSLCertVerificationError as error:
         raise InputError(
-            f"{config.tls.certificate}: it is not for {host}. Give the --url that you gave at first. "
-            f"If no meter uses that one, delete this file and {path}, and run the command again."
-        )
-    return _certificates_in(config.tls.certificate)
+            f"{certificate}: a meter would not trust it as {host}: {error.verify_message.rstrip('.')}. "
+            "Give the --url that it was made for, and --ca-file if its issuer is private. "
+            f"If no meter uses it yet, you can delete it and {path}, and run the command again."
+        ) from None
+    return _certificates_in(ca_file) if ca_file else None
 
 
 def listing(registry: Registry, config: CustodianConfig, operator: str | None) -> tuple[Plan, str]:
@@ -90,6 +103,14 @@ def listing(registry: Registry, config: CustodianConfig, operator: str | None) -
     if operator not in (None, site.operator):
         raise InputError(f"{site.operator} operates {config.site}. Use `sledger site set-operator`.")
     return Plan([], registry.owner()), key
+
+
+def _require_reachable(host: str) -> None:
+    """Debian gives a host's own name a loopback address, on which no other machine could reach it."""
+    if host != "localhost" and isinstance(_name_of(host), x509.DNSName):
+        with suppress(OSError):
+            if ipaddress.ip_address(found := socket.gethostbyname(host)).is_loopback:
+                raise InputError(f"--url: here, {host} means {found}. Give the real address as --listen.")
 
 
 def _certificates_in(path: Path) -> str:

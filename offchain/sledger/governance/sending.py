@@ -16,7 +16,7 @@ from sledger.chain.settlement import FORMER_SETTLEMENT
 from sledger.chain.wallet import Wallet
 from sledger.errors import InputError
 from sledger.protocol.fields import keccak, to_hex
-from sledger.system.files import write_atomically
+from sledger.system.files import read_bytes, write_atomically
 
 
 class Plan(NamedTuple):
@@ -67,8 +67,14 @@ def write_safe_files(contracts: Contracts, plan: Plan, path: Path) -> list[Path]
     paths = (
         [path] if len(actions) == 1 else [path.with_stem(f"{path.stem}-{n + 1}") for n in range(len(actions))]
     )
-    require_absent(*paths)
-    for target, action in zip(paths, actions, strict=True):
+    # A command that is run again finds its own files. Any other file is in the way.
+    new = [
+        (target, action)
+        for target, action in zip(paths, actions, strict=True)
+        if not (target.is_file() and _is_file_of(action, safe, read_bytes(target)))
+    ]
+    require_absent(*(target for target, _ in new))
+    for target, action in new:
         meta = {"name": None, "description": action.description, "createdFromSafeAddress": safe}
         batch = {
             "version": "1.0",
@@ -80,6 +86,10 @@ def write_safe_files(contracts: Contracts, plan: Plan, path: Path) -> list[Path]
         meta |= {"checksum": to_hex(keccak(_checksum_text(batch).encode())), "name": action.description}
         write_atomically(target, json.dumps(batch, indent=2).encode() + b"\n", replace=False)
     return paths
+
+
+def _is_file_of(action: Action, safe: str, content: bytes) -> bool:
+    return all(f'"{part}"'.encode() in content for part in (safe, action.call.address, calldata(action.call)))
 
 
 def require_absent(*paths: Path) -> None:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 from threading import Event
+from typing import Literal
 
 from sledger.devices.exporters import read_exporter
 from sledger.devices.nvml import read_nvml
@@ -13,12 +15,13 @@ from sledger.holders.simulated import simulated_uuids
 from sledger.meter.config import Gpus, MeterConfig
 from sledger.meter.template import create_meter
 from sledger.protocol.codec import decode, encode
+from sledger.protocol.fields import Time, json_object
 from sledger.protocol.signing import Key
 from sledger.protocol.units import count
 from sledger.system import log
 from sledger.system.clock import Clock
 from sledger.system.config import read_toml
-from sledger.system.files import MIB, read_text, write_atomically
+from sledger.system.files import MIB, read_json, read_text, write_atomically
 from sledger.system.health import Complaint
 from sledger.system.http import Client, StatusError, TlsError, fetch, origin
 from sledger.system.secrets import create_secret, read_secret
@@ -28,11 +31,19 @@ _TICKS_BETWEEN_QUESTIONS, _SECONDS_BEFORE_RETRY = 30, 3
 _ANSWER_SECONDS = 20
 
 
+@json_object
+@dataclass(frozen=True)
+class _Approval:
+    version: Literal[1]
+    first_hour: Time
+
+
 class Joining:
     """Each step keeps what an earlier run did, so the same token serves again on the same machine."""
 
     def __init__(self, token: Token, path: Path, stop: Event) -> None:
         self._token, self._path, self._stop = token, path, stop
+        self._approval = path.with_suffix(".approved")
         self._unreached = Complaint(log.warning, "delivery_failed")
         if not token.custodian.startswith("https://"):
             raise InputError("The token names no https:// address. Use it as `sledger site setup` wrote it.")
@@ -51,6 +62,9 @@ class Joining:
 
     def set_up(self, gpus: Mapping[str, str], settings: Mapping[str, str]) -> MeterConfig:
         """`gpus` and `settings` go into a new configuration, the first as its `[gpus]` table."""
+        # A meter that was approved must go on sampling while its custodian is down.
+        if self._config and self._approval.exists():
+            return self._config
         welcome = self._ask(None)
         config = self._config or self._create(welcome, gpus, settings)
         self._require_all(len(config.gpus.uuids), welcome, f"{self._path} lists")
@@ -59,8 +73,11 @@ class Joining:
 
     def first_hour(self, clock: Clock) -> int:
         """Waits until governance has enrolled the machine."""
+        if self._config and self._approval.exists():
+            return read_json(_Approval, self._approval).first_hour
         while not (hour := self._ask(None).first_hour):
             self._rest(clock.tick * _TICKS_BETWEEN_QUESTIONS)
+        write_atomically(self._approval, encode(_Approval(1, hour)))
         return hour
 
     def _create(self, welcome: Welcome, given: Mapping[str, str], settings: Mapping[str, str]) -> MeterConfig:

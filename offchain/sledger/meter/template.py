@@ -66,6 +66,9 @@ file = "holders.json"
 # One RPC endpoint, or a list to fail over through.
 # rpc = ["http://rpc-a:8545", "http://rpc-b:8545"]
 
+# Give every GPU to the made-up account research. This works only in a rehearsal.
+# source = "simulated"
+
 # One table for each power distribution unit (PDU) that feeds the machine.
 # [[pdu]]
 # The PDU's host name or address. Add :PORT unless its SNMP port is 161.

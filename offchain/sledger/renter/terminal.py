@@ -5,12 +5,10 @@ import re
 import secrets
 import shlex
 import signal
-import sys
 import termios
 import tty
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from select import select
 from threading import Event, Thread
 from typing import NamedTuple
@@ -58,13 +56,6 @@ def run_shell(workspace: Workspace, words: Sequence[str]) -> Closed:
     command = None if not words else words[0] if len(words) == 1 else shlex.join(words)
     is_interactive = command is None and os.isatty(_STDIN) and os.isatty(STDOUT)
     return run(workspace, command, _from_standard_input, _to_standard_output, is_interactive=is_interactive)
-
-
-def fill_closed_streams() -> None:
-    """Or else the next file or socket would take a closed stream's number, and get the shell's output."""
-    for name in ("stdin", "stdout", "stderr"):
-        if getattr(sys, name) is None:
-            setattr(sys, name, Path(os.devnull).open("r+"))  # noqa: SIM115
 
 
 def status_of(closed: Closed) -> int:

@@ -45,7 +45,7 @@ def owed(business, tenant, code=0, more=""):
 
 def test_correct__wrong_rate__shows_the_change_then_posts_it_and_everything_counts_it(mistyped):
     preview = mistyped.json(f"correct {FIRST_DAY} --dry-run")
-    assert "Pass --yes" in mistyped.run(f"correct {FIRST_DAY}", code=2).err
+    assert "give --yes" in mistyped.run(f"correct {FIRST_DAY}", code=2).err
     mistyped.post()
     assert mistyped.rig.batches_posted == 0
 
@@ -161,7 +161,7 @@ def test_correct__void_hours__restates_the_honest_one_and_the_one_that_a_thief_p
 def test_correct__database_lost_before_the_post__posts_the_same_batch_and_still_takes_supplements(mistyped):
     rig = mistyped.rig
     mistyped.run(f"correct {FIRST_DAY} --yes")
-    assert "still to post" in mistyped.run(f"correct {FIRST_DAY} --yes", code=2).err
+    assert "still has a batch to post" in mistyped.run(f"correct {FIRST_DAY} --yes", code=2).err
     rig.custodian.post(rig.custodian.look(mistyped.contracts, mistyped.site.now))
     signed = json.loads(Path(CORRECTION).read_text())
     rig.lose_database()

@@ -97,7 +97,8 @@ def test_join__approved_by_a_safe__gives_a_meter_that_needs_no_editing(network, 
         network.safe.execute(name)
     # A new custodian reads the chain at once, and not after a minute.
     assert custodian.stop() == 0
-    network.start("custodian", "run", "--config", "site/custodian.toml").wait_for_log("cannot pay for gas")
+    restarted = network.start("custodian", "run", "--config", "site/custodian.toml")
+    restarted.wait_for_log("cannot pay for gas")
     meter = network.join("M-1", 2)
 
     assert meter.popen.wait(60) == 0
@@ -111,6 +112,10 @@ def test_join__approved_by_a_safe__gives_a_meter_that_needs_no_editing(network, 
     secret = json.loads(secrets[2].read_text())["secret"]
     assert secret not in custodian.log + meter.log + str(files("site/custodian-data/invitations"))
     assert "did not join" in sledger(*approve, "--safe-file", "more.json", "--yes").err
+    assert "sledger machine set-meter M-1 0x" in refusal(network.join("M-1", 2, "--config", "new/meter.toml"))
+    assert "M-1 joined with another holder source" in network.setup("--holders", "file").err
+    assert restarted.stop() == 0
+    assert network.join("M-1", 2).popen.wait(60) == 0
 
 
 def test_join__with_what_is_not_its_own__is_refused_and_enrols_nothing(network, sledger):
@@ -127,7 +132,9 @@ def test_join__with_what_is_not_its_own__is_refused_and_enrols_nothing(network, 
     assert "over 7 days old" in refusal(network.join("M-2", 1))
     assert not Path("M-2/holders.key").exists()
 
-    assert network.setup().code == 0
+    token.write_text(token.read_text()[:99])
+    assert "Copy it again" in refusal(network.join("M-2", 1))
+    assert "M-2 has a new token" in network.setup().err
     assert "dcgm shows 2 GPUs, and the site's machines file gives M-2 1" in refusal(network.join("M-2", 2))
     approve = "site", "approve", "IAD-4", "machines.csv", "--config", "site/custodian.toml", "--yes"
     assert "2 machines did not join" in sledger(*approve, "--safe-file", "enrol.json").err
@@ -142,13 +149,18 @@ def test_setup__run_again__changes_only_what_is_new(network, sledger):
     assert "https://HOST:PORT" in network.setup(url="http://localhost:1").err
     assert not Path("site").exists()
     assert "Once the Safe has listed the site" in network.setup().out
+    first = Path("add.json").read_text()
+    assert (network.setup().code, Path("add.json").read_text()) == (0, first)
     network.safe.execute("add.json")
     Path("site/tokens/M-1.token").unlink()
     before = files("site")
 
-    assert "Nothing was sent" in network.setup().out
+    assert network.setup().out.startswith("Nothing to do: the chain already says so.\nNext, start")
+    assert "--url: the custodian listens on port" in network.setup(url="https://localhost:1").err
+    trustme.CA().cert_pem.write_to_path("other-ca.pem")
+    assert "a meter would not trust it as localhost" in network.setup("--ca-file", "other-ca.pem").err
     assert "kubo: it is not what you gave" in network.setup("--kubo", "http://127.0.0.1:1").err
-    assert "it is not for 127.0.0.1" in network.setup(url="https://127.0.0.1:1").err
+    assert "would not trust it as 127.0.0.1" in network.setup(url="https://127.0.0.1:1").err
     assert files("site") == before
 
     Path("machines.csv").write_text(Path("machines.csv").read_text() + "M-3;1;H100;S3;\n")
@@ -159,6 +171,21 @@ def test_setup__run_again__changes_only_what_is_new(network, sledger):
     shutil.rmtree("site")
     assert "IAD-4 is listed already, with a key that this custodian does not hold" in network.setup().err
     assert not Path("site/tokens").exists()
+
+
+def test_join__the_sites_own_authority__is_trusted_through_the_token(network):
+    network.setup()
+    network.safe.execute("add.json")
+    own = (authority := trustme.CA()).issue_cert("localhost")
+    authority.cert_pem.write_to_path("ca.pem")
+    for name in ("custodian.pem", "custodian-key.pem"):
+        own.private_key_and_cert_chain_pem.write_to_path(f"site/{name}")
+    assert "--ca-file if its issuer is private" in network.setup().err
+
+    assert network.setup("--ca-file", "ca.pem").code == 0
+
+    network.start("custodian", "run", "--config", "site/custodian.toml")
+    network.join("M-2", 1).wait_for_log("M-2 has joined")
 
 
 def test_simulation__on_a_real_network__is_refused(network, sledger):
