@@ -36,7 +36,7 @@ ROOT = Path(__file__).parents[1]
 _COMMANDS = """\
 # Commands
 
-This page lists every `sledger` command with its options. `sledger COMMAND --help` prints the same text.
+This page lists every `sledger` command with its options. Each command's `--help` prints the same text.
 `make docs` writes this page from the code, so do not edit it.
 
 A command exits with 0 on success, with 1 if a check failed, and with 2 if the input was wrong or something

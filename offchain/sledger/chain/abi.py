@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, cached_property
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -10,7 +10,9 @@ from eth_abi.abi import decode
 from eth_abi.exceptions import DecodingError
 from eth_typing import HexStr
 from eth_utils.abi import collapse_if_tuple, event_abi_to_log_topic, get_abi_input_types, get_abi_output_types
-from web3.contract.contract import ContractFunction
+from eth_utils.address import to_checksum_address
+from web3 import Web3
+from web3.contract.contract import Contract, ContractEvents, ContractFunction, ContractFunctions
 from web3.exceptions import BadFunctionCallOutput
 from web3.types import LogReceipt
 
@@ -26,6 +28,21 @@ def artifact(name: str) -> dict[str, Any]:
         files("sledger.chain").joinpath(f"artifacts/{name}.json").read_bytes()
     )
     return compiled
+
+
+class Deployed(Contract):
+    """web3's own way builds every function and event twice, which costs a command a tenth of a second."""
+
+    def __init__(self, w3: Web3, address: str, abi: Any) -> None:
+        self.w3, self.address, self.abi = w3, to_checksum_address(address), abi
+
+    @cached_property
+    def functions(self) -> ContractFunctions:  # type: ignore[override]
+        return ContractFunctions(self.abi, self.w3, self.address)
+
+    @cached_property
+    def events(self) -> ContractEvents:  # type: ignore[override]
+        return ContractEvents(self.abi, self.w3, self.address)
 
 
 def calldata(call: ContractFunction) -> HexStr:

@@ -10,7 +10,7 @@ from eth_utils.address import to_checksum_address
 from web3 import Web3
 from web3.contract.contract import Contract
 
-from sledger.chain.abi import artifact
+from sledger.chain.abi import Deployed, artifact
 from sledger.chain.deployment import Deployment, read_deployment
 from sledger.chain.invoicing import Invoicing
 from sledger.chain.ledger import Ledger
@@ -106,7 +106,7 @@ class Contracts:
         address = to_checksum_address(self.deployment.contracts[name])
         if not self.node.code(address):
             raise self._elsewhere(f"it has no {name} at {address}")
-        return self.node.web3.eth.contract(address, abi=artifact(kind or name)["abi"])
+        return Deployed(self.node.web3, address, artifact(kind or name)["abi"])
 
     def _elsewhere(self, why: str) -> WrongChainError:
         name = self.node.move_on()

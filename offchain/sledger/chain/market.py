@@ -11,6 +11,7 @@ from web3.contract.contract import Contract, ContractFunction
 from web3.logs import DISCARD
 from web3.types import TxReceipt
 
+from sledger.chain.abi import Deployed
 from sledger.chain.node import Node
 from sledger.chain.rpc import DeclinedError
 from sledger.errors import InputError, RefusedError
@@ -287,7 +288,7 @@ class Market:
         self._admissions = parts.get("Admissions")
         # With text as bytes, since the contract does not check that a provider's model is UTF-8.
         abi = json.loads(json.dumps(self.contract.abi).replace('"type": "string"', '"type": "bytes"'))
-        self._raw = node.web3.eth.contract(self.contract.address, abi=abi).functions
+        self._raw = Deployed(node.web3, self.contract.address, abi).functions
 
     def require_current(self) -> Contract:
         """Gives the Admissions."""
@@ -326,9 +327,7 @@ class Market:
         if self.is_current:
             return self.functions.collectBond(pack_id(site), bond.provider)
         abi = [{"type": "function", "name": "collectBond", "inputs": [{"name": "site", "type": "bytes32"}]}]
-        return self.node.web3.eth.contract(self.contract.address, abi=abi).functions.collectBond(
-            pack_id(site)
-        )
+        return Deployed(self.node.web3, self.contract.address, abi).functions.collectBond(pack_id(site))
 
     def providers(self, site: str) -> list[str]:
         return list(self.node.call(self.require_current().functions.providersOf(pack_id(site))))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from eth_utils.address import to_checksum_address
 from web3.contract.contract import Contract, ContractFunction
 
-from sledger.chain.abi import Action, artifact
+from sledger.chain.abi import Action, Deployed, artifact
 from sledger.chain.node import Node
 from sledger.errors import InputError
 from sledger.protocol.fields import pack_id
@@ -77,7 +77,7 @@ class Settlement:
     def token(self) -> Contract:
         """Only its ERC-20 functions are called."""
         address = to_checksum_address(self.node.call(self.functions.token()))
-        return self.node.web3.eth.contract(address, abi=artifact("TestDollar")["abi"])
+        return Deployed(self.node.web3, address, artifact("TestDollar")["abi"])
 
     def own_first_day(self, site: str) -> int | None:
         return self.node.call(self.functions.firstDayOf(pack_id(site))) or None

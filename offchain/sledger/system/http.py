@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict, Unpack
 from urllib.parse import unquote, urlsplit
 
 from pydantic_core import from_json
-from requests import PreparedRequest, Response, Session
+from requests import PreparedRequest, Request, Response, Session
 from requests.adapters import HTTPAdapter
 from requests.exceptions import SSLError
 from urllib3.exceptions import HTTPError
@@ -108,6 +108,7 @@ class Client(Session):
         identity: tuple[Path, Path] | None = None,
     ) -> None:
         super().__init__()
+        self._last: tuple[object, PreparedRequest, Any] | None = None
         if identity:
             self.cert = _checked_identity(*identity)
         self.trust_env = not direct
@@ -122,6 +123,21 @@ class Client(Session):
         elif direct:
             on_host = ssl.get_default_verify_paths()
             self.verify = on_host.cafile or on_host.capath or True
+
+    def open(
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None, seconds: float
+    ) -> Response:
+        """Preparing a request takes as long as sending it, so one like the last is prepared only once."""
+        like = method, url, dict(headers), [(each.name, each.value) for each in self.cookies]
+        if not ((last := self._last) and last[0] == like):
+            # Without `auth`, an entry in ~/.netrc would replace the caller's Authorization.
+            auth = (lambda request: request) if "Authorization" in headers else None
+            blank = self.prepare_request(Request(method, url, headers, auth=auth))
+            settings = self.merge_environment_settings(blank.url, {}, True, self.verify, None)
+            self._last = last = like, blank, settings
+        request = last[1].copy()
+        request.prepare_body(body, None)
+        return self.send(request, timeout=seconds, **last[2])
 
     def get_redirect_target(self, resp: Response) -> str | None:
         if not (self.trust_env and resp.is_redirect and resp.request.method == "GET"):
@@ -201,10 +217,6 @@ def _answer(url: str, options: Options) -> Iterator[tuple[Response, Iterator[byt
     headers = {**({} if body is None else {"Content-Type": "application/json"}), **options.get("headers", {})}
     deadline = time.monotonic() + seconds
 
-    def as_given(prepared: PreparedRequest) -> PreparedRequest:
-        """Without this, an entry in ~/.netrc would replace the caller's Authorization."""
-        return prepared
-
     def chunks() -> Iterator[bytes]:
         size = 0
         while chunk := response.raw.read1(_CHUNK, decode_content=True):
@@ -217,15 +229,8 @@ def _answer(url: str, options: Options) -> Iterator[tuple[Response, Iterator[byt
     try:
         with (
             nullcontext(options["client"]) if "client" in options else Client() as client,
-            client.request(
-                options.get("method", "GET" if body is None else "POST"),
-                url,
-                data=body,
-                headers=headers,
-                auth=as_given if "Authorization" in headers else None,
-                timeout=min(seconds, 60),
-                stream=True,
-                verify=client.verify,
+            client.open(
+                options.get("method", "GET" if body is None else "POST"), url, headers, body, min(seconds, 60)
             ) as response,
         ):
             yield response, chunks()

@@ -81,7 +81,7 @@ def test_rebuild__bundles_only_with_strangers__needs_the_operator_to_copy_them_b
     copy = shutil.copytree(rig.path(rig.hour(0)), rig.folder / "copy")
     lose_disk(rig)
     rig.meter(1)
-    with pytest.raises(ForeignRootError, match="restore its folder"):
+    with pytest.raises(ForeignRootError, match="restore that bundle's folder"):
         rig.work(2)
     shutil.copytree(copy, rig.path(rig.hour(0)))
 

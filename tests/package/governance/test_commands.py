@@ -231,7 +231,7 @@ def test_safe_file__has_the_builders_checksum_and_is_never_overwritten(run, tmp_
 
     assert _checksum_text({"b": [1, "é"], "a": None}) == '{["a","b"]null,[1,"é"],}'
     assert checksum == to_hex(keccak(_checksum_text(batch).encode()))
-    assert "it exists" in run("key", "suspend", SITE, "--safe-file", tmp_path / "safe.json").err
+    assert "it exists" in run("machine", "retire", "SIM-0001", "--safe-file", tmp_path / "safe.json").err
 
 
 def test_command__that_cannot_succeed__exits_2_with_the_cause(run, site, tmp_path):

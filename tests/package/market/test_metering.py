@@ -252,7 +252,8 @@ def test_run__restarts_while_the_chain_is_stalled__goes_on_sampling_and_says_so(
         ),
         shop.site.first_hour,
     )
-    meter.edit('source = "file"\nfile = "holders.json"', f'source = "market"\nrpc = "{shop.site.rpc}"')
+    meter.edit('\nfile = "holders.json"', "")
+    meter.edit('source = "file"', f'source = "market"\nrpc = "{shop.site.rpc}"')
     meter.set_clock(top + MINUTE)
     with monitored(meter) as process:
         process.wait_for("samples_total", 1)

@@ -24,7 +24,8 @@ def meter(install, custodian, tmp_path):
     (tmp_path / "exporter").mkdir()
     with serve_folder(tmp_path / "exporter") as url:
         meter.edit('source = "none"', f'source = "amd"\nurl = "{url}"')
-        meter.edit('source = "file"\nfile = "holders.json"', 'source = "kubernetes"')
+        meter.edit('\nfile = "holders.json"', "")
+        meter.edit('source = "file"', 'source = "kubernetes"')
         yield meter
 
 

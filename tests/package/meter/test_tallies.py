@@ -235,5 +235,5 @@ def test_commands__version_1_under_a_running_meter__read_it_as_it_is_or_say_to_r
         assert installed.status()["backlogSamples"] == 1
         assert installed.doctor()[1]["data"].startswith("passed")
         installed.export(START + HOUR)
-        assert (installed.result.code, "Start or restart" in installed.result.err) == (2, True)
+        assert (installed.result.code, "Restart its service" in installed.result.err) == (2, True)
     assert (installed.export(START + HOUR), installed.result.code) == ([], 0)
