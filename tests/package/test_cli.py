@@ -205,3 +205,13 @@ def test_probe__unreachable_or_wrong__exits_2(sledger):
             "vendor: write one of"
             in sledger("probe", "pdu", f"127.0.0.1:{port}", "--outlet", 1, "--vendor", "x").err
         )
+
+
+def test_option__missing_in_a_rehearsal_or_left_empty_by_the_shell__says_so(sledger, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert sledger("site", "show", "IAD-4").err.endswith("Give it, or set SLEDGER_DEPLOYMENT.\n")
+    for name in ("activate", "deployment.json"):
+        (tmp_path / name).touch()
+
+    assert "source ./activate" in sledger("site", "show", "IAD-4").err
+    assert "'--key': its value is missing" in sledger("site", "add", "IAD-4", "--key", "--json").err

@@ -92,6 +92,13 @@ class Usage:
         hours &= self._within(each for each in spans if each.rate_usdc_per_gpu_hour)
         return self._first(hours) if hours else None
 
+    def uncovered(self, spans_of: Mapping[bytes, Iterable[Span]]) -> dict[bytes, int]:
+        """For each holder that had GPUs unbilled outside its terms, the first such hour."""
+        left = {
+            holder: hours & ~self._within(spans_of.get(holder, ())) for holder, hours in self.unbilled.items()
+        }
+        return {holder: self._first(hours) for holder, hours in left.items() if hours}
+
     def _within(self, spans: Iterable[Span]) -> int:
         # No period is longer, and the terms may come from a stranger's file.
         ends = [

@@ -203,7 +203,10 @@ def add_agreement(
     """`terms` are more of its fields."""
     text = read_text(path, _MAX_BYTES) if path.exists() else "version = 1\n"
     if any(agreement.name == name for agreement in parse_toml(Agreements, text, path, _MAX_BYTES).contract):
-        raise InputError(f"{path}: it already has an agreement named {name!r}. Choose another name.")
+        raise InputError(
+            f"{path}: it already has an agreement named {name!r}. "
+            "Change that one with `sledger contract change`, or give a new one another --name."
+        )
     named = {
         "name": name,
         "holders": list(map(to_hex, holders)),

@@ -1,5 +1,6 @@
 """Works out a period's invoices, its power, and the notes that earlier invoices need."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ from sledger.audit.index import read_hours
 from sledger.audit.invoices import Books
 from sledger.audit.report import OF_THE_INVOICES, Level
 from sledger.audit.schema import entries, findings
+from sledger.audit.usage import Usage
 from sledger.billing.agreements import Agreement, Agreements
 from sledger.billing.documents import CarriedNote, Document, Payment
 from sledger.bundles.attachments import MAX_BYTES, WrongFileError
@@ -111,6 +113,7 @@ def draft_period(
     if void := sum(each.posted.voided for each in hours.values()):
         warn(f"The records of {count(void, 'hour')} are void. To bill them, run `sledger correct` first.")
 
+    _warn_of_uncovered(books.usage(start, until), agreements, start, until, warn)
     drafter = _Drafter(books, agreements, seller)
     documents = [
         each for draft in (drafter.notes, drafter.invoices) for span in spans for each in draft(*span)
@@ -118,6 +121,24 @@ def draft_period(
     power = drafter.power(spans) if (start, until) in spans else None
     revoked = sum(bool(key.void_since) for key in books.state.keys)
     return Draft(1, drafter.heading(start, until), revoked, power, tuple(documents))
+
+
+def _warn_of_uncovered(
+    usage: Usage, agreements: Agreements, start: int, end: int, warn: Callable[[str], None]
+) -> None:
+    spans_of, names = defaultdict[bytes, list[Span]](list), {}
+    for agreement in agreements.contract:
+        for holder in agreement.holders:
+            spans_of[holder] += agreement.spans(start, end)
+            names[holder] = agreement.name
+    for holder, hour in usage.uncovered(spans_of).items():
+        when = hour_name(hour)
+        if name := names.get(holder):
+            change = f"sledger contract change {shlex.quote(name)} --start {when}"
+            cure = f"If {name} should cover it, move its start with `{change}`, or its end."
+        else:
+            cure = f"To bill it, enter its agreement with `sledger contract add --from {when}`."
+        warn(f"No agreement covers the GPUs that {name or to_hex(holder)} held in {when}. {cure}")
 
 
 def _period_start(auditor: Auditor, since: int, until: int) -> int:

@@ -173,6 +173,10 @@ def main() -> None:
             raise
     except click.ClickException as error:
         error.show()
+        if isinstance(error, click.MissingParameter) and error.param and error.param.envvar:
+            click.echo(f"Give it, or set {error.param.envvar}.", err=True)
+            if os.path.exists("deployment.json") and os.path.exists("activate"):  # noqa: PTH110
+                click.echo("This folder is a rehearsal, so run: source ./activate", err=True)
     except click.Abort:
         click.echo("Stopped.", err=True)
     except (SledgerError, OSError) as error:

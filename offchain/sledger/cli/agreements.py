@@ -113,8 +113,9 @@ def add(
     if not as_json:
         click.echo(
             "Give the salt to the tenant alone. With it and the document, they can find their records.\n"
-            "The custodian now bills each hour under this agreement. When a period is over, draft its "
-            "invoices with `sledger invoice draft`."
+            f"The custodian bills it from {hour_name(start)} on. To bill earlier hours, move that with "
+            "`sledger contract change --start`.\n"
+            "When a period is over, draft its invoices with `sledger invoice draft`."
         )
     _offer_correction(config, closed_hours(settings, start, terms["end"], now), ask=not (yes or as_json))
 

@@ -99,10 +99,13 @@ def draft(
     ]
     print_list("drafts", rows, as_json)
     if rows or made.power:
+        state = (
+            "Nothing is issued yet. Read the drafts, and then issue them and"
+            if rows
+            else "Nobody owes anything. If that is right,"
+        )
         click.echo(
-            "Nothing is issued yet. Read the drafts, and then issue them and close the period with "
-            f"`sledger invoice issue {shlex.quote(str(out))}`.",
-            err=True,
+            f"{state} close the period with `sledger invoice issue {shlex.quote(str(out))}`.", err=True
         )
 
 

@@ -37,7 +37,9 @@ class Parsed(click.ParamType):
         try:
             return self._parse(value)
         except ValueError as error:
-            self.fail(str(error), param, ctx)
+            # The next option's name is taken as the value if a shell variable was empty.
+            lacking = str(value).startswith("--")
+            self.fail("its value is missing" if lacking else str(error), param, ctx)
 
 
 def _fields() -> Any:

@@ -84,4 +84,6 @@ def fund(address: str, deployment: Path, rpc: Sequence[str]) -> None:
 def stop(folder: Path) -> None:
     """Stop the chain of the rehearsal in FOLDER, by default the current one. It cannot be started again."""
     local.stop(folder)
-    click.echo(f"The chain has stopped. Stop the custodian and the meters, and delete {folder.resolve()}.")
+    click.echo(
+        f"The chain has stopped. Once its custodian and meters have too, you can delete {folder.resolve()}."
+    )

@@ -20,7 +20,6 @@ from sledger.errors import InputError
 from sledger.governance import hardware
 from sledger.governance.machines_file import read_machines_file
 from sledger.governance.sending import Plan
-from sledger.protocol.units import count
 from sledger.system.config import read_toml
 from sledger.system.typed import parse_url
 
@@ -207,9 +206,11 @@ def approve(contracts: Contracts, site: str, file: Path, config: Path, yes: bool
     joined, absent = [row for row in new if row.meter_key], [r.machine_id for r in new if not r.meter_key]
     if absent:
         names = " ".join(absent[:_MOST_NAMED]) + (" and others" if len(absent) > _MOST_NAMED else "")
-        missing = f"{count(len(absent), 'machine')} did not join with the GPUs that {file} lists: {names}."
+        missing = f"These machines have not joined yet: {names}."
         if not joined:
-            raise InputError(f"{missing} Run `sledger meter join` on each, and then this command.")
+            raise InputError(
+                f"{missing} Run `sledger meter join` on each, mend any fault that it reports, and try again."
+            )
         warn(f"{missing} Run this command again when they have.")
     if not joined:
         return Plan([], contracts.registry.owner())

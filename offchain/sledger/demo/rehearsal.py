@@ -102,6 +102,7 @@ def _furnish(folder: Path, url: str) -> None:
     }
     rows = [f"CR-{n:02},{GPUS},{MODEL},SIMULATED-{n}\n" for n in range(1, _MACHINES + 1)]
     files = {
+        ".gitignore": "*\n",
         "clock": f"{START}\n",
         "machines.csv": "".join(["machine_id,gpus,model,serials\n", *rows]),
         "agreement.txt": "A simulated agreement: the account research rents GPUs by the hour.\n",

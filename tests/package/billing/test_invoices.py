@@ -263,9 +263,15 @@ def test_draft__tenant_entered_after_its_period_was_closed__gets_that_invoice_to
     business.open()
     business.agree("a", "--rate 2")
     business.meter(0, 1, 2)
+    assert "enter its agreement with `sledger contract add --from 2026-09-28T21`" in business.draft().err
     business.invoice()
     business.agree("b", "--rate 2")
+    business.run("contract change b --start 2026-09-28T23")
     business.correct()
+    assert "`sledger contract change b --start 2026-09-28T21`" in business.draft().err
+    business.run("contract change b --start 2026-09-28T21")
+    business.correct()
+    assert "Warning" not in business.draft().err
     business.post(27)
 
     assert (business.invoice(SECOND_DAY), business.audit()) == ([("invoice", "24.00")], [])

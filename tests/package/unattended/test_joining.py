@@ -91,7 +91,7 @@ def test_join__approved_by_a_safe__gives_a_meter_that_needs_no_editing(network, 
     assert "give --yes" in sledger(*approve, "--safe-file", "enrol.json").err
     approved = sledger(*approve, "--safe-file", "enrol.json", "--yes")
     assert f"M-1  2 x H100  {key}" in approved.err
-    assert "1 machine did not join with the GPUs that machines.csv lists: M-2" in approved.err
+    assert "have not joined yet: M-2." in approved.err
     assert "Once the Safe has enrolled them" in approved.out
     for name in ("enrol-1.json", "enrol-2.json"):
         network.safe.execute(name)
@@ -111,7 +111,7 @@ def test_join__approved_by_a_safe__gives_a_meter_that_needs_no_editing(network, 
     assert {path.stat().st_mode & 0o777 for path in secrets} == {0o600}
     secret = json.loads(secrets[2].read_text())["secret"]
     assert secret not in custodian.log + meter.log + str(files("site/custodian-data/invitations"))
-    assert "did not join" in sledger(*approve, "--safe-file", "more.json", "--yes").err
+    assert "not joined yet" in sledger(*approve, "--safe-file", "more.json", "--yes").err
     assert "sledger machine set-meter M-1 0x" in refusal(network.join("M-1", 2, "--config", "new/meter.toml"))
     assert "M-1 joined with another holder source" in network.setup("--holders", "file").err
     assert restarted.stop() == 0
@@ -137,7 +137,7 @@ def test_join__with_what_is_not_its_own__is_refused_and_enrols_nothing(network, 
     assert "M-2 has a new token" in network.setup().err
     assert "dcgm shows 2 GPUs, and the site's machines file gives M-2 1" in refusal(network.join("M-2", 2))
     approve = "site", "approve", "IAD-4", "machines.csv", "--config", "site/custodian.toml", "--yes"
-    assert "2 machines did not join" in sledger(*approve, "--safe-file", "enrol.json").err
+    assert "not joined yet: M-1 M-2" in sledger(*approve, "--safe-file", "enrol.json").err
     assert "has been used by the key" in refusal(network.join("M-2", 1, "--config", "other/meter.toml"))
     assert not Path("other/holders.key").exists()
     network.join("M-2", 1).wait_for_log("M-2 has joined with 1 GPU")
