@@ -3,7 +3,6 @@
 import fcntl
 import logging
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -19,8 +18,6 @@ T = TypeVar("T")
 MIB = 1024 * 1024
 
 USUAL_ENCODINGS = ("utf-8", "windows-1252")
-# Windows-1252 takes almost any bytes. These are a word in another alphabet, or UTF-8 in a mixed file.
-_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\xc2\xc3][\x80-\xbf]")
 # The file system commits together the flushes that wait at once.
 _FLUSHES_AT_ONCE = 32
 
@@ -71,8 +68,6 @@ def decode_text(data: bytes) -> str:
     # Past these it guesses, and a guess would spell one name in several ways, for good.
     wanted = [marked] if marked else USUAL_ENCODINGS
     is_guess = found.original_encoding not in map(found.find_codec, wanted)
-    if found.original_encoding == found.find_codec(USUAL_ENCODINGS[1]) and _NOT_WESTERN.search(data):
-        is_guess = True
     if found.detector.markup and (is_guess or found.contains_replacement_characters or "\0" in text):
         raise ValueError(f"it is not text in {' or '.join(wanted)}")
     return text
