@@ -6,15 +6,15 @@ BIN := .venv/bin
 PUBLISHED := .cache/published/safe .cache/published/eas
 SNAPSHOTS := gas market_gas
 SOLIDITY := contracts/*.sol $(wildcard contracts/*/*.sol)
-# One more worker than there are cores, since some tests mostly wait.
-WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
+# Two more workers than there are cores, since some tests mostly wait.
+WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 2)
 NPM := npm --silent --workspace offchain/typescript
 TYPESCRIPT := node offchain/typescript/build.mjs
 PYTEST = $(BIN)/pytest --numprocesses $(WORKERS)
 # Without these files, each process would compile pytest's plugins and the tests again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-all test-invariants test-typescript test-guests test-install compiled lint format
+.PHONY: setup demo test test-all test-python test-invariants test-typescript test-guests test-install compiled lint format
 .PHONY: artifacts docs faults invariants prove slither bench bench-gas snapshot lock
 
 setup: .venv/ready
@@ -43,9 +43,12 @@ $(PUBLISHED):
 demo: setup
 	@$(BIN)/sledger demo
 
-# The contracts are compiled before the queue starts, or else each of its workers would begin to.
+# Forge's tests run beside the rest, to fill the time in which only one core would compile.
 test: setup
-	$(MAKE) --no-print-directory --jobs 3 --output-sync compiled test-invariants test-typescript $(PUBLISHED)
+	$(MAKE) --no-print-directory --jobs 3 test-python test-invariants test-typescript
+
+# The contracts are compiled before the queue starts, or else each of its workers would begin to.
+test-python: compiled $(PUBLISHED)
 	$(PYTEST) -m "not guests and not installs"
 
 test-all: test prove

@@ -58,7 +58,7 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     # Or else each full collection would walk all that has been imported.
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(100_000)
 
 
 def _refuse_skip(report):

@@ -2,12 +2,13 @@ import json
 import logging
 import shutil
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 import pytest
 from hypothesis import settings
 from playwright.sync_api import sync_playwright
-from sqlalchemy import make_url
+from sqlalchemy import create_engine, make_url
 
 from sledger.bundles.kubo import Kubo
 from sledger.chain import rpc
@@ -39,6 +40,25 @@ class Result(NamedTuple):
 def own_settings_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SLEDGER_INDEX_KEY", str(tmp_path_factory.mktemp("settings") / "index.key"))
+        yield
+
+
+class _CompiledOnce(dict):
+    """SQLAlchemy's cache of statements, by the kind of database and not by the one engine."""
+
+    def get(self, key):
+        return super().get((key[0].name, *key[1:]))
+
+    def __setitem__(self, key, compiled):
+        super().__setitem__((key[0].name, *key[1:]), compiled)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def statements_compiled_once():
+    """A real process opens its database once. This one opens thousands."""
+    with pytest.MonkeyPatch.context() as patch:
+        shared = partial(create_engine, execution_options={"compiled_cache": _CompiledOnce()})
+        patch.setattr("sledger.system.sql.create_engine", shared)
         yield
 
 

@@ -26,7 +26,13 @@ _PACKAGES = {
 }
 # What those import only when they need it.
 _MODULES = {
-    "sledger": ["psycopg", "sqlalchemy.dialects.postgresql.psycopg"],
+    "sledger": [
+        "bs4",
+        "psycopg",
+        "sqlalchemy.dialects.postgresql.psycopg",
+        "sqlalchemy.dialects.sqlite",
+        "tomlkit",
+    ],
     "ape": ["ape._cli", "ape_run._cli", "sledger.chain.contracts"],
 }
 
