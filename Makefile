@@ -43,7 +43,7 @@ $(PUBLISHED):
 demo: setup
 	@$(BIN)/sledger demo
 
-# Forge's tests run beside the rest, to fill the time in which only one core would compile.
+# Forge's tests run beside the rest, at a low priority, and so use the time in which a core would be idle.
 test: setup
 	$(MAKE) --no-print-directory --jobs 3 test-python test-invariants test-typescript
 
@@ -56,7 +56,7 @@ test-all: test prove
 
 # With that as its source, Forge compiles only what the tests import.
 test-invariants: setup
-	FOUNDRY_SRC=tests/invariants $(BIN)/forge test
+	FOUNDRY_SRC=tests/invariants nice -n 19 $(BIN)/forge test
 
 test-typescript: setup
 	$(NPM) test

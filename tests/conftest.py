@@ -3,7 +3,9 @@
 import gc
 import os
 import tempfile
+from functools import cache
 from secrets import token_hex
+from zlib import crc32
 
 import pytest
 
@@ -11,11 +13,45 @@ from tests.support.shared import ABSENT, SHARED
 
 ALLOWED_SKIPS = ["needs a real NVIDIA GPU", *([] if SHARED.exists() else [ABSENT])]
 _IN_MEMORY = "/dev/shm"
-# A worker takes one file at a time. These go first, so that none is left to run alone at the end.
+# A worker takes one file at a time. These go first, so that none is left to run alone at the end. Those that
+# mostly wait are set among those that mostly compute.
 LONGEST = [
-    *("test_forgeries", "test_faults", "test_guests", "test_outages", "install/", "test_bad_input"),
-    *("test_end_to_end", "release/", "access/", "unattended/", "differential", "test_audit", "test_deploy"),
-    *("test_demo", "test_outside"),
+    *(
+        "test_guests",
+        "install/",
+        "test_forgeries",
+        "test_faults",
+        "test_invoices",
+        "test_work",
+        "test_outages",
+    ),
+    *("test_check_page", "test_node", "test_findings", "test_evidence", "test_charges", "test_truth"),
+    *(
+        "test_forged_invoices",
+        "test_collector",
+        "test_stored",
+        "test_end_to_end",
+        "test_deploy",
+        "test_keeper",
+    ),
+    *(
+        "test_terms",
+        "test_bad_input",
+        "test_outside",
+        "test_audit",
+        "test_factors",
+        "test_demo",
+        "test_market",
+    ),
+    *(
+        "test_wallet",
+        "test_metering",
+        "test_tallies",
+        "test_pdu",
+        "test_prices",
+        "test_properties",
+        "test_api",
+    ),
 ]
 
 # No proxy could reach what the tests start, and looking for one takes a fifth of each request's time.
@@ -52,7 +88,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker("guests")
         if item.nodeid.startswith("tests/install/"):
             item.add_marker("installs")
-    items.sort(key=lambda item: [name not in item.nodeid.partition("::")[0] for name in LONGEST])
+    items.sort(key=lambda item: _place_in_the_queue(item.nodeid.partition("::")[0]))
+
+
+@cache
+def _place_in_the_queue(file):
+    # The others are mixed, since a folder's tests wait for the same things. The contracts' are short.
+    return [name not in file for name in LONGEST], file.startswith("tests/contracts/"), crc32(file.encode())
 
 
 def pytest_collection_finish():

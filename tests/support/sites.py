@@ -19,13 +19,15 @@ from sledger.demo.workload import Workload
 # 2026-09-27T10:00:00Z, so that a simulated site's first hour is 12:00.
 START = 1_790_503_200
 PASSWORD = "correct horse"
+# Deriving the usual ten takes a third of anvil's start.
+_FEW_ACCOUNTS = "--accounts", "2"
 
 
 @contextmanager
 def simulated_site(folder, machines, hours, **options):
     """Deployed and enrolled, with nothing metered yet. Its `rpc` is the chain's URL."""
     (folder / "scratch").mkdir()
-    with anvil(START) as url:
+    with anvil(START, *_FEW_ACCOUNTS) as url:
         site = SimulatedSite(
             DevChain.running_at(url), Workload(machines, hours), folder, folder / "scratch", **options
         )
@@ -39,7 +41,7 @@ def copied_site(folder, machines, hours, **options):
     """The same, in a third of the time. All copies with the same arguments have the same keys."""
     original, files, blocks = _original(machines, hours, **options)
     shutil.copytree(files.name, folder, dirs_exist_ok=True)
-    with anvil(START) as url:
+    with anvil(START, *_FEW_ACCOUNTS) as url:
         site = copy(original)
         for name, value in vars(original).items():
             if isinstance(value, Path | list | dict):
