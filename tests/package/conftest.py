@@ -98,12 +98,20 @@ def kubo(tmp_path_factory):
         yield node
 
 
+@pytest.fixture(autouse=True)
+def no_pins_of_other_copies(request):
+    """Copies of a site share a Ledger's address and keys, so a custodian would take up another's bundles."""
+    used = {*request.fixturenames}
+    for name in used & {"site", "shop", "business"} if "kubo" in used else ():
+        kubo, ledger = request.getfixturevalue("kubo"), request.getfixturevalue(name).contracts.domain.ledger
+        if pinned := Kubo(kubo.api).pins(f"/{ledger}/"):
+            kubo.run("pin", "rm", *map(format_cid, pinned))
+
+
 @pytest.fixture
 def nodes(rig, kubo):
-    """Kubo, for the rig's custodian. Copies of a site share a Ledger's address, so its old pins must go."""
+    """Kubo, for the rig's custodian."""
     nodes = [Kubo(kubo.api)]
-    if pinned := nodes[0].pins(f"/{rig.site.contracts.domain.ledger}/"):
-        kubo.run("pin", "rm", *map(format_cid, pinned))
     rig.restart(nodes)
     return nodes
 
