@@ -16,42 +16,15 @@ _IN_MEMORY = "/dev/shm"
 # A worker takes one file at a time. These go first, so that none is left to run alone at the end. Those that
 # mostly wait are set among those that mostly compute.
 LONGEST = [
-    *(
-        "test_guests",
-        "install/",
-        "test_forgeries",
-        "test_faults",
-        "test_invoices",
-        "test_work",
-        "test_outages",
-    ),
-    *("test_check_page", "test_node", "test_findings", "test_evidence", "test_charges", "test_truth"),
-    *(
-        "test_forged_invoices",
-        "test_collector",
-        "test_stored",
-        "test_end_to_end",
-        "test_deploy",
-        "test_keeper",
-    ),
-    *(
-        "test_terms",
-        "test_bad_input",
-        "test_outside",
-        "test_audit",
-        "test_factors",
-        "test_demo",
-        "test_market",
-    ),
-    *(
-        "test_wallet",
-        "test_metering",
-        "test_tallies",
-        "test_pdu",
-        "test_prices",
-        "test_properties",
-        "test_api",
-    ),
+    *("test_guests", "install/", "test_forgeries", "test_faults"),
+    *("test_invoices", "test_work", "test_outages", "test_check_page"),
+    *("test_node", "test_findings", "test_evidence", "test_charges"),
+    *("test_truth", "test_forged_invoices", "test_collector", "test_stored"),
+    *("test_end_to_end", "test_deploy", "test_keeper", "test_terms"),
+    *("test_bad_input", "test_outside", "test_audit", "test_factors"),
+    *("test_demo", "test_market", "test_wallet", "test_metering"),
+    *("test_tallies", "test_pdu", "test_prices", "test_properties"),
+    *("test_api",),
 ]
 
 # No proxy could reach what the tests start, and looking for one takes a fifth of each request's time.

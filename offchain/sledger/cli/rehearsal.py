@@ -6,11 +6,12 @@ from pathlib import Path
 
 import click
 
+from sledger.bundles.layout import hour_folder
 from sledger.chain.contracts import Contracts
 from sledger.cli.options import ADDRESS, DURATION, PATH, chain_options, example, group_with_example
 from sledger.custodian.config import CustodianConfig
 from sledger.demo import rehearsal as local
-from sledger.protocol.units import HOUR, format_time, hour_name, money
+from sledger.protocol.units import HOUR, format_time, money
 from sledger.system.config import read_toml
 
 
@@ -63,10 +64,9 @@ def advance(duration: int, skip: bool, config: Path, deployment: Path, rpc: Sequ
     for happened in local.live_through(contracts, settings, until):
         click.echo(happened)
     click.echo(f"The clock stands at {format_time(until)}.")
-    if (last := contracts.ledger.next_hour(settings.site) - HOUR) >= contracts.registry.site(
-        settings.site
-    ).first_hour:
-        folder = settings.bundles / settings.site / hour_name(last)
+    newest = contracts.ledger.next_hour(settings.site) - HOUR
+    if newest >= contracts.registry.site(settings.site).first_hour:
+        folder = hour_folder(settings.bundles, settings.site, newest)
         click.echo(f"Next, check the newest hour: sledger verify {shlex.quote(str(folder))}")
 
 

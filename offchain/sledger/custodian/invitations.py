@@ -58,7 +58,7 @@ class Invitations:
     def any_open(self) -> bool:
         # A damaged file must not keep a custodian from starting.
         with suppress(InputError):
-            return any(not read_json(Invitation, path).gpus_found for path in self.folder.glob("*.json"))
+            return any(not each.gpus_found for each in self._all())
         return False
 
     def invite(
@@ -68,7 +68,7 @@ class Invitations:
         with reporting(self.folder, "write"):
             make_folder(self.folder)
         with waiting_for(self.folder):
-            ports = {urlsplit(read_json(Invitation, path).url).port for path in self.folder.glob("*.json")}
+            ports = {urlsplit(each.url).port for each in self._all()}
             if ports and urlsplit(url).port not in {*ports, self._config.listen[1]}:
                 raise InputError(
                     f"--url: the custodian listens on port {self._config.listen[1]}. Give the --url that you "
@@ -137,6 +137,9 @@ class Invitations:
             joined = f"{name} has joined with {count(join.gpus or 0, 'GPU')} and the key {key}."
             log.info("joined", f"{joined} Next, governance runs `sledger site approve`.", machine=name)
         return new
+
+    def _all(self) -> Iterator[Invitation]:
+        return (read_json(Invitation, path) for path in self.folder.glob("*.json"))
 
     def _path(self, machine_id: str) -> Path:
         return self.folder / f"{machine_id}.json"

@@ -86,10 +86,9 @@ def _furnish(folder: Path, url: str) -> None:
     chain.node.ask("anvil_setBlockTimestampInterval", 0)
     create_token(password_file)
     keys = {role: create_keystore(folder / f"{role}.json", read_password(password_file)) for role in ROLES}
-    chain.fund(keys["governance"].address)
-    contracts = chain.deploy(keys["governance"], market=True)
     for key in keys.values():
         chain.fund(key.address)
+    contracts = chain.deploy(keys["governance"], market=True)
     deployment = replace(contracts.deployment, clock_file=folder / "clock")
     fund(Contracts(chain.node, deployment), keys["tenant"].address)
     write_deployment(folder / "deployment.json", deployment)
@@ -153,7 +152,7 @@ def live_through(contracts: Contracts, config: CustodianConfig, until: int) -> I
             if moment % HOUR == 0 and moment > contracts.registry.site(site).first_hour:
                 # With a meter missing, the custodian may wait for the clock.
                 posted = _wait_until(
-                    lambda: contracts.ledger.next_hour(site) >= moment, 3 if stopped else None
+                    lambda: contracts.ledger.next_hour(site) >= moment, 3 if stopped else _PATIENCE_SECONDS
                 )
                 state = "posted" if posted else "not posted yet"
                 yield f"The hour {hour_name(moment - HOUR)} of {site} is {state}."
@@ -165,8 +164,8 @@ def _clock_file(contracts: Contracts) -> Path:
     return contracts.deployment.clock_file
 
 
-def _wait_until(is_done: Callable[[], bool], seconds: float | None = None) -> bool:
-    deadline = time.monotonic() + (seconds or _PATIENCE_SECONDS)
+def _wait_until(is_done: Callable[[], bool], seconds: float = _PATIENCE_SECONDS) -> bool:
+    deadline = time.monotonic() + seconds
     while not is_done():
         if time.monotonic() > deadline:
             return False

@@ -1,6 +1,6 @@
 """A new meter joins its site with a token, writes its own files, and waits for governance to enrol it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -83,12 +83,13 @@ class Joining:
     def _create(self, welcome: Welcome, given: Mapping[str, str], settings: Mapping[str, str]) -> MeterConfig:
         token, is_simulated = self._token, welcome.holders["source"] == "simulated"
         gpus = {"source": "simulated" if is_simulated else "nvml", **given}
-        finders: dict[str, Callable[[], list[str]]] = {
-            "simulated": lambda: simulated_uuids(token.machine_id, welcome.gpus),
-            "nvml": lambda: [gpu.uuid for gpu in read_nvml()],
-        }
-        exporter = Gpus.model_validate({**gpus, "uuids": ["none yet"]}).exporter_url
-        uuids = finders.get(gpus["source"], lambda: [gpu.uuid for gpu in read_exporter(exporter)])()
+        if gpus["source"] == "simulated":
+            uuids = simulated_uuids(token.machine_id, welcome.gpus)
+        elif gpus["source"] == "nvml":
+            uuids = [gpu.uuid for gpu in read_nvml()]
+        else:
+            exporter = Gpus.model_validate({**gpus, "uuids": ["none yet"]}).exporter_url
+            uuids = [gpu.uuid for gpu in read_exporter(exporter)]
         self._require_all(len(uuids), welcome, f"{gpus['source']} shows")
 
         self._keep("deployment.json", welcome.deployment, 0o644)
